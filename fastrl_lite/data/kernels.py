@@ -1,0 +1,64 @@
+"""Compiled loops over packed rows, and the two primitives that they are built from."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile on first use, and cache the result where there is a place to write it."""
+    try:
+        return numba.njit(cache=True, nogil=True)(function)
+    except RuntimeError:
+        return numba.njit(nogil=True)(function)
+
+
+@intrinsic
+def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
+    """`memcpy` between two addresses; slice assignment costs several times more for a small row."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Ask for a cache line without waiting for it."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # for reading, keep it close, data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * 3)
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *flags])
+
+    return types.void(types.int64), build
+
+
+@kernel
+def address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@kernel
+def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
+    """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key."""
+    capacity, width = ring.shape
+    source, target, ahead = address(ring), address(out), 8
+    for at in range(-ahead, len(keys)):
+        if at + ahead < len(keys):
+            # Random rows miss the cache; asking early lets the misses overlap.
+            start = source + keys[at + ahead] % capacity * width
+            for offset in range(0, min(width + 63, 512), 64):
+                prefetch(start + offset)
+        if at >= 0 and keys[at] < 0:
+            out[at] = 0
+        elif at >= 0:
+            copy_bytes(target + at * width, source + keys[at] % capacity * width, width)

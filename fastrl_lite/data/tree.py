@@ -1,0 +1,66 @@
+"""Nested fields: dicts and tuples with arrays at the leaves."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+FieldPath = tuple[str | int, ...]  # a str is a dict key, an int a tuple position
+MAX_DEPTH = 16
+
+
+def label(path: FieldPath) -> str:
+    """A path as people read it: `state.pixels`, `state.0`."""
+    return ".".join(map(str, path))
+
+
+def flatten(tree: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+    if isinstance(tree, tuple):
+        children: Iterable[tuple[Any, Any]] = enumerate(tree)
+    elif isinstance(tree, Mapping):
+        for key in tree:
+            if not isinstance(key, str):
+                raise TypeError(f"field names must be strings, not {key!r}" + (f" in {label(path)!r}" if path else ""))
+        children = tree.items()
+    else:
+        yield path, tree
+        return
+    if path and not len(tree):
+        raise ValueError(f"field {label(path)!r} is an empty {type(tree).__name__}, which holds nothing to store")
+    if len(path) >= MAX_DEPTH:
+        raise ValueError(f"field {path[0]!r} is nested more than {MAX_DEPTH} deep")
+    for key, child in children:
+        yield from flatten(child, (*path, key))
+
+
+def unflatten(leaves: Iterable[tuple[FieldPath, Any]]) -> Any:
+    root: dict[Any, Any] = {}
+    for path, value in leaves:
+        if not path:
+            return value
+        node = root
+        for key in path[:-1]:
+            node = node.setdefault(key, {})
+        node[path[-1]] = value
+    return _restore_tuples(root)
+
+
+def _restore_tuples(node: Any) -> Any:
+    if type(node) is not dict:
+        return node
+    if 0 in node:
+        return tuple(_restore_tuples(node[position]) for position in range(len(node)))
+    return {key: _restore_tuples(child) for key, child in node.items()}
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Map over a tree of plain dicts and tuples."""
+    if type(tree) is dict:
+        return {key: tree_map(function, child) for key, child in tree.items()}
+    if type(tree) is tuple:
+        return tuple(tree_map(function, child) for child in tree)
+    return function(tree)
+
+
+def pick(tree: Any, path: FieldPath) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
