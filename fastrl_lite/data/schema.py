@@ -121,7 +121,9 @@ class Schema:
         return schema
 
 
-_interned = functools.lru_cache(maxsize=256)(Schema)
+@functools.lru_cache(maxsize=256)
+def _interned(leaves: tuple[Leaf, ...]) -> Schema:
+    return Schema(leaves)
 
 
 def _check_leaves(leaves: tuple[Leaf, ...]) -> None:
