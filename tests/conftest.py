@@ -1,5 +1,5 @@
 import torch
 
-pytest_plugins = ["servers"]
+pytest_plugins = ["servers", "postgres_server"]
 
 torch.set_num_threads(1)
