@@ -39,6 +39,7 @@ class Storage(ABC):
 
     location: str | None
     _reach: Reach
+    _reads_are_shared = True  # whether a row that one handle has read is gone for the others
 
     def __init__(self) -> None:
         self._closed = False

@@ -36,6 +36,7 @@ class FileStorage(Storage):
 
     location: str
     _reach = Reach.MACHINE
+    _reads_are_shared = False
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         if not isinstance(path, str | os.PathLike):

@@ -88,7 +88,9 @@ class SQLStorage(Storage):
         if doubt and [(header, columns[-1]) for header, columns in doubt[1]] == [(h, c[-1]) for h, c in parts]:
             write_id = doubt[0]
             with self._database.transaction() as run:
-                parts = [] if run("SELECT 1 FROM {table} WHERE write_id = ? LIMIT 1", (write_id,)).all() else parts
+                if run("SELECT 1 FROM {table} WHERE write_id = ? LIMIT 1", (write_id,)).all():
+                    self._in_doubt = None
+                    return
         try:
             self._insert(parts, write_id)
         except BaseException:
