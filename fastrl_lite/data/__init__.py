@@ -1,5 +1,6 @@
 """Rows: single steps, batches, their schema and their bytes."""
 
+from fastrl_lite.data import collate as collate
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.step import SimpleStep
 

@@ -1,4 +1,4 @@
-"""Compiled loops over packed rows, and the two primitives that they are built from."""
+"""Compiled loops over packed rows, and the primitives that they are built from."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +27,16 @@ def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def load_word(context: Any, address: Any) -> Any:
+    """The eight bytes at an address, aligned or not."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()), align=1)
+
+    return types.int64(types.int64), build
 
 
 @intrinsic

@@ -109,9 +109,9 @@ class Schema:
         leaves = []
         for entry in entries:
             match entry:
-                case {"path": [*path], "dtype": str(dtype), "shape": [*shape]} if (
-                    all(type(key) in (str, int) for key in path) and all(type(size) is int for size in shape)
-                ):
+                case {"path": [*path], "dtype": str(dtype), "shape": [*shape]} if all(
+                    type(key) in (str, int) for key in path
+                ) and all(type(size) is int for size in shape):
                     leaves.append(Leaf(tuple(path), dtype, tuple(shape)))
                 case _:
                     raise ValueError(f"a field is not described by its path, dtype and shape: {str(entry)[:80]}")

@@ -1,0 +1,21 @@
+"""Agents: what chooses the actions."""
+
+from fastrl_lite.agents.pipes import (
+    AgentBase,
+    AgentHead,
+    ArgMaxer,
+    EpsilonSelector,
+    SimpleModelRunner,
+    StepFieldSelector,
+)
+from fastrl_lite.agents.synced import SyncedPolicy
+
+__all__ = [
+    "AgentBase",
+    "AgentHead",
+    "ArgMaxer",
+    "EpsilonSelector",
+    "SimpleModelRunner",
+    "StepFieldSelector",
+    "SyncedPolicy",
+]

@@ -1,0 +1,95 @@
+"""Asking any kind of agent for actions, and checking what it answers."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from fastrl_lite.agents.calling import call, split_extras, step_parameter
+from fastrl_lite.agents.pipes import AgentHead
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.packing import Arrays, check_paths
+from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.spaces import space_leaves
+from fastrl_lite.data.tree import flatten, pick, unflatten
+from fastrl_lite.data.values import NUMPY_DTYPES, cast, is_inexact, to_array
+from fastrl_lite.datapipes.iter import IterDataPipe
+
+
+def check_agent(agent: Any) -> Any:
+    if isinstance(agent, IterDataPipe) and not isinstance(agent, AgentHead):
+        raise TypeError("agent is a pipe that does not end in AgentHead: pass AgentHead(agent)")
+    if agent is not None and not callable(agent):
+        raise TypeError(f"agent must be None, a callable or an agent pipe, not a {type(agent).__name__}")
+    return agent
+
+
+class Driver:
+    """Stands between an agent and envs of one action space. Nothing that it passes either way is shared."""
+
+    def __init__(self, agent: Any, action_space: spaces.Space, taken: Collection[str], seed: int | None) -> None:
+        self._agent, self._space, self._taken, self._seed = agent, action_space, taken, seed
+        self._position = step_parameter(agent)
+        self._actions = space_leaves(action_space, ("action",))
+        self._asked = agent._base()._asked if isinstance(agent, AgentHead) else None
+        self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
+        self.wants_step = self._position is not None
+
+    def act(
+        self, leaves: list[Leaf], observation: list[np.ndarray], context: Callable[[], dict[str, Any]]
+    ) -> tuple[list[np.ndarray], Arrays]:
+        """An array for each leaf of the action, and the extras, all with a leading env axis."""
+        tensors = unflatten((leaf.path[1:], torch.from_numpy(part.copy())) for leaf, part in zip(leaves, observation))
+        step = StepBatch({"next_state": tensors, **context()}) if self.wants_step else None
+        if self._asked is not None:
+            self._asked.action_space, self._asked.seed = self._space, self._seed
+        with torch.no_grad():
+            actions, extras = split_extras(call(self._agent, self._position, tensors, step), self._space)
+        if actions is None:
+            raise ValueError("the agent returned nothing: it must return actions, or (actions, extras)")
+        envs = len(observation[0])
+        return [self._action(actions, leaf, envs) for leaf in self._actions], self._checked_extras(extras, envs)
+
+    def _action(self, actions: Any, leaf: Leaf, envs: int) -> np.ndarray:
+        try:
+            value = pick(actions, leaf.path[1:])
+        except (LookupError, TypeError):
+            raise ValueError(f"the agent's action has no part {leaf.name!r}, which {self._space} needs") from None
+        if isinstance(value, tuple):
+            value = list(value)
+        # Any number may round into a float space, but 0.7 for a Discrete one is a mistake.
+        exact = str(getattr(value, "dtype", "")).endswith(leaf.dtype) or not is_inexact(leaf.dtype)
+        array, _ = to_array(value, leaf.path, leaf.dtype if exact else "float64")
+        wanted = (envs, *leaf.shape)
+        if array.ndim and array.shape != wanted and (envs > 1 or array.shape != leaf.shape):
+            raise ValueError(
+                f"the agent's {leaf.name} has shape {array.shape}, but {envs} env(s) of {self._space} need {wanted}"
+            )
+        result = np.empty(wanted, NUMPY_DTYPES[leaf.dtype])
+        result[...] = array
+        return result
+
+    def _checked_extras(self, extras: Any, envs: int) -> Arrays:
+        if not extras and not self.extras:
+            self.extras = ()
+            return {}
+        arrays: Arrays = {}
+        for path, value in flatten(extras):
+            array, dtype = to_array(value, path)
+            if path[0] in self._taken:
+                raise ValueError(f"the agent's extra {path[0]!r} has the name of a field that rows have already")
+            if array.ndim and len(array) != envs:
+                raise ValueError(f"the agent's extra {path[0]!r} has shape {array.shape}, not a row for {envs} env(s)")
+            arrays[path] = (array.copy() if array.ndim else np.full(envs, array)), dtype
+        if self.extras is None:
+            self.extras = tuple(Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items())
+        check_paths(arrays, [leaf.path for leaf in self.extras])
+        return {leaf.path: (_like(*arrays[leaf.path], leaf), leaf.dtype) for leaf in self.extras}
+
+
+def _like(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
+    if array.shape[1:] != leaf.shape:
+        raise ValueError(f"the agent's extra {leaf.name!r} changed its shape from {leaf.shape} to {array.shape[1:]}")
+    return array if dtype == leaf.dtype else cast(array, dtype, leaf.dtype, leaf.path)

@@ -1,0 +1,135 @@
+"""A policy whose weights follow the learner's into every worker."""
+
+import copy
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from fastrl_lite._process import after_fork, scratch_directory
+from fastrl_lite.agents.calling import WithExtras, call, split_extras, step_parameter
+from fastrl_lite.data import StepBatch, codec
+from fastrl_lite.errors import StorageError
+
+
+class Channel(Protocol):
+    """Where a copy of a policy hears of new weights."""
+
+    def newer_than(self, serial: int) -> tuple[int, bytes] | None:
+        """The last publication and its serial number, unless that number is `serial`."""
+
+
+class _FileChannel:
+    """A file in shared memory, replaced whole, so that no reader sees half of a publication."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = str(path)
+
+    def send(self, serial: int, weights: bytes) -> None:
+        try:
+            with open(self.path + ".new", "wb") as file:
+                file.writelines([serial.to_bytes(8, "little"), weights])
+            os.replace(self.path + ".new", self.path)
+        except OSError as error:
+            raise StorageError(f"cannot publish weights in {self.path}: {error.strerror}") from error
+
+    def newer_than(self, serial: int) -> tuple[int, bytes] | None:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                found = int.from_bytes(file.read(8), "little")
+                return None if found == serial else (found, file.readall())
+        except FileNotFoundError:
+            raise StorageError("the SyncedPolicy that published to this copy is gone; keep it alive") from None
+
+
+class SyncedPolicy:
+    """An agent that acts on the weights that `module` had at the last `publish()`, here and in every worker.
+
+    It acts with a copy of the module, on the CPU and in eval mode. Its rows carry `model_version`.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}")
+        self.module: Any = module
+        self._acting = copy.deepcopy(module).cpu().eval().requires_grad_(False)
+        self._step_parameter = None if step_parameter(module) is None else 1
+        self._module_step_parameter = step_parameter(module)
+        self._outbox = _FileChannel(scratch_directory(self)[0] / "weights")
+        self._channel: Channel = self._outbox
+        self._listeners: list[Callable[[int, bytes], None]] = []  # carry publications to other machines
+        self._version, self._serial, self._acting_serial = 0, 0, -1
+        self._publisher: int | None = os.getpid()
+        self._make_lock()
+        self._send(module.state_dict(), 0)
+
+    @property
+    def model_version(self) -> int:
+        """0 at first, and one more at each `publish()`."""
+        return self._version
+
+    def publish(self) -> int:
+        """Send the module's present weights to every copy of this policy, and return their version."""
+        with self._lock:
+            self._check_publisher()
+            self._send(self.module.state_dict(), self._version + 1)
+            return self._version
+
+    def state_dict(self) -> dict[str, Any]:
+        """The published weights and their version, for a checkpoint."""
+        with self._lock:
+            self._catch_up()
+            return {"weights": copy.deepcopy(self._acting.state_dict()), "model_version": self._version}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Publish saved weights under their saved version. The module itself is left alone."""
+        with self._lock:
+            self._check_publisher()
+            self._acting.load_state_dict(state["weights"])
+            self._send(state["weights"], state["model_version"])
+
+    def __call__(self, observation: Any, step: StepBatch | None = None) -> tuple[Any, dict[str, Any]]:
+        with self._lock, torch.no_grad():
+            self._catch_up()
+            actions, extras = split_extras(call(self._acting, self._module_step_parameter, observation, step))
+            return WithExtras((actions, {**extras, "model_version": self._version}))
+
+    def __repr__(self) -> str:
+        return f"SyncedPolicy({type(self._acting).__name__}, model_version={self._version})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The learner's module stays behind: it may be on a GPU, or in the middle of an update.
+        return vars(self) | {"module": None, "_publisher": None, "_lock": None, "_listeners": [], "_acting_serial": -1}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_lock()
+
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()
+        after_fork(self, SyncedPolicy._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def _check_publisher(self) -> None:
+        if self._publisher != os.getpid():
+            raise RuntimeError("only the SyncedPolicy that was built can publish, not a copy of it in a worker")
+
+    def _send(self, weights: dict[str, Any], version: int) -> None:
+        row = {f"weights.{name}": tensor.detach()[None] for name, tensor in weights.items()}
+        encoded = codec.encode(StepBatch({"version": [version], **row})._pack())
+        self._outbox.send(self._serial + 1, encoded)
+        self._version, self._serial = version, self._serial + 1
+        for listener in self._listeners:
+            listener(self._serial, encoded)
+
+    def _catch_up(self) -> None:
+        if news := self._channel.newer_than(self._acting_serial):
+            row = StepBatch._wrap(codec.decode(news[1], "the published weights"))
+            weights = {name.removeprefix("weights."): row[name][0] for name in row.fields if name != "version"}
+            self._acting.load_state_dict(weights)
+            self._version, self._acting_serial = int(row.version), news[0]

@@ -1,0 +1,28 @@
+"""Seeds and episode ids."""
+
+import hashlib
+import secrets
+
+from fastrl_lite._arguments import whole
+
+_SEED_RANGE = 2**31 - 2**20  # ALE takes an int32, and adds each env's position to it
+
+
+def env_seed(seed: int, i: int) -> int:
+    """The seed of env `i`: `seed` itself for env 0, and a hash of both for the rest."""
+    seed, i = whole("seed", seed, 0), whole("i", i, 0)
+    return _hashed(f"{seed} env {i}") if i else seed
+
+
+def later_seed(seed: int | None, life: int) -> int | None:
+    """The seed for whatever takes the place of something that was seeded with `seed`, so that no row repeats."""
+    return None if seed is None else _hashed(f"{seed} life {life}")
+
+
+def first_episode_id() -> int:
+    """Each env counts its episodes up from a random start, which no seed affects."""
+    return secrets.randbits(62)
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little") % _SEED_RANGE

@@ -1,0 +1,97 @@
+"""Writing a stream to a buffer or a store."""
+
+import inspect
+import multiprocessing
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+
+from fastrl_lite._process import Reach
+from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.rows import count_rows, is_single
+from fastrl_lite.datapipes.graph import walk
+from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.datapipes.sharding import Divided
+from fastrl_lite.pipes.stage import Logic, Stage
+from fastrl_lite.pipes.windows import WindowBatch
+
+
+@method("sink")
+class StorageSink(Stage):
+    """Writes each item to a buffer or a store, then passes it on. An item whose write failed opens the next pass."""
+
+    def __init__(self, pipe: Iterable[Any], target: Any) -> None:
+        if not hasattr(target, "write") and not (hasattr(target, "add") and hasattr(target, "extend")):
+            raise TypeError(f"target must be a ReplayBuffer or a store, not a {type(target).__name__}")
+        self.target = target
+        self._home = os.getpid()
+        self._worker_starts = 0
+        super().__init__(pipe, Logic())
+
+    def run(self, progress: bool = False) -> int:
+        """Drain one pass, and return the number of rows written."""
+        total = next((getattr(pipe, "n", None) for pipe in walk(self) if isinstance(pipe, Divided)), None)
+        if not progress:
+            return sum(map(count_rows, self))
+        with tqdm(total=total, unit="row", unit_scale=True) as bar:
+            for item in self:
+                bar.update(count_rows(item))
+            return bar.n
+
+    def _items(self, fresh: bool) -> Iterator[Any]:
+        if os.getpid() != self._home and multiprocessing.parent_process() is not None:
+            self._check_shared()
+        for pipe in walk(self):
+            for source in (getattr(pipe, "source_datapipe", None), getattr(pipe, "iterable", None)):
+                if isinstance(source, DataLoader) and source.num_workers and not source.persistent_workers:
+                    self._note_worker_start(source.dataset)
+        source, unwritten = self._open(fresh), self._state.ready
+        while unwritten:
+            self._write(unwritten[0])
+            yield unwritten.popleft()
+        for item in source:
+            unwritten.append(item)
+            self._write(item)
+            yield unwritten.popleft()
+
+    def _write(self, item: Any) -> None:
+        target = self.target
+        if is_single(item):
+            target.add(item) if hasattr(target, "add") else target.write([item])
+        elif isinstance(item, WindowBatch):
+            self._write(item.flatten())
+        elif isinstance(item, list | tuple) and item and isinstance(item[0], StepBatch):
+            self._write(StepBatch.cat(item))
+        else:
+            rows = StepBatch(item) if isinstance(item, SimpleStep) else item
+            target.extend(rows) if hasattr(target, "extend") else target.write(rows)
+
+    def _check_shared(self) -> None:
+        """Raise if, in a worker, the target would be a private copy."""
+        if getattr(self.target, "_reach", None) is Reach.PROCESS:
+            raise ValueError(
+                f"this {type(self.target).__name__} lives in one process, so rows written to it in a worker would be "
+                "lost. Give a ReplayBuffer shared=True or a directory, or sink after the loader."
+            )
+
+    def set_seed(self, seed: int) -> None:
+        """Called by a DataLoader as it starts a pass, which is the parent's only chance to hear of one."""
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("loader"), DataLoader):
+            frame = frame.f_back
+        starting = frame is not None and frame.f_code.co_name == "__init__" and os.getpid() == self._home
+        if starting and frame.f_locals["loader"].num_workers:  # type: ignore[union-attr]
+            self._note_worker_start(self)
+
+    def _note_worker_start(self, pipeline: Any) -> None:
+        self._worker_starts += 1
+        if self._worker_starts > 1 and any(isinstance(p, Divided) and p.seed is not None for p in walk(pipeline)):
+            warnings.warn(
+                "a plain DataLoader starts its workers from the same seeded state at each pass, so this sink gets "
+                "duplicate rows. Use fastrl_lite.data_loader, which goes on where it stopped.",
+                stacklevel=2,
+            )

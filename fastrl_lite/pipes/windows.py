@@ -1,0 +1,224 @@
+"""Cutting each episode into windows, for single steps and for batches. The two forms must agree."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.packing import Packed, join
+from fastrl_lite.datapipes.sharding import Shard
+from fastrl_lite.pipes.stage import Logic
+
+
+class WindowBatch:
+    """The windows that a batch released. Iterating gives each as a tuple of steps."""
+
+    def __init__(self, packed: Packed, following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> None:
+        # Windows overlap, so they are links into the rows and not copies: `following[i]` comes after row i.
+        self._packed, self._following, self._firsts, self._lengths = packed, following, firsts, lengths
+
+    def __len__(self) -> int:
+        return len(self._firsts)
+
+    def __iter__(self) -> Iterator[tuple[SimpleStep, ...]]:
+        steps = iter(self.flatten())
+        return (tuple(next(steps) for _ in range(length)) for length in self._lengths)
+
+    def __repr__(self) -> str:
+        return f"WindowBatch of {len(self):,} windows"
+
+    def flatten(self) -> StepBatch:
+        """The steps of each window in turn."""
+        schema, rows = self._packed
+        return StepBatch._wrap((schema, rows.take(_members(self._following, self._firsts, self._lengths), axis=0)))
+
+    def _only(self, shard: Shard) -> "WindowBatch":
+        own = shard.owns(_column(self._packed, "env_id", np.int64)[self._firsts])
+        return WindowBatch(self._packed, self._following, self._firsts[own], self._lengths[own])
+
+
+class Windower(Logic):
+    """Holds each episode's recent steps.
+
+    When `sliding`, a window of `n` starts at every step. Otherwise windows do not overlap, and each ends at a step
+    that `is_kept`. An episode is let go at its end, when its env starts the next one, or when `step_n` falls back.
+    """
+
+    def __init__(self, n: int, sliding: bool) -> None:
+        self.n, self.sliding = n, sliding
+        self.steps: dict[tuple[int, int], list[SimpleStep]] = {}
+        self.rows: Packed | None = None
+
+    def push(self, item: Any) -> list[Any]:
+        if type(item) is SimpleStep and self.rows is None:
+            return self._push_step(item)
+        batch = as_batch(item)
+        if not len(batch):
+            return []
+        if self.steps:
+            self.rows, self.steps = StepBatch.stack(step for held in self.steps.values() for step in held)._pack(), {}
+        return self._cut(batch._pack())
+
+    def flush(self) -> list[Any]:
+        windows = [window for key in list(self.steps) for window in self._release(key)]
+        return windows if self.rows is None else self._cut(None)
+
+    def after_gap(self) -> list[Any]:
+        return self.flush()
+
+    def keep(self, shard: Shard) -> None:
+        self.steps = {key: held for key, held in self.steps.items() if shard.owns(key[0])}
+        if self.rows is not None:
+            self.rows = self.rows[0], self.rows[1][shard.owns(_column(self.rows, "env_id", np.int64))]
+
+    def _push_step(self, step: SimpleStep) -> list[Any]:
+        values = step._values
+        env, episode = key = int(values.get("env_id", 0)), int(values.get("episode_id", 0))
+        held = self.steps.get(key)
+        if held is None:
+            windows = self._release((env, episode - 1))
+        elif "step_n" in values and values["step_n"] <= held[-1]._values["step_n"]:
+            windows = self._release(key)
+        else:
+            windows = []
+        held = self.steps.setdefault(key, [])
+        held.append(step)
+        if values.get("terminated") or values.get("truncated") or (not self.sliding and is_kept(step, self.n)):
+            windows += self._release(key)
+        elif self.sliding and len(held) == self.n:
+            windows.append(tuple(held))
+            held.pop(0)
+            if not held:
+                del self.steps[key]
+        return windows
+
+    def _release(self, key: tuple[int, int]) -> list[Any]:
+        held = self.steps.pop(key, ())
+        return [tuple(held[start:]) for start in range(len(held) if self.sliding else min(1, len(held)))]
+
+    def _cut(self, new: Packed | None) -> list[Any]:
+        carried = 0 if self.rows is None else len(self.rows[1])
+        packed = join([part for part in (self.rows, new) if part is not None])
+        schema, rows = packed
+        ends = _ends(packed) if self.sliding else are_kept(packed, self.n)
+        step_n = _column(packed, "step_n", np.int64) if "step_n" in schema.fields else np.arange(len(rows))
+        episodes = _column(packed, "env_id", np.int64), _column(packed, "episode_id", np.int64)
+        following, firsts, lengths, held = _cut(*episodes, step_n, ends, self.n * self.sliding, carried, new is None)
+        self.rows = None if new is None else (schema, rows.take(held, axis=0))
+        return [WindowBatch(packed, following, firsts, lengths)] if len(firsts) else []
+
+
+def as_batch(item: Any) -> StepBatch:
+    if isinstance(item, StepBatch):
+        return item
+    if isinstance(item, SimpleStep):
+        return StepBatch.stack([item])
+    hint = ": merge or flatten windows first" if isinstance(item, tuple | WindowBatch) else ""
+    raise TypeError(f"this pipe takes a SimpleStep or a StepBatch, not a {type(item).__name__}{hint}")
+
+
+def is_kept(step: SimpleStep, n: int) -> bool:
+    """Whether skipping by `n` keeps this step."""
+    values = step._values
+    return bool(_is_due(int(_step_number(values)), n) or values.get("terminated") or values.get("truncated"))
+
+
+def are_kept(packed: Packed, n: int) -> np.ndarray:
+    _step_number(packed[0].fields)
+    return _is_due(_column(packed, "step_n", np.int64), n) | _ends(packed)
+
+
+def _is_due(step_n: Any, n: int) -> Any:
+    return (step_n == 1) | (step_n % n == 0)
+
+
+def _step_number(fields: dict[str, Any]) -> Any:
+    if "step_n" not in fields:
+        raise ValueError("skipping needs the field 'step_n', which these rows lack")
+    return fields["step_n"]
+
+
+def _ends(packed: Packed) -> np.ndarray:
+    return _column(packed, "terminated", np.bool_) | _column(packed, "truncated", np.bool_)
+
+
+def _column(packed: Packed, name: str, dtype: type) -> np.ndarray:
+    """A scalar field, or zeros if the rows have none."""
+    schema, rows = packed
+    if name not in schema.fields:
+        return np.zeros(len(rows), dtype)
+    if (column := schema.scalar(rows, name)) is None:
+        raise ValueError(f"field {name!r} must be one number a row")
+    return column.astype(dtype)
+
+
+@kernel
+def _find(table: np.ndarray, env: np.ndarray, episode: np.ndarray, wanted_env: int, wanted_episode: int) -> int:
+    """The place in an open hash table of the row that first had this episode, or else the free place for it."""
+    place = ((wanted_episode + wanted_env * 0x632BE5AB) * 0x2545F4914F6CDD1D >> 32) & (len(table) - 1)
+    while table[place] >= 0 and (episode[table[place]] != wanted_episode or env[table[place]] != wanted_env):
+        place = (place + 1) & (len(table) - 1)
+    return place
+
+
+@kernel
+def _cut(
+    env: np.ndarray, episode: np.ndarray, step_n: np.ndarray, ends: np.ndarray, n: int, carried: int, flush: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """`Windower._push_step` over many rows, of which the first `carried` were held. An `n` of 0 does not slide."""
+    count, size = len(env), 2
+    while size < 2 * count:
+        size *= 2
+    table = np.full(size, -1, np.int32)
+    following, firsts, lengths = np.empty((3, count), np.int32)
+    # An episode is known by its first row here. It holds `held` rows, from `oldest` to `newest`.
+    oldest, newest, held = np.zeros((3, count), np.int32)
+
+    def release(chain: int, windows: int) -> int:
+        while held[chain]:
+            firsts[windows], lengths[windows] = oldest[chain], held[chain]
+            oldest[chain], held[chain] = following[oldest[chain]], held[chain] - 1 if n else 0
+            windows += 1
+        return windows
+
+    windows = 0
+    for row in range(count):
+        place = _find(table, env, episode, env[row], episode[row])
+        if table[place] < 0:
+            table[place] = row
+        chain = table[place]
+        if not held[chain]:
+            previous = table[_find(table, env, episode, env[row], episode[row] - 1)]
+            if previous >= 0 and row >= carried:
+                windows = release(previous, windows)
+        elif step_n[row] <= step_n[newest[chain]]:
+            windows = release(chain, windows)
+        if held[chain]:
+            following[newest[chain]] = row
+        else:
+            oldest[chain] = row
+        following[row], newest[chain] = -1, row
+        held[chain] += 1
+        if ends[row]:
+            windows = release(chain, windows)
+        elif held[chain] == n:
+            firsts[windows], lengths[windows] = oldest[chain], n
+            oldest[chain], held[chain] = following[oldest[chain]], n - 1
+            windows += 1
+    chains = np.flatnonzero(held)
+    for chain in chains if flush else chains[:0]:
+        windows = release(chain, windows)
+    return following, firsts[:windows], lengths[:windows], _members(following, oldest[chains], held[chains])
+
+
+@kernel
+def _members(following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    members, at = np.empty(lengths.sum(), np.int64), 0
+    for window in range(len(firsts)):
+        row = firsts[window]
+        for _ in range(lengths[window]):
+            members[at], row = row, following[row]
+            at += 1
+    return members
