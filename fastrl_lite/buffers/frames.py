@@ -1,0 +1,225 @@
+"""Storing each frame of a stacked observation once.
+
+Frames are matched by their bytes and never by their place in an episode, so rows come back exact whatever was written.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastrl_lite._optional import require
+from fastrl_lite.buffers.frame_log import LENGTH_BYTES, FrameLog
+from fastrl_lite.buffers.ring import Span
+from fastrl_lite.data.kernels import address, kernel, load_word
+from fastrl_lite.data.packing import pack_arrays, packed_arrays
+from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.tree import unflatten
+from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
+from fastrl_lite.errors import StorageError
+
+FRAME_MODES = ("dedupe", "compress")
+_SMALLEST_FRAME = 64  # bytes; a smaller one saves little beside its reference
+_RECENT = 16_384  # a handle remembers between this many frames and twice as many
+
+
+def _framed(schema: Schema) -> list[int]:
+    """The positions of the leaves that are stored as frames."""
+    sizes = {
+        at: leaf.nbytes // leaf.shape[0]
+        for at, leaf in enumerate(schema.leaves)
+        if leaf.path[0] in ("state", "next_state") and leaf.shape and leaf.nbytes
+    }
+    if not sizes:
+        raise ValueError("frames needs rows whose 'state' is a stack, with the frames on its first axis")
+    return [at for at, size in sizes.items() if size >= min(_SMALLEST_FRAME, max(sizes.values()))]
+
+
+def stored_schema(schema: Schema) -> Schema:
+    framed = _framed(schema)
+    return Schema.of(
+        Leaf(leaf.path, "int64", leaf.shape[:1]) if at in framed else leaf for at, leaf in enumerate(schema.leaves)
+    )
+
+
+class Prepared(NamedTuple):
+    rows: np.ndarray
+    which: np.ndarray  # [row, frame] -> an index into the next two
+    fingerprints: list[int]
+    payloads: list[Any]
+
+
+class Frames:
+    """Turns rows into records that refer to frames in a log, and back."""
+
+    def __init__(self, schema: Schema, mode: str, capacity: int, make_log: Callable[[int], FrameLog]) -> None:
+        self.schema, self.stored, self._capacity = schema, stored_schema(schema), capacity
+        self._lz4 = require("lz4.block", "compress") if mode == "compress" else None
+        self._leaves = {at: schema.leaves[at] for at in _framed(schema)}
+        self.fields = {leaf.path[0] for leaf in self._leaves.values()}
+        stacks = [
+            (schema.offsets[at], leaf.shape[0], leaf.nbytes // leaf.shape[0]) for at, leaf in self._leaves.items()
+        ]
+        self._places = np.array([(start + k * size, size) for start, depth, size in stacks for k in range(depth)])
+        # A full ring of ordinary rows comes to about 64 segments. References depend on this, so it is format.
+        largest = int(self._places[:, 1].max())
+        new_bytes_a_row = max(largest, int(self._places[:, 1].sum()) // 8)
+        size = min(1 << 30, capacity * new_bytes_a_row // (512 if self._lz4 else 64))
+        self.log = make_log(max(size, 4096, largest + largest // 128 + 64))
+        self._recent: dict[int, tuple[int, int]] = {}  # fingerprint -> (reference, a key that refers to it)
+        self._older: dict[int, tuple[int, int]] = {}
+
+    def prepare(self, rows: np.ndarray) -> Prepared:
+        """Find the distinct frames of these rows, and compress them."""
+        which, starts, sizes, fingerprints = _distinct(rows, self._places)
+        flat = rows.reshape(-1).data
+        payloads: list[Any] = [flat[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist())]
+        if self._lz4:
+            payloads = [self._lz4.compress(frame, store_size=False) for frame in payloads]
+        return Prepared(rows, which, fingerprints.tolist(), payloads)
+
+    def store(self, prepared: Prepared, span: Span) -> tuple[np.ndarray, int, Callable[[], None]]:
+        """Write the frames that are new. Returns the records, the log's new end, and a call for once they are in."""
+        rows, which = prepared.rows[-self._capacity :], prepared.which[-self._capacity :]
+        last_key = np.full(len(prepared.payloads), -1)
+        last_key[which] = np.arange(span.end + len(prepared.rows) - len(rows), span.end + len(prepared.rows))[:, None]
+        log, end, references = self.log, span.log_end, []
+        pieces: dict[int, list[Any]] = defaultdict(list)
+        for fingerprint, payload, key in zip(prepared.fingerprints, prepared.payloads, last_key.tolist()):
+            reference, user = self._recent.get(fingerprint) or self._older.get(fingerprint) or (0, -1)
+            # While a row that refers to a frame is in the ring, nobody removes the frame.
+            if key >= 0 and (user < span.first or bytes(log.frame(reference)) != bytes(payload)):
+                if end % log.size + LENGTH_BYTES + len(payload) > log.size:
+                    end += log.size - end % log.size
+                pieces[end // log.size] += [len(payload).to_bytes(LENGTH_BYTES, "little"), payload]
+                reference, end = end, end + LENGTH_BYTES + len(payload)
+            references.append(reference)
+        for number, parts in pieces.items():
+            log.write(number, max(0, span.log_end - number * log.size), b"".join(parts))
+        arrays, by_frame, column = packed_arrays(self.schema, rows), np.array(references)[which], 0
+        for leaf in self._leaves.values():
+            arrays[leaf.path] = by_frame[:, column : (column := column + leaf.shape[0])], "int64"
+
+        def remember() -> None:
+            if len(self._recent) > _RECENT:
+                self._recent, self._older = {}, self._recent
+            self._recent.update(zip(prepared.fingerprints, zip(references, last_key.tolist())))
+
+        return pack_arrays(arrays, self.stored)[1], end, remember
+
+    def restore(self, records: np.ndarray, real: np.ndarray) -> dict[str, Any]:
+        """The columns that hold frames. Where `real` is false, they are zeros."""
+        decoded: dict[int, Any] = {}
+        columns = []
+        for at, leaf in enumerate(self.schema.leaves):
+            if leaf.path[0] in self.fields:
+                stored = self.stored.view(records, at)
+                array = self._stacks(stored, real, leaf, decoded) if at in self._leaves else stored.copy()
+                columns.append((leaf.path, to_tensor(array, leaf.dtype)))
+        return unflatten(columns)
+
+    def _stacks(self, references: np.ndarray, real: np.ndarray, leaf: Leaf, decoded: dict[int, Any]) -> np.ndarray:
+        size = leaf.nbytes // leaf.shape[0]
+        flat = np.empty(references.size * size, np.uint8)
+        target, start = flat.data, 0
+        for reference in np.where(real[..., None], references, -1).reshape(-1).tolist():
+            if reference == -1:
+                frame = bytes(size)
+            elif (frame := decoded.get(reference)) is None or len(frame) != size:  # type: ignore[assignment]
+                frame = decoded[reference] = self._frame(reference, size)
+            target[start : (start := start + size)] = frame
+        return flat.view(NUMPY_DTYPES[leaf.dtype]).reshape(real.shape + leaf.shape)
+
+    def _frame(self, reference: int, size: int) -> Any:
+        frame: Any = self.log.frame(reference)
+        if self._lz4:
+            try:
+                frame = self._lz4.decompress(frame, uncompressed_size=size)
+            except self._lz4.LZ4BlockError:
+                frame = b""
+        if len(frame) != size:
+            raise StorageError(f"{self.log.place(reference // self.log.size)} is damaged")
+        return frame
+
+    def used_segments(self, ring: np.ndarray, span: Span) -> dict[int, int]:
+        """For each segment that the rows in `span` refer to, how many of its bytes they need."""
+        numbers, size = np.array(self.log.numbers(), np.int64), self.log.size
+        highest = np.full(len(numbers), -1)
+        words = np.concatenate(
+            [self.stored.offsets[at] // 8 + np.arange(leaf.shape[0]) for at, leaf in self._leaves.items()]
+        )
+        found, stray = _highest_references(
+            ring.view(np.int64), words, span.first, span.end, numbers * size, size, highest
+        )
+        if not found:
+            raise StorageError(f"{self.log.place(stray // size)} is missing")
+        used = [reference for reference in highest.tolist() if reference >= 0]
+        return {last // size: last % size + LENGTH_BYTES + len(self.log.frame(last)) for last in used}
+
+
+@kernel
+def _highest_references(
+    ring: np.ndarray, words: np.ndarray, first: int, end: int, starts: np.ndarray, size: int, highest: np.ndarray
+) -> tuple[bool, int]:
+    """Fill `highest` for the segments at `starts`. Returns false and the reference if one lies in none of them."""
+    at = -1
+    for key in range(first, end):
+        slot = key % len(ring)
+        for word in words:
+            reference = ring[slot, word]
+            if at < 0 or not 0 <= reference - starts[at] < size:
+                at = int(np.searchsorted(starts, reference, side="right")) - 1
+                if at < 0 or reference - starts[at] >= size:
+                    return False, reference
+            highest[at] = max(highest[at], reference)
+    return True, 0
+
+
+@kernel
+def _fingerprint(flat: np.ndarray, start: int, size: int) -> int:
+    """A quick hash. It only finds candidates; their bytes decide."""
+    base, odd = address(flat) + start, 0x2545F4914F6CDD1D
+    a = b = c = d = size
+    for at in range(base, base + size - 31, 32):  # four lanes, so that the multiplications overlap
+        a, b = (a ^ a >> 29 ^ load_word(at)) * odd, (b ^ b >> 29 ^ load_word(at + 8)) * odd
+        c, d = (c ^ c >> 29 ^ load_word(at + 16)) * odd, (d ^ d >> 29 ^ load_word(at + 24)) * odd
+    for at in range(start + size // 32 * 32, start + size):
+        a = (a ^ a >> 29 ^ flat[at]) * odd
+    for lane in (b, c, d, 0):
+        a = (a ^ a >> 29) * odd + lane
+    return a ^ a >> 32
+
+
+@kernel
+def _same(flat: np.ndarray, one: int, other: int, size: int) -> bool:
+    base, difference = address(flat), 0
+    for word in range(size // 8):
+        difference |= load_word(base + one + 8 * word) ^ load_word(base + other + 8 * word)
+    for at in range(size // 8 * 8, size):
+        difference |= flat[one + at] ^ flat[other + at]
+    return difference == 0
+
+
+@kernel
+def _distinct(rows: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For each frame of each row, its index among the distinct ones; and their starts, sizes and fingerprints."""
+    flat, total, slots, count = rows.reshape(-1), len(rows) * len(places), 2, 0
+    while slots < 2 * total:
+        slots *= 2
+    table, which = np.full(slots, -1), np.empty((len(rows), len(places)), np.int64)
+    starts, sizes, fingerprints = np.empty((3, total), np.int64)
+    for row in range(len(rows)):
+        for frame in range(len(places)):
+            start, size = row * rows.shape[1] + places[frame, 0], places[frame, 1]
+            fingerprint = _fingerprint(flat, start, size)
+            slot = fingerprint & (slots - 1)
+            while (seen := table[slot]) >= 0:
+                if fingerprints[seen] == fingerprint and sizes[seen] == size and _same(flat, starts[seen], start, size):
+                    break
+                slot = (slot + 1) & (slots - 1)
+            if seen < 0:
+                table[slot], starts[count], sizes[count], fingerprints[count] = count, start, size, fingerprint
+                count += 1
+            which[row, frame] = table[slot]
+    return which, starts[:count], sizes[:count], fingerprints[:count]

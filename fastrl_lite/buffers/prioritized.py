@@ -1,0 +1,111 @@
+"""Prioritized replay."""
+
+from typing import Any
+
+import numpy as np
+
+from fastrl_lite._arguments import real
+from fastrl_lite.buffers.sampler import RingView, Sampler, news
+from fastrl_lite.buffers.sum_tree import SumTree
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.errors import NothingToSample
+
+_LARGEST_WEIGHT = 1e280  # so that no sum overflows
+
+
+class PrioritizedSampler(Sampler):
+    """Draws in proportion to priority^`alpha`, and adds `sample_weight`: (len·P)^-`beta` over the batch's largest.
+
+    New rows get the highest priority seen so far, at first 1. `beta` may be set at any time.
+    """
+
+    _trusted = True
+
+    def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
+        self._alpha, self._beta = real("alpha", alpha), real("beta", beta)
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta, self.changed = real("beta", value), True
+
+    def settings(self) -> dict[str, Any]:
+        return {"alpha": self.alpha, "beta": self.beta}
+
+    def start(self, capacity: int) -> None:
+        self._tree, self._priorities = SumTree(capacity), np.zeros(capacity)
+        self._seen, self._highest = (0, 0), 1.0
+
+    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> tuple[np.ndarray, dict[str, Any]]:
+        self._catch_up(rows)
+        if not self._tree.total:
+            raise NothingToSample("every row has priority zero, so none can be drawn")
+        keys, weights = self._tree.draw(rng.random(batch_size), rows.first)
+        return keys, {"sample_weight": _importance(weights, self._beta)}
+
+    def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
+        limit = _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))
+        if (bad := _first_outside(priorities, limit)) >= 0:
+            raise ValueError(f"priorities must be finite, not negative and at most {limit:.0e}, not {priorities[bad]}")
+        self._catch_up(rows)
+        slots, weights, highest = _record(self._priorities, keys, priorities, rows.first, rows.end, self._alpha)
+        self._tree.set(slots, weights)
+        self._highest, self.changed = max(self._highest, highest), True
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        first, end = self._seen
+        priorities = np.roll(self._priorities, -first % len(self._priorities))[: end - first]
+        return {"first": np.array(first), "highest": np.array(self._highest), "priorities": priorities}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        first, highest, priorities = int(state["first"]), float(state["highest"]), state["priorities"].astype(float)
+        if first < 0 or priorities.ndim != 1 or len(priorities) > len(self._priorities):
+            raise ValueError("the priorities do not fit the ring")
+        if _first_outside(np.append(priorities, highest), _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))) >= 0:
+            raise ValueError("a priority is negative or too large")
+        self._seen, self._highest = (first, first + len(priorities)), highest
+        self._tree.set(*_record(self._priorities, np.arange(*self._seen), priorities, *self._seen, self._alpha)[:2])
+
+    def _catch_up(self, rows: RingView) -> None:
+        if self._seen != (rows.first, rows.end):
+            gone, new = news(self._seen, rows)
+            if gone:
+                self._tree.fill(gone, 0.0)
+            self._priorities[self._tree.fill(new, self._highest**self._alpha)] = self._highest
+            self._seen = rows.first, rows.end
+
+
+@kernel
+def _first_outside(priorities: np.ndarray, limit: float) -> int:
+    for at in range(len(priorities)):
+        if not 0 <= priorities[at] <= limit:
+            return at
+    return -1
+
+
+@kernel
+def _record(
+    stored: np.ndarray, keys: np.ndarray, priorities: np.ndarray, first: int, end: int, alpha: float
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Store the priorities of the keys that are in the ring. Returns their slots, their weights and the highest."""
+    present = (keys >= first) & (keys < end)
+    slots, priorities, highest = keys[present] % len(stored), priorities[present], 0.0
+    for slot in slots:
+        stored[slot] = 0.0
+    for at in range(len(slots)):  # of a key given twice, the larger wins
+        stored[slots[at]], highest = max(stored[slots[at]], priorities[at]), max(highest, priorities[at])
+    for at in range(len(slots)):
+        priorities[at] = stored[slots[at]] ** alpha if stored[slots[at]] else 0.0
+    return slots, priorities, highest
+
+
+@kernel
+def _importance(weights: np.ndarray, beta: float) -> np.ndarray:
+    return ((weights.min() / weights) ** beta).astype(np.float32)
