@@ -1,6 +1,125 @@
 """The data layer of reinforcement learning in PyTorch."""
 
-from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.errors import NothingToSample, StorageError, StoreClosed
+from importlib import metadata as _metadata
 
-__all__ = ["NothingToSample", "SimpleStep", "StepBatch", "StorageError", "StoreClosed"]
+from fastrl_lite.agents import (
+    AgentBase,
+    AgentHead,
+    ArgMaxer,
+    EpsilonSelector,
+    SimpleModelRunner,
+    StepFieldSelector,
+    SyncedPolicy,
+)
+from fastrl_lite.block import GymTransformBlock
+from fastrl_lite.buffers import (
+    PrioritizedSampler,
+    PytorchTensorStorage,
+    ReplayBuffer,
+    RingView,
+    Sampler,
+    SequenceSampler,
+    UniformSampler,
+)
+from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.datapipes import find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
+from fastrl_lite.datapipes.iter import Cycler, Header, InMemoryCacheHolder, MapToIterConverter
+from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer, VectorStepper, env_seed
+from fastrl_lite.errors import NothingToSample, StorageError, StoreClosed
+from fastrl_lite.loader import data_loader
+from fastrl_lite.locations import open_store
+from fastrl_lite.pipes import (
+    FirstLastMerger,
+    NSkipper,
+    NStepFlattener,
+    NStepper,
+    Replay,
+    StepBatcher,
+    StorageSink,
+    StoreReader,
+    WindowBatch,
+)
+from fastrl_lite.stores import (
+    AsyncPriorityQueue,
+    AsyncQueue,
+    FileStorage,
+    LinearDecayPriority,
+    LinearDecayUseCountControlPriority,
+    PriorityFunction,
+    QueueBuffer,
+    QueueStorage,
+    SQLExperienceStorage,
+    SQLStorage,
+    SQLTaskStorage,
+    Storage,
+    is_database_url,
+    is_json_file,
+)
+
+try:
+    __version__ = _metadata.version("fastrl_lite")
+except _metadata.PackageNotFoundError:  # run from a checkout that is not installed
+    __version__ = "unknown"
+
+__all__ = [
+    "AgentBase",
+    "AgentHead",
+    "ArgMaxer",
+    "AsyncPriorityQueue",
+    "AsyncQueue",
+    "Cycler",
+    "EpsilonSelector",
+    "FileStorage",
+    "FirstLastMerger",
+    "GymStepper",
+    "GymTransformBlock",
+    "GymTypeTransform",
+    "Header",
+    "InMemoryCacheHolder",
+    "LinearDecayPriority",
+    "LinearDecayUseCountControlPriority",
+    "MapToIterConverter",
+    "NSkipper",
+    "NStepFlattener",
+    "NStepper",
+    "NothingToSample",
+    "PrioritizedSampler",
+    "PriorityFunction",
+    "PytorchTensorStorage",
+    "QueueBuffer",
+    "QueueStorage",
+    "Replay",
+    "ReplayBuffer",
+    "RingView",
+    "SQLExperienceStorage",
+    "SQLStorage",
+    "SQLTaskStorage",
+    "Sampler",
+    "SequenceSampler",
+    "SimpleModelRunner",
+    "SimpleStep",
+    "StepBatch",
+    "StepBatcher",
+    "StepFieldSelector",
+    "Storage",
+    "StorageError",
+    "StorageSink",
+    "StoreClosed",
+    "StoreReader",
+    "SyncedPolicy",
+    "TypeTransformer",
+    "UniformSampler",
+    "VectorStepper",
+    "WindowBatch",
+    "data_loader",
+    "env_seed",
+    "find_dp",
+    "find_dps",
+    "insert_dp",
+    "is_database_url",
+    "is_json_file",
+    "open_store",
+    "remove_dp",
+    "replace_dp",
+    "traverse",
+]
