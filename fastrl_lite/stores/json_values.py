@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from fastrl_lite.data.packing import Packed, check_paths, pack_arrays
 from fastrl_lite.data.schema import MAX_AXES, MAX_LEAVES, Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, flatten, label, unflatten
-from fastrl_lite.data.values import NUMPY_DTYPES, cast, is_inexact
+from fastrl_lite.data.values import cast, is_inexact
 
 Values = dict[FieldPath, Any]  # a row's leaves, as JSON gave them
 _PARTS = {"complex64": "float32", "complex128": "float64"}  # written as [real, imaginary]
@@ -107,10 +108,11 @@ def _bits(word: str, leaf: Leaf) -> int:
     known = _word_bits(leaf.dtype)
     if word in known:
         return known[word]
-    digits = word.removeprefix("NaN:0x")
-    if digits == word or len(digits) != 2 * NUMPY_DTYPES[leaf.dtype].itemsize or digits.strip("0123456789abcdef"):
+    bits = int(word[4:], 16) if re.fullmatch("NaN:0x[0-9a-f]{1,16}", word) else 0
+    sign = known["-Infinity"] ^ known["Infinity"]
+    if not known["Infinity"] < bits & ~sign < sign:
         raise _misfit(leaf, word)
-    return int(digits, 16)
+    return bits
 
 
 def _misfit(leaf: Leaf, cell: Any) -> ValueError:
