@@ -68,7 +68,8 @@ class VectorFleet:
 
     def __init__(self, handle: EnvHandle) -> None:
         self.handle, self.env, self.size = handle, handle.env, handle.env.num_envs
-        if getattr(self.env.unwrapped, "batch_size", self.size) != self.size:
+        inner = self.env.unwrapped  # ALE tells its batch_size, and EnvPool only that it is smaller
+        if getattr(inner, "batch_size", self.size) != self.size or getattr(inner, "is_async", False):
             raise ValueError(
                 "a vector env whose batch_size is below its num_envs steps only some envs; make them equal"
             )
