@@ -52,7 +52,7 @@ class Runner:
             self._passes += self._cursor.exhausted
             self._mark()
         self._ended = False
-        self._open(fresh=totals is None)
+        self._items = self._open(fresh=totals is None)
 
     def next(self) -> Any:
         """The next item, or `END`. An exception ends the pass."""
@@ -94,14 +94,13 @@ class Runner:
         torch.set_rng_state(torch.from_numpy(generators[2]))
 
     def _resumed(self) -> Iterator[Any]:
-        self._open(fresh=False)
-        yield from self._items
+        yield from self._open(fresh=False)
 
-    def _open(self, fresh: bool) -> None:
+    def _open(self, fresh: bool) -> Iterator[Any]:
         for pipe in walk(self.pipe) if self.shuffle_seed is not None else ():
             if hasattr(pipe, "set_shuffle") and hasattr(pipe, "set_seed"):
                 pipe.set_seed((self.shuffle_seed or 0) + self._passes)
-        self._items = self._cursor.open(self.pipe, fresh)
+        return self._cursor.open(self.pipe, fresh)
 
     def _mark(self) -> None:
         self._history.append([pipe._pass.total for pipe in self._counted])
