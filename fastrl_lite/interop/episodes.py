@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.data import StepBatch
+from fastrl_lite.interop.reading import arrays
 
-FIELDS = ("episode_id", "env_id", "step_n", "total_reward", "terminated", "truncated", "discount")
+FIELDS = ("episode_id", "env_id", "step_n", "reward", "total_reward", "terminated", "truncated", "discount")
 
 # Merging gives an episode several rows that end it, far apart if others write too. Its latest step speaks for it.
-_TABLE = """CREATE TABLE episodes (
-    episode_id INTEGER PRIMARY KEY, position, env_id, length, "return", finished, terminated)"""
-_UPSERT = """INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-    position = excluded.position, length = excluded.length, "return" = excluded."return",
-    finished = excluded.finished, terminated = excluded.terminated
-    WHERE (excluded.finished, excluded.length) >= (finished, length)"""
+# Rows that lack `step_n` or `total_reward` are counted and summed instead.
+_TABLES = """
+CREATE TABLE latest (episode_id INTEGER PRIMARY KEY, rows, rewards, finished, step_n, position, env_id, total, ended);
+CREATE VIEW episodes AS SELECT episode_id, position, env_id, finished, ended AS terminated,
+    IIF(step_n > 0, step_n, rows) AS length, COALESCE(total, rewards) AS "return" FROM latest"""
+_LATER = "(excluded.finished, excluded.step_n) >= (finished, step_n)"
+_UPSERT = f"""INSERT INTO latest VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (episode_id) DO UPDATE SET
+    rows = rows + excluded.rows, rewards = rewards + excluded.rewards, position = excluded.position,
+    {", ".join(f"{n} = IIF({_LATER}, excluded.{n}, {n})" for n in ("finished", "step_n", "total", "ended"))}"""
 
 
 def episodes(buffer: Any) -> Any:
@@ -30,9 +34,10 @@ def episodes(buffer: Any) -> Any:
     if buffer.fields and "episode_id" not in buffer.fields:
         raise ValueError("episodes need the field 'episode_id', which these rows lack")
     end = "CASE WHEN NOT finished THEN 'unfinished' WHEN terminated THEN 'terminated' ELSE 'truncated' END"
-    query = f'SELECT episode_id, env_id, length, "return", {end} AS end FROM episodes ORDER BY position'
-    with _episode_table(buffer.scan(fields=FIELDS)) as (table, _):
-        return pd.read_sql_query(query, table, dtype={"episode_id": "int64", "length": "int64", "return": "float64"})
+    query = f'SELECT episode_id, IFNULL(env_id, 0) AS env_id, length, "return", {end} AS end FROM episodes'
+    dtypes = {"episode_id": "int64", "env_id": "int64", "length": "int64", "return": "float64"}
+    with episode_table(buffer.scan(fields=FIELDS)) as (table, _):
+        return pd.read_sql_query(f"{query} ORDER BY position", table, dtype=dtypes)
 
 
 def statistics(batches: Iterable[StepBatch]) -> dict[str, Any]:
@@ -44,41 +49,46 @@ def statistics(batches: Iterable[StepBatch]) -> dict[str, Any]:
         "mean_return": 'AVG("return")',
         "min_return": 'MIN("return")',
         "max_return": 'MAX("return")',
-        "mean_length": "AVG(NULLIF(length, 0))",
+        "mean_length": "AVG(length)",
     }
-    with _episode_table(batches) as (table, rows):
+    with episode_table(batches) as (table, rows):
         found = table.execute(f"SELECT {', '.join(columns.values())} FROM episodes WHERE finished").fetchone()
         (unfinished,) = table.execute("SELECT COUNT(*) FROM episodes WHERE NOT finished").fetchone()
     return {"rows": rows, **dict(zip(columns, found)), "unfinished": unfinished}
 
 
 @contextmanager
-def _episode_table(batches: Iterable[StepBatch]) -> Iterator[tuple[sqlite3.Connection, int]]:
-    """A table of episodes, and the number of rows seen. SQLite moves it to a temporary file as it grows."""
+def episode_table(batches: Iterable[StepBatch]) -> Iterator[tuple[sqlite3.Connection, int]]:
+    """A database with `episodes`, and the number of rows seen. SQLite moves it to a temporary file as it grows."""
     with closing(sqlite3.connect("")) as table:
-        table.execute(_TABLE)
+        table.executescript(_TABLES)
         rows = 0
-        for batch in batches:
-            table.executemany(_UPSERT, _last_rows(batch, rows))
+        for batch in filter(len, batches):
+            table.executemany(_UPSERT, _summaries(batch, rows))
             rows += len(batch)
         yield table, rows
 
 
-def _last_rows(batch: StepBatch, position: int) -> Iterable[tuple[Any, ...]]:
-    arrays = batch._arrays()
+def _summaries(batch: StepBatch, position: int) -> Iterable[tuple[Any, ...]]:
+    scalars = {path[0]: array for path, array in arrays(batch).items() if len(path) == array.ndim == 1}
 
     def column(name: str, default: Any) -> np.ndarray:
-        found = arrays.get((name,))
-        return found[0] if found is not None and found[0].ndim == 1 else np.broadcast_to(default, len(batch))
+        return scalars[name].real if name in scalars else np.broadcast_to(default, len(batch))
 
+    # The flag alone may come from terminate_on_truncation, and a zero discount alone from merging with gamma 0.
+    flagged = column("terminated", column("discount", 1) == 0) != 0
+    finished, terminated = flagged | (column("truncated", False) != 0), flagged & (column("discount", 0) == 0)
     positions = position + np.arange(len(batch))
-    flagged = column("terminated", False) != 0
-    finished = flagged | (column("truncated", False) != 0)
-    ids, step_n = column("episode_id", positions).astype(np.int64), column("step_n", 0)
+    ids, step_n = column("episode_id", ~positions).astype(np.int64), column("step_n", 0).astype(np.int64)
     order = np.lexsort((step_n, finished, ids))
-    last = order[np.append(ids[order][1:] != ids[order][:-1], True)[: len(order)]]
-    if "episode_id" not in batch:  # then each row that ends an episode counts as one
-        last = last[finished[last]]
-    terminated = column("discount", ~flagged) == 0
-    values = ids, positions, column("env_id", None), step_n, column("total_reward", np.nan), finished, terminated
-    return zip(*(value[last].tolist() for value in values))
+    starts = np.flatnonzero(np.append(True, np.diff(ids[order]) != 0))
+    rows = np.diff(starts, append=len(batch))
+    last = order[starts + rows - 1]
+    with np.errstate(all="ignore"):
+        rewards = np.add.reduceat(column("reward", np.nan)[order].astype(np.float64), starts)
+    values = [ids[last], rows, rewards, finished[last], step_n[last], np.maximum.reduceat(positions[order], starts)]
+    values += [column("env_id", None)[last], column("total_reward", None)[last], terminated[last]]
+    if "episode_id" not in scalars:  # then each row that ends an episode counts as one, with nothing to add up
+        values[1] = values[2] = np.full(len(last), None)
+        values = [value[finished[last]] for value in values]
+    return zip(*(value.tolist() for value in values))

@@ -1,0 +1,62 @@
+import envpool
+import numpy as np
+import pytest
+from toy_envs import by_env, collect
+
+from fastrl_lite import VectorStepper
+
+FIELDS = ("state", "action", "reward", "next_state", "terminated", "truncated", "discount", "step_n", "episode_n")
+ENVS, CALLS = 3, 40
+
+
+def pool(name, **options):
+    return envpool.make_gymnasium(name, num_envs=ENVS, num_threads=2, seed=0, max_episode_steps=9, **options)
+
+
+def naive(env, policy):
+    rows = {at: [] for at in range(ENVS)}
+    state, ended, step_n, episode_n = env.reset()[0].copy(), np.zeros(ENVS, bool), [0] * ENVS, [1] * ENVS
+    for _ in range(CALLS):
+        action = policy(state)
+        after, reward, terminated, truncated, _ = env.step(action)
+        for at in range(ENVS):
+            if ended[at]:  # this call only reset it
+                step_n[at], episode_n[at] = 0, episode_n[at] + 1
+                continue
+            step_n[at] += 1
+            values = [column[at].tolist() for column in (state, action, reward, after, terminated, truncated)]
+            rows[at].append((*values, 1 - terminated[at], step_n[at], episode_n[at]))
+        state, ended = after.copy(), terminated | truncated
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [
+        ("CartPole-v1", lambda state: np.asarray(state[:, 2] < 0).astype(np.int64)),
+        ("Pendulum-v1", lambda state: np.asarray(state[:, :1])),
+        ("FrozenLake-v1", lambda state: np.asarray(state).astype(np.int64) % 2 + 1),
+    ],
+)
+def test_rows_match_a_naive_loop(name, policy):
+    expected = naive(pool(name), policy)
+    total = sum(map(len, expected.values()))
+    rows = collect(VectorStepper(pool(name), policy, n=total, rollout_len=7, info_keys=["elapsed_step"]))
+    assert by_env(rows, *FIELDS) == expected
+    assert total < ENVS * CALLS and (rows.truncated.any() if name == "Pendulum-v1" else rows.terminated.any())
+    assert (rows.next_elapsed_step == rows.step_n).all() and (rows.elapsed_step == rows.step_n - 1).all()
+
+
+def test_random_actions_differ_between_envs_and_repeat_with_a_seed():
+    def run():
+        with pytest.warns(UserWarning, match="EnvPool seeds are fixed"):
+            return by_env(collect(VectorStepper(lambda: pool("CartPole-v1"), seed=1, n=60)), "action", "state")
+
+    first = run()
+    assert first == run()
+    assert len({tuple(action for action, _ in rows[:15]) for rows in first.values()}) == ENVS
+
+
+def test_an_asynchronous_pool_is_refused():
+    with pytest.raises(ValueError, match="batch_size"):
+        collect(VectorStepper(pool("CartPole-v1", batch_size=2), n=10))

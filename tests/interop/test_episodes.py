@@ -1,0 +1,90 @@
+import random
+
+import pytest
+import torch
+from toy_envs import collect, count, vector_stepper
+
+from fastrl_lite import ReplayBuffer, StepBatch
+from fastrl_lite.interop.episodes import statistics
+
+ENVS = [count(3, "terminated"), count(4, "truncated"), count(5, "both")]
+# Seven steps of each, as (env_id, length, return, end).
+EXPECTED = [
+    *[(0, 1, 1, "unfinished"), (0, 3, 6, "terminated"), (0, 3, 6, "terminated")],
+    *[(1, 3, 6, "unfinished"), (1, 4, 10, "truncated")],
+    *[(2, 2, 3, "unfinished"), (2, 5, 15, "terminated")],
+]
+
+
+def episodes_of(rows, capacity=1000):
+    buffer = ReplayBuffer(capacity)
+    buffer.extend(rows)
+    return buffer.episodes()
+
+
+def lines(frame):
+    return list(frame[["env_id", "length", "return", "end"]].itertuples(index=False, name=None))
+
+
+@pytest.mark.parametrize("flagged", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pipe: pipe,
+        lambda pipe: pipe.nstep(3).firstlast(0.5),
+        lambda pipe: pipe.nstep(3).flatten_nstep(),
+        lambda pipe: pipe.nstep(9).firstlast(0.0),
+    ],
+)
+def test_windows_and_flags_change_no_episode(change, flagged):
+    rows = collect(change(vector_stepper(ENVS, 7, terminate_on_truncation=flagged)))
+    found = episodes_of(rows)
+    assert sorted(lines(found)) == EXPECTED
+    assert sorted(found.episode_id) == rows.episode_id.unique().tolist()
+    assert found.dtypes.astype(str).tolist()[:4] == ["int64", "int64", "int64", "float64"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_statistics_hold_in_any_order_and_any_batches(seed):
+    rows, rng = collect(vector_stepper(ENVS, 7).nstep(3).firstlast(0.5)), random.Random(seed)
+    rows, size = rows[rng.sample(range(len(rows)), len(rows))], rng.randint(1, 9)
+    found = statistics([rows[:0], StepBatch({}), *(rows[at : at + size] for at in range(0, len(rows), size))])
+    counts = {"rows": 21, "episodes": 4, "terminated": 3, "truncated": 1, "unfinished": 3}
+    assert found == counts | {"mean_return": 9.25, "min_return": 6, "max_return": 15, "mean_length": 3.75}
+    last_rows = list(dict.fromkeys(reversed(rows.episode_id.tolist())))[::-1]
+    assert episodes_of(rows).episode_id.tolist() == last_rows
+
+
+def test_evicted_steps_still_count():
+    found = episodes_of(collect(vector_stepper([count(4)], 6)), capacity=3)
+    assert lines(found) == [(0, 4, 10, "truncated"), (0, 2, 3, "unfinished")]
+
+
+def test_skipping_keeps_the_return_and_the_ending():
+    assert lines(episodes_of(collect(vector_stepper([count(6)], 6).nskip(4)))) == [(0, 6, 21, "truncated")]
+    merged = episodes_of(collect(vector_stepper([count(6)], 6).nskip(4, accumulate=True, gamma=0.0)))
+    assert lines(merged) == [(0, 5, 21, "truncated")]  # the last row starts at step 5
+
+
+def test_rows_made_by_hand_are_counted_and_summed():
+    rows = StepBatch(
+        {"episode_id": [7, 8, 7, 7], "reward": torch.tensor([1, 2, 3, 0.5]).bfloat16(), "terminated": [0, 0, 0, 1]}
+    )
+    assert lines(episodes_of(rows)) == [(0, 1, 2, "unfinished"), (0, 3, 4.5, "terminated")]
+    found = statistics(rows[at : at + 1] for at in range(4))
+    assert (found["mean_return"], found["mean_length"]) == (4.5, 3)
+    assert lines(episodes_of({"episode_id": [1, 1], "reward": [1, 1], "discount": [1, 0]})) == [(0, 2, 2, "terminated")]
+    assert episodes_of({"episode_id": [1], "reward": [[1.0, 2.0]]})["return"].isna().all()
+
+
+def test_without_ids_only_endings_are_counted():
+    rows = StepBatch({"reward": [1.0, 1.0, 1.0], "terminated": [True, False, True]})
+    found = statistics([rows])
+    assert (found["episodes"], found["mean_return"], found["mean_length"]) == (2, None, None)
+    with pytest.raises(ValueError, match="'episode_id'"):
+        episodes_of(rows)
+
+
+def test_an_empty_buffer_has_the_columns():
+    found = ReplayBuffer(3).episodes()
+    assert (len(found), list(found)) == (0, ["episode_id", "env_id", "length", "return", "end"])
