@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             command(**{key: parsed[key] for key in inspect.signature(command).parameters})
     except KeyboardInterrupt:
-        print("fastrl-lite: interrupted; the rows written so far are kept", file=sys.stderr)
+        print("fastrl-lite: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:  # the reader of our output, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -4,6 +4,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +21,10 @@ class Channel(Protocol):
 
     def newer_than(self, serial: int) -> tuple[int, bytes] | None:
         """The last publication and its serial number, unless that number is `serial`."""
+
+
+# Set while a pipeline is pickled for other machines, which is the only way to find a policy inside a closure.
+channel_for_copies: ContextVar[Callable[["SyncedPolicy"], Channel]] = ContextVar("channel_for_copies")
 
 
 class _FileChannel:
@@ -102,7 +107,9 @@ class SyncedPolicy:
 
     def __getstate__(self) -> dict[str, Any]:
         # The learner's module stays behind: it may be on a GPU, or in the middle of an update.
-        return vars(self) | {"module": None, "_publisher": None, "_lock": None, "_listeners": [], "_acting_serial": -1}
+        state = vars(self) | {"module": None, "_publisher": None, "_lock": None, "_listeners": [], "_acting_serial": -1}
+        channel_for = channel_for_copies.get(None)
+        return state if channel_for is None else state | {"_outbox": None, "_channel": channel_for(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -180,8 +180,6 @@ class DirectoryRing(LocalRing):
             (self.directory / manifests.NAME).unlink()
             remove_data(self.directory, lambda id: id == self.manifest.id)
         self.close()
-        with suppress(OSError):
-            self.directory.rmdir()
 
 
 def _encoded(span: Span) -> bytes:

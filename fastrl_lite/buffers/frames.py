@@ -214,11 +214,12 @@ def _distinct(rows: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndar
             start, size = row * rows.shape[1] + places[frame, 0], places[frame, 1]
             fingerprint = _fingerprint(flat, start, size)
             slot = fingerprint & (slots - 1)
-            while (seen := table[slot]) >= 0:
+            while table[slot] >= 0:
+                seen = table[slot]
                 if fingerprints[seen] == fingerprint and sizes[seen] == size and _same(flat, starts[seen], start, size):
                     break
                 slot = (slot + 1) & (slots - 1)
-            if seen < 0:
+            if table[slot] < 0:
                 table[slot], starts[count], sizes[count], fingerprints[count] = count, start, size, fingerprint
                 count += 1
             which[row, frame] = table[slot]

@@ -81,7 +81,7 @@ class RedisServer:
             cause = str(error)
             for password in self._passwords:
                 cause = cause.replace(password, "***")
-            if isinstance(error, errors.AuthenticationError):
+            if isinstance(error, errors.AuthenticationError) or "unauthenticated" in cause:
                 cause = f"authentication failed, so check the password ({cause})"
             elif "maxmemory" in cause:
                 cause = f"the server is full, out of memory ({cause})"

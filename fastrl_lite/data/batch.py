@@ -92,15 +92,15 @@ class StepBatch:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return self._column(index)
-        if isinstance(index, torch.Tensor | list | range):
-            index = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+        if isinstance(index, torch.Tensor | np.ndarray | list | range):
+            index = np.array(index.numpy(force=True) if isinstance(index, torch.Tensor) else index, order="C")
             index = index if index.size or index.dtype == bool else index.astype(np.int64)
         if isinstance(index, numbers.Integral) or (isinstance(index, np.ndarray) and not index.ndim):
             if not -self._length <= (at := int(index)) < self._length:
                 raise IndexError(f"row {at} is outside a batch of {self._length}")
             return next(iter(self[at : at + 1 or None]))
         if isinstance(index, slice) and (index.step or 1) < 0:
-            index = np.arange(self._length)[index]  # torch has no negative strides
+            index = np.arange(*index.indices(self._length))  # torch has no negative strides
         if self._packed is None or isinstance(index, tuple):
             return StepBatch(tree_map(lambda column: column[index], dict(self)))
         columns = tree_map(lambda column: column[index].contiguous(), self._columns)

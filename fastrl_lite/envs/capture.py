@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
+from fastrl_lite.envs import atari
 from fastrl_lite.envs.factory import LIVE
 
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
@@ -30,7 +31,7 @@ class _Pickler(cloudpickle.Pickler):
         if kind.endswith("mujoco_rendering.MujocoRenderer"):  # its viewers hold GL contexts, and are made on demand
             return _blank, (type(obj),), vars(obj) | {"viewer": None, "_viewers": {}}
         if isinstance(obj, getattr(sys.modules.get("ale_py.env"), "AtariEnv", ())):
-            return _reduce_atari(obj)
+            return _blank, (type(obj),), atari.save(obj), None, None, atari.restore
         if isinstance(obj, LIVE) and not _pickles_whole(obj):
             # Such an env, like any EzPickle, would come back as new without an error. Take its attributes instead.
             _blank(type(obj))  # raises for a class whose state is in compiled code
@@ -67,17 +68,3 @@ def _surface(pixels: bytes, size: tuple[int, int]) -> Any:
 
     pygame.font.init()
     return pygame.image.frombytes(pixels, size, "RGBA")
-
-
-def _reduce_atari(env: Any) -> tuple[Any, ...]:
-    attributes = {name: value for name, value in vars(env).items() if name != "ale"}
-    state = attributes, env.clone_state(include_rng=True)
-    return _blank, (type(env),), state, None, None, _restore_atari
-
-
-def _restore_atari(env: Any, state: tuple[dict[str, Any], Any]) -> None:
-    attributes, emulator = state
-    atari = sys.modules["ale_py.env"].AtariEnv
-    atari.__init__(env, *attributes["_ezpickle_args"], **attributes["_ezpickle_kwargs"])
-    vars(env).update(attributes)
-    env.restore_state(emulator)

@@ -6,9 +6,12 @@ from typing import Any
 
 import gymnasium as gym
 
+from fastrl_lite._process import after_fork
 from fastrl_lite.envs.capture import capture
 from fastrl_lite.envs.factory import LIVE, make_env
 from fastrl_lite.envs.seeding import later_seed
+
+_inherited: list[Any] = []  # vector envs from before a fork: destroying one would join threads that are gone
 
 
 class EnvHandle:
@@ -32,8 +35,10 @@ class EnvHandle:
             return True
         env = make_env(source)
         space = env.action_space
-        if isinstance(env, gym.vector.VectorEnv) and space == env.single_action_space:
-            space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
+        if isinstance(env, gym.vector.VectorEnv):
+            after_fork(self, lambda handle: _inherited.append(handle.env))
+            if space == env.single_action_space:
+                space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
         # Envs may share one space object, and with it one generator.
         self.action_space = space if self._seed is None else copy.deepcopy(space)
         self.env, self._made, self.lost = env, not isinstance(source, LIVE), None

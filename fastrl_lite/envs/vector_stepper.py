@@ -26,7 +26,6 @@ from fastrl_lite.envs.seeding import env_seed, later_seed
 from fastrl_lite.envs.stepper import Stepper
 
 _HOW_TO_DIVIDE = "pass an id with num_envs, a list of ids or factories, or num_envs and a factory that takes num_envs"
-_inherited: list[Any] = []  # vector envs from before a fork: destroying one would wait for threads that are gone
 
 
 class _Plan:
@@ -87,7 +86,6 @@ class _Run:
             self.put_rollout_away()
             self.surplus = shard.keep(self.surplus)
             if self.is_vector:
-                _inherited.extend(self.by_env.values())
                 self.by_env = self.frozen().by_env
             if self.is_vector and shard != self.shard:  # it cannot be split, so each worker starts one of its own
                 self.by_env, self.standing, self.life = {}, None, self.life + 1

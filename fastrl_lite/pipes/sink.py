@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
 
 from fastrl_lite._process import Reach
 from fastrl_lite.data import SimpleStep, StepBatch
@@ -34,9 +33,11 @@ class StorageSink(Stage):
 
     def run(self, progress: bool = False) -> int:
         """Drain one pass, and return the number of rows written."""
-        total = next((getattr(pipe, "n", None) for pipe in walk(self) if isinstance(pipe, Divided)), None)
         if not progress:
             return sum(map(count_rows, self))
+        from tqdm.auto import tqdm  # late, since it warns in a notebook that has no widgets
+
+        total = next((getattr(pipe, "n", None) for pipe in walk(self) if isinstance(pipe, Divided)), None)
         with tqdm(total=total, unit="row", unit_scale=True) as bar:
             for item in self:
                 bar.update(count_rows(item))

@@ -1,0 +1,179 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import termios
+
+import pytest
+from servers import wait_until
+from toy_envs import assert_same_rows, collect
+
+from fastrl_lite import ReplayBuffer, VectorStepper, open_store
+from fastrl_lite.cli import main
+
+POLICIES = """
+import torch
+def left(obs): return 0, {"value": obs[:, 0]}
+def misshapen(obs): return torch.zeros(len(obs), 3)
+def illegal(obs): return 7
+"""
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command line in an empty directory that has policies beside it, and gives its output and errors."""
+    (tmp_path / "policies.py").write_text(POLICIES)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr()
+        return capsys.readouterr()
+
+    return run
+
+
+def files():
+    return {
+        os.path.join(at, name): os.path.isdir(os.path.join(at, name)) or open(os.path.join(at, name), "rb").read()
+        for at, folders, names in os.walk(".")
+        for name in folders + names
+    }
+
+
+@pytest.mark.parametrize("flags", ["", "--nsteps 3", "--nsteps 3 --nskips 4 --gamma 0.9"])
+def test_inspect_counts_each_episode_once(run, flags):
+    run(f"collect CartPole-v1 --steps 5000 --num-envs 16 --seed 0 --out runs/a {flags}")
+    report, steps = (
+        json.loads(run("inspect runs/a --json").out),
+        collect(VectorStepper("CartPole-v1", num_envs=16, seed=0, n=5000)),
+    )
+    assert (report["capacity"], report["episodes"]) == (5000, steps.terminated.sum())
+    assert report["mean_return"] == pytest.approx(steps.total_reward[steps.terminated].mean())
+    assert (report["rows"] == 5000) == ("nskips" not in flags) and report["rows"] == len(ReplayBuffer.open("runs/a"))
+    assert f"{report['episodes']} finished" in run("inspect runs/a").out and report["fields"]["state"]["shape"] == [4]
+
+
+def test_collect_equals_the_pipeline(run):
+    run("collect Pendulum-v1 --steps 500 --num-envs 2 --nsteps 3 --nskips 2 --gamma 0.5 --seed 4 --out a")
+    pipe = VectorStepper("Pendulum-v1", num_envs=2, seed=4, n=500).nskip(2, True, 0.5).nstep(3).firstlast(0.5)
+    assert_same_rows(ReplayBuffer.open("a")[:], collect(pipe), ignore=["episode_id"])
+
+
+def test_continuing_a_buffer(run):
+    line = "collect CartPole-v1 --steps 100 --out a"
+    assert run(f"{line} --seed 0 --capacity 300").err == run(f"{line} --seed 1").err == ""
+    assert "seed 0 was used" in run(f"{line} --seed 0").err
+    before = files()
+    assert "--evict" in run(f"{line} --seed 2", 1).err and "capacity 300" in run(f"{line} --capacity 900", 1).err
+    assert files() == before
+    assert "gamma" in run(f"{line} --seed 2 --evict --gamma 0.5").err
+    assert ReplayBuffer.open("a").total_added == 400
+
+
+def test_workers_and_a_policy(run):
+    run("collect CartPole-v1 --steps 999 --num-envs 5 --workers 2 --policy policies:left --out a")
+    rows = ReplayBuffer.open("a")[:]
+    assert (len(rows), len(rows.proc_id.unique()), rows.action.sum()) == (999, 2, 0) and rows.value.equal(
+        rows.state[:, 0]
+    )
+
+
+def test_atari_frames(run):
+    run("collect ALE/Breakout-v5 --steps 200 --num-envs 2 --nsteps 3 --seed 0 --frames compress --out a")
+    run("convert a b")
+    report = json.loads(run("inspect b --json").out)
+    assert report["frames"] == "compress" and report["fields"]["state"]["shape"] == [4, 84, 84]
+    expected = collect(VectorStepper("ALE/Breakout-v5", num_envs=2, seed=0, n=200).nstep(3).firstlast())
+    assert_same_rows(ReplayBuffer.open("b")[:], expected, ignore=["episode_id"])
+
+
+def test_convert_goes_through_every_kind_of_place(run, redis_server, postgres_server):
+    run("collect Blackjack-v1 --steps 700 --num-envs 3 --nsteps 2 --out first.jsonl")
+    places = [
+        "first.jsonl",
+        "ring",
+        "a?b%20.db",
+        redis_server.url(),
+        postgres_server.url(),
+        "sqlite:///other.sqlite",
+        "last",
+    ]
+    expected, report = collect(open_store(places[0]).scan(999)), json.loads(run("inspect first.jsonl --json").out)
+    for source, target in zip(places, places[1:]):
+        assert "copied 700 rows" in run(f"convert {source} {target}").out
+    for place in places:
+        with open_store(place) as store:
+            assert_same_rows(store.read(999) if hasattr(store, "read") else store[:], expected, ignore=())
+        assert json.loads(run(f"inspect {place} --json").out)["episodes"] == report["episodes"] > 100
+    assert ReplayBuffer.open("last").capacity == 700 and os.path.exists("a?b%20.db")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("collect Nope-v0 --steps 9 --out new/a", "unknown env id 'Nope-v0'"),
+        ("collect CartPole-v1 --steps 0 --out new/a", "--steps"),
+        ("collect CartPole-v1 --steps 9 --nsteps 0 --out new/a", "--nsteps"),
+        ("collect CartPole-v1 --steps 9 --gamma 2 --out new/a", "gamma"),
+        ("collect CartPole-v1 --steps 9 --policy policies --out new/a", "module:callable"),
+        ("collect CartPole-v1 --steps 9 --policy policies:absent --out new/a", "absent"),
+        ("collect CartPole-v1 --steps 9 --policy policies:misshapen --out new/a", "action has shape"),
+        ("collect CartPole-v1 --steps 9 --policy policies:misshapen --out new/a.jsonl", "action has shape"),
+        ("collect CartPole-v1 --steps 9 --policy policies:misshapen --out new/a.db", "action has shape"),
+        ("collect CartPole-v1 --steps 9 --policy policies:misshapen --out empty --workers 1", "action has shape"),
+        ("collect CartPole-v1 --steps 9 --policy policies:misshapen --out ring --seed 5", "action has shape"),
+        ("collect CartPole-v1 --steps 9 --policy policies:illegal --out new/a", "invalid"),
+        ("collect CartPole-v1 --steps 9 --capacity 99999999999999 --out new/a", "disk"),
+        ("collect ALE/Breakout-v5 --steps 2 --capacity 999999999 --out new/a", "disk"),
+        ("collect Blackjack-v1 --steps 9 --frames dedupe --out new/a", "stack"),
+        ("collect CartPole-v1 --steps 9 --frames dedupe --out a.jsonl", "for buffers"),
+        ("collect CartPole-v1 --steps 9 --out other", "notes.txt"),
+        ("collect Pendulum-v1 --steps 9 --out ring", "'state'"),
+        ("inspect absent", "absent"),
+        ("inspect absent.db", "absent.db"),
+        ("inspect other", "manifest.json"),
+        ("convert absent.jsonl new/a", "absent.jsonl"),
+        ("convert ring ./ring", "same place"),
+        ("convert bad.jsonl new/a", "line 2"),
+        ("convert uneven.jsonl new/a", "'x'"),
+    ],
+)
+def test_bad_input_gets_one_line_and_changes_nothing(run, tmp_path, line, cause):
+    run("collect CartPole-v1 --steps 9 --capacity 99 --out ring")
+    os.mkdir("other"), os.mkdir("empty")
+    for name, text in {
+        "other/notes.txt": "mine",
+        "bad.jsonl": '{"x": 1}\n{oops}\n',
+        "uneven.jsonl": '{"x": 1}\n{"x": [1, 2]}\n',
+    }.items():
+        (tmp_path / "work" / name).write_text(text)
+    before, error = files(), run(line, 1).err.rpartition("fastrl-lite: error: ")[2]
+    assert cause in error and error.count("\n") == 1
+    assert files() == before
+
+
+def test_help(run):
+    assert "collect" in run("--help").out and "unknown command" in run("fetch", 2).err
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_terminal_shows_progress_and_ctrl_c_leaves_a_buffer_that_opens(tmp_path, workers):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    line = f"collect CartPole-v1 --steps 1000000000 --capacity 99999 --num-envs 64 --workers {workers} --out {tmp_path}"
+    process = subprocess.Popen(
+        [sys.executable, "-m", "fastrl_lite", *line.split()], stderr=theirs, start_new_session=True
+    )
+    try:
+        wait_until(lambda: list(tmp_path.glob("*.memmap")) and len(ReplayBuffer.open(tmp_path)) == 99999, "rows", 120)
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+    shown = os.read(ours, 1 << 16).decode()
+    assert "row/s" in shown and "interrupted" in shown and "Traceback" not in shown
+    assert len(ReplayBuffer.open(tmp_path).sample(9)) == 9
