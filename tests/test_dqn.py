@@ -19,7 +19,7 @@ from fastrl_lite import ReplayBuffer
 SCRIPT = Path(__file__).parents[1] / "examples" / "dqn.py"
 dqn = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
-LEARNED = 100  # random actions return about 22, and an untrained network about 10
+LEARNED, TARGET = 150, 250  # random actions return about 22, and these seeds under 100 before training
 NEVER = 501  # above the highest return
 
 
@@ -62,7 +62,7 @@ def assert_parts_agree(state):
 
 
 def test_it_learns_and_stops_at_the_target(capsys):
-    dqn.main(seed=1, target=2 * LEARNED, max_steps=30_000)
+    dqn.main(seed=1, target=TARGET, max_steps=30_000)
     report = r"mean greedy return ([\d.]+) over 100 fresh episodes, (\d+) steps, [\d.]+ seconds\n"
     score, steps = re.fullmatch(report, capsys.readouterr().out).groups()
     assert float(score) > LEARNED
@@ -97,7 +97,7 @@ def test_a_killed_run_with_workers_goes_on_and_learns(tmp_path):
     assert curve[:-1] == killed["curve"]
     assert_parts_agree(saved(tmp_path))
 
-    q, _ = dqn.train(workers=2, checkpoint=tmp_path, target=2 * LEARNED, max_steps=30_000)
+    q, _ = dqn.train(workers=2, checkpoint=tmp_path, target=TARGET, max_steps=30_000)
     assert dqn.evaluate(q, seed=1_000) > LEARNED
 
 
