@@ -63,7 +63,7 @@ class SyncedPolicy:
         self._acting = copy.deepcopy(module).cpu().eval().requires_grad_(False)
         self._step_parameter = None if step_parameter(module) is None else 1
         self._module_step_parameter = step_parameter(module)
-        self._outbox = _FileChannel(scratch_directory(self)[0] / "weights")
+        self._outbox: _FileChannel = _FileChannel(scratch_directory(self)[0] / "weights")
         self._channel: Channel = self._outbox
         self._listeners: list[Callable[[int, bytes], None]] = []  # carry publications to other machines
         self._version, self._serial, self._acting_serial = 0, 0, -1
@@ -107,7 +107,7 @@ class SyncedPolicy:
 
     def __getstate__(self) -> dict[str, Any]:
         # The learner's module stays behind: it may be on a GPU, or in the middle of an update.
-        state = vars(self) | {"module": None, "_publisher": None, "_lock": None, "_listeners": [], "_acting_serial": -1}
+        state = vars(self) | dict.fromkeys(["module", "_publisher", "_lock"]) | {"_listeners": [], "_acting_serial": -1}
         channel_for = channel_for_copies.get(None)
         return state if channel_for is None else state | {"_outbox": None, "_channel": channel_for(self)}
 
