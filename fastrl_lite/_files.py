@@ -5,14 +5,16 @@ import fcntl
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastrl_lite._process import after_fork
 from fastrl_lite.data.display import size_text
 from fastrl_lite.errors import StorageError
+
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -53,11 +55,11 @@ class File:
                 view, offset = view[count:], offset + count
 
     def write(self, offset: int, data: Any) -> None:
+        """Write bytes or a contiguous array."""
         try:
             written = os.pwrite(self.descriptor, data, offset)
-            view = memoryview(data)
-            while written < view.nbytes:
-                written += os.pwrite(self.descriptor, view.cast("B")[written:], offset + written)
+            while written < (len(data) if type(data) is bytes else data.nbytes):
+                written += os.pwrite(self.descriptor, memoryview(data).cast("B")[written:], offset + written)
         except OSError as error:
             raise failure(self.path, error) from error
 
@@ -114,17 +116,19 @@ class LockedFile:
         self.close()
         self._threads, self._held = threading.RLock(), False
 
-    @contextmanager
-    def hold(self, exclusive: bool) -> Iterator[File]:
+    def hold(self, exclusive: bool, action: Callable[..., Result], *arguments: Any) -> Result:
+        """Call `action(file, *arguments)` under the lock.
+
+        A context manager would cost more than the lock does, and Ctrl-C could slip past its exit.
+        """
         with self._threads:
             file = self._file = self._file or File(self.path, self._flags)
             if self._held:
-                yield file
-                return
+                return action(file, *arguments)
             try:
                 self._held = True
                 fcntl.flock(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-                yield file
+                return action(file, *arguments)
             finally:
                 self._held = False
                 if file.descriptor >= 0:

@@ -118,6 +118,7 @@ class PipeLoader(StatefulDataLoader):
     """See `data_loader`."""
 
     _goes_on = True
+    _iterator: Any
 
     def __init__(self, pipe: Any, num_workers: int, **kwargs: Any) -> None:
         if not kwargs.pop("persistent_workers", True) and num_workers:
@@ -183,7 +184,7 @@ class PipeLoader(StatefulDataLoader):
     def close(self) -> None:
         """End the workers now. Their progress goes with them, so take `state_dict()` first to go on later."""
         if self._iterator is not None:
-            self._iterator._shutdown_workers()  # type: ignore[attr-defined]
+            self._iterator._shutdown_workers()
         self._iterator = None
         self._forget_workers(self.num_workers)
 
@@ -251,7 +252,7 @@ class PipeLoader(StatefulDataLoader):
         assert self._leg is not None
         message = next(self._leg, None)
         if message is None:
-            if not all(worker.is_alive() for worker in self._iterator._workers):  # type: ignore[union-attr]
+            if not all(worker.is_alive() for worker in self._iterator._workers):
                 raise RuntimeError("a worker of this loader has died; load a state_dict to go on")
             self._leg = None
         elif message.kind == "item":

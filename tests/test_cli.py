@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import pty
@@ -103,7 +104,7 @@ def test_convert_goes_through_every_kind_of_place(run, redis_server, postgres_se
         "last",
     ]
     expected, report = collect(open_store(places[0]).scan(999)), json.loads(run("inspect first.jsonl --json").out)
-    for source, target in zip(places, places[1:]):
+    for source, target in itertools.pairwise(places):
         assert "copied 700 rows" in run(f"convert {source} {target}").out
     for place in places:
         with open_store(place) as store:

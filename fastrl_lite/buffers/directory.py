@@ -5,12 +5,12 @@ import functools
 import os
 import struct
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from fastrl_lite._files import File, LockedFile, check_disk, replacing, reported, sync_path
+from fastrl_lite._files import File, LockedFile, Result, check_disk, failure, replacing, reported, sync_path
 from fastrl_lite._process import Reach
 from fastrl_lite.buffers import manifest as manifests
 from fastrl_lite.buffers.frame_log import FileFrameLog
@@ -24,6 +24,7 @@ from fastrl_lite.errors import StorageError
 
 _SPAN = struct.Struct("<4q")  # the cursor file is a span and its CRC-32, five int64 in all
 _CURSOR_BYTES = _SPAN.size + 8
+_RETIRED = b"\0"  # added to a cursor as it is removed, so that those who have it open stop writing
 _CLUTTER = {".DS_Store", "lost+found", ".gitkeep", ".gitignore", ".ipynb_checkpoints", f"{manifests.NAME}.new"}
 
 
@@ -39,6 +40,7 @@ class DirectoryRing(LocalRing):
         self._listed = True  # false while a snapshot is being built, which the manifest must not show yet
         self._cursor = LockedFile(self._path("cursor"), os.O_RDONLY if read_only else os.O_RDWR)
         self._held: File
+        self._last = _encoded(Span()), Span()  # the cursor as last seen, which spares decoding it again
 
     @staticmethod
     def open(directory: Path, read_only: bool, durable: bool = True, id: str | None = None) -> "DirectoryRing":
@@ -48,9 +50,7 @@ class DirectoryRing(LocalRing):
                 raise StorageError(f"{directory} holds another buffer than the one that this handle was made for")
             ring = DirectoryRing(directory, manifest, read_only, durable)
             try:
-                with ring.holding() as span:
-                    ring._refresh()
-                    ring._used_segments(span)
+                ring.hold(ring._verify)
                 return ring
             except StorageError:
                 ring.close()
@@ -59,15 +59,21 @@ class DirectoryRing(LocalRing):
 
     @staticmethod
     def open_or_create(directory: Path, capacity: int, frames: str | None, durable: bool = True) -> "DirectoryRing":
+        def create() -> None:
+            if not (directory / manifests.NAME).exists():  # another process may have been quicker
+                clear_leftovers(directory, None)
+                manifest = Manifest(capacity, frames)
+                start_cursor(directory, manifest, durable)
+                manifest.write(directory, durable)
+
         if not (directory / manifests.NAME).exists():
             check_disk(directory, capacity * ALIGNMENT)
-            with claimed(directory):
-                if not (directory / manifests.NAME).exists():
-                    clear_leftovers(directory, None)
-                    manifest = Manifest(capacity, frames)
-                    start_cursor(directory, manifest, durable)
-                    manifest.write(directory, durable)
+            claiming(directory, create)
         return DirectoryRing.open(directory, False, durable)
+
+    def _verify(self, span: Span) -> None:
+        self._refresh()
+        self._used_segments(span)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DirectoryRing.open, (self.directory, self._read_only, self._durable, self.manifest.id)
@@ -75,29 +81,38 @@ class DirectoryRing(LocalRing):
     def _path(self, kind: str) -> Path:
         return self.directory / f"{self.manifest.id}.{kind}"
 
-    @contextmanager
-    def holding(self, write: bool = False, firm: bool = False) -> Iterator[Span]:
-        with self._cursor.hold(write) as file:
-            self._held = file
-            try:
-                cursor = os.pread(file.descriptor, _CURSOR_BYTES + 1, 0)
-            except OSError:
-                cursor = b""
-            span = Span._make(_SPAN.unpack_from(cursor)) if len(cursor) == _CURSOR_BYTES else Span()
-            if cursor != _encoded(span) or not 0 <= span.first <= span.end <= span.first + self.capacity:
-                raise StorageError(f"{file.path} is damaged or cut short")
-            if write and not os.fstat(file.descriptor).st_nlink:
+    def hold(self, action: Callable[[Span], Result], write: bool = False, firm: bool = False) -> Result:
+        return self._cursor.hold(write, self._locked, action, write)
+
+    def _locked(self, file: File, action: Callable[[Span], Result], write: bool) -> Result:
+        self._held = file
+        try:
+            cursor = os.pread(file.descriptor, _CURSOR_BYTES + len(_RETIRED), 0)
+        except OSError as error:
+            raise failure(file.path, error) from error
+        span = self._last[1] if cursor == self._last[0] else self._decoded(cursor, write)
+        if self.schema is None and (span.end or write) and self._listed:
+            self._refresh()
+            if self.schema is None and span.end:
+                raise StorageError(f"{self.directory / manifests.NAME} is damaged: it has no fields for the rows")
+        if self._frames is not None and not write:
+            self._sweep(span, remove=False)
+        return action(span)
+
+    def _decoded(self, cursor: bytes, write: bool) -> Span:
+        if cursor[_CURSOR_BYTES:] == _RETIRED:
+            if write:
                 raise StorageError(f"the buffer at {self.directory} has been removed or replaced; open it again")
-            if self.schema is None and (span.end or write) and self._listed:
-                self._refresh()
-                if self.schema is None and span.end:
-                    raise StorageError(f"{self.directory / manifests.NAME} is damaged: it has no fields for the rows")
-            if self._frames is not None and not write:
-                self._sweep(span, remove=False)
-            yield span
+            cursor = cursor[:_CURSOR_BYTES]
+        span = Span._make(_SPAN.unpack_from(cursor)) if len(cursor) == _CURSOR_BYTES else Span()
+        if cursor != _encoded(span) or not 0 <= span.first <= span.end <= span.first + self.capacity:
+            raise StorageError(f"{self._held.path} is damaged or cut short")
+        self._last = cursor, span
+        return span
 
     def _publish(self, span: Span) -> None:
-        self._held.write(0, _encoded(span))
+        self._last = _encoded(span), span
+        self._held.write(0, self._last[0])
 
     def _refresh(self) -> None:
         """Take in what other processes have put in the manifest. The lock must be held."""
@@ -132,22 +147,27 @@ class DirectoryRing(LocalRing):
         self._open_rows(schema, frames)
 
     def notes(self, **changes: Any) -> dict[str, Any]:
-        with self.holding(write=bool(changes)):
-            if changes:
-                self._refresh()
-                self._amend(notes=self.manifest.notes | changes)
-            return dict(self.manifest.notes)
+        def change(span: Span) -> None:
+            self._refresh()
+            self._amend(notes=self.manifest.notes | changes)
+
+        if changes:
+            self.hold(change, write=True)
+        return dict(self.manifest.notes)
 
     def load_sampler(self) -> bytes | None:
-        with self.holding(), reported(self._path("sampler")):
+        def load(span: Span) -> bytes | None:
             self._refresh()
-            return self._path("sampler").read_bytes() if self.manifest.has_sampler else None
+            with reported(self._path("sampler")):
+                return self._path("sampler").read_bytes() if self.manifest.has_sampler else None
+
+        return self.hold(load)
 
     def sampler_place(self) -> str:
         return str(self._path("sampler"))
 
     def save_sampler(self, state: bytes) -> None:
-        with self.holding(write=True):
+        def save(span: Span) -> None:
             if self._listed:
                 self._refresh()
             with replacing(self._path("sampler"), self._durable) as file:
@@ -155,11 +175,12 @@ class DirectoryRing(LocalRing):
             if not self.manifest.has_sampler:
                 self._amend(has_sampler=True)
 
+        self.hold(save, write=True)
+
     def flush(self) -> None:
         if self._read_only or not self._durable:
             return
-        with self.holding():  # which also finds the rows of other writers
-            pass
+        self.hold(len)  # which finds the rows, if another writer made the first
         # Rows before the cursor, and neither under the lock: writers need not wait for the disk.
         if self.schema is not None:
             self._rows._flush()
@@ -176,9 +197,12 @@ class DirectoryRing(LocalRing):
         self._frames = None
 
     def delete(self) -> None:
-        with self.holding(write=True), reported(self.directory):
-            (self.directory / manifests.NAME).unlink()
+        def remove(span: Span) -> None:
+            with reported(self.directory):
+                (self.directory / manifests.NAME).unlink()
             remove_data(self.directory, lambda id: id == self.manifest.id)
+
+        self.hold(remove, write=True)
         self.close()
 
 
@@ -192,19 +216,14 @@ def start_cursor(directory: Path, manifest: Manifest, sync: bool) -> None:
         file.write(0, _encoded(Span()))
 
 
-@contextmanager
-def claimed(directory: Path) -> Iterator[None]:
-    """Make the directory, and keep others from creating or saving a buffer in it."""
+def claiming(directory: Path, action: Callable[[], None]) -> None:
+    """Make the directory and call `action`, while nobody else creates or saves a buffer in it."""
     if directory.is_file():
         raise StorageError(f"{directory} is a file, and a buffer needs a directory")
     with reported(directory):
         directory.mkdir(parents=True, exist_ok=True)
-    lock = LockedFile(directory, os.O_RDONLY)
-    try:
-        with lock.hold(exclusive=True):
-            yield
-    finally:
-        lock.close()
+    with closing(LockedFile(directory, os.O_RDONLY)) as lock:
+        lock.hold(True, lambda file: action())
 
 
 def clear_leftovers(directory: Path, current: Manifest | None) -> None:
@@ -222,9 +241,12 @@ def clear_leftovers(directory: Path, current: Manifest | None) -> None:
     remove_data(directory, lambda id: current is None or id != current.id)
 
 
-def remove_data(directory: Path, doomed: Any) -> None:
+def remove_data(directory: Path, doomed: Callable[[str], bool]) -> None:
     # A `saving` marker goes last, since it is what shows the others to be leftovers.
     for name in sorted(os.listdir(directory), key=lambda name: name.endswith(".saving")):
         if (match := manifests.DATA_FILE.fullmatch(name)) and doomed(match[1]):
+            if match[2] == "cursor":
+                with suppress(StorageError), File(directory / name, os.O_WRONLY) as file:
+                    file.write(_CURSOR_BYTES, _RETIRED)
             with reported(directory / name):
                 (directory / name).unlink(missing_ok=True)

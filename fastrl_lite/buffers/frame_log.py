@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite._files import File, failure, reported, sync_path
+from fastrl_lite.data.kernels import kernel, load_uint32
 from fastrl_lite.errors import StorageError
 
 LENGTH_BYTES = 4
@@ -27,6 +28,7 @@ class FrameLog:
     def __init__(self, size: int) -> None:
         self.size = size
         self._segments: dict[int, memoryview] = {}  # each as far as it is known to be written
+        self._table: np.ndarray | None = None  # the same for a kernel: each one's start in the log, address and length
 
     def frame(self, reference: int) -> memoryview:
         number, start = divmod(reference, self.size)
@@ -37,12 +39,24 @@ class FrameLog:
         end = body + int.from_bytes(segment[start:body], "little")
         return (segment if end <= len(segment) else self._reach(number, end))[body:end]
 
+    def locate(self, references: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The address and the length of each frame, good until the log is next used. Padding, -1, has neither."""
+        addresses, lengths = np.zeros((2, len(references)), np.int64)
+        while True:
+            if self._table is None:
+                known = [(number, np.frombuffer(self._segments[number], np.uint8)) for number in sorted(self._segments)]
+                rows = [(number * self.size, part.ctypes.data, len(part)) for number, part in known]
+                self._table = np.array(rows, np.int64).reshape(-1, 3).T.copy()
+            if (unknown := _locate(references, self._table, addresses, lengths)) < 0:
+                return addresses, lengths
+            self.frame(int(references[unknown]))  # which finds it in a segment that is new or has grown, or raises
+
     def read(self, number: int, start: int, end: int) -> np.ndarray:
         return np.array(self._reach(number, end)[start:end], np.uint8)
 
     def write(self, number: int, start: int, data: Any) -> None:
         if number not in self._segments:
-            self._segments[number] = np.zeros(self.size, np.uint8).data
+            self._segments[number], self._table = np.zeros(self.size, np.uint8).data, None
         self._segments[number][start : start + len(data)] = data
 
     def numbers(self) -> list[int]:
@@ -50,6 +64,7 @@ class FrameLog:
 
     def remove_all_but(self, kept: Collection[int]) -> None:
         for number in set(self._segments).difference(kept):
+            self._table = None
             del self._segments[number]
 
     def forget_removed(self) -> None:
@@ -112,8 +127,25 @@ class FileFrameLog(FrameLog):
         with File(self.place(number), os.O_RDONLY) as file:
             known = self._segments.get(number)
             whole = _map(file, self.size) if known is None else known.obj
+            self._table = None
             self._segments[number] = memoryview(whole).cast("B")[: file.size()]
         return super()._reach(number, end)
+
+
+@kernel
+def _locate(references: np.ndarray, table: np.ndarray, addresses: np.ndarray, lengths: np.ndarray) -> int:
+    """Returns the position of the first reference that lies outside the known segments, or -1."""
+    for at in range(len(references)):
+        if references[at] != -1:
+            segment = np.searchsorted(table[0], references[at], side="right") - 1
+            room = table[2, segment] - (references[at] - table[0, segment]) - LENGTH_BYTES if segment >= 0 else -1
+            if room < 0:
+                return at
+            addresses[at] = table[1, segment] + references[at] - table[0, segment] + LENGTH_BYTES
+            lengths[at] = load_uint32(addresses[at] - LENGTH_BYTES)
+            if lengths[at] > room:
+                return at
+    return -1
 
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -12,7 +12,7 @@ import numpy as np
 from fastrl_lite._optional import require
 from fastrl_lite.buffers.frame_log import LENGTH_BYTES, FrameLog
 from fastrl_lite.buffers.ring import Span
-from fastrl_lite.data.kernels import address, kernel, load_word
+from fastrl_lite.data.kernels import address, copy_bytes, kernel, load_word
 from fastrl_lite.data.packing import pack_arrays, packed_arrays
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import unflatten
@@ -55,7 +55,7 @@ class Frames:
 
     def __init__(self, schema: Schema, mode: str, capacity: int, make_log: Callable[[int], FrameLog]) -> None:
         self.schema, self.stored, self._capacity = schema, stored_schema(schema), capacity
-        self._lz4 = require("lz4.block", "compress") if mode == "compress" else None
+        self._lz4: Any = require("lz4.block", "compress") if mode == "compress" else None
         self._leaves = {at: schema.leaves[at] for at in _framed(schema)}
         self.fields = {leaf.path[0] for leaf in self._leaves.values()}
         stacks = [
@@ -85,11 +85,14 @@ class Frames:
         last_key = np.full(len(prepared.payloads), -1)
         last_key[which] = np.arange(span.end + len(prepared.rows) - len(rows), span.end + len(prepared.rows))[:, None]
         log, end, references = self.log, span.log_end, []
+        # Reusing one old frame keeps its whole segment from being removed, so look back only over the newest rows.
+        reach = max(log.size, span.log_end * self._capacity // max(1, span.end) // 16)
         pieces: dict[int, list[Any]] = defaultdict(list)
         for fingerprint, payload, key in zip(prepared.fingerprints, prepared.payloads, last_key.tolist()):
             reference, user = self._recent.get(fingerprint) or self._older.get(fingerprint) or (0, -1)
             # While a row that refers to a frame is in the ring, nobody removes the frame.
-            if key >= 0 and (user < span.first or bytes(log.frame(reference)) != bytes(payload)):
+            usable = user >= span.first and reference >= span.log_end - reach
+            if key >= 0 and not (usable and bytes(log.frame(reference)) == bytes(payload)):
                 if end % log.size + LENGTH_BYTES + len(payload) > log.size:
                     end += log.size - end % log.size
                 pieces[end // log.size] += [len(payload).to_bytes(LENGTH_BYTES, "little"), payload]
@@ -121,26 +124,27 @@ class Frames:
 
     def _stacks(self, references: np.ndarray, real: np.ndarray, leaf: Leaf, decoded: dict[int, Any]) -> np.ndarray:
         size = leaf.nbytes // leaf.shape[0]
-        flat = np.empty(references.size * size, np.uint8)
-        target, start = flat.data, 0
-        for reference in np.where(real[..., None], references, -1).reshape(-1).tolist():
-            if reference == -1:
-                frame = bytes(size)
-            elif (frame := decoded.get(reference)) is None or len(frame) != size:  # type: ignore[assignment]
-                frame = decoded[reference] = self._frame(reference, size)
-            target[start : (start := start + size)] = frame
-        return flat.view(NUMPY_DTYPES[leaf.dtype]).reshape(real.shape + leaf.shape)
-
-    def _frame(self, reference: int, size: int) -> Any:
-        frame: Any = self.log.frame(reference)
+        references = np.where(real[..., None], references, -1).reshape(-1)
+        frames = np.empty((len(references), size), np.uint8)
         if self._lz4:
-            try:
-                frame = self._lz4.decompress(frame, uncompressed_size=size)
-            except self._lz4.LZ4BlockError:
-                frame = b""
-        if len(frame) != size:
-            raise StorageError(f"{self.log.place(reference // self.log.size)} is damaged")
-        return frame
+            self._decompress(references.tolist(), frames, decoded)
+        elif (wrong := _copy_frames(*self.log.locate(references), frames)) >= 0:
+            raise self._damage(references[wrong])
+        return frames.view(NUMPY_DTYPES[leaf.dtype]).reshape(real.shape + leaf.shape)
+
+    def _decompress(self, references: list[int], frames: np.ndarray, decoded: dict[int, Any]) -> None:
+        decompress, stored, size = self._lz4.decompress, self.log.frame, frames.shape[1]
+        target, decoded[-1] = frames.reshape(-1).data, bytes(size)
+        try:
+            for start, reference in zip(range(0, frames.size, size), references):
+                if reference not in decoded:
+                    decoded[reference] = decompress(stored(reference), size)
+                target[start : start + size] = decoded[reference]
+        except (self._lz4.LZ4BlockError, ValueError):
+            raise self._damage(reference) from None
+
+    def _damage(self, reference: int) -> StorageError:
+        return StorageError(f"{self.log.place(reference // self.log.size)} is damaged")
 
     def used_segments(self, ring: np.ndarray, span: Span) -> dict[int, int]:
         """For each segment that the rows in `span` refer to, how many of its bytes they need."""
@@ -156,6 +160,19 @@ class Frames:
             raise StorageError(f"{self.log.place(stray // size)} is missing")
         used = [reference for reference in highest.tolist() if reference >= 0]
         return {last // size: last % size + LENGTH_BYTES + len(self.log.frame(last)) for last in used}
+
+
+@kernel
+def _copy_frames(addresses: np.ndarray, lengths: np.ndarray, frames: np.ndarray) -> int:
+    """Returns the position of the first frame of the wrong length, or -1."""
+    for at in range(len(frames)):
+        if not addresses[at]:
+            frames[at] = 0
+        elif lengths[at] != frames.shape[1]:
+            return at
+        else:
+            copy_bytes(address(frames) + at * frames.shape[1], addresses[at], lengths[at])
+    return -1
 
 
 @kernel

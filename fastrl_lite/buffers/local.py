@@ -1,15 +1,15 @@
 """The ring beneath the memory, shared-memory and directory back ends."""
 
 import abc
+import functools
 import threading
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from fastrl_lite._files import check_memory
+from fastrl_lite._files import Result, check_memory
 from fastrl_lite._process import Reach, after_fork
 from fastrl_lite.buffers.frame_log import FrameLog
 from fastrl_lite.buffers.frames import Frames
@@ -45,36 +45,40 @@ class LocalRing(Ring):
 
     def append(self, packed: Packed) -> None:
         prepared = self._frames and self._frames.prepare(repack(packed, self._frames.schema))  # slow, so not locked
-        with self.holding(write=True) as span:
-            if self.schema is None:
-                self._create(packed[0])
-            assert self.schema is not None
-            end, log_end = span.end + len(packed[1]), span.log_end
-            if self._frames is None:
-                records = repack(packed, self.schema)
-            else:
-                prepared = prepared or self._frames.prepare(repack(packed, self.schema))
-                records, log_end, remember = self._frames.store(prepared, span)
-            first = max(span.first, end - self.capacity)
-            # Retire, write, publish: a kill at any point leaves no torn row within the span.
-            if first > span.first:
-                self._publish(Span(min(first, span.end), span.end, span.edits, span.log_end))
-            self._put(max(first, span.end), records[-self.capacity :])
-            self._publish(span := Span(first, end, span.edits, log_end))
-            if self._frames is not None:
-                remember()
-                self._sweep(span, remove=True)
+        self.hold(functools.partial(self._append, packed, prepared), True)
+
+    def _append(self, packed: Packed, prepared: Any, span: Span) -> None:
+        if self.schema is None:
+            self._create(packed[0])
+        assert self.schema is not None
+        old_first, old_end, edits, log_end = span
+        end = old_end + len(packed[1])
+        first = max(old_first, end - self.capacity)
+        if self._frames is None:
+            records = packed[1] if packed[0] is self.schema else repack(packed, self.schema)
+        else:
+            prepared = prepared or self._frames.prepare(repack(packed, self.schema))
+            records, log_end, remember = self._frames.store(prepared, span)
+        # Retire, write, publish: a kill at any point leaves no torn row within the span.
+        if first > old_first:
+            self._publish(Span(min(first, old_end), old_end, edits, span.log_end))
+        self._put(max(first, old_end), records if len(records) <= self.capacity else records[-self.capacity :])
+        self._publish(span := Span(first, end, edits, log_end))
+        if self._frames is not None:
+            remember()
+            self._sweep(span, remove=True)
 
     def _put(self, key: int, records: np.ndarray) -> None:
         slot = key % self.capacity
-        self._rows._write(slot, records[: self.capacity - slot])
         if slot + len(records) > self.capacity:
             self._rows._write(0, records[self.capacity - slot :])
+            records = records[: self.capacity - slot]
+        self._rows._write(slot, records)
 
     def records(self, keys: np.ndarray) -> np.ndarray:
         self._rows._check_open()
         records = np.empty((keys.size, self._stored.row_bytes), np.uint8)
-        if keys.ndim == 1 and len(keys) > 1 and keys[-1] - keys[0] == len(keys) - 1 and _is_range(keys):
+        if keys.ndim == 1 and len(keys) > 1 and keys.item(-1) - keys.item(0) == len(keys) - 1 and _is_range(keys):
             # Read, not mapped, so that streaming a large ring does not make all of it resident.
             slot = int(keys[0]) % self.capacity
             self._rows._read(slot, records[: self.capacity - slot])
@@ -99,11 +103,10 @@ class LocalRing(Ring):
         return StepBatch._wrap(None, unflatten(columns), len(keys))
 
     def assign(self, keys: np.ndarray, rows: np.ndarray) -> None:
-        with self.holding(write=True) as span:
-            self._publish(span._replace(edits=span.edits + 1))
-            starts = [0, *np.flatnonzero(np.diff(keys) != 1) + 1]
-            for start, stop in zip(starts, [*starts[1:], len(keys)]):
-                self._put(int(keys[start]), rows[start:stop])
+        self.hold(lambda span: self._publish(span._replace(edits=span.edits + 1)), write=True)
+        starts = [0, *np.flatnonzero(np.diff(keys) != 1) + 1]
+        for start, stop in zip(starts, [*starts[1:], len(keys)]):
+            self._put(int(keys[start]), rows[start:stop])
 
     def segments(self, span: Span) -> Iterator[Piece]:
         for number, length in self._used_segments(span).items():
@@ -163,10 +166,9 @@ class MemoryRing(LocalRing):
     def _make_lock(self) -> None:
         self._lock = threading.RLock()
 
-    @contextmanager
-    def holding(self, write: bool = False, firm: bool = False) -> Iterator[Span]:
+    def hold(self, action: Callable[[Span], Result], write: bool = False, firm: bool = False) -> Result:
         with self._lock:
-            yield self._span
+            return action(self._span)
 
     def _publish(self, span: Span) -> None:
         self._span = span

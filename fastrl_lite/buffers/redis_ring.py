@@ -10,12 +10,13 @@ import json
 import secrets
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from fastrl_lite._files import Result
 from fastrl_lite._process import Reach, after_fork
 from fastrl_lite.buffers.redis_server import RedisServer
 from fastrl_lite.buffers.ring import MAX_CAPACITY, Evicted, Ring, Span
@@ -157,16 +158,14 @@ class RedisRing(Ring):
                 raise ValueError("its span does not fit its capacity")
         return span
 
-    @contextmanager
-    def holding(self, write: bool = False, firm: bool = False) -> Iterator[Span]:
+    def hold(self, action: Callable[[Span], Result], write: bool = False, firm: bool = False) -> Result:
         with self._lock:
             if not firm or self._leasing:
-                yield self._span()
-                return
+                return action(self._span())
             with suppress(StorageError):  # a full server grants no lease, but takes no appends either
                 self._leasing = self._run(_LEASE, _LEASE_MS) == _DONE
             try:
-                yield self._span()
+                return action(self._span())
             finally:
                 self._leasing = False
                 with suppress(StorageError):

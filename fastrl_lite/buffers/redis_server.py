@@ -3,16 +3,16 @@
 import os
 import secrets
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from fastrl_lite._arguments import one_of, whole
+from fastrl_lite._files import Result
 from fastrl_lite._optional import require
 from fastrl_lite.errors import StorageError
 
 DEFAULT_NAME = "fastrl_lite"
 _DEFAULTS = {"socket_connect_timeout": 2.0, "socket_timeout": 4.0, "protocol": 2}
-Result = TypeVar("Result")
 
 
 def is_redis_url(location: Any) -> bool:

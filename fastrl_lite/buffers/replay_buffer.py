@@ -1,16 +1,18 @@
 """The replay buffer: one class over every back end and sampler."""
 
+import functools
 import itertools
 import numbers
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from fastrl_lite._arguments import one_of, whole
+from fastrl_lite._files import Result
 from fastrl_lite._optional import require
 from fastrl_lite._process import Reach, scratch_directory
 from fastrl_lite.buffers import snapshot
@@ -25,12 +27,11 @@ from fastrl_lite.buffers.sampling import Sampling
 from fastrl_lite.data import SimpleStep, StepBatch, display
 from fastrl_lite.data.rows import pack_row, pack_rows
 from fastrl_lite.data.tree import tree_map
-from fastrl_lite.data.values import as_tensor, to_array
+from fastrl_lite.data.values import to_array
 from fastrl_lite.errors import NothingToSample, StorageError
 
 Location = str | os.PathLike
 Device = torch.device | str | int | None
-Result = TypeVar("Result")
 
 
 class ReplayBuffer:
@@ -39,6 +40,8 @@ class ReplayBuffer:
     `location` is `None` for memory (shared memory with `shared=True`), a directory, or a Redis URL. One that holds
     a buffer is continued. `frames` is "dedupe" or "compress", for stacked observations. Reads go to `device`.
     """
+
+    _discard: Callable[[], Any] | None = None  # frees shared memory, on the handle that made it
 
     def __init__(
         self,
@@ -104,7 +107,6 @@ class ReplayBuffer:
     def _configure(self, sampler: Sampler | None, seed: int | None, device: Device, read_only: bool) -> "ReplayBuffer":
         self._sampling, self.device, self.read_only = Sampling(sampler, seed), _checked_device(device), read_only
         self._closed, self._home = False, os.getpid()
-        self._discard: Callable[[], Any] | None = None
         return self
 
     def _attach(self, ring: Ring, location: Location | None, stored_sampler: bytes | None = None) -> "ReplayBuffer":
@@ -169,7 +171,7 @@ class ReplayBuffer:
             batch = self._ring.read(keys)
             batch._columns["sample_key"] = torch.from_numpy(keys)
             for name, column in extras.items():
-                batch._columns[name] = as_tensor(column, (name,))
+                batch._columns[name] = torch.from_numpy(column) if type(column) is np.ndarray else column
             return batch
 
         return self._on_device(self._held(draw))
@@ -282,7 +284,7 @@ class ReplayBuffer:
     def state_dict(self) -> dict[str, Any]:
         """The rows, the sampler and its random state, as tensors and plain values."""
         self._check_open()
-        return snapshot.to_state_dict(self._ring, self._sampling)
+        return self._ring.hold(functools.partial(snapshot.to_state_dict, self._ring, self._sampling), firm=True)
 
     def to_store(
         self,
@@ -300,16 +302,7 @@ class ReplayBuffer:
         self._check_open()
         target = object.__new__(type(self))._configure(None, None, self.device if device is None else device, False)
         server = RedisServer.fresh(backend, host, port, db, unix_socket_path, prefix, kwargs)
-        with self._ring.holding(firm=True) as span:
-            ring = RedisRing(server, self.capacity, span.first)
-            try:
-                for keys in self._ring.chunks(span.first, span.end):
-                    ring.append(self._ring.read(keys)._pack(self._ring.schema))
-                ring.notes(**self._ring.notes())
-                ring.save_sampler(self._sampling.encode(with_rng=False))
-            except BaseException:
-                ring.abandon()
-                raise
+        ring = self._ring.hold(functools.partial(snapshot.upload, self._ring, self._sampling, server), firm=True)
         return target._attach(ring, ring.name)
 
     def to_pandas(self) -> Any:
@@ -377,12 +370,10 @@ class ReplayBuffer:
         self._check_open()
         for _ in range(2):
             try:
-                with self._ring.holding(write) as span:
-                    return action(span)
+                return self._ring.hold(action, write)
             except Evicted:
                 pass
-        with self._ring.holding(write, firm=True) as span:
-            return action(span)
+        return self._ring.hold(action, write, firm=True)
 
     def _release(self) -> None:
         self._closed = True
@@ -402,8 +393,8 @@ class ReplayBuffer:
             raise StorageError(f"{self._ring.name} has been closed")
 
     def _check_writable(self) -> None:
-        self._check_open()
-        if self.read_only:
+        if self._closed or self.read_only:
+            self._check_open()
             raise StorageError(f"{self._ring.name} is open read-only; pass read_only=False to write to it")
 
 

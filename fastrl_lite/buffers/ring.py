@@ -1,12 +1,12 @@
 """What every back end of a buffer provides."""
 
 import abc
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastrl_lite._files import Result
 from fastrl_lite._process import Reach
 from fastrl_lite.buffers.tensor_storage import CHUNK_BYTES
 from fastrl_lite.data import StepBatch
@@ -41,8 +41,8 @@ class Ring(abc.ABC):
     frames: str | None = None
 
     @abc.abstractmethod
-    def holding(self, write: bool = False, firm: bool = False) -> AbstractContextManager[Span]:
-        """The context of `read`, `records` and, with `write`, `assign`. If `firm`, they never raise `Evicted`."""
+    def hold(self, action: Callable[[Span], Result], write: bool = False, firm: bool = False) -> Result:
+        """Call `action`, which may `read` and, with `write`, `assign`. If `firm`, those never raise `Evicted`."""
 
     @abc.abstractmethod
     def append(self, packed: Packed) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.buffers.ring import Ring, Span
+from fastrl_lite.data.kernels import kernel
 
 
 class RingView:
@@ -90,8 +91,13 @@ class UniformSampler(Sampler):
     _trusted = True
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        # Scaling a double is four times quicker than `rng.integers`, and uneven by under len / 2**53.
-        return (rng.random(batch_size) * len(rows)).astype(np.int64) + rows.first
+        return _scaled(rng.random(batch_size), rows.first, rows.end)
+
+
+@kernel
+def _scaled(uniforms: np.ndarray, first: int, end: int) -> np.ndarray:
+    # Several times quicker than `rng.integers`, and uneven by under (end - first) / 2**53.
+    return (uniforms * (end - first)).astype(np.int64) + first
 
 
 def news(seen: tuple[int, int], rows: RingView) -> tuple[range, range]:

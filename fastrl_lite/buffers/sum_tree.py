@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.kernels import address, kernel, load_double, prefetch
 
 _WAYS = 16  # a node's children fill two cache lines, and a million slots need five levels
 
@@ -38,17 +38,32 @@ class SumTree:
 
 
 @kernel
+def _quarters(start: int) -> tuple[float, float, float, float]:
+    """The sums of the children at an address, four at a time."""
+    return _four(start), _four(start + 32), _four(start + 64), _four(start + 96)
+
+
+@kernel
+def _four(start: int) -> float:
+    return (load_double(start) + load_double(start + 8)) + (load_double(start + 16) + load_double(start + 24))
+
+
+@kernel
+def _choose(mass: float, a: float, b: float, c: float, d: float) -> tuple[int, float]:
+    """Which of four weights `mass` falls in, and how far in. Rounding never lands it on a zero; nothing branches."""
+    past_a, past_b, past_c = (mass >= a) & (b + c + d > 0), (mass >= a + b) & (c + d > 0), (mass >= a + b + c) & (d > 0)
+    return np.int64(past_a) + past_b + past_c, max(0.0, mass - (a * past_a + b * past_b + c * past_c))  # type: ignore[return-value]
+
+
+@kernel
 def _add_up(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
+    base = address(nodes)
     for level in range(1, len(starts)):
         done = -1
         for slot in slots:
             parent = slot >> 4 * level
             if parent != done:
-                at = np.uint64(starts[level - 1] + parent * _WAYS)  # unsigned, which spares a check for each index
-                a = b = c = d = 0.0
-                for child in range(at, at + np.uint64(_WAYS), np.uint64(4)):
-                    a, b = a + nodes[child], b + nodes[child + 1]
-                    c, d = c + nodes[child + 2], d + nodes[child + 3]
+                a, b, c, d = _quarters(base + 8 * (starts[level - 1] + parent * _WAYS))
                 nodes[starts[level] + parent], done = (a + b) + (c + d), parent
 
 
@@ -56,16 +71,21 @@ def _add_up(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
 def _descend(
     nodes: np.ndarray, starts: np.ndarray, uniforms: np.ndarray, first: int, capacity: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    masses, chosen = uniforms * nodes[-1], np.zeros(len(uniforms), np.int64)
-    # Level by level, and with no branch on the data, so that the cache misses of all draws overlap.
+    masses, chosen, base = uniforms * nodes[-1], np.zeros(len(uniforms), np.int64), address(nodes)
+    # Level by level, so that the cache misses of all draws overlap.
     for level in range(len(starts) - 2, -1, -1):
         for draw in range(len(chosen)):
-            at, mass = starts[level] + chosen[draw] * _WAYS, masses[draw]
-            running, below, pick = 0.0, 0.0, 0
-            for child in range(_WAYS):
-                weight = nodes[at + child]
-                reached = (running <= mass) & (weight > 0)  # so rounding can never land on a zero
-                pick, below = (child, running) if reached else (pick, below)
-                running += weight
-            chosen[draw], masses[draw] = chosen[draw] * _WAYS + pick, mass - below
-    return first + (chosen - first) % capacity, nodes[chosen]
+            at = base + 8 * (starts[level] + chosen[draw] * _WAYS)
+            a, b, c, d = _quarters(at)
+            quarter, mass = _choose(masses[draw], a, b, c, d)
+            at += 32 * quarter
+            child, mass = _choose(
+                mass, load_double(at), load_double(at + 8), load_double(at + 16), load_double(at + 24)
+            )
+            chosen[draw], masses[draw] = chosen[draw] * _WAYS + 4 * quarter + child, mass
+            if level:
+                below = base + 8 * (starts[level - 1] + chosen[draw] * _WAYS)
+                for offset in (0, 64, 120):
+                    prefetch(below + offset)
+    offset = first % capacity
+    return first - offset + chosen + capacity * (chosen < offset), nodes[chosen]

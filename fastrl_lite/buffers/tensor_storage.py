@@ -235,7 +235,7 @@ class PytorchTensorStorage:
         if self._file is None:
             self._array[start : start + len(values)] = values
         else:
-            self._file.write(start * self._leaf.nbytes, values)
+            self._file.write(start * self._array.strides[0], values)
 
     def _flush(self) -> None:
         if self._file is not None and self._mutable:

@@ -49,7 +49,7 @@ def collect(
     with closing(stepper), open_target(out, steps, capacity, frames, evict) as target:
         earlier = _earlier_runs(target, run)
         counts = data_loader(pipe.sink(target).map(len), workers)
-        with closing(counts), progress_bar(steps if nskips == 1 else None) as bar:  # type: ignore[type-var]
+        with closing(counts), progress_bar(steps if nskips == 1 else None) as bar:
             for count in counts:
                 if not written and isinstance(target, ReplayBuffer):
                     target._ring.notes(runs=[*earlier, run][-_RUNS_KEPT:])

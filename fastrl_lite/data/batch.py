@@ -12,7 +12,7 @@ from fastrl_lite.data.packing import Packed
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import SimpleStep, device_of, pack_steps, unpack_steps
 from fastrl_lite.data.tree import flatten, pick, tree_map, unflatten
-from fastrl_lite.data.values import as_tensor, dtype_name, to_tensor
+from fastrl_lite.data.values import as_tensor, dtype_name
 
 
 class StepBatch:
@@ -171,14 +171,14 @@ class StepBatch:
     def _column(self, name: str) -> Any:
         column = self._columns.get(name)
         if column is None:
-            if self._packed is None or name not in self._packed[0].fields:
+            if self._packed is None or (positions := self._packed[0].fields.get(name)) is None:
                 raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
             schema, rows = self._packed
-            parts = [
-                (schema.leaves[at].path[1:], to_tensor(schema.view(rows, at).copy(), schema.leaves[at].dtype))
-                for at in schema.fields[name]
-            ]
-            column = self._columns[name] = unflatten(parts)
+            if schema.flat:
+                column = schema.tensor(rows, positions[0])
+            else:
+                column = unflatten((schema.leaves[at].path[1:], schema.tensor(rows, at)) for at in positions)
+            self._columns[name] = column
         return column
 
     def _leaves(self) -> tuple[Leaf, ...]:

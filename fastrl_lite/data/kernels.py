@@ -7,7 +7,9 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic as _intrinsic
+
+intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out the first parameter
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,14 +31,16 @@ def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), build
 
 
-@intrinsic
-def load_word(context: Any, address: Any) -> Any:
-    """The eight bytes at an address, aligned or not."""
+def _loader(kind: Any) -> Callable[..., Any]:
+    """A function that reads one value at an address, aligned or not."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()), align=1)
+        return builder.load(builder.inttoptr(arguments[0], context.get_value_type(kind).as_pointer()), align=1)
 
-    return types.int64(types.int64), build
+    return intrinsic(lambda context, address: (kind(types.int64), build))
+
+
+load_word, load_uint32, load_double = map(_loader, (types.int64, types.uint32, types.float64))
 
 
 @intrinsic
@@ -61,14 +65,14 @@ def address(array: np.ndarray) -> int:
 def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
     """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key."""
     capacity, width = ring.shape
-    source, target, ahead = address(ring), address(out), 8
+    source, target, ahead = address(ring), address(out), 16
+    places = source + keys % capacity * width
     for at in range(-ahead, len(keys)):
         if at + ahead < len(keys):
             # Random rows miss the cache; asking early lets the misses overlap.
-            start = source + keys[at + ahead] % capacity * width
-            for offset in range(0, min(width + 63, 512), 64):
-                prefetch(start + offset)
+            for line in range(places[at + ahead] & -64, places[at + ahead] + min(width, 512), 64):
+                prefetch(line)
         if at >= 0 and keys[at] < 0:
             out[at] = 0
         elif at >= 0:
-            copy_bytes(target + at * width, source + keys[at] % capacity * width, width)
+            copy_bytes(target + at * width, places[at], width)

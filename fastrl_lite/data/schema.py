@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, label
 from fastrl_lite.data.values import NUMPY_DTYPES
@@ -54,10 +55,14 @@ class Schema:
         self.row_bytes = max(ALIGNMENT, -(-end // ALIGNMENT) * ALIGNMENT)
         if self.row_bytes > MAX_ROW_BYTES:
             raise ValueError(f"a row of {end:,} bytes is past the limit of {MAX_ROW_BYTES:,}")
-        self._keys = [f"f{position}" for position in range(len(leaves))]
+        names = [f"f{position}" for position in range(len(leaves))]
         formats = [(NUMPY_DTYPES[leaf.dtype], leaf.shape) for leaf in leaves]
-        layout: Any = {"names": self._keys, "formats": formats, "offsets": self.offsets, "itemsize": self.row_bytes}
+        layout: Any = {"names": names, "formats": formats, "offsets": self.offsets, "itemsize": self.row_bytes}
         self.record = np.dtype(layout)
+        self._views = [
+            (dtype, shape, tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))), offset)
+            for (dtype, shape), offset in zip(formats, self.offsets)
+        ]
 
     @staticmethod
     def of(leaves: Iterable[Leaf]) -> "Schema":
@@ -88,7 +93,15 @@ class Schema:
 
     def view(self, rows: np.ndarray, position: int) -> np.ndarray:
         """One leaf of packed rows, in place."""
-        return rows.view(self.record)[self._keys[position]].squeeze(rows.ndim - 1)
+        dtype, shape, strides, offset = self._views[position]
+        if not rows.size:
+            return np.empty(rows.shape[:-1] + shape, dtype)
+        return np.ndarray(rows.shape[:-1] + shape, dtype, rows, offset, rows.strides[:-1] + strides)
+
+    def tensor(self, rows: np.ndarray, position: int) -> torch.Tensor:
+        """One leaf of packed rows, copied out."""
+        tensor = torch.from_numpy(self.view(rows, position).copy())
+        return tensor.view(torch.bfloat16) if self.leaves[position].dtype == "bfloat16" else tensor
 
     def scalar(self, rows: np.ndarray, name: str) -> np.ndarray | None:
         """The field `name` of packed rows, in place, if it is there and is one number a row."""

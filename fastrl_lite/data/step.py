@@ -10,7 +10,7 @@ from fastrl_lite.data import display
 from fastrl_lite.data.packing import Packed, pack_arrays, row_arrays
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, flatten, pick, tree_map, unflatten
-from fastrl_lite.data.values import dtype_name, to_array, to_tensor
+from fastrl_lite.data.values import dtype_name, to_array
 
 
 class SimpleStep(Mapping[str, Any]):
@@ -87,14 +87,16 @@ class SimpleStep(Mapping[str, Any]):
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None) -> Packed:
     known = steps[0]._schema
-    if known is None or (schema is not None and schema != known) or any(step._schema is not known for step in steps):
-        return pack_arrays(row_arrays([step._values for step in steps], schema), schema)
-    rows = known.zeros(len(steps))
-    records = rows.view(known.record)
-    for at, step in enumerate(steps):
-        values = step._values
-        records[at, 0] = tuple(values.values() if known.flat else (pick(values, leaf.path) for leaf in known.leaves))
-    return known, rows
+    if known is not None and (schema is known or schema is None or schema == known):
+        records = np.zeros(len(steps), known.record)
+        for at, step in enumerate(steps):
+            if step._schema is not known:
+                break
+            values = step._values
+            records[at] = tuple(values.values() if known.flat else (pick(values, leaf.path) for leaf in known.leaves))
+        else:
+            return known, np.ndarray((len(steps), known.row_bytes), np.uint8, records)
+    return pack_arrays(row_arrays([step._values for step in steps], schema), schema)
 
 
 def unpack_steps(schema: Schema, rows: np.ndarray) -> Iterator[SimpleStep]:
@@ -102,7 +104,7 @@ def unpack_steps(schema: Schema, rows: np.ndarray) -> Iterator[SimpleStep]:
     plain = True
     for position, leaf in enumerate(schema.leaves):
         if leaf.dtype == "bfloat16":
-            columns[position], plain = to_tensor(columns[position].copy(), leaf.dtype), False
+            columns[position], plain = schema.tensor(rows, position), False
     for values in zip(*columns):
         fields = dict(zip(schema.fields, values)) if schema.flat else unflatten(zip(schema.positions, values))
         yield SimpleStep._wrap(fields, schema if plain else None)

@@ -103,4 +103,4 @@ def as_tensor(value: Any, path: FieldPath) -> torch.Tensor:
         dtype_name(value.dtype, path)
         return value.contiguous()
     array, dtype = to_array(value, path)
-    return to_tensor(np.require(array, requirements="CWA"), dtype)
+    return to_tensor(np.require(array, requirements=["C", "W", "A"]), dtype)

@@ -39,15 +39,14 @@ class Pass:
 class Pipe(IterDataPipe):
     """State lives on plain objects, not in generators, so that it outlasts a `break`, a pickle and a restart."""
 
-    _is_child_datapipe = False  # torch asks for every item, and a missing attribute is slow
     _goes_on = False  # whether iterating again goes on where the last pass stopped
     _period: int | None = None  # of an endless pipe that repeats, once it is known
 
     def __init__(self) -> None:
         self._pass = Pass()
 
-    def __iter__(self) -> Iterator[Any]:
-        # Not a generator itself, or torch would rewrite the errors that pass through it.
+    def _iterate(self) -> Iterator[Any]:
+        self._valid_iterator_id = (self._valid_iterator_id or 0) + 1
         return self._items(self._pass.begin())
 
     def _items(self, fresh: bool) -> Iterator[Any]:
@@ -74,6 +73,10 @@ class Pipe(IterDataPipe):
 
     def _repr_html_(self) -> str:
         return display.chain_html(self)
+
+
+# Set from outside, since torch wraps an `__iter__` in the class body: three more calls an item, and rewritten errors.
+Pipe.__iter__ = Pipe._iterate  # type: ignore[assignment, method-assign]
 
 
 def method(name: str, on: Any = IterDataPipe) -> Callable[[PipeClass], PipeClass]:

@@ -35,6 +35,7 @@ class Spaces:
         self.state = space_leaves(observation_space, ("state",))
         self.action = space_leaves(action_space, ("action",))
         self.next_state = space_leaves(observation_space, ("next_state",))
+        self.discrete = self.action == [Leaf(("action",), "int64")]  # then an action is a scalar, and needs no copy
 
     def schema(self, extras: Iterable[Leaf]) -> Schema:
         return Schema.of([*self.state, *self.action, *self.next_state, *SCALARS, *extras])

@@ -39,7 +39,7 @@ class ListFleet:
         leaves, rewards, ended = self.spaces.action, rollout.reward[call], []
         rollout.terminated[call] = rollout.truncated[call] = False
         for env, handle in enumerate(self.handles[:count]):
-            action = handle.action_space.sample() if actions is None else nested((a[env] for a in actions), leaves)
+            action = handle.actions.sample() if actions is None else nested((a[env] for a in actions), leaves)
             put_action((call, env), action)
             observation, reward, terminated, truncated, info = handle.env.step(action)
             put_next_state((call, env), observation)
@@ -86,7 +86,7 @@ class VectorFleet:
             rollout.restart(slice(None))
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
-        action = self.handle.action_space.sample() if actions is None else nested(actions, self.spaces.action)
+        action = self.handle.actions.sample() if actions is None else nested(actions, self.spaces.action)
         rollout.put_action(call, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         rollout.put_state(call + 1, observation)

@@ -182,8 +182,8 @@ class GymStepper(Stepper):
 
     def _step(self, slot: _Slot, process: int) -> SimpleStep:
         handle, spaces = slot.handle, slot.spaces
-        action, extras = (handle.action_space.sample(), None) if self.agent is None else self._ask_agent(slot)
-        slot.action = copied(action, spaces.action)
+        action, extras = (handle.actions.sample(), None) if self.agent is None else self._ask_agent(slot)
+        slot.action = action if type(action) is np.int64 and spaces.discrete else copied(action, spaces.action)
         observation, reward, terminated, truncated, info = handle.env.step(action)
         reward = float(reward) if isinstance(reward, float) else np.asarray(reward, np.float64).item()
         state, slot.state = slot.state, copied(observation, spaces.state)
@@ -226,7 +226,7 @@ class GymStepper(Stepper):
     def _ask_agent(self, slot: _Slot) -> tuple[Any, dict[str, Any]]:
         spaces, info_keys = slot.spaces, self._run.info_keys
         if slot.driver is None:
-            slot.driver, slot.schema = Driver(self.agent, slot.handle.action_space, info_keys.taken, self.seed), None
+            slot.driver, slot.schema = Driver(self.agent, slot.handle.actions.space, info_keys.taken, self.seed), None
 
         def context() -> dict[str, Any]:
             action = slot.action

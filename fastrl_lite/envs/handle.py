@@ -9,6 +9,7 @@ import gymnasium as gym
 from fastrl_lite._process import after_fork
 from fastrl_lite.envs.capture import capture
 from fastrl_lite.envs.factory import LIVE, make_env
+from fastrl_lite.envs.random_actions import RandomActions
 from fastrl_lite.envs.seeding import later_seed
 
 _inherited: list[Any] = []  # vector envs from before a fork: destroying one would join threads that are gone
@@ -19,7 +20,7 @@ class EnvHandle:
 
     def __init__(self, seed: int | None, reseed: bool = False) -> None:
         self.env: Any = None
-        self.action_space: Any = None
+        self.actions: Any = None
         self.lost: str | None = None
         self._seed, self._reseed, self._seeded, self._life = seed, reseed, False, 0
         self._made = False
@@ -30,7 +31,7 @@ class EnvHandle:
         if self.env is not None:
             return True
         if self._frozen is not None:
-            self.env, self.action_space = pickle.loads(self._frozen)
+            self.env, self.actions = pickle.loads(self._frozen)
             self._frozen, self._made = None, True
             return True
         env = make_env(source)
@@ -40,14 +41,14 @@ class EnvHandle:
             if space == env.single_action_space:
                 space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
         # Envs may share one space object, and with it one generator.
-        self.action_space = space if self._seed is None else copy.deepcopy(space)
+        self.actions = RandomActions(space if self._seed is None else copy.deepcopy(space))
         self.env, self._made, self.lost = env, not isinstance(source, LIVE), None
         return False
 
     def reset(self) -> tuple[Any, dict[str, Any]]:
         if self._seed is None or (self._seeded and not self._reseed):
             return self.env.reset()
-        self.action_space.seed(self._seed)
+        self.actions.seed(self._seed)
         self.env.action_space.seed(self._seed)
         result = self.env.reset(seed=self._seed)
         self._seeded = True
@@ -63,9 +64,9 @@ class EnvHandle:
         if self.env is None:
             return self
         other = object.__new__(EnvHandle)
-        vars(other).update(vars(self), env=None, action_space=None)
+        vars(other).update(vars(self), env=None, actions=None)
         try:
-            other._frozen = capture((self.env, self.action_space))
+            other._frozen = capture((self.env, self.actions))
         except Exception as error:
             other.lost = f"the state of {self.env} could not be captured ({error})"
             other._life += 1

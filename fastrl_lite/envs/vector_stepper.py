@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 from fastrl_lite._arguments import whole, whole_or_none
 from fastrl_lite.agents.driver import Driver
 from fastrl_lite.data import StepBatch
+from fastrl_lite.datapipes.iter import MapToIterConverter
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.datapipes.sharding import Shard
 from fastrl_lite.envs.factory import Task, resolve
@@ -34,7 +35,7 @@ class _Plan:
     def __init__(self, envs: Any, num_envs: int | None) -> None:
         self.sized: Any = None
         if isinstance(envs, Iterable | MapDataPipe) and not isinstance(envs, str | Mapping | gym.Env):
-            self.sources = [resolve(env) for env in (envs if isinstance(envs, Iterable) else envs.to_iter_datapipe())]
+            self.sources = list(map(resolve, envs if isinstance(envs, Iterable) else MapToIterConverter(envs)))
             if not self.sources:
                 raise ValueError("envs is empty")
             live = [id(env) for env in self.sources if isinstance(env, gym.Env)]

@@ -38,25 +38,27 @@ def _from_last(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _merge_steps(window: Sequence[SimpleStep], gamma: float) -> SimpleStep:
     first, last = window[0], window[-1]
-    merged = dict(first._values)
+    merged, from_last = dict(first._values), last._values
     for name in _from_last(tuple(merged)):
-        merged[name] = last._values[name]
-    reward, discount = _number(merged["reward"]), _number(merged["discount"])
+        merged[name] = from_last[name]
+    reward, discount = merged["reward"], merged["discount"]
+    schema = first._schema if type(reward) is type(discount) is np.float32 else None
+    number = float if schema else _number
+    reward, discount = number(reward), number(discount)
     for step in window[1:]:
+        if step._schema is not schema:
+            schema, number = None, _number
         discount *= gamma
-        reward += discount * _number(step._values["reward"])
-        discount *= _number(step._values["discount"])
-    kept = first._schema is last._schema and type(merged["reward"]) is type(merged["discount"]) is np.float32
+        reward += discount * number(step._values["reward"])
+        discount *= number(step._values["discount"])
     merged["reward"], merged["discount"] = np.float32(reward), np.float32(discount)
-    return own_copy(merged, first._schema if kept else None)
+    return own_copy(merged, schema)
 
 
 def _number(value: Any) -> float:
-    if type(value) is np.float32:
-        return float(value)
     if getattr(value, "ndim", 0) or isinstance(value, dict | tuple):
         raise ValueError("merging steps needs 'reward' and 'discount' to be one number a row")
-    return float(np.float32(value.item()))
+    return float(np.float32(value.item() if isinstance(value, torch.Tensor) else value))
 
 
 def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:

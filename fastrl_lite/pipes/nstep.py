@@ -126,7 +126,7 @@ class _Flatten(Logic):
 
 def _is_window(item: Any) -> bool:
     """A step or a batch that is in no window stands for itself."""
-    if isinstance(item, WindowBatch) or (isinstance(item, tuple | list) and item and type(item[0]) is SimpleStep):
+    if (isinstance(item, (tuple, list)) and item and type(item[0]) is SimpleStep) or isinstance(item, WindowBatch):
         return True
     if isinstance(item, SimpleStep | StepBatch):
         return False

@@ -51,12 +51,13 @@ class StorageSink(Stage):
                 if isinstance(source, DataLoader) and source.num_workers and not source.persistent_workers:
                     self._note_worker_start(source.dataset)
         source, unwritten = self._open(fresh), self._state.ready
+        add = getattr(self.target, "add", self._write)
         while unwritten:
             self._write(unwritten[0])
             yield unwritten.popleft()
         for item in source:
             unwritten.append(item)
-            self._write(item)
+            add(item) if is_single(item) else self._write(item)
             yield unwritten.popleft()
 
     def _write(self, item: Any) -> None:

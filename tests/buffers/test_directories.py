@@ -149,6 +149,7 @@ def test_save_replaces_only_snapshots(directory, tmp_path):
     other.save(tmp_path / "snapshot")
     with pytest.raises(StorageError, match="replaced"):
         continued.extend(known_rows())
+    assert_same_rows(continued[:], known_rows(3, 8))
 
 
 @pytest.mark.parametrize("place", ["memory", "disk"])
@@ -244,14 +245,12 @@ def test_kills_at_random_moments(tmp_path, frames):
 def test_nobody_waits_for_a_dead_writer_whose_child_lives(directory):
     grandchild, locked = FORK.Value("i"), FORK.Event()
 
-    def hold_the_lock():
-        buffer = ReplayBuffer(5, directory)
-        with buffer._ring.holding(write=True):
-            grandchild.value = start(signal.pause).pid
-            locked.set()
-            signal.pause()
+    def fork_and_stall(span):
+        grandchild.value = start(signal.pause).pid
+        locked.set()
+        signal.pause()
 
-    with running(hold_the_lock) as holder:
+    with running(lambda: ReplayBuffer(5, directory)._ring.hold(fork_and_stall, write=True)) as holder:
         assert locked.wait(60)
         holder.kill()
         try:

@@ -39,7 +39,7 @@ def test_to_store(redis_server, how):
     for stored in (one, open_store(one.location)):
         assert_same_rows(stored[:], rows(2, 6))
         assert stored.total_added == 6 and set(stored.sample(20).i.tolist()) == {5}
-    assert all(key.startswith(f"{how} *&?#:".encode()) for key in client(redis_server, db=2).keys())
+    assert all(key.startswith(f"{how} *&?#:".encode()) for key in client(redis_server, db=2).keys("*"))
     one.delete()
     assert len(other) == 3
     other.delete()
@@ -113,8 +113,7 @@ def test_a_killed_writer_or_reader_holds_nobody_up(redis_server):
             buffer.extend(rows(0, 100))
 
     def hold():
-        with buffer._ring.holding(firm=True):
-            signal.pause()
+        buffer._ring.hold(lambda span: signal.pause(), firm=True)
 
     with running(write):
         wait_until(lambda: len(buffer) > 500, "the writer")

@@ -180,7 +180,8 @@ def test_sequences_are_exactly_the_runs_that_a_naive_search_finds(seed):
         if expected:
             assert set(map(tuple, buffer.sample(1500).sample_key.tolist())) == expected
         else:
-            pytest.raises(NothingToSample, buffer.sample, 1)
+            with pytest.raises(NothingToSample):
+                buffer.sample(1)
 
 
 @pytest.mark.parametrize("make_buffer", ["shared", "memmap", "redis"], indirect=True)
