@@ -225,7 +225,7 @@ class _Crew:
         if self.closed:  # by another thread, which may have missed this actor
             return self.kill()
         warnings.warn(
-            f"{name} has died ({type(death).__name__}); restart {seat.life} of {self.max_restarts} "
-            "starts new episodes for the rows that it still owed",
+            f"{name} has died; restart {seat.life} of {self.max_restarts} starts new episodes for the rows that it "
+            f"still owed. Ray says: {death}",
             stacklevel=2,
         )

@@ -262,11 +262,13 @@ def test_a_long_read_fills_up_and_stops_where_fields_change(queue):
     assert not len(queue.get_batch(1, 0, min_model_version=2)) and queue.drop_counts()["stale"] == 1
 
 
-def test_an_interrupted_read_loses_no_rows(queue):
+def test_an_interrupted_read_loses_no_rows(queue, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     queue.put_batch(numbered(1, 2))
     threading.Timer(0.7, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        queue.get_batch(9, timeout=None)
+        queue.get_batch(9, timeout=30)
     queue.put_batch(numbered(3))
     assert [queue.get_batch(size, 0).x.tolist() for size in (1, 9)] == [[1], [2, 3]]
 
