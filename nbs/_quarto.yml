@@ -1,0 +1,28 @@
+project:
+  type: website
+  output-dir: _docs
+
+format:
+  html:
+    theme: default # the others load fonts from the network
+    css: styles.css
+    toc: true
+    grid:
+      body-width: 950px
+
+website:
+  title: fastrl_lite
+  page-navigation: true
+  sidebar:
+    style: docked
+    search: true
+    contents:
+      - index.ipynb
+      - section: Collect
+        contents: [01_rows.ipynb, 02_steppers.ipynb, 03_pipes.ipynb]
+      - section: Store and scale
+        contents: [04_buffers.ipynb, 05_workers.ipynb, 06_redis.ipynb, 07_stores.ipynb, 08_ray.ipynb]
+      - section: Use
+        contents: [09_training.ipynb, 10_seeing.ipynb, 11_interop.ipynb, 12_cli.ipynb]
+      - section: Reference
+        contents: [13_formats.ipynb, 14_benchmarks.ipynb, 15_api.ipynb, 16_switching.ipynb, 17_contributing.ipynb]
