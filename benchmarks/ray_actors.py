@@ -1,9 +1,5 @@
-"""Two Ray actors against two DataLoader workers, on an env of about 0.5 ms a step. Prints one JSON object.
+"""Two Ray actors against two DataLoader workers, on an env of about 0.5 ms a step."""
 
-Run it as `tools/offline python benchmarks/ray_actors.py`.
-"""
-
-import json
 import logging
 import subprocess
 import sys
@@ -11,33 +7,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
 import torch
-from harness import OURS, Result, race
+from harness import OURS, Busy, Result, race
 
 from fastrl_lite import RayCollector, VectorStepper, data_loader
 
-STEP_SECONDS = 0.0005
-ROWS = 8192  # in each timed pass
-
-
-class Busy(gym.Env):
-    """Each step burns half a millisecond of processor time. A sleep would leave room to hide overheads in."""
-
-    observation_space = gym.spaces.Box(-1, 1, (17,), np.float32)
-    action_space = gym.spaces.Discrete(2)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        self.steps = 0
-        return np.zeros(17, np.float32), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        until = time.thread_time() + STEP_SECONDS
-        while time.thread_time() < until:
-            pass
-        self.steps += 1
-        return np.zeros(17, np.float32), 1.0, False, self.steps == 200, {}
+ROWS = 4096  # in each timed pass
 
 
 def rows_a_second(source: Any) -> float:
@@ -66,7 +41,3 @@ def actors() -> list[Result]:
     finally:
         ray.shutdown()
         loader.close()
-
-
-if __name__ == "__main__":
-    print(json.dumps(actors()[0]))

@@ -65,10 +65,10 @@ class SyncedPolicy:
         self._module_step_parameter = step_parameter(module)
         self._outbox: _FileChannel = _FileChannel(scratch_directory(self)[0] / "weights")
         self._channel: Channel = self._outbox
-        self._listeners: list[Callable[[int, bytes], None]] = []  # carry publications to other machines
         self._version, self._serial, self._acting_serial = 0, 0, -1
         self._publisher: int | None = os.getpid()
         self._make_lock()
+        after_fork(self, SyncedPolicy._make_lock)
         self._send(module.state_dict(), 0)
 
     @property
@@ -107,19 +107,16 @@ class SyncedPolicy:
 
     def __getstate__(self) -> dict[str, Any]:
         # The learner's module stays behind: it may be on a GPU, or in the middle of an update.
-        state = vars(self) | dict.fromkeys(["module", "_publisher", "_lock"]) | {"_listeners": [], "_acting_serial": -1}
+        state = vars(self) | dict.fromkeys(["module", "_publisher", "_lock"]) | {"_acting_serial": -1}
         channel_for = channel_for_copies.get(None)
         return state if channel_for is None else state | {"_outbox": None, "_channel": channel_for(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._make_lock()
+        after_fork(self, SyncedPolicy._make_lock)
 
     def _make_lock(self) -> None:
-        self._lock = threading.RLock()
-        after_fork(self, SyncedPolicy._after_fork)
-
-    def _after_fork(self) -> None:
         self._lock = threading.RLock()
 
     def _check_publisher(self) -> None:
@@ -131,8 +128,6 @@ class SyncedPolicy:
         encoded = codec.encode(StepBatch({"version": [version], **row})._pack())
         self._outbox.send(self._serial + 1, encoded)
         self._version, self._serial = version, self._serial + 1
-        for listener in self._listeners:
-            listener(self._serial, encoded)
 
     def _catch_up(self) -> None:
         if news := self._channel.newer_than(self._acting_serial):

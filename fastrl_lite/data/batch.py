@@ -10,7 +10,7 @@ import torch
 from fastrl_lite.data import display, packing
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import SimpleStep, device_of, pack_steps, unpack_steps
+from fastrl_lite.data.step import SimpleStep, device_of, pack_steps
 from fastrl_lite.data.tree import flatten, pick, tree_map, unflatten
 from fastrl_lite.data.values import as_tensor, dtype_name
 
@@ -47,7 +47,7 @@ class StepBatch:
         rows = [step if isinstance(step, SimpleStep) else SimpleStep(step) for step in steps]
         if not rows:
             raise ValueError("steps is empty: there is nothing to stack")
-        if all(row._schema or _is_plain(row._values) for row in rows):
+        if all(not row._fields or _is_plain(row._fields) for row in rows):
             return StepBatch._wrap(pack_steps(rows))
         return StepBatch.cat(StepBatch(tree_map(lambda tensor: tensor[None], dict(row))) for row in rows)
 
@@ -108,9 +108,9 @@ class StepBatch:
 
     def __iter__(self) -> Iterator[SimpleStep]:
         if self._packed and not self._columns and self._packed[1].ndim == 2:
-            return unpack_steps(*self._packed)
+            return (SimpleStep._wrap(self._packed[0], row.tobytes()) for row in self._packed[1])
         columns = dict(flatten(dict(self)))
-        return (SimpleStep._wrap(unflatten(zip(columns, row))) for row in zip(*columns.values()))
+        return (SimpleStep._wrap(None, None, unflatten(zip(columns, row))) for row in zip(*columns.values()))
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.fields]
@@ -171,14 +171,9 @@ class StepBatch:
     def _column(self, name: str) -> Any:
         column = self._columns.get(name)
         if column is None:
-            if self._packed is None or (positions := self._packed[0].fields.get(name)) is None:
+            if self._packed is None or name not in self._packed[0].fields:
                 raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
-            schema, rows = self._packed
-            if schema.flat:
-                column = schema.tensor(rows, positions[0])
-            else:
-                column = unflatten((schema.leaves[at].path[1:], schema.tensor(rows, at)) for at in positions)
-            self._columns[name] = column
+            column = self._columns[name] = self._packed[0].column(self._packed[1], name)
         return column
 
     def _leaves(self) -> tuple[Leaf, ...]:
@@ -195,17 +190,7 @@ class StepBatch:
 
     def _arrays(self, omit: Collection[str] = ()) -> packing.Arrays:
         """Every leaf as an array, in place where it can be."""
-        arrays: packing.Arrays = {}
-        for name in self.fields:
-            if name in omit:
-                continue
-            if name in self._columns or self._packed is None:
-                arrays |= packing.column_arrays({name: self._columns[name]})
-            else:
-                schema, rows = self._packed
-                for at in schema.fields[name]:
-                    arrays[schema.leaves[at].path] = schema.view(rows, at), schema.leaves[at].dtype
-        return arrays
+        return packing.overlaid(self._packed, self._columns, omit)
 
     def _pack(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
         """These rows as packed records, in `schema` if one is given. The caller must not change them."""
@@ -219,8 +204,7 @@ class StepBatch:
 
 def _is_plain(values: dict[str, Any]) -> bool:
     """Whether packing would lose neither a device nor a gradient."""
-    tensors = (leaf for _, leaf in flatten(values) if isinstance(leaf, torch.Tensor))
-    return all(tensor.is_cpu and not tensor.requires_grad for tensor in tensors)
+    return all(tensor.is_cpu and not tensor.requires_grad for _, tensor in flatten(values))
 
 
 def _unpickle(packed: Packed, device: str) -> StepBatch:

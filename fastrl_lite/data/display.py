@@ -50,8 +50,7 @@ def html_table(title: str, headings: Sequence[str], lines: Sequence[Sequence[str
 
 
 def _cells(leaves: Sequence[Leaf], rows: Any) -> list[list[str]]:
-    # Through steps, since reading a column of the batch itself would take it off the packed path.
-    steps = [step._values for step in rows]
+    steps = list(rows)
     return [[leaf.name, str(leaf), *(_brief(pick(step, leaf.path), leaf.path) for step in steps)] for leaf in leaves]
 
 

@@ -1,6 +1,6 @@
 """Checking values against a schema, and packing them into its records."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def column_arrays(columns: Mapping[str, Any], schema: Schema | None = None) -> A
     return {path: to_array(value, path, _stored_dtype(schema, path)) for path, value in flatten(columns)}
 
 
-def row_arrays(rows: list[Mapping[str, Any]], schema: Schema | None = None) -> Arrays:
+def row_arrays(rows: Sequence[Mapping[str, Any]], schema: Schema | None = None) -> Arrays:
     flat = [dict(flatten(row)) for row in rows]
     for other in flat[1:]:
         check_paths(other, flat[0])
@@ -40,7 +40,20 @@ def row_arrays(rows: list[Mapping[str, Any]], schema: Schema | None = None) -> A
 
 
 def packed_arrays(schema: Schema, rows: np.ndarray) -> Arrays:
-    return {leaf.path: (schema.view(rows, position), leaf.dtype) for position, leaf in enumerate(schema.leaves)}
+    return overlaid((schema, rows), {})
+
+
+def overlaid(packed: Packed | None, columns: Mapping[str, Any], omit: Collection[str] = ()) -> Arrays:
+    """Every leaf of packed rows, in place, with `columns` added or standing in for fields of the same names."""
+    arrays: Arrays = {}
+    for name in {**packed[0].fields, **columns} if packed else columns:
+        if name in columns and name not in omit:
+            arrays |= column_arrays({name: columns[name]})
+        elif packed and name not in omit:
+            schema, rows = packed
+            for at in schema.fields[name]:
+                arrays[schema.leaves[at].path] = schema.view(rows, at), schema.leaves[at].dtype
+    return arrays
 
 
 def repack(packed: Packed, schema: Schema) -> np.ndarray:

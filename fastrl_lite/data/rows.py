@@ -14,8 +14,8 @@ SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
 
 def pack_row(row: Any, schema: Schema | None = None) -> Packed:
     """One step or mapping as a packed record, less the fields that belong to samplers."""
-    if type(row) is SimpleStep and SAMPLER_FIELDS.isdisjoint(row._values):
-        return pack_steps((row,), schema)
+    if type(row) is SimpleStep:
+        return row._pack(schema, SAMPLER_FIELDS)
     return packing.pack_arrays(packing.row_arrays([_stored_fields(row)], schema), schema)
 
 
@@ -31,8 +31,8 @@ def pack_rows(rows: Any, schema: Schema | None = None) -> Packed | None:
         raise TypeError(f"rows must be a batch, a mapping of columns or a list of rows, not a {type(rows).__name__}")
     if not (rows := list(rows)):
         return None
-    if all(type(row) is SimpleStep and SAMPLER_FIELDS.isdisjoint(row._values) for row in rows):
-        return pack_steps(rows, schema)
+    if all(type(row) is SimpleStep for row in rows):
+        return pack_steps(rows, schema, SAMPLER_FIELDS)
     return packing.pack_arrays(packing.row_arrays([_stored_fields(row) for row in rows], schema), schema)
 
 
@@ -40,8 +40,10 @@ def is_single(item: Any) -> bool:
     """Whether `item` is one step. Steps that a DataLoader has collated are many."""
     if type(item) is not SimpleStep:
         return False
-    values = item._values
-    return not getattr(values.get("step_n", values.get("reward")), "ndim", 0)
+    if not item._fields:
+        return item._schema is None or not item._schema.is_collated
+    peek = item.replace()  # reading the step itself would take it off the packed path
+    return not getattr(peek.get("step_n", peek.get("reward")), "ndim", 0)
 
 
 def count_rows(item: Any) -> int:
@@ -56,5 +58,4 @@ def count_rows(item: Any) -> int:
 def _stored_fields(row: Any) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise TypeError(f"a row must be a SimpleStep or a mapping, not a {type(row).__name__}")
-    values = row._values if isinstance(row, SimpleStep) else row
-    return {name: value for name, value in values.items() if name not in SAMPLER_FIELDS}
+    return {name: value for name, value in row.items() if name not in SAMPLER_FIELDS}

@@ -1,20 +1,24 @@
 """The names, dtypes and shapes of a row, and its layout as one packed record."""
 
-import functools
 import math
-from collections.abc import Collection, Iterable
+import operator
+import struct
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, label
+from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, label, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES
 
 MAX_LEAVES = 4096
 MAX_AXES = 16
-MAX_ROW_BYTES = 2**31 - 8  # NumPy's limit for a record
+MAX_ROW_BYTES = 2**31 - 8  # NumPy's limit for a record dtype, which plain readers of the format need
 ALIGNMENT = 8
+_STRUCT_CODES = dict(zip(NUMPY_DTYPES, "?BHIQbhiqefd"))  # complex numbers and bfloat16 have none
 
 
 class Leaf(NamedTuple):
@@ -47,6 +51,8 @@ class Schema:
         for position, leaf in enumerate(leaves):
             self.fields.setdefault(str(leaf.path[0]), []).append(position)
         self.flat = all(len(leaf.path) == 1 for leaf in leaves)
+        counter = self.fields.get("step_n") or self.fields.get("reward")
+        self.is_collated = bool(counter and leaves[counter[0]].shape)  # a row that is really several steps
         self.offsets, end = [0] * len(leaves), 0
         # Widest dtypes first, which aligns every leaf with no gaps.
         for position in sorted(range(len(leaves)), key=lambda at: -NUMPY_DTYPES[leaves[at].dtype].itemsize):
@@ -55,10 +61,7 @@ class Schema:
         self.row_bytes = max(ALIGNMENT, -(-end // ALIGNMENT) * ALIGNMENT)
         if self.row_bytes > MAX_ROW_BYTES:
             raise ValueError(f"a row of {end:,} bytes is past the limit of {MAX_ROW_BYTES:,}")
-        names = [f"f{position}" for position in range(len(leaves))]
         formats = [(NUMPY_DTYPES[leaf.dtype], leaf.shape) for leaf in leaves]
-        layout: Any = {"names": names, "formats": formats, "offsets": self.offsets, "itemsize": self.row_bytes}
-        self.record = np.dtype(layout)
         self._views = [
             (dtype, shape, tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))), offset)
             for (dtype, shape), offset in zip(formats, self.offsets)
@@ -66,17 +69,12 @@ class Schema:
 
     @staticmethod
     def of(leaves: Iterable[Leaf]) -> "Schema":
-        """The schema of these leaves; equal ones are usually the same object."""
-        return _interned(tuple(leaves))
+        """The one schema of these leaves. Equal schemas are the same object, so they compare and hash quickly."""
+        leaves = tuple(leaves)
+        return _living.get(leaves) or _keep(Schema(leaves))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _interned, (self.leaves,)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Schema) and self.leaves == other.leaves)
-
-    def __hash__(self) -> int:
-        return hash(self.leaves)
+        return Schema.of, (self.leaves,)
 
     def __repr__(self) -> str:
         return f"Schema({', '.join(f'{leaf.name}: {leaf}' for leaf in self.leaves)})"
@@ -98,8 +96,13 @@ class Schema:
             return np.empty(rows.shape[:-1] + shape, dtype)
         return np.ndarray(rows.shape[:-1] + shape, dtype, rows, offset, rows.strides[:-1] + strides)
 
-    def tensor(self, rows: np.ndarray, position: int) -> torch.Tensor:
-        """One leaf of packed rows, copied out."""
+    def column(self, rows: np.ndarray, name: str) -> Any:
+        """A top-level field of packed rows, copied out as tensors."""
+        if self.flat:
+            return self._tensor(rows, self.fields[name][0])
+        return unflatten((self.leaves[at].path[1:], self._tensor(rows, at)) for at in self.fields[name])
+
+    def _tensor(self, rows: np.ndarray, position: int) -> torch.Tensor:
         tensor = torch.from_numpy(self.view(rows, position).copy())
         return tensor.view(torch.bfloat16) if self.leaves[position].dtype == "bfloat16" else tensor
 
@@ -107,6 +110,34 @@ class Schema:
         """The field `name` of packed rows, in place, if it is there and is one number a row."""
         position = self.positions.get((name,))
         return None if position is None or self.leaves[position].shape else self.view(rows, position)
+
+    def reader(self, *names: str) -> Callable[[Any], tuple[Any, ...]]:
+        """A function from one record to the Python numbers in these fields; a field that is not there reads 0."""
+        present = [name for name in names if name in self.fields]
+        for name in present:
+            leaf = self.leaves[self.fields[name][0]]
+            if leaf.shape or len(leaf.path) > 1 or leaf.dtype not in _STRUCT_CODES:
+                raise ValueError(f"field {name!r} must be one number a row")
+        layout, order = self._struct({self.fields[name][0] for name in present}, ())
+        unpack = layout.unpack_from
+        if order == [self.positions.get((name,)) for name in names]:
+            return unpack
+        arrange = operator.itemgetter(*(order.index(self.fields[n][0]) if n in present else -1 for n in names))
+        return lambda record: arrange((*unpack(record), 0))
+
+    def writer(self, numbers: Collection[int]) -> Callable[[Sequence[Any]], bytes]:
+        """A function from a value for each leaf to a record: numbers at the positions `numbers`, else raw bytes."""
+        layout, order = self._struct(numbers, set(range(len(self.leaves))).difference(numbers))
+        pack, arrange = layout.pack, operator.itemgetter(*order)
+        return lambda values: pack(*arrange(values))
+
+    def _struct(self, numbers: Collection[int], raw: Collection[int]) -> tuple[struct.Struct, list[int]]:
+        order, codes, end = sorted([*numbers, *raw], key=lambda at: (self.offsets[at], self.leaves[at].nbytes)), "=", 0
+        for at in order:
+            leaf = self.leaves[at]
+            codes += f"{self.offsets[at] - end}x" + (f"{leaf.nbytes}s" if at in raw else _STRUCT_CODES[leaf.dtype])
+            end = self.offsets[at] + leaf.nbytes
+        return struct.Struct(f"{codes}{self.row_bytes - end}x"), order
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
@@ -134,9 +165,13 @@ class Schema:
         return schema
 
 
-@functools.lru_cache(maxsize=256)
-def _interned(leaves: tuple[Leaf, ...]) -> Schema:
-    return Schema(leaves)
+_living: "weakref.WeakValueDictionary[tuple[Leaf, ...], Schema]" = weakref.WeakValueDictionary()
+_latest: deque[Schema] = deque(maxlen=64)  # so that a schema in use is not built again for each row
+
+
+def _keep(schema: Schema) -> Schema:
+    _latest.append(schema := _living.setdefault(schema.leaves, schema))
+    return schema
 
 
 def _check_leaves(leaves: tuple[Leaf, ...]) -> None:

@@ -1,56 +1,85 @@
 """One row."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from fastrl_lite.data import display
-from fastrl_lite.data.packing import Packed, pack_arrays, row_arrays
+from fastrl_lite.data.packing import Arrays, Packed, join, overlaid, pack_arrays, row_arrays
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.tree import FieldPath, flatten, pick, tree_map, unflatten
-from fastrl_lite.data.values import dtype_name, to_array
+from fastrl_lite.data.tree import FieldPath, flatten, tree_map, unflatten
+from fastrl_lite.data.values import as_tensor
 
 
 class SimpleStep(Mapping[str, Any]):
     """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
 
-    # Tensors are slow to build, so `_values` holds NumPy values, which nobody changes and steps may share,
-    # until a field is read. `_schema` is set only while all values are still NumPy's and known to fit it.
-    __slots__ = ("_schema", "_values")
-    _schema: Schema | None
-    _values: dict[str, Any]
+    # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
+    # copied out when it is first read; from then on `_fields` is the truth for it, since its reader may write into it.
+    __slots__ = ("_fields", "_record", "_schema")
+    _fields: dict[str, Any]
+    _record: Any
+    _schema: Any
 
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        self._values = _owned({**(fields or {}), **named})
-        self._schema = None
+        self._fields, self._record, self._schema = _owned({**(fields or {}), **named}), None, None
 
     @staticmethod
-    def _wrap(values: dict[str, Any], schema: Schema | None = None) -> "SimpleStep":
+    def _wrap(schema: Schema | None, record: Any, fields: dict[str, Any] | None = None) -> "SimpleStep":
         step = object.__new__(SimpleStep)
-        step._values = values
-        step._schema = schema
+        step._schema, step._record, step._fields = schema, record, fields or {}
         return step
 
+    def _names(self) -> Mapping[str, Any]:
+        return self._fields if self._schema is None else self._schema.fields | self._fields
+
+    def _arrays(self, omit: Collection[str] = ()) -> Arrays:
+        """Every leaf as a column of one row, in place where it can be."""
+        return overlaid(self._schema and (self._schema, self._rows()), tree_map(_as_column, self._fields), omit)
+
+    def _rows(self) -> np.ndarray:
+        return np.ndarray((1, len(self._record)), np.uint8, self._record)
+
+    def _pack(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
+        own = self._schema
+        if (
+            own is not None
+            and not self._fields
+            and (own is schema or (not schema and own.fields.keys().isdisjoint(omit)))
+        ):
+            return own, self._rows()
+        return pack_arrays(self._arrays(omit), schema)
+
+    def _sealed(self) -> "SimpleStep":
+        """An equal step that is nothing but a record, and that no reader of this one can change."""
+        if self._schema is not None and not self._fields:
+            return SimpleStep._wrap(self._schema, self._record)
+        schema, rows = self._pack()
+        return SimpleStep._wrap(schema, rows.tobytes())
+
     def __getitem__(self, name: str) -> Any:
-        value = self._values[name] = tree_map(_as_own_tensor, self._values[name])
-        self._schema = None
+        value = self._fields.get(name)
+        if value is None:
+            if self._schema is None or name not in self._schema.fields:
+                raise KeyError(name)
+            value = self._fields[name] = self._schema.column(np.frombuffer(self._record, np.uint8), name)
         return value
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._values:
+        if name.startswith("_") or name not in self:
             raise AttributeError(f"this step has no field {name!r}")
         return self[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._values
+        return name in self._fields or (self._schema is not None and name in self._schema.fields)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+        return iter(self._names())
 
     def __len__(self) -> int:
-        return len(self._values)
+        return len(self._names())
 
     def __eq__(self, other: object) -> bool:
         """Whether both hold the same fields, bit for bit."""
@@ -59,59 +88,48 @@ class SimpleStep(Mapping[str, Any]):
         return _bits(self) == _bits(other)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._values]
+        return [*super().__dir__(), *self]
 
     def __repr__(self) -> str:
-        return display.step_text(self._values)
+        return display.step_text(dict(self.replace()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Packed, since each tensor that left a worker would cost a file descriptor.
-        schema, rows = pack_steps([self])
-        return _unpickle, (schema, rows.tobytes(), device_of(self._values))
+        sealed = self._sealed()
+        return _unpickle, (sealed._schema, sealed._record, device_of(self._fields))
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return tuple(self._values)
+        return tuple(self)
 
     def replace(self, **fields: Any) -> "SimpleStep":
         """A step with these fields changed or added."""
-        return SimpleStep._wrap(self._values | _owned(fields))
+        return SimpleStep._wrap(self._schema, self._record, self._fields | _owned(fields))
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SimpleStep":
         """This step on `device`."""
-        return SimpleStep._wrap(tree_map(lambda tensor: tensor.to(device, non_blocking=non_blocking), dict(self)))
+        return SimpleStep._wrap(None, None, tree_map(lambda t: t.to(device, non_blocking=non_blocking), dict(self)))
 
     def pin_memory(self) -> "SimpleStep":
-        return SimpleStep._wrap(tree_map(torch.Tensor.pin_memory, dict(self)))
+        return SimpleStep._wrap(None, None, tree_map(torch.Tensor.pin_memory, dict(self)))
 
 
-def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None) -> Packed:
-    known = steps[0]._schema
-    if known is not None and (schema is known or schema is None or schema == known):
-        records = np.zeros(len(steps), known.record)
-        for at, step in enumerate(steps):
-            if step._schema is not known:
-                break
-            values = step._values
-            records[at] = tuple(values.values() if known.flat else (pick(values, leaf.path) for leaf in known.leaves))
-        else:
-            return known, np.ndarray((len(steps), known.row_bytes), np.uint8, records)
-    return pack_arrays(row_arrays([step._values for step in steps], schema), schema)
+def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
+    own = steps[0]._schema
+    if own is not None and all(step._schema is own and not step._fields for step in steps):
+        rows = np.ndarray((len(steps), own.row_bytes), np.uint8, bytearray().join(step._record for step in steps))
+        if schema in (None, own) and own.fields.keys().isdisjoint(omit):
+            return own, rows
+        return pack_arrays(overlaid((own, rows), {}, omit), schema)
+    parts = [step._pack(schema, omit) for step in steps]
+    if all(part[0] is parts[0][0] for part in parts):
+        return join(parts)
+    mixed = [{name: value for name, value in step.replace().items() if name not in omit} for step in steps]
+    return pack_arrays(row_arrays(mixed))  # a field that is 1 here and 0.5 there becomes a float
 
 
-def unpack_steps(schema: Schema, rows: np.ndarray) -> Iterator[SimpleStep]:
-    columns: list[Any] = [schema.view(rows, position) for position in range(len(schema.leaves))]
-    plain = True
-    for position, leaf in enumerate(schema.leaves):
-        if leaf.dtype == "bfloat16":
-            columns[position], plain = schema.tensor(rows, position), False
-    for values in zip(*columns):
-        fields = dict(zip(schema.fields, values)) if schema.flat else unflatten(zip(schema.positions, values))
-        yield SimpleStep._wrap(fields, schema if plain else None)
-
-
-def device_of(values: Mapping[str, Any]) -> str:
-    return next((str(leaf.device) for _, leaf in flatten(values) if isinstance(leaf, torch.Tensor)), "cpu")
+def device_of(fields: Mapping[str, Any]) -> str:
+    return next((str(tensor.device) for _, tensor in flatten(fields)), "cpu")
 
 
 def _owned(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,23 +139,19 @@ def _owned(fields: Mapping[str, Any]) -> dict[str, Any]:
             # A DataLoader hands the tuples of a Tuple space back as lists.
             parts = _owned({str(position): part for position, part in enumerate(value)})
             leaves += flatten(tuple(parts.values()), path)
-        elif isinstance(value, torch.Tensor):
-            dtype_name(value.dtype, path)
-            leaves.append((path, value))
         else:
-            leaves.append((path, to_array(value, path)[0].copy()))
+            leaves.append((path, as_tensor(value.copy() if isinstance(value, np.ndarray) else value, path)))
     return unflatten(leaves)
 
 
-def _as_own_tensor(value: Any) -> torch.Tensor:
-    return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value, order="C"))
+def _as_column(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[None]
 
 
 def _bits(step: SimpleStep) -> dict[FieldPath, tuple[Any, ...]]:
-    arrays = row_arrays([step._values])
-    return {path: (dtype, array.shape, array.tobytes()) for path, (array, dtype) in arrays.items()}
+    return {path: (dtype, array.shape, array.tobytes()) for path, (array, dtype) in step._arrays().items()}
 
 
-def _unpickle(schema: Schema, row: bytes, device: str) -> SimpleStep:
-    step = next(unpack_steps(schema, np.frombuffer(row, np.uint8)[None]))
+def _unpickle(schema: Schema, record: bytes, device: str) -> SimpleStep:
+    step = SimpleStep._wrap(schema, record)
     return step if device == "cpu" else step.to(device)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
 from torch.utils.data import IterDataPipe
@@ -39,6 +39,7 @@ class Pass:
 class Pipe(IterDataPipe):
     """State lives on plain objects, not in generators, so that it outlasts a `break`, a pickle and a restart."""
 
+    _valid_iterator_id: int | None  # torch's count of iterators
     _goes_on = False  # whether iterating again goes on where the last pass stopped
     _period: int | None = None  # of an endless pipe that repeats, once it is known
 
@@ -48,6 +49,9 @@ class Pipe(IterDataPipe):
     def _iterate(self) -> Iterator[Any]:
         self._valid_iterator_id = (self._valid_iterator_id or 0) + 1
         return self._items(self._pass.begin())
+
+    if TYPE_CHECKING:
+        __iter__ = _iterate
 
     def _items(self, fresh: bool) -> Iterator[Any]:
         raise NotImplementedError
@@ -76,7 +80,7 @@ class Pipe(IterDataPipe):
 
 
 # Set from outside, since torch wraps an `__iter__` in the class body: three more calls an item, and rewritten errors.
-Pipe.__iter__ = Pipe._iterate  # type: ignore[assignment, method-assign]
+Pipe.__iter__ = Pipe._iterate
 
 
 def method(name: str, on: Any = IterDataPipe) -> Callable[[PipeClass], PipeClass]:

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes.graph import sources, walk
 from fastrl_lite.datapipes.pipe import Pipe
@@ -36,7 +34,7 @@ class Shard(NamedTuple):
                 kept += [item] if self.worker == 0 else []
             elif isinstance(item, StepBatch):
                 kept += [part] if len(part := item[self.owns(item._arrays()["env_id",][0])]) else []
-            elif np.all(self.owns(np.asarray(head._values["env_id"]))):
+            elif self.owns(head._arrays()["env_id",][0]).all():
                 kept.append(item)
         return kept
 

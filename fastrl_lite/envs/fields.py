@@ -35,7 +35,6 @@ class Spaces:
         self.state = space_leaves(observation_space, ("state",))
         self.action = space_leaves(action_space, ("action",))
         self.next_state = space_leaves(observation_space, ("next_state",))
-        self.discrete = self.action == [Leaf(("action",), "int64")]  # then an action is a scalar, and needs no copy
 
     def schema(self, extras: Iterable[Leaf]) -> Schema:
         return Schema.of([*self.state, *self.action, *self.next_state, *SCALARS, *extras])
@@ -57,6 +56,19 @@ def _copied_leaf(value: Any, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
     if array.shape != lead + leaf.shape:
         raise ValueError(f"the env's {leaf.name} has shape {array.shape}, but its space says {lead + leaf.shape}")
     return array
+
+
+def to_bytes(value: Any, leaves: list[Leaf]) -> list[bytes]:
+    """As `copied`, with the bytes of each leaf."""
+    path, dtype, shape = leaves[0]
+    if len(path) == 1 and getattr(value, "dtype", None) is NUMPY_DTYPES[dtype] and value.shape == shape:
+        return [value.tobytes() if shape else bytes(value.data)]
+    return [array.tobytes() for array in parts(copied(value, leaves), leaves)]
+
+
+def from_bytes(raw: list[bytes], leaves: list[Leaf]) -> list[np.ndarray]:
+    """The inverse of `to_bytes`, as read-only arrays with an env axis."""
+    return [np.ndarray((1, *leaf.shape), NUMPY_DTYPES[leaf.dtype], part) for part, leaf in zip(raw, leaves)]
 
 
 def parts(value: Any, leaves: list[Leaf]) -> list[Any]:

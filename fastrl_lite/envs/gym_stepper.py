@@ -11,22 +11,19 @@ import numpy as np
 from fastrl_lite._arguments import one_of
 from fastrl_lite.agents.driver import Driver
 from fastrl_lite.data import SimpleStep
-from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.tree import tree_map, unflatten
-from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes.cursor import Cursor
 from fastrl_lite.datapipes.graph import find_dps, walk
 from fastrl_lite.datapipes.pipe import Local
 from fastrl_lite.datapipes.sharding import Shard
 from fastrl_lite.envs.factory import Deferred, TypeTransformer
-from fastrl_lite.envs.fields import Info, InfoKeys, Spaces, copied, nested, parts
+from fastrl_lite.envs.fields import SCALARS, Info, InfoKeys, Spaces, from_bytes, nested, to_bytes
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.seeding import env_seed, first_episode_id
 from fastrl_lite.envs.stepper import Stepper
 
 _IDLE_VISITS = 100_000  # a worker that has found no env of its own by then has none
-_ZERO, _ONE = np.float32(0), np.float32(1)
 _ONLY_PASS_ON = (pipes.MapToIterConverter, pipes.InMemoryCacheHolder, pipes.Cycler, pipes.Header, pipes.ShardingFilter)
 
 
@@ -38,14 +35,15 @@ class _Slot:
         self.running = self.waiting = False  # in an episode; finished, and waiting for the others
         self.step_n = self.episode_n = self.episode_id = 0
         self.next_id = first_episode_id()
-        self.total_reward = 0.0
-        self.reward = _ZERO
-        self.state: Any = None
-        self.action: Any = None
+        self.reward = self.total_reward = 0.0
+        self.state: list[bytes] = []  # a part for each leaf
+        self.action: list[bytes] = []
         self.image: Any = None
+        self.image_shape: tuple[int, ...] = ()
         self.info: Info = {}
         self.spaces: Any = None
-        self.schema: Schema | None = None
+        self.schema: Any = None
+        self.write: Any = None  # packs a record of that schema
         self.driver: Driver | None = None
 
 
@@ -62,7 +60,7 @@ class _Run:
         other = copy.copy(self)
         other.slots = {env_id: copy.copy(slot) for env_id, slot in self.slots.items()}
         for slot in other.slots.values():
-            slot.handle, slot.driver = slot.handle.frozen(), None
+            slot.handle, slot.driver, slot.write = slot.handle.frozen(), None, None
         return other
 
     def adopt(self, shard: Shard, copied: bool) -> None:
@@ -174,76 +172,58 @@ class GymStepper(Stepper):
 
     def _start_episode(self, slot: _Slot) -> None:
         observation, info = slot.handle.reset()
-        slot.state, slot.info = copied(observation, slot.spaces.state), self._run.info_keys.copy(info)
+        slot.state, slot.info = to_bytes(observation, slot.spaces.state), self._run.info_keys.copy(info)
         slot.image = _render(slot.handle.env) if self.include_images else None
         slot.episode_id, slot.next_id = slot.next_id, slot.next_id + 1
         slot.episode_n += 1
-        slot.step_n, slot.total_reward, slot.reward, slot.action, slot.running = 0, 0.0, _ZERO, None, True
+        slot.step_n, slot.total_reward, slot.reward, slot.running = 0, 0.0, 0.0, True
+        slot.action = [bytes(leaf.nbytes) for leaf in slot.spaces.action]
 
     def _step(self, slot: _Slot, process: int) -> SimpleStep:
-        handle, spaces = slot.handle, slot.spaces
-        action, extras = (handle.actions.sample(), None) if self.agent is None else self._ask_agent(slot)
-        slot.action = action if type(action) is np.int64 and spaces.discrete else copied(action, spaces.action)
+        handle, spaces, state = slot.handle, slot.spaces, slot.state
+        action, extras = (handle.actions.sample(), []) if self.agent is None else self._ask_agent(slot)
+        slot.action = to_bytes(action, spaces.action)
         observation, reward, terminated, truncated, info = handle.env.step(action)
-        reward = float(reward) if isinstance(reward, float) else np.asarray(reward, np.float64).item()
-        state, slot.state = slot.state, copied(observation, spaces.state)
+        slot.state = to_bytes(observation, spaces.state)
+        slot.reward = reward = reward if type(reward) is float else np.asarray(reward, np.float64).item()
         slot.step_n += 1
         slot.total_reward += reward
-        slot.reward = np.float32(reward)
         slot.running = not (terminated or truncated)
-        values = {
-            "state": state,
-            "action": slot.action,
-            "next_state": slot.state,
-            "reward": slot.reward,
-            "total_reward": np.float32(slot.total_reward),
-            "terminated": bool(terminated or (truncated and self.terminate_on_truncation)),
-            "truncated": bool(truncated),
-            "discount": _ZERO if terminated else _ONE,
-            "env_id": slot.env_id,
-            "proc_id": process,
-            "step_n": slot.step_n,
-            "episode_n": slot.episode_n,
-            "episode_id": slot.episode_id,
-        }
-        if extras:
-            values |= extras
         if self.info_keys:
             before, slot.info = slot.info, self._run.info_keys.copy(info)
-            values |= self._run.info_keys.extras(before, slot.info)
+            extras += [array.tobytes() for array in self._run.info_keys.extras(before, slot.info).values()]
         if self.include_images:
-            values["image"], slot.image = slot.image, _render(handle.env) if slot.running else None
-        return SimpleStep._wrap(values, slot.schema or self._first_schema(slot, values))
+            extras.append(self._take_image(slot))
+        if slot.write is None:
+            self._fix_schema(slot)
+        ends = terminated or (truncated and self.terminate_on_truncation), truncated, not terminated
+        counters = slot.env_id, process, slot.step_n, slot.episode_n, slot.episode_id
+        record = slot.write((*state, *slot.action, *slot.state, reward, slot.total_reward, *ends, *counters, *extras))
+        return SimpleStep._wrap(slot.schema, record)
 
-    def _first_schema(self, slot: _Slot, values: dict[str, Any]) -> Schema | None:
+    def _take_image(self, slot: _Slot) -> bytes:
+        image, slot.image = slot.image, _render(slot.handle.env) if slot.running else None
+        if slot.image_shape != image.shape:
+            slot.image_shape, slot.write = image.shape, None
+        return image.tobytes()
+
+    def _fix_schema(self, slot: _Slot) -> None:
         extras = [*((slot.driver and slot.driver.extras) or ()), *self._run.info_keys.extra_leaves()]
-        if any(leaf.dtype == "bfloat16" for leaf in extras):
-            return None  # only a tensor can hold it
-        image = [Leaf(("image",), "uint8", values["image"].shape)] if self.include_images else []
-        slot.schema = slot.spaces.schema(extras + image)
-        return slot.schema
+        slot.schema = slot.spaces.schema(extras + [Leaf(("image",), "uint8", slot.image_shape)] * self.include_images)
+        slot.write = slot.schema.writer([slot.schema.positions[leaf.path] for leaf in SCALARS])
 
-    def _ask_agent(self, slot: _Slot) -> tuple[Any, dict[str, Any]]:
+    def _ask_agent(self, slot: _Slot) -> tuple[Any, list[bytes]]:
         spaces, info_keys = slot.spaces, self._run.info_keys
         if slot.driver is None:
-            slot.driver, slot.schema = Driver(self.agent, slot.handle.actions.space, info_keys.taken, self.seed), None
+            slot.driver, slot.write = Driver(self.agent, slot.handle.actions.space, info_keys.taken, self.seed), None
 
         def context() -> dict[str, Any]:
-            action = slot.action
-            if action is None:
-                action = nested(
-                    (np.zeros(leaf.shape, NUMPY_DTYPES[leaf.dtype]) for leaf in spaces.action), spaces.action
-                )
-            known = {"env_id": slot.env_id, "first": slot.step_n == 0, "action": action, "reward": slot.reward}
-            return tree_map(lambda value: np.array([value]), known) | info_keys.for_agent([slot.info])
+            action = nested((array.copy() for array in from_bytes(slot.action, spaces.action)), spaces.action)
+            known = {"env_id": [slot.env_id], "first": [slot.step_n == 0], "action": action, "reward": [slot.reward]}
+            return known | info_keys.for_agent([slot.info])
 
-        actions, extras = slot.driver.act(
-            spaces.state, [part[None] for part in parts(slot.state, spaces.state)], context
-        )
-        values = (
-            (path, to_tensor(a, dtype)[0] if dtype == "bfloat16" else a[0]) for path, (a, dtype) in extras.items()
-        )
-        return nested((part[0] for part in actions), spaces.action), unflatten(values)
+        actions, extras = slot.driver.act(spaces.state, from_bytes(slot.state, spaces.state), context)
+        return nested((part[0] for part in actions), spaces.action), [array.tobytes() for array, _ in extras.values()]
 
     def _close(self) -> None:
         super()._close()

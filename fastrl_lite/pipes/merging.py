@@ -1,89 +1,79 @@
 """Merging a window into one row, for single steps and for batches. The two forms must agree to the bit."""
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.kernels import address, copy_bytes, kernel
 from fastrl_lite.data.packing import repack
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.tree import tree_map
 from fastrl_lite.pipes.windows import WindowBatch
 
 _FOLDED = ("reward", "discount")
+_FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
+_FLOAT = struct.Struct("f")
 
 
 def merge(window: Any, gamma: float) -> SimpleStep | StepBatch:
-    return _merge_batch(window, gamma) if isinstance(window, WindowBatch) else _merge_steps(window, gamma)
+    return _merge_batch(window, gamma) if type(window) is WindowBatch else _merge_steps(window, gamma)
 
 
-def own_copy(values: dict[str, Any], schema: Schema | None) -> SimpleStep:
-    """A step whose reader cannot change the steps that its values came from."""
-    if schema is None:
-        values = tree_map(lambda value: value.clone() if isinstance(value, torch.Tensor) else value, values)
-    return SimpleStep._wrap(values, schema)
+class _Layout:
+    """Where the bytes of a merged record come from."""
+
+    def __init__(self, given: Schema) -> None:
+        for name in _FOLDED:
+            if name not in given.fields:
+                raise ValueError(f"merging steps needs the field {name!r}, which these rows lack")
+        leaves = (Leaf(leaf.path, "float32", leaf.shape) if leaf.path[0] in _FOLDED else leaf for leaf in given.leaves)
+        self.schema = schema = Schema.of(leaves)
+        self.read_folded = schema.reader(*_FOLDED)
+        self.offsets = [schema.offsets[schema.positions[name,]] for name in _FOLDED]
+        spans: list[list[int]] = []  # start, size, and whether they come from the last step
+        for offset, leaf in sorted(zip(schema.offsets, schema.leaves), key=lambda pair: (pair[0], pair[1].nbytes)):
+            from_last = leaf.path[0] in _FROM_LAST or leaf.name.startswith("next_")
+            if spans and (leaf.path[0] in _FOLDED or spans[-1][2] == from_last):
+                spans[-1][1] += leaf.nbytes
+            else:
+                spans.append([offset, leaf.nbytes, from_last])
+        spans[-1][1] = schema.row_bytes - spans[-1][0]
+        self.spans = np.array(spans, np.int64)
+        self.from_last = [slice(start, start + size) for start, size, from_last in spans if from_last]
 
 
-@functools.lru_cache(maxsize=64)
-def _from_last(names: tuple[str, ...]) -> tuple[str, ...]:
-    for name in _FOLDED:
-        if name not in names:
-            raise ValueError(f"merging steps needs the field {name!r}, which these rows lack")
-    return tuple(n for n in names if n.startswith("next_") or n in ("terminated", "truncated", "total_reward"))
+_layout = functools.lru_cache(maxsize=64)(lambda schema: _Layout(schema))
 
 
 def _merge_steps(window: Sequence[SimpleStep], gamma: float) -> SimpleStep:
-    first, last = window[0], window[-1]
-    merged, from_last = dict(first._values), last._values
-    for name in _from_last(tuple(merged)):
-        merged[name] = from_last[name]
-    reward, discount = merged["reward"], merged["discount"]
-    schema = first._schema if type(reward) is type(discount) is np.float32 else None
-    number = float if schema else _number
-    reward, discount = number(reward), number(discount)
-    for step in window[1:]:
-        if step._schema is not schema:
-            schema, number = None, _number
-        discount *= gamma
-        reward += discount * number(step._values["reward"])
-        discount *= number(step._values["discount"])
-    merged["reward"], merged["discount"] = np.float32(reward), np.float32(discount)
-    return own_copy(merged, schema)
-
-
-def _number(value: Any) -> float:
-    if getattr(value, "ndim", 0) or isinstance(value, dict | tuple):
-        raise ValueError("merging steps needs 'reward' and 'discount' to be one number a row")
-    return float(np.float32(value.item() if isinstance(value, torch.Tensor) else value))
+    layout = _layout(window[0]._pack()[0] if window[0]._fields else window[0]._schema)
+    schema, merged = layout.schema, None
+    for step in window:
+        record = step._record if step._schema is schema and not step._fields else step._pack(schema)[1].tobytes()
+        step_reward, step_discount = layout.read_folded(record)
+        if merged is None:
+            merged, reward, discount = bytearray(record), step_reward, step_discount
+        else:
+            discount *= gamma
+            reward += discount * step_reward
+            discount *= step_discount
+    assert merged is not None
+    for span in layout.from_last:
+        merged[span] = record[span]
+    _FLOAT.pack_into(merged, layout.offsets[0], reward)
+    _FLOAT.pack_into(merged, layout.offsets[1], discount)
+    return SimpleStep._wrap(schema, merged)
 
 
 def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:
-    schema, spans, offsets = _layout(windows._packed[0])
-    rows = repack(windows._packed, schema)
-    merged = np.empty((len(windows), schema.row_bytes), np.uint8)
-    _fold(rows, windows._following, windows._firsts, windows._lengths, spans, *offsets, gamma, merged)
-    return StepBatch._wrap((schema, merged))
-
-
-@functools.lru_cache(maxsize=64)
-def _layout(given: Schema) -> tuple[Schema, np.ndarray, list[int]]:
-    """The merged schema; its spans of bytes as (start, size, from the last step); and the offsets of `_FOLDED`."""
-    from_last = _from_last(tuple(given.fields))
-    if any(leaf.shape or len(leaf.path) > 1 for leaf in given.leaves if leaf.path[0] in _FOLDED):
-        raise ValueError("merging steps needs 'reward' and 'discount' to be one number a row")
-    schema = Schema.of(Leaf(leaf.path, "float32") if leaf.path[0] in _FOLDED else leaf for leaf in given.leaves)
-    spans: list[list[int]] = []
-    for offset, leaf in sorted(zip(schema.offsets, schema.leaves), key=lambda pair: (pair[0], pair[1].nbytes)):
-        if spans and (leaf.path[0] in _FOLDED or spans[-1][2] == (leaf.path[0] in from_last)):
-            spans[-1][1] += leaf.nbytes
-        else:
-            spans.append([offset, leaf.nbytes, leaf.path[0] in from_last])
-    spans[-1][1] = schema.row_bytes - spans[-1][0]
-    return schema, np.array(spans, np.int64), [schema.offsets[schema.positions[name,]] for name in _FOLDED]
+    layout = _layout(windows._packed[0])
+    rows = repack(windows._packed, layout.schema)
+    merged = np.empty((len(windows), layout.schema.row_bytes), np.uint8)
+    _fold(rows, windows._following, windows._firsts, windows._lengths, layout.spans, *layout.offsets, gamma, merged)
+    return StepBatch._wrap((layout.schema, merged))
 
 
 @kernel

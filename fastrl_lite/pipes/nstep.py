@@ -7,7 +7,7 @@ from fastrl_lite._arguments import real, whole
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.pipes.merging import merge, own_copy
+from fastrl_lite.pipes.merging import merge
 from fastrl_lite.pipes.stage import Logic, Stage
 from fastrl_lite.pipes.windows import WindowBatch, Windower, are_kept, as_batch, is_kept
 
@@ -121,7 +121,7 @@ class _Flatten(Logic):
     def push(self, item: Any) -> Sequence[Any]:
         if isinstance(item, WindowBatch):
             return (item.flatten(),)
-        return [own_copy(dict(step._values), step._schema) for step in item] if _is_window(item) else (item,)
+        return [step._sealed() for step in item] if _is_window(item) else (item,)
 
 
 def _is_window(item: Any) -> bool:

@@ -1,6 +1,7 @@
 """Cutting each episode into windows, for single steps and for batches. The two forms must agree."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.packing import Packed, join
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.datapipes.sharding import Shard
 from fastrl_lite.pipes.stage import Logic
 
@@ -49,6 +51,7 @@ class Windower(Logic):
     def __init__(self, n: int, sliding: bool) -> None:
         self.n, self.sliding = n, sliding
         self.steps: dict[tuple[int, int], list[SimpleStep]] = {}
+        self.newest: dict[tuple[int, int], int] = {}  # the step_n of each
         self.rows: Packed | None = None
 
     def push(self, item: Any) -> list[Any]:
@@ -74,28 +77,31 @@ class Windower(Logic):
             self.rows = self.rows[0], self.rows[1][shard.owns(_column(self.rows, "env_id", np.int64))]
 
     def _push_step(self, step: SimpleStep) -> list[Any]:
-        values = step._values
-        env, episode = key = int(values.get("env_id", 0)), int(values.get("episode_id", 0))
-        held = self.steps.get(key)
+        step = step._sealed()
+        env, step_n, episode, terminated, truncated = _marks(step._schema)(step._record)
+        held = self.steps.get(key := (env, episode))
         if held is None:
             windows = self._release((env, episode - 1))
-        elif "step_n" in values and values["step_n"] <= held[-1]._values["step_n"]:
+            held = self.steps[key] = []
+        elif step_n <= self.newest[key] and "step_n" in step:
             windows = self._release(key)
+            held = self.steps[key] = []
         else:
             windows = []
-        held = self.steps.setdefault(key, [])
         held.append(step)
-        if values.get("terminated") or values.get("truncated") or (not self.sliding and is_kept(step, self.n)):
+        self.newest[key] = step_n
+        if terminated or truncated or (not self.sliding and is_kept(step, self.n)):
             windows += self._release(key)
         elif self.sliding and len(held) == self.n:
             windows.append(tuple(held))
-            held.pop(0)
+            del held[0]
             if not held:
                 del self.steps[key]
         return windows
 
     def _release(self, key: tuple[int, int]) -> list[Any]:
-        held = self.steps.pop(key, ())
+        held = self.steps.pop(key, [])
+        self.newest.pop(key, None)
         return [tuple(held[start:]) for start in range(len(held) if self.sliding else min(1, len(held)))]
 
     def _cut(self, new: Packed | None) -> list[Any]:
@@ -119,25 +125,26 @@ def as_batch(item: Any) -> StepBatch:
     raise TypeError(f"this pipe takes a SimpleStep or a StepBatch, not a {type(item).__name__}{hint}")
 
 
+@functools.lru_cache(maxsize=64)
+def _marks(schema: Schema) -> Callable[[bytes], tuple[Any, ...]]:
+    return schema.reader("env_id", "step_n", "episode_id", "terminated", "truncated")
+
+
 def is_kept(step: SimpleStep, n: int) -> bool:
     """Whether skipping by `n` keeps this step."""
-    values = step._values
-    return bool(_is_due(int(_step_number(values)), n) or values.get("terminated") or values.get("truncated"))
+    step = step._sealed() if step._fields else step
+    _, step_n, _, terminated, truncated = _marks(step._schema)(step._record)
+    return bool(_is_due(step._schema, step_n, n) or terminated or truncated)
 
 
 def are_kept(packed: Packed, n: int) -> np.ndarray:
-    _step_number(packed[0].fields)
-    return _is_due(_column(packed, "step_n", np.int64), n) | _ends(packed)
+    return _is_due(packed[0], _column(packed, "step_n", np.int64), n) | _ends(packed)
 
 
-def _is_due(step_n: Any, n: int) -> Any:
-    return (step_n == 1) | (step_n % n == 0)
-
-
-def _step_number(fields: dict[str, Any]) -> Any:
-    if "step_n" not in fields:
+def _is_due(schema: Schema, step_n: Any, n: int) -> Any:
+    if "step_n" not in schema.fields:
         raise ValueError("skipping needs the field 'step_n', which these rows lack")
-    return fields["step_n"]
+    return (step_n == 1) | (step_n % n == 0)
 
 
 def _ends(packed: Packed) -> np.ndarray:

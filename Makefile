@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Ray may start only with no network. Where that cannot be arranged, its tests skip, and in CI they fail.
+OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
+EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,envpool
+
+.PHONY: demo test lint docs bench soak
+
+demo: .venv/.runtime
+	$(BIN)/fastrl-lite collect CartPole-v1 --steps 1000000 --num-envs 256 --nsteps 3 --seed 0 --out runs/cartpole --evict
+	$(BIN)/fastrl-lite inspect runs/cartpole
+
+test: .venv/.dev
+	$(OFFLINE) $(BIN)/pytest -q -n 2 --dist loadfile
+	$(OFFLINE) $(BIN)/nbdev-test
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH; conda-forge has it as quarto"; exit 1; }
+	rm -rf _proc
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(OFFLINE) nbdev-docs
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+soak: .venv/.dev
+	$(BIN)/python tests/soak.py
+
+.venv/.runtime: settings.ini
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(BIN)/pip install -q -e ".[$(EXTRAS)]"
+	touch $@
+
+# ptan pins older versions of torch and Gymnasium than it needs.
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/pip install -q --no-deps ptan
+	touch $@

@@ -1,0 +1,65 @@
+"""Run the benchmarks, each in a fresh process on one thread. A whole run rewrites results.json and the chart."""
+
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from fastcore.script import call_parse
+
+HERE = Path(__file__).resolve().parent
+BENCHMARKS = [
+    *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
+    *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
+    *(f"atari.{name}" for name in ("collecting", "storing")),
+    *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
+    "ray_actors.actors",
+]
+LIBRARIES = "torch gymnasium numba stable-baselines3 cpprb torchrl tensordict ptan ale-py ray"
+
+
+def measure(name: str) -> list[dict]:
+    launcher = [str(HERE.parent / "tools" / "offline")] if name.startswith("ray") else []
+    if launcher and (check := subprocess.run([*launcher, "--check"], capture_output=True, text=True)).returncode:
+        if os.environ.get("CI"):
+            sys.exit(check.stderr)
+        print(f"skipped {name}: {check.stderr.strip()}")
+        return []
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{HERE}:{HERE.parent / 'tests'}"}
+    command = [*launcher, sys.executable, __file__, "--child", name]
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("[{")))
+
+
+def machine() -> dict[str, str]:
+    cpus = Path("/proc/cpuinfo").read_text().split("model name")[1:] if sys.platform == "linux" else []
+    cpu = cpus[0].splitlines()[0].strip(": \t") if cpus else platform.machine()
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES.split())
+    return {
+        "machine": f"{os.cpu_count()} cores of {cpu}, {platform.system()}",
+        "versions": f"Python {platform.python_version()}, {versions}",
+    }
+
+
+@call_parse
+def main(
+    *only: str,  # Parts of names, such as "sampling" (default: all)
+    child: bool = False,  # Measure one benchmark in this process
+):
+    """Measure fastrl_lite against its peers."""
+    if child:
+        module, function = only[0].split(".")
+        return print(json.dumps(list(getattr(importlib.import_module(module), function)())))
+    import report
+
+    results = []
+    for name in [name for name in BENCHMARKS if not only or any(part in name for part in only)]:
+        results += (found := measure(name))
+        print(*(" | ".join(report.cells(row).values()) for row in found), sep="\n", flush=True)
+    if not only:
+        (HERE / "results.json").write_text(json.dumps(machine() | {"results": results}, indent=1) + "\n")
+        report.chart(results, HERE.parent / "nbs" / "benchmarks.png")

@@ -1,0 +1,109 @@
+"""Sampling from a million rows with 17 observation and 6 action floats, and reading five fields as tensors."""
+
+from collections.abc import Iterator
+
+import cpprb
+import gymnasium as gym
+import numpy as np
+import torch
+from harness import OURS, Result, memmap, race, repeating
+
+from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StepBatch
+
+ROWS, EPISODE = 1_000_000, 1000
+LEARNER = ("state", "action", "reward", "next_state", "discount")
+
+
+def make_rows(count: int) -> StepBatch:
+    """Every standard field, as one env would write them."""
+    rng, at = np.random.default_rng(0), np.arange(count)
+    floats = {"state": (17,), "action": (6,), "next_state": (17,), "reward": (), "total_reward": (), "discount": ()}
+    columns = {name: rng.random((count, *shape), np.float32) for name, shape in floats.items()}
+    columns |= {"terminated": np.zeros(count, bool), "truncated": at % EPISODE == EPISODE - 1}
+    columns |= {"env_id": at * 0, "proc_id": at * 0, "step_n": at % EPISODE + 1}
+    return StepBatch(columns | {"episode_n": at // EPISODE + 1, "episode_id": at // EPISODE})
+
+
+def fill(buffer: ReplayBuffer, rows: StepBatch) -> None:
+    for start in range(0, len(rows), 8192):
+        buffer.extend(rows[start : start + 8192])
+    buffer.flush()  # or the kernel would write it back during the race
+
+
+def read(batch):
+    return [batch[name] for name in LEARNER]
+
+
+def in_cpprb(kind, rows: StepBatch):
+    buffer = kind(ROWS, {name: {"shape": tuple(rows[name].shape[1:]) or 1} for name in LEARNER})
+    buffer.add(**{name: rows[name].numpy() for name in LEARNER})
+    return buffer
+
+
+def as_tensors(sample):
+    return [torch.from_numpy(sample[name]) for name in LEARNER]
+
+
+def in_torchrl(rows: StepBatch, fields, **options):
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage
+    from torchrl.data import ReplayBuffer as TheirBuffer
+
+    buffer = TheirBuffer(storage=LazyTensorStorage(ROWS), **options)
+    buffer.extend(TensorDict({name: rows[name] for name in fields}, [ROWS]))
+    return buffer
+
+
+def uniform() -> Iterator[Result]:
+    from stable_baselines3.common.buffers import ReplayBuffer as SB3Buffer
+
+    rows = make_rows(ROWS)
+    theirs, torchrl = in_cpprb(cpprb.ReplayBuffer, rows), in_torchrl(rows, LEARNER)
+    sb3 = SB3Buffer(ROWS, gym.spaces.Box(0, 1, (17,)), gym.spaces.Box(0, 1, (6,)), "cpu")
+    for array, name in zip((sb3.observations, sb3.actions, sb3.rewards, sb3.next_observations, sb3.dones), LEARNER):
+        array[:, 0] = rows[name].numpy()
+    sb3.full = True
+    with memmap(ROWS) as buffer:
+        fill(buffer, rows)
+        rivals = {
+            OURS: repeating(lambda: read(buffer.sample(256)), 1000),
+            "cpprb": repeating(lambda: as_tensors(theirs.sample(256)), 1000),
+            "Stable-Baselines3": repeating(lambda: sb3.sample(256), 1000),
+            "TorchRL": repeating(lambda: read(torchrl.sample(256)), 500),
+        }
+        yield from race("sample 256 of 1M", "samples/s", rivals, {"cpprb": 2})
+
+
+def prioritized() -> Iterator[Result]:
+    rows, priorities = make_rows(ROWS), np.random.default_rng(0).random(256) + 0.1
+    theirs = in_cpprb(cpprb.PrioritizedReplayBuffer, rows)
+
+    def with_ours():
+        batch = buffer.sample(256)
+        buffer.update_priorities(batch.sample_key, priorities)
+        return read(batch), batch.sample_weight
+
+    def with_cpprb():
+        sample = theirs.sample(256, beta=0.4)
+        theirs.update_priorities(sample["indexes"], priorities)
+        return as_tensors(sample), torch.from_numpy(sample["weights"])
+
+    with memmap(ROWS, sampler=PrioritizedSampler(0.6, 0.4)) as buffer:
+        fill(buffer, rows)
+        rivals = {OURS: repeating(with_ours, 1000), "cpprb": repeating(with_cpprb, 1000)}
+        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 3})
+
+
+def sequences() -> Iterator[Result]:
+    from torchrl.data import SliceSampler
+
+    rows = make_rows(ROWS)
+    sampler = SliceSampler(slice_len=64, traj_key="episode_id", cache_values=True, truncated_key=None, init_key=None)
+    theirs = in_torchrl(rows, [*LEARNER, "episode_id"], sampler=sampler)
+    with memmap(ROWS, sampler=SequenceSampler(64)) as buffer:
+        fill(buffer, rows)
+        rivals = {
+            OURS: repeating(lambda: read(buffer.sample(32)), 500),
+            "TorchRL": repeating(lambda: read(theirs.sample(32 * 64)), 300),
+        }
+        yield from race("32 sequences of 64 from 1M", "samples/s", rivals, {"TorchRL": 3})
