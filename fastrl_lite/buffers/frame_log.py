@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite._files import File, failure, reported, sync_path
-from fastrl_lite.data.kernels import kernel, load_uint32
+from fastrl_lite.data.kernels import kernel, load_uint32, prefetch
 from fastrl_lite.errors import StorageError
 
 LENGTH_BYTES = 4
@@ -135,16 +135,21 @@ class FileFrameLog(FrameLog):
 @kernel
 def _locate(references: np.ndarray, table: np.ndarray, addresses: np.ndarray, lengths: np.ndarray) -> int:
     """Returns the position of the first reference that lies outside the known segments, or -1."""
+    segment = -1
     for at in range(len(references)):
         if references[at] != -1:
-            segment = np.searchsorted(table[0], references[at], side="right") - 1
+            if segment < 0 or not 0 <= references[at] - table[0, segment] < table[2, segment]:
+                segment = int(np.searchsorted(table[0], references[at], side="right")) - 1
             room = table[2, segment] - (references[at] - table[0, segment]) - LENGTH_BYTES if segment >= 0 else -1
             if room < 0:
                 return at
             addresses[at] = table[1, segment] + references[at] - table[0, segment] + LENGTH_BYTES
-            lengths[at] = load_uint32(addresses[at] - LENGTH_BYTES)
-            if lengths[at] > room:
-                return at
+            lengths[at] = room
+            prefetch(addresses[at] - LENGTH_BYTES)
+    for at in np.flatnonzero(addresses):
+        room, lengths[at] = lengths[at], load_uint32(addresses[at] - LENGTH_BYTES)
+        if lengths[at] > room:
+            return int(at)
     return -1
 
 

@@ -3,6 +3,7 @@
 Frames are matched by their bytes and never by their place in an episode, so rows come back exact whatever was written.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from fastrl_lite._optional import require
 from fastrl_lite.buffers.frame_log import LENGTH_BYTES, FrameLog
 from fastrl_lite.buffers.ring import Span
-from fastrl_lite.data.kernels import address, copy_bytes, kernel, load_word
+from fastrl_lite.data.kernels import address, copy_bytes, kernel, load_word, prefetch
 from fastrl_lite.data.packing import pack_arrays, packed_arrays
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import unflatten
@@ -62,6 +63,9 @@ class Frames:
             (schema.offsets[at], leaf.shape[0], leaf.nbytes // leaf.shape[0]) for at, leaf in self._leaves.items()
         ]
         self._places = np.array([(start + k * size, size) for start, depth, size in stacks for k in range(depth)])
+        depths = [(self.stored.offsets[at] // 8, leaf.shape[0]) for at, leaf in self._leaves.items()]
+        self._words = np.array([word + k for word, depth in depths for k in range(depth)])  # where references lie
+        self._in_fields = [(at, leaf) for at, leaf in enumerate(schema.leaves) if leaf.path[0] in self.fields]
         # A full ring of ordinary rows comes to about 64 segments. References depend on this, so it is format.
         largest = int(self._places[:, 1].max())
         new_bytes_a_row = max(largest, int(self._places[:, 1].sum()) // 8)
@@ -111,37 +115,46 @@ class Frames:
 
         return pack_arrays(arrays, self.stored)[1], end, remember
 
-    def restore(self, records: np.ndarray, real: np.ndarray) -> dict[str, Any]:
-        """The columns that hold frames. Where `real` is false, they are zeros."""
-        decoded: dict[int, Any] = {}
-        columns = []
-        for at, leaf in enumerate(self.schema.leaves):
-            if leaf.path[0] in self.fields:
-                stored = self.stored.view(records, at)
-                array = self._stacks(stored, real, leaf, decoded) if at in self._leaves else stored.copy()
-                columns.append((leaf.path, to_tensor(array, leaf.dtype)))
-        return unflatten(columns)
+    def restore(self, records: np.ndarray, keys: np.ndarray) -> dict[str, Any]:
+        """The columns that hold frames. Where a key is negative, they are zeros."""
+        references = _references(records.reshape(-1, self.stored.row_bytes), keys.reshape(-1), self._words)
+        addresses, lengths = self.log.locate(references)
+        decoded = self._decompress(references, addresses, lengths) if self._lz4 else []
+        columns, first = [], 0
+        for at, leaf in self._in_fields:
+            if at not in self._leaves:
+                columns.append((leaf.path, to_tensor(self.stored.view(records, at).copy(), leaf.dtype)))
+                continue
+            depth, size = leaf.shape[0], int(self._places[first, 1])
+            if self._lz4:
+                stacks = zip(*(decoded[first + frame :: len(self._words)] for frame in range(depth)))
+                frames = np.frombuffer(bytearray().join(itertools.chain.from_iterable(stacks)), np.uint8)
+            else:
+                frames = np.empty(keys.size * depth * size, np.uint8)
+                if (wrong := _copy_frames(addresses, lengths, len(self._words), first, depth, size, frames)) >= 0:
+                    raise self._damage(references[wrong])
+            array = np.ndarray(keys.shape + leaf.shape, NUMPY_DTYPES[leaf.dtype], frames)
+            columns.append((leaf.path, to_tensor(array, leaf.dtype)))
+            first += depth
+        return {path[0]: column for path, column in columns} if self.schema.flat else unflatten(columns)
 
-    def _stacks(self, references: np.ndarray, real: np.ndarray, leaf: Leaf, decoded: dict[int, Any]) -> np.ndarray:
-        size = leaf.nbytes // leaf.shape[0]
-        references = np.where(real[..., None], references, -1).reshape(-1)
-        frames = np.empty((len(references), size), np.uint8)
-        if self._lz4:
-            self._decompress(references.tolist(), frames, decoded)
-        elif (wrong := _copy_frames(*self.log.locate(references), frames)) >= 0:
-            raise self._damage(references[wrong])
-        return frames.view(NUMPY_DTYPES[leaf.dtype]).reshape(real.shape + leaf.shape)
-
-    def _decompress(self, references: list[int], frames: np.ndarray, decoded: dict[int, Any]) -> None:
-        decompress, stored, size = self._lz4.decompress, self.log.frame, frames.shape[1]
-        target, decoded[-1] = frames.reshape(-1).data, bytes(size)
-        try:
-            for start, reference in zip(range(0, frames.size, size), references):
-                if reference not in decoded:
-                    decoded[reference] = decompress(stored(reference), size)
-                target[start : start + size] = decoded[reference]
-        except (self._lz4.LZ4BlockError, ValueError):
-            raise self._damage(reference) from None
+    def _decompress(self, references: np.ndarray, addresses: np.ndarray, lengths: np.ndarray) -> list[bytes]:
+        """The frame of each reference. One that several refer to is decompressed once."""
+        sizes = self._places[:, 1].tolist() * (len(references) // len(self._places))
+        payloads, ends = _joined(addresses, lengths)
+        payloads, ends = payloads.tobytes(), ends.tolist()
+        wanted = list(zip(references.tolist(), sizes))
+        frames, decompress = {}, self._lz4.decompress
+        for (reference, size), (start, end) in dict(zip(wanted, itertools.pairwise(ends))).items():
+            try:
+                frame = frames[reference, size] = (
+                    decompress(payloads[start:end], size) if reference != -1 else bytes(size)
+                )
+            except self._lz4.LZ4BlockError:
+                raise self._damage(reference) from None
+            if len(frame) != size:
+                raise self._damage(reference)
+        return list(map(frames.__getitem__, wanted))
 
     def _damage(self, reference: int) -> StorageError:
         return StorageError(f"{self.log.place(reference // self.log.size)} is damaged")
@@ -150,11 +163,8 @@ class Frames:
         """For each segment that the rows in `span` refer to, how many of its bytes they need."""
         numbers, size = np.array(self.log.numbers(), np.int64), self.log.size
         highest = np.full(len(numbers), -1)
-        words = np.concatenate(
-            [self.stored.offsets[at] // 8 + np.arange(leaf.shape[0]) for at, leaf in self._leaves.items()]
-        )
         found, stray = _highest_references(
-            ring.view(np.int64), words, span.first, span.end, numbers * size, size, highest
+            ring.view(np.int64), self._words, span.first, span.end, numbers * size, size, highest
         )
         if not found:
             raise StorageError(f"{self.log.place(stray // size)} is missing")
@@ -163,15 +173,45 @@ class Frames:
 
 
 @kernel
-def _copy_frames(addresses: np.ndarray, lengths: np.ndarray, frames: np.ndarray) -> int:
-    """Returns the position of the first frame of the wrong length, or -1."""
-    for at in range(len(frames)):
-        if not addresses[at]:
-            frames[at] = 0
-        elif lengths[at] != frames.shape[1]:
-            return at
-        else:
-            copy_bytes(address(frames) + at * frames.shape[1], addresses[at], lengths[at])
+def _references(records: np.ndarray, keys: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """The references of each record in turn, or -1 where its key is negative."""
+    references, values = np.full((len(keys), len(words)), -1), records.view(np.int64)
+    for row in np.flatnonzero(keys >= 0):
+        for frame in range(len(words)):
+            references[row, frame] = values[row, words[frame]]
+    return references.reshape(-1)
+
+
+@kernel
+def _joined(addresses: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes at these addresses, one after another, and the bounds between them."""
+    bounds = np.append(0, np.cumsum(lengths))
+    joined = np.empty(bounds[-1], np.uint8)
+    for at in range(len(addresses)):
+        copy_bytes(address(joined) + bounds[at], addresses[at], lengths[at])
+    return joined, bounds
+
+
+@kernel
+def _copy_frames(
+    addresses: np.ndarray, lengths: np.ndarray, per_row: int, first: int, depth: int, size: int, out: np.ndarray
+) -> int:
+    """Copy `depth` frames of each row, from its `first`. Returns the position of one of the wrong length, or -1."""
+    start = 0
+    for row in range(0, len(addresses), per_row):
+        for at in range(row + first, row + first + depth):
+            upcoming = addresses[
+                min(len(addresses) - 1, at + 1 if at + 1 < row + first + depth else row + per_row + first)
+            ]
+            for offset in range(0, size, 1024):  # the hardware's own prefetching stops at each page
+                prefetch(upcoming + offset)
+            if not addresses[at]:
+                out[start : start + size] = 0
+            elif lengths[at] != size:
+                return at
+            else:
+                copy_bytes(address(out) + start, addresses[at], size)
+            start += size
     return -1
 
 

@@ -91,7 +91,7 @@ class LocalRing(Ring):
         records = self.records(keys)
         if self._frames is None or (fields is not None and self._frames.fields.isdisjoint(fields)):
             return StepBatch._wrap((self._stored, records))
-        return StepBatch._wrap((self._stored, records), self._frames.restore(records, keys >= 0))
+        return StepBatch._wrap((self._stored, records), self._frames.restore(records, keys))
 
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
         if self._frames is not None and not self._frames.fields.isdisjoint(fields):

@@ -125,7 +125,8 @@ class ReplayBuffer:
         return self._held(lambda span: span.end)
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Any:
+        """This handle's sampler, for changing its settings."""
         return self._sampling.sampler
 
     @property

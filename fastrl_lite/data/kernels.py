@@ -40,7 +40,8 @@ def _loader(kind: Any) -> Callable[..., Any]:
     return intrinsic(lambda context, address: (kind(types.int64), build))
 
 
-load_word, load_uint32, load_double = map(_loader, (types.int64, types.uint32, types.float64))
+load_word, load_uint32 = _loader(types.int64), _loader(types.uint32)
+load_float, load_double = _loader(types.float32), _loader(types.float64)
 
 
 @intrinsic

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.kernels import address, copy_bytes, kernel
+from fastrl_lite.data.kernels import address, copy_bytes, kernel, load_float
 from fastrl_lite.data.packing import repack
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.pipes.windows import WindowBatch
+from fastrl_lite.pipes.windows import WindowBatch, row_addresses
 
 _FOLDED = ("reward", "discount")
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
@@ -69,16 +69,18 @@ def _merge_steps(window: Sequence[SimpleStep], gamma: float) -> SimpleStep:
 
 
 def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:
-    layout = _layout(windows._packed[0])
-    rows = repack(windows._packed, layout.schema)
+    layout = _layout(windows._parts[0][0])
+    held, new = (repack(part, layout.schema) for part in windows._parts)
     merged = np.empty((len(windows), layout.schema.row_bytes), np.uint8)
-    _fold(rows, windows._following, windows._firsts, windows._lengths, layout.spans, *layout.offsets, gamma, merged)
+    links = windows._following, windows._firsts, windows._lengths
+    _fold(held, new, *links, layout.spans, *layout.offsets, gamma, merged)
     return StepBatch._wrap((layout.schema, merged))
 
 
 @kernel
 def _fold(
-    rows: np.ndarray,
+    held: np.ndarray,
+    new: np.ndarray,
     following: np.ndarray,
     firsts: np.ndarray,
     lengths: np.ndarray,
@@ -88,18 +90,21 @@ def _fold(
     gamma: float,
     merged: np.ndarray,
 ) -> None:
-    floats, merged_floats = rows.view(np.float32), merged.view(np.float32)
-    source, target, width = address(rows), address(merged), rows.shape[1]
-    at_reward, at_discount = reward_offset // 4, discount_offset // 4
+    places, floats, target, width = row_addresses(held, new), merged.view(np.float32), address(merged), new.shape[1]
     for window in range(len(firsts)):
-        first = last = firsts[window]
-        reward, discount = np.float64(floats[first, at_reward]), np.float64(floats[first, at_discount])
+        row = firsts[window]
+        first = last = places[row]
+        reward, discount = (
+            np.float64(load_float(first + reward_offset)),
+            np.float64(load_float(first + discount_offset)),
+        )
         for _ in range(lengths[window] - 1):
-            last = following[last]
+            row = following[row]
+            last = places[row]
             discount *= gamma
-            reward += discount * floats[last, at_reward]
-            discount *= floats[last, at_discount]
+            reward += discount * load_float(last + reward_offset)
+            discount *= load_float(last + discount_offset)
         for span in range(len(spans)):
-            start, row = spans[span, 0], last if spans[span, 2] else first
-            copy_bytes(target + window * width + start, source + row * width + start, spans[span, 1])
-        merged_floats[window, at_reward], merged_floats[window, at_discount] = reward, discount
+            start, source = spans[span, 0], last if spans[span, 2] else first
+            copy_bytes(target + window * width + start, source + start, spans[span, 1])
+        floats[window, reward_offset // 4], floats[window, discount_offset // 4] = reward, discount

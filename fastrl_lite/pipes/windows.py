@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.packing import Packed, join
+from fastrl_lite.data.kernels import address, copy_bytes, kernel
+from fastrl_lite.data.packing import Packed, check_alike, join, repack
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.datapipes.sharding import Shard
 from fastrl_lite.pipes.stage import Logic
@@ -17,9 +17,10 @@ from fastrl_lite.pipes.stage import Logic
 class WindowBatch:
     """The windows that a batch released. Iterating gives each as a tuple of steps."""
 
-    def __init__(self, packed: Packed, following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> None:
-        # Windows overlap, so they are links into the rows and not copies: `following[i]` comes after row i.
-        self._packed, self._following, self._firsts, self._lengths = packed, following, firsts, lengths
+    def __init__(self, parts: list[Packed], following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> None:
+        # Windows overlap, so they are links and not copies: `following[i]` comes after row i. The rows are those
+        # held from earlier batches and then the new ones, in two parts, since joining them would copy them all.
+        self._parts, self._following, self._firsts, self._lengths = parts, following, firsts, lengths
 
     def __len__(self) -> int:
         return len(self._firsts)
@@ -33,12 +34,11 @@ class WindowBatch:
 
     def flatten(self) -> StepBatch:
         """The steps of each window in turn."""
-        schema, rows = self._packed
-        return StepBatch._wrap((schema, rows.take(_members(self._following, self._firsts, self._lengths), axis=0)))
+        return StepBatch._wrap(_picked(self._parts, _members(self._following, self._firsts, self._lengths)))
 
     def _only(self, shard: Shard) -> "WindowBatch":
-        own = shard.owns(_column(self._packed, "env_id", np.int64)[self._firsts])
-        return WindowBatch(self._packed, self._following, self._firsts[own], self._lengths[own])
+        own = shard.owns(_column(join(self._parts), "env_id", np.int64)[self._firsts])
+        return WindowBatch(self._parts, self._following, self._firsts[own], self._lengths[own])
 
 
 class Windower(Logic):
@@ -105,15 +105,27 @@ class Windower(Logic):
         return [tuple(held[start:]) for start in range(len(held) if self.sliding else min(1, len(held)))]
 
     def _cut(self, new: Packed | None) -> list[Any]:
-        carried = 0 if self.rows is None else len(self.rows[1])
-        packed = join([part for part in (self.rows, new) if part is not None])
-        schema, rows = packed
-        ends = _ends(packed) if self.sliding else are_kept(packed, self.n)
-        step_n = _column(packed, "step_n", np.int64) if "step_n" in schema.fields else np.arange(len(rows))
-        episodes = _column(packed, "env_id", np.int64), _column(packed, "episode_id", np.int64)
-        following, firsts, lengths, held = _cut(*episodes, step_n, ends, self.n * self.sliding, carried, new is None)
-        self.rows = None if new is None else (schema, rows.take(held, axis=0))
-        return [WindowBatch(packed, following, firsts, lengths)] if len(firsts) else []
+        schema = (self.rows or new)[0]  # type: ignore[index]
+        if new is not None:
+            check_alike(new[0].leaves, schema.leaves)
+        parts = [(schema, schema.zeros(0) if part is None else repack(part, schema)) for part in (self.rows, new)]
+        env, episode, step_n = (
+            np.concatenate([_column(part, name, np.int64) for part in parts])
+            for name in ("env_id", "episode_id", "step_n")
+        )
+        ends = np.concatenate([_ends(part) if self.sliding else are_kept(part, self.n) for part in parts])
+        order = step_n if "step_n" in schema.fields else np.arange(len(ends))
+        cuts = _cut(env, episode, order, ends, self.n * self.sliding, len(parts[0][1]), new is None)
+        following, firsts, lengths, held = cuts
+        self.rows = None if new is None else _picked(parts, held)
+        return [WindowBatch(parts, following, firsts, lengths)] if len(firsts) else []
+
+
+def _picked(parts: list[Packed], picks: np.ndarray) -> Packed:
+    (schema, held), (_, new) = parts
+    rows = np.empty((len(picks), schema.row_bytes), np.uint8)
+    _pick(held, new, picks, rows)
+    return schema, rows
 
 
 def as_batch(item: Any) -> StepBatch:
@@ -158,7 +170,23 @@ def _column(packed: Packed, name: str, dtype: type) -> np.ndarray:
         return np.zeros(len(rows), dtype)
     if (column := schema.scalar(rows, name)) is None:
         raise ValueError(f"field {name!r} must be one number a row")
-    return column.astype(dtype)
+    return column.astype(dtype, copy=False)
+
+
+@kernel
+def row_addresses(held: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Where each row of a `WindowBatch` lies."""
+    places = np.arange(len(held) + len(new)) * new.shape[1]
+    places[: len(held)] += address(held)
+    places[len(held) :] += address(new) - len(held) * new.shape[1]
+    return places
+
+
+@kernel
+def _pick(held: np.ndarray, new: np.ndarray, picks: np.ndarray, out: np.ndarray) -> None:
+    places, target, width = row_addresses(held, new), address(out), out.shape[1]
+    for at in range(len(picks)):
+        copy_bytes(target + at * width, places[picks[at]], width)
 
 
 @kernel
