@@ -7,6 +7,9 @@ format:
     theme: default # the others load fonts from the network
     css: styles.css
     toc: true
+    toc-expand: 1
+    code-overflow: wrap
+    tbl-colwidths: false
     grid:
       body-width: 950px
 
