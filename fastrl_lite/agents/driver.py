@@ -59,14 +59,15 @@ class Driver:
             raise ValueError(f"the agent's action has no part {leaf.name!r}, which {self._space} needs") from None
         if isinstance(value, tuple):
             value = list(value)
-        # Any number may round into a float space, but 0.7 for a Discrete one is a mistake.
-        exact = str(getattr(value, "dtype", "")).endswith(leaf.dtype) or not is_inexact(leaf.dtype)
-        array, _ = to_array(value, leaf.path, leaf.dtype if exact else "float64")
+        # Straight to float64, since a Python float would otherwise pass through float32.
+        array, dtype = to_array(value, leaf.path, "float64" if leaf.dtype == "float64" else None)
         wanted = (envs, *leaf.shape)
         if array.ndim and array.shape != wanted and (envs > 1 or array.shape != leaf.shape):
             raise ValueError(
                 f"the agent's {leaf.name} has shape {array.shape}, but {envs} env(s) of {self._space} need {wanted}"
             )
+        if dtype != leaf.dtype:  # any number may round into a float space, but 0.7 for a Discrete one is a mistake
+            array = cast(array, dtype, "float64" if is_inexact(leaf.dtype) else leaf.dtype, leaf.path)
         result = np.empty(wanted, NUMPY_DTYPES[leaf.dtype])
         result[...] = array
         return result

@@ -9,7 +9,7 @@ from fastrl_lite.data.step import SimpleStep
 
 
 def _collate_steps(steps: list[SimpleStep], **_: Any) -> SimpleStep:
-    return SimpleStep._wrap(None, None, dict(StepBatch.stack(steps)))
+    return SimpleStep._wrap(None, None, dict(StepBatch.stack(steps)), collated=True)
 
 
 def _collate_batches(batches: list[StepBatch], **_: Any) -> StepBatch:

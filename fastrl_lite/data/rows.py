@@ -38,20 +38,17 @@ def pack_rows(rows: Any, schema: Schema | None = None) -> Packed | None:
 
 def is_single(item: Any) -> bool:
     """Whether `item` is one step. Steps that a DataLoader has collated are many."""
-    if type(item) is not SimpleStep:
-        return False
-    if not item._fields:
-        return item._schema is None or not item._schema.is_collated
-    peek = item.replace()  # reading the step itself would take it off the packed path
-    return not getattr(peek.get("step_n", peek.get("reward")), "ndim", 0)
+    return type(item) is SimpleStep and not item._collated
 
 
 def count_rows(item: Any) -> int:
-    """The number of rows in an item of a pipeline."""
+    """The number of rows in an item of a pipeline. Workers that sink may send just that number."""
     if is_single(item):
         return 1
     if isinstance(item, Mapping):
         return len(StepBatch(item))
+    if isinstance(item, int):
+        return item
     return len(item) if isinstance(item, StepBatch) else sum(map(count_rows, item))
 
 

@@ -51,8 +51,6 @@ class Schema:
         for position, leaf in enumerate(leaves):
             self.fields.setdefault(str(leaf.path[0]), []).append(position)
         self.flat = all(len(leaf.path) == 1 for leaf in leaves)
-        counter = self.fields.get("step_n") or self.fields.get("reward")
-        self.is_collated = bool(counter and leaves[counter[0]].shape)  # a row that is really several steps
         self.offsets, end = [0] * len(leaves), 0
         # Widest dtypes first, which aligns every leaf with no gaps.
         for position in sorted(range(len(leaves)), key=lambda at: -NUMPY_DTYPES[leaves[at].dtype].itemsize):

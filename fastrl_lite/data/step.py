@@ -1,6 +1,6 @@
 """One row."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,22 @@ class SimpleStep(Mapping[str, Any]):
 
     # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
     # copied out when it is first read; from then on `_fields` is the truth for it, since its reader may write into it.
-    __slots__ = ("_fields", "_record", "_schema")
+    __slots__ = ("_collated", "_fields", "_record", "_schema")
+    _collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
     _fields: dict[str, Any]
     _record: Any
     _schema: Any
 
     def __init__(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         self._fields, self._record, self._schema = _owned({**(fields or {}), **named}), None, None
+        self._collated = False
 
     @staticmethod
-    def _wrap(schema: Schema | None, record: Any, fields: dict[str, Any] | None = None) -> "SimpleStep":
+    def _wrap(
+        schema: Schema | None, record: Any, fields: dict[str, Any] | None = None, collated: bool = False
+    ) -> "SimpleStep":
         step = object.__new__(SimpleStep)
-        step._schema, step._record, step._fields = schema, record, fields or {}
+        step._schema, step._record, step._fields, step._collated = schema, record, fields or {}, collated
         return step
 
     def _names(self) -> Mapping[str, Any]:
@@ -96,7 +100,7 @@ class SimpleStep(Mapping[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         # Packed, since each tensor that left a worker would cost a file descriptor.
         sealed = self._sealed()
-        return _unpickle, (sealed._schema, sealed._record, device_of(self._fields))
+        return _unpickle, (sealed._schema, sealed._record, self._collated, device_of(self._fields))
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -104,14 +108,18 @@ class SimpleStep(Mapping[str, Any]):
 
     def replace(self, **fields: Any) -> "SimpleStep":
         """A step with these fields changed or added."""
-        return SimpleStep._wrap(self._schema, self._record, self._fields | _owned(fields))
+        return SimpleStep._wrap(self._schema, self._record, self._fields | _owned(fields), self._collated)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SimpleStep":
         """This step on `device`."""
-        return SimpleStep._wrap(None, None, tree_map(lambda t: t.to(device, non_blocking=non_blocking), dict(self)))
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "SimpleStep":
-        return SimpleStep._wrap(None, None, tree_map(torch.Tensor.pin_memory, dict(self)))
+        """This step in page-locked memory."""
+        return self._map(torch.Tensor.pin_memory)
+
+    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "SimpleStep":
+        return SimpleStep._wrap(None, None, tree_map(function, dict(self)), self._collated)
 
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
@@ -152,6 +160,6 @@ def _bits(step: SimpleStep) -> dict[FieldPath, tuple[Any, ...]]:
     return {path: (dtype, array.shape, array.tobytes()) for path, (array, dtype) in step._arrays().items()}
 
 
-def _unpickle(schema: Schema, record: bytes, device: str) -> SimpleStep:
-    step = SimpleStep._wrap(schema, record)
+def _unpickle(schema: Schema, record: bytes, collated: bool, device: str) -> SimpleStep:
+    step = SimpleStep._wrap(schema, record, None, collated)
     return step if device == "cpu" else step.to(device)

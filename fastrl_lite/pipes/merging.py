@@ -49,20 +49,18 @@ _layout = functools.lru_cache(maxsize=64)(lambda schema: _Layout(schema))
 
 
 def _merge_steps(window: Sequence[SimpleStep], gamma: float) -> SimpleStep:
-    layout = _layout(window[0]._pack()[0] if window[0]._fields else window[0]._schema)
-    schema, merged = layout.schema, None
-    for step in window:
-        record = step._record if step._schema is schema and not step._fields else step._pack(schema)[1].tobytes()
-        step_reward, step_discount = layout.read_folded(record)
-        if merged is None:
-            merged, reward, discount = bytearray(record), step_reward, step_discount
-        else:
-            discount *= gamma
-            reward += discount * step_reward
-            discount *= step_discount
-    assert merged is not None
+    first = window[0]
+    layout = _layout(first._pack()[0] if first._fields else first._schema)
+    schema, read_folded = layout.schema, layout.read_folded
+    records = [s._record if s._schema is schema and not s._fields else s._pack(schema)[1].tobytes() for s in window]
+    merged, last, folded = bytearray(records[0]), records[-1], map(read_folded, records)
+    reward, discount = next(folded)
+    for step_reward, step_discount in folded:
+        discount *= gamma
+        reward += discount * step_reward
+        discount *= step_discount
     for span in layout.from_last:
-        merged[span] = record[span]
+        merged[span] = last[span]
     _FLOAT.pack_into(merged, layout.offsets[0], reward)
     _FLOAT.pack_into(merged, layout.offsets[1], discount)
     return SimpleStep._wrap(schema, merged)

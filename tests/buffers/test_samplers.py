@@ -221,7 +221,9 @@ def test_a_sampler_of_ones_own(make_buffer, tmp_path):
 def test_replay_keeps_its_ratio_across_passes(workers):
     buffer = ReplayBuffer(500, shared=True)
     pipe = VectorStepper([count(9)] * 2, n=100, rollout_len=3).sink(buffer)
-    replay = Replay(data_loader(pipe, workers), buffer, 8, samples_per_insert=0.7, warmup=20)
+    replay = Replay(
+        data_loader(pipe.map(len) if workers else pipe, workers), buffer, 8, samples_per_insert=0.7, warmup=20
+    )
     assert [len(batch) for batch in replay] == [8] * 7
     assert len(list(replay)) == 8 and len(buffer) == 200
 

@@ -121,6 +121,7 @@ def test_a_tuple_action_is_not_taken_for_extras(stepper):
     ("agent", "message"),
     [
         (lambda obs: torch.zeros(len(obs), 3), r"action has shape \(\d, 3\)"),
+        (lambda obs: torch.full((len(obs), 2), 0.3), r"action has shape \(\d, 2\)"),
         (lambda obs: [0, 0, 0], r"action has shape \(3,\)"),
         (lambda obs: 0.5, "'action' is int64, which cannot hold 0.5"),
         (lambda obs: None, "returned nothing"),

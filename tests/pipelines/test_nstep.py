@@ -230,6 +230,13 @@ def test_a_sink_takes_lists_and_collated_steps_and_counts_rows(capsys):
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collated_steps_are_many_rows_whatever_their_fields(workers):
+    steps, buffer = [SimpleStep(mine=torch.full((3,), k)) for k in range(10)], ReplayBuffer(10)
+    StorageSink(torch.utils.data.DataLoader(steps, batch_size=5, num_workers=workers), buffer).run()
+    assert list(buffer) == steps
+
+
 def test_the_block_chains_everything():
     block = GymTransformBlock(
         lambda obs: 7,
