@@ -93,8 +93,8 @@ class RowLimit(Pipe):
         self.source_datapipe, self.n, self.envs = source_datapipe, n, envs
 
     def _items(self, fresh: bool) -> Iterator[Any]:
-        left = shard_of(self).share(self.n, self.envs) - self._pass.used
-        for _, step in zip(range(left), self.source_datapipe):
+        share, source = shard_of(self).share(self.n, self.envs), iter(self.source_datapipe)
+        while self._pass.used < share and (step := next(source, None)) is not None:
             self._pass.total += 1
             yield step
 

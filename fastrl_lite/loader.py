@@ -22,6 +22,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite._arguments import whole
+from fastrl_lite._interrupts import uninterrupted
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.runner import END, Runner
 from fastrl_lite.datapipes.sharding import Divided, Shard, divide, dividers
@@ -246,9 +247,16 @@ class PipeLoader(StatefulDataLoader):
         for worker, items in enumerate(self._undelivered):
             self._legs.undelivered[worker] = len(items)
             self._legs.turns_behind[worker] = len(items) + (worker < self._turn)
-        self._leg = super().__iter__()
+        if self._iterator is None and self._legs.restore is None:
+            for sink in (part for part in walk(self._pipeline) if isinstance(part, StorageSink)):
+                sink._note_worker_start(sink)
+        start = super().__iter__
+        uninterrupted(lambda: setattr(self, "_leg", start()), may_wait=False)
 
     def _receive(self) -> None:
+        uninterrupted(self._store_message)  # half of a message would be lost, and would garble the next
+
+    def _store_message(self) -> None:
         assert self._leg is not None
         message = next(self._leg, None)
         if message is None:

@@ -30,7 +30,7 @@ class Driver:
     """Stands between an agent and envs of one action space. Nothing that it passes either way is shared."""
 
     def __init__(self, agent: Any, action_space: spaces.Space, taken: Collection[str], seed: int | None) -> None:
-        self._agent, self._space, self._taken, self._seed = agent, action_space, taken, seed
+        self.agent, self._space, self._taken, self._seed = agent, action_space, taken, seed
         self._position = step_parameter(agent)
         self._actions = space_leaves(action_space, ("action",))
         self._asked = agent._base()._asked if isinstance(agent, AgentHead) else None
@@ -46,7 +46,7 @@ class Driver:
         if self._asked is not None:
             self._asked.action_space, self._asked.seed = self._space, self._seed
         with torch.no_grad():
-            actions, extras = split_extras(call(self._agent, self._position, tensors, step), self._space)
+            actions, extras = split_extras(call(self.agent, self._position, tensors, step), self._space)
         if actions is None:
             raise ValueError("the agent returned nothing: it must return actions, or (actions, extras)")
         envs = len(observation[0])

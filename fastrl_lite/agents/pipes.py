@@ -11,7 +11,7 @@ from fastrl_lite._arguments import real, whole, whole_or_none
 from fastrl_lite.agents.calling import call, join_extras, split_extras, step_parameter
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import tree_map
-from fastrl_lite.datapipes.graph import find_dp
+from fastrl_lite.datapipes import graph
 from fastrl_lite.datapipes.pipe import Local, Pipe
 
 _NOTHING = object()
@@ -42,7 +42,7 @@ class _AgentPipe(Pipe):
             raise TypeError(f"source_datapipe of {type(self).__name__} must start from an AgentBase") from None
 
     def _base(self) -> AgentBase:
-        return find_dp(self.source_datapipe, AgentBase)
+        return graph.find_dp(self.source_datapipe, AgentBase)
 
 
 class StepFieldSelector(_AgentPipe):
@@ -166,7 +166,7 @@ class AgentHead(_AgentPipe):
     def __init__(self, source_datapipe: Any) -> None:
         super().__init__(source_datapipe)
         # One iterator serves every call, so that a user's pipe can keep state in its generator.
-        self._running = Local(source=None, answers=None, base=None)
+        self._running = Local(edits=None, answers=None, base=None)
 
     def _items(self, fresh: bool) -> Iterator[Any]:
         yield from self.source_datapipe
@@ -174,8 +174,8 @@ class AgentHead(_AgentPipe):
     def __call__(self, step: StepBatch) -> Any:
         running = self._running
         answers, running.answers = running.answers, None  # dropped unless this call succeeds
-        if answers is None or running.source is not self.source_datapipe:
-            running.source, running.base, answers = self.source_datapipe, self._base(), iter(())
+        if answers is None or running.edits != graph.edits:
+            running.edits, running.base, answers = graph.edits, self._base(), iter(())
         waiting = running.base.iterable
         waiting[:] = [step]
         running.base._asked.step = step

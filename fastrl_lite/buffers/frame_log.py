@@ -146,10 +146,10 @@ def _locate(references: np.ndarray, table: np.ndarray, addresses: np.ndarray, le
             addresses[at] = table[1, segment] + references[at] - table[0, segment] + LENGTH_BYTES
             lengths[at] = room
             prefetch(addresses[at] - LENGTH_BYTES)
-    for at in np.flatnonzero(addresses):
-        room, lengths[at] = lengths[at], load_uint32(addresses[at] - LENGTH_BYTES)
+    for at in range(len(addresses)):
+        room, lengths[at] = lengths[at], load_uint32(addresses[at] - LENGTH_BYTES) if addresses[at] else 0
         if lengths[at] > room:
-            return int(at)
+            return at
     return -1
 
 

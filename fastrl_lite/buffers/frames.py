@@ -76,7 +76,8 @@ class Frames:
 
     def prepare(self, rows: np.ndarray) -> Prepared:
         """Find the distinct frames of these rows, and compress them."""
-        which, starts, sizes, fingerprints = _distinct(rows, self._places)
+        which = np.empty((len(rows), len(self._places)), np.int64)
+        starts, sizes, fingerprints = _distinct(rows, self._places, which)
         flat = rows.reshape(-1).data
         payloads: list[Any] = [flat[start : start + size] for start, size in zip(starts.tolist(), sizes.tolist())]
         if self._lz4:
@@ -136,13 +137,12 @@ class Frames:
             array = np.ndarray(keys.shape + leaf.shape, NUMPY_DTYPES[leaf.dtype], frames)
             columns.append((leaf.path, to_tensor(array, leaf.dtype)))
             first += depth
-        return {path[0]: column for path, column in columns} if self.schema.flat else unflatten(columns)
+        return {str(path[0]): column for path, column in columns} if self.schema.flat else unflatten(columns)
 
     def _decompress(self, references: np.ndarray, addresses: np.ndarray, lengths: np.ndarray) -> list[bytes]:
         """The frame of each reference. One that several refer to is decompressed once."""
         sizes = self._places[:, 1].tolist() * (len(references) // len(self._places))
-        payloads, ends = _joined(addresses, lengths)
-        payloads, ends = payloads.tobytes(), ends.tolist()
+        payloads, ends = _joined(addresses, lengths).tobytes(), [0, *lengths.cumsum().tolist()]
         wanted = list(zip(references.tolist(), sizes))
         frames, decompress = {}, self._lz4.decompress
         for (reference, size), (start, end) in dict(zip(wanted, itertools.pairwise(ends))).items():
@@ -183,13 +183,13 @@ def _references(records: np.ndarray, keys: np.ndarray, words: np.ndarray) -> np.
 
 
 @kernel
-def _joined(addresses: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes at these addresses, one after another, and the bounds between them."""
-    bounds = np.append(0, np.cumsum(lengths))
-    joined = np.empty(bounds[-1], np.uint8)
+def _joined(addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The bytes at these addresses, one after another."""
+    joined, start = np.empty(lengths.sum(), np.uint8), 0
     for at in range(len(addresses)):
-        copy_bytes(address(joined) + bounds[at], addresses[at], lengths[at])
-    return joined, bounds
+        copy_bytes(address(joined) + start, addresses[at], lengths[at])
+        start += lengths[at]
+    return joined
 
 
 @kernel
@@ -259,13 +259,13 @@ def _same(flat: np.ndarray, one: int, other: int, size: int) -> bool:
 
 
 @kernel
-def _distinct(rows: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """For each frame of each row, its index among the distinct ones; and their starts, sizes and fingerprints."""
+def _distinct(rows: np.ndarray, places: np.ndarray, which: np.ndarray) -> np.ndarray:
+    """The starts, sizes and fingerprints of the distinct frames. `which` gets each frame's index among them."""
     flat, total, slots, count = rows.reshape(-1), len(rows) * len(places), 2, 0
     while slots < 2 * total:
         slots *= 2
-    table, which = np.full(slots, -1), np.empty((len(rows), len(places)), np.int64)
-    starts, sizes, fingerprints = np.empty((3, total), np.int64)
+    table, found = np.full(slots, -1), np.empty((3, total), np.int64)
+    starts, sizes, fingerprints = found
     for row in range(len(rows)):
         for frame in range(len(places)):
             start, size = row * rows.shape[1] + places[frame, 0], places[frame, 1]
@@ -280,4 +280,4 @@ def _distinct(rows: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndar
                 table[slot], starts[count], sizes[count], fingerprints[count] = count, start, size, fingerprint
                 count += 1
             which[row, frame] = table[slot]
-    return which, starts[:count], sizes[:count], fingerprints[:count]
+    return found[:, :count]

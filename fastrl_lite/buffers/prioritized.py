@@ -55,9 +55,14 @@ class PrioritizedSampler(Sampler):
         if (bad := _first_outside(priorities, limit)) >= 0:
             raise ValueError(f"priorities must be finite, not negative and at most {limit:.0e}, not {priorities[bad]}")
         self._catch_up(rows)
-        slots, weights, highest = _record(self._priorities, keys, priorities, rows.first, rows.end, self._alpha)
-        self._tree.set(slots, weights)
-        self._highest, self.changed = max(self._highest, highest), True
+        self._highest, self.changed = max(self._highest, self._set(keys, priorities)), True
+
+    def _set(self, keys: np.ndarray, priorities: np.ndarray) -> float:
+        """Returns the highest priority among the keys that are in the ring."""
+        slots, weights = np.empty(len(keys), np.int64), np.empty(len(keys))
+        count, highest = _record(self._priorities, keys, priorities, *self._seen, self._alpha, slots, weights)
+        self._tree.set(slots[:count], weights[:count])
+        return highest
 
     def state_dict(self) -> dict[str, np.ndarray]:
         first, end = self._seen
@@ -71,7 +76,7 @@ class PrioritizedSampler(Sampler):
         if _first_outside(np.append(priorities, highest), _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))) >= 0:
             raise ValueError("a priority is negative or too large")
         self._seen, self._highest = (first, first + len(priorities)), highest
-        self._tree.set(*_record(self._priorities, np.arange(*self._seen), priorities, *self._seen, self._alpha)[:2])
+        self._set(np.arange(*self._seen), priorities)
 
     def _catch_up(self, rows: RingView) -> None:
         if self._seen != (rows.first, rows.end):
@@ -92,18 +97,27 @@ def _first_outside(priorities: np.ndarray, limit: float) -> int:
 
 @kernel
 def _record(
-    stored: np.ndarray, keys: np.ndarray, priorities: np.ndarray, first: int, end: int, alpha: float
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Store the priorities of the keys that are in the ring. Returns their slots, their weights and the highest."""
-    present = (keys >= first) & (keys < end)
-    slots, priorities, highest = keys[present] % len(stored), priorities[present], 0.0
-    for slot in slots:
-        stored[slot] = 0.0
-    for at in range(len(slots)):  # of a key given twice, the larger wins
-        stored[slots[at]], highest = max(stored[slots[at]], priorities[at]), max(highest, priorities[at])
-    for at in range(len(slots)):
-        priorities[at] = stored[slots[at]] ** alpha if stored[slots[at]] else 0.0
-    return slots, priorities, highest
+    stored: np.ndarray,
+    keys: np.ndarray,
+    priorities: np.ndarray,
+    first: int,
+    end: int,
+    alpha: float,
+    slots: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[int, float]:
+    """Store the priorities of keys in the ring, and fill in their slots and weights. Returns count and highest."""
+    count, highest = 0, 0.0
+    for at in range(len(keys)):
+        if first <= keys[at] < end:
+            slots[count], weights[count] = keys[at] % len(stored), priorities[at]
+            stored[slots[count]] = 0.0
+            count += 1
+    for at in range(count):  # of a key given twice, the larger wins
+        stored[slots[at]], highest = max(stored[slots[at]], weights[at]), max(highest, weights[at])
+    for at in range(count):
+        weights[at] = stored[slots[at]] ** alpha if stored[slots[at]] else 0.0
+    return count, highest
 
 
 @kernel

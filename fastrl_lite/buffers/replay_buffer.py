@@ -1,9 +1,11 @@
 """The replay buffer: one class over every back end and sampler."""
 
+import copy
 import functools
 import itertools
 import numbers
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -148,12 +150,12 @@ class ReplayBuffer:
     def add(self, row: Any) -> None:
         """Append one step or mapping."""
         self._check_writable()
-        self._ring.append(pack_row(row, self._ring.schema))
+        self._ring.append(pack_row(row, self._ring.schema or self._schema_now()))
 
     def extend(self, rows: Any) -> None:
         """Append a batch, a mapping of columns or a list of rows: all of them, or on an error none."""
         self._check_writable()
-        if (packed := pack_rows(rows, self._ring.schema)) is not None:
+        if (packed := pack_rows(rows, self._ring.schema or self._schema_now())) is not None:
             self._ring.append(packed)
 
     def sample(self, batch_size: int) -> StepBatch:
@@ -212,7 +214,7 @@ class ReplayBuffer:
             keys, given = _keys(slice(None) if isinstance(index, str) else index, span), rows
             if isinstance(index, str):
                 self._check_field(index)
-                given = self._ring.read(keys).replace(**{index: rows})
+                given = dict(self._ring.read(keys)) | {index: rows}
             packed = (pack_row if _is_position(index) else pack_rows)(given, self._ring.schema)
             if (count := len(packed[1]) if packed else 0) != len(keys):
                 raise ValueError(f"cannot assign {count} rows to {len(keys)} positions")
@@ -254,8 +256,10 @@ class ReplayBuffer:
 
     def close(self) -> None:
         """Flush, and let go of the rows. Those in memory, or in shared memory that this handle made, are freed."""
+        if self._closed:
+            return
         try:
-            if not self._closed and self._discard is None and self._reach is not Reach.PROCESS:
+            if self._discard is None and self._reach is not Reach.PROCESS:
                 self.flush()
         finally:
             self._release()
@@ -350,6 +354,9 @@ class ReplayBuffer:
         )
         return ", ".join([*facts, repr(self.sampler)]), schema.leaves if schema else (), first_rows
 
+    def __copy__(self) -> "ReplayBuffer":
+        return copy.deepcopy(self)  # a shallow one would share this handle's sampler and files
+
     def __getstate__(self) -> dict[str, Any]:
         self._check_open()
         state = vars(self) | {"_discard": None, "_home": None}
@@ -376,8 +383,12 @@ class ReplayBuffer:
                 pass
         return self._ring.hold(action, write, firm=True)
 
+    def _schema_now(self) -> Any:
+        """Another handle may have made the first write."""
+        return self._held(lambda span: self._ring.schema)
+
     def _release(self) -> None:
-        self._closed = True
+        self._closed, self.sampler._in_use = True, False
         self._ring.close()
         if self._discard is not None:
             self._discard()
@@ -402,8 +413,9 @@ class ReplayBuffer:
 def _directory(location: Location) -> Path:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise TypeError(f"location must be a directory or a Redis URL, not {location!r}")
-    if isinstance(location, str) and "://" in location:
-        raise ValueError(f"location must be a directory or a Redis URL, not a {location.split('://')[0]} URL")
+    # A mistyped URL must not become a directory with a password in its name.
+    if url := re.match(r"(?i)(rediss?|unix|postgres\w*|sqlite):/|[\w+]+://", os.fspath(location)):
+        raise ValueError(f"location must be a directory, or start with redis://, rediss:// or unix://, not {url[0]}")
     return Path(location).expanduser().absolute()
 
 

@@ -34,7 +34,8 @@ class SumTree:
 
     def draw(self, uniforms: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
         """A key for each number in [0, 1), in a ring that starts at `first`, and its weight."""
-        return _descend(self._nodes, self._starts, uniforms, first, self.capacity)
+        weights = np.empty(len(uniforms))
+        return _descend(self._nodes, self._starts, uniforms, first, self.capacity, weights), weights
 
 
 @kernel
@@ -69,8 +70,8 @@ def _add_up(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
 
 @kernel
 def _descend(
-    nodes: np.ndarray, starts: np.ndarray, uniforms: np.ndarray, first: int, capacity: int
-) -> tuple[np.ndarray, np.ndarray]:
+    nodes: np.ndarray, starts: np.ndarray, uniforms: np.ndarray, first: int, capacity: int, weights: np.ndarray
+) -> np.ndarray:
     masses, chosen, base = uniforms * nodes[-1], np.zeros(len(uniforms), np.int64), address(nodes)
     # Level by level, so that the cache misses of all draws overlap.
     for level in range(len(starts) - 2, -1, -1):
@@ -88,4 +89,6 @@ def _descend(
                 for offset in (0, 64, 120):
                     prefetch(below + offset)
     offset = first % capacity
-    return first - offset + chosen + capacity * (chosen < offset), nodes[chosen]
+    for draw in range(len(chosen)):
+        weights[draw] = nodes[chosen[draw]]
+    return first - offset + chosen + capacity * (chosen < offset)

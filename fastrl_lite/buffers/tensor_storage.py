@@ -253,6 +253,8 @@ class PytorchTensorStorage:
     def _check_open(self) -> None:
         if self._closed:
             raise StorageError("this storage has been closed")
+        if self._growable and self._file is not None and self._mutable and not os.fstat(self._file.descriptor).st_nlink:
+            raise StorageError(f"{self._file.path} has been shrunk or removed by another handle; load it again")
         # Touching a mapping past the end of its file would be a bus error.
         if self._file is not None and (size := self._file.size()) < self._array.nbytes:
             raise StorageError(f"{self._file.path} is cut short: it has {size:,} of {self._array.nbytes:,} bytes")

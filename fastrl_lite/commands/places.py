@@ -58,8 +58,8 @@ def open_target(
     try:
         if is_buffer and len(target) and len(target) + rows > target.capacity and not evict:
             raise ValueError(
-                f"{target.location} holds {len(target):,} of {target.capacity:,} rows, so {rows:,} more would evict "
-                "earlier ones. Pass --evict to allow that, or choose another place."
+                f"{target.location} holds {len(target):,} of {target.capacity:,} rows, so up to {rows:,} more would "
+                "evict earlier ones. Pass --evict to allow that, or choose another place."
             )
         yield target
     except Exception:

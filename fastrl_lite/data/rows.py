@@ -8,6 +8,8 @@ from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import SimpleStep, pack_steps
+from fastrl_lite.data.tree import flatten
+from fastrl_lite.data.values import to_array
 
 SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
 
@@ -37,8 +39,10 @@ def pack_rows(rows: Any, schema: Schema | None = None) -> Packed | None:
 
 
 def is_single(item: Any) -> bool:
-    """Whether `item` is one step. Steps that a DataLoader has collated are many."""
-    return type(item) is SimpleStep and not item._collated
+    """Whether `item` is one row. Collated steps are many, and so is a plain mapping in which nothing is a scalar."""
+    if type(item) is SimpleStep:
+        return not item._collated
+    return isinstance(item, dict) and any(not to_array(value, path)[0].ndim for path, value in flatten(item))
 
 
 def count_rows(item: Any) -> int:

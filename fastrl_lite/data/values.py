@@ -40,6 +40,9 @@ def to_array(value: Any, path: FieldPath, dtype: str | None = None) -> tuple[np.
         found = dtype_name(array.dtype, path)
         if dtype is None and found == "float64":
             dtype = "float32"  # what a Python float means
+        elif dtype is not None and found == "float64" and "int" in dtype:
+            cast(array, found, dtype, path)  # checks the floats; large integers beside them must not pass through one
+            return np.array(value, dtype), dtype
     return (array, found) if dtype in (None, found) else (cast(array, found, dtype, path), dtype)
 
 

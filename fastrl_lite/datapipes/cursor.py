@@ -1,21 +1,34 @@
 """Going on where a source stopped, also for sources that cannot do so themselves."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fastrl_lite.datapipes.graph import walk
+from fastrl_lite.datapipes import graph
+from fastrl_lite.datapipes.iter import Filter, IterableWrapper, Mapper
+from fastrl_lite.datapipes.pipe import Pipe
 
 _END = object()
 
 
+def parts_here(source: Any) -> Iterator[Any]:
+    """The pipes and loaders that feed `source`, less those whose state a loader keeps elsewhere."""
+    return graph.through_loaders(
+        source, lambda loader: not has_state_dict(loader) and not getattr(loader, "num_workers", 1)
+    )
+
+
 def goes_on(source: Any) -> bool:
     """Whether iterating `source` again goes on where it stopped."""
-    return any(getattr(pipe, "_goes_on", False) for pipe in walk(source))
+    parts = graph.through_loaders(
+        source, lambda loader: not getattr(loader, "num_workers", 0) or loader.persistent_workers
+    )
+    return any(getattr(part, "_goes_on", False) for part in parts)
 
 
 def restores_itself(source: Any) -> bool:
     """Whether a loader's state dict puts `source` back where it was, with no items to skip."""
-    return goes_on(source) or any(map(has_state_dict, walk(source)))
+    return goes_on(source) or any(map(has_state_dict, parts_here(source)))
 
 
 def has_state_dict(pipe: Any) -> bool:
@@ -36,17 +49,23 @@ class Cursor:
     def open(self, source: Iterable[Any], fresh: bool, skipped: Callable[[Any], Any] | None = None) -> Iterator[Any]:
         """The rest of `source`; all of it again for a fresh pass after its end. `skipped` sees items passed over."""
         if goes_on(source):
-            return iter(source)
+            if not _may_hold_items(source):
+                return iter(source)
+            self.exhausted = False
+            for pipe in graph.walk(source):
+                if isinstance(pipe, IterableWrapper) and goes_on(pipe):
+                    pipe.deepcopy = False  # a copy would start from the same place at each pass
+                elif isinstance(pipe, Pipe) and fresh:
+                    pipe._pass.start = pipe._pass.total  # a live iterator will not begin a pass by itself
         if self.exhausted and fresh:
             self.taken, self.exhausted = 0, False
         return iter(()) if self.exhausted else self._rest(source, skipped)
 
     def _rest(self, source: Iterable[Any], skipped: Callable[[Any], Any] | None) -> Iterator[Any]:
-        # A datapipe allows one iterator, so ours is stale if anyone has started another.
-        if self._live is None or self._live[0] is not source or self._live[1] != _iterator_id(source):
+        if self._live is None or self._live[0] is not source or self._live[1] != _circumstances(source):
             iterator = self._seek(source, skipped)
             item = next(iterator, _END)
-            self._live = (source, _iterator_id(source), iterator)
+            self._live = (source, _circumstances(source), iterator)
         else:
             iterator = self._live[2]
             item = self._next(iterator)
@@ -74,5 +93,15 @@ class Cursor:
         return iterator
 
 
-def _iterator_id(source: Any) -> Any:
-    return getattr(source, "_valid_iterator_id", None)
+def _circumstances(source: Any) -> tuple[Any, ...]:
+    """An iterator is stale once anyone has started another, or has edited a pipeline, or in a forked worker."""
+    return getattr(source, "_valid_iterator_id", None), graph.edits, os.getpid()
+
+
+def _may_hold_items(source: Any) -> bool:
+    """Whether a pipe of torch's or the user's, such as `unbatch`, may have items in its generator after a `break`."""
+
+    def is_ours(pipe: Any) -> bool:
+        return getattr(pipe, "_goes_on", False)
+
+    return not all(is_ours(pipe) or isinstance(pipe, Pipe | Mapper | Filter) for pipe in graph.walk(source, is_ours))

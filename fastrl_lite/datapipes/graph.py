@@ -4,11 +4,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 Graph = dict[int, tuple[Any, "Graph"]]  # as torch has it: id(pipe) -> (pipe, the graph of its sources)
 PipeType = TypeVar("PipeType")
 _PIPES = (IterDataPipe, MapDataPipe)
+edits = 0  # so far, in any pipeline; whoever keeps an iterator alive drops it when this changes
 
 
 def traverse(datapipe: Any) -> Graph:
@@ -36,6 +37,8 @@ def find_dp(graph: Graph | Any, dp_type: type[PipeType], include_subclasses: boo
 
 def replace_dp(graph: Graph | Any, old_datapipe: Any, new_datapipe: Any) -> Graph:
     """Feed what `old_datapipe` fed from `new_datapipe` instead, in place, and return the new graph."""
+    global edits
+    edits += 1
     end = _end(graph)
     traverse(new_datapipe)
     if not any(pipe is old_datapipe for pipe in walk(end)):
@@ -86,6 +89,16 @@ def walk(pipe: Any, stop_at: Callable[[Any], bool] = lambda pipe: False) -> Iter
             seen.add(id(pipe))
             yield pipe
             waiting += [] if stop_at(pipe) else reversed(sources(pipe))
+
+
+def through_loaders(source: Any, enter: Callable[[Any], bool]) -> Iterator[Any]:
+    """As `walk`, with the loaders and collectors that pipes read from, and what is behind those that it may `enter`."""
+    for pipe in walk(source):
+        attributes = vars(pipe).values() if isinstance(pipe, _PIPES) else ()
+        for part in (pipe, *(value for value in attributes if isinstance(value, DataLoader))):
+            yield part
+            if (isinstance(part, DataLoader) or hasattr(part, "_pipeline")) and enter(part):
+                yield from through_loaders(part._pipeline if hasattr(part, "_pipeline") else part.dataset, enter)
 
 
 def _graph(pipe: Any, downstream: frozenset[int]) -> Graph:

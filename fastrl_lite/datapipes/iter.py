@@ -57,6 +57,8 @@ __all__ = [
     "Zipper",
 ]
 
+_END = object()
+
 
 @method("to_iter_datapipe", on=MapDataPipe)
 class MapToIterConverter(Pipe):
@@ -137,8 +139,10 @@ class Header(Pipe):
         self.limit = whole_or_none("limit", limit, 0)
 
     def _items(self, fresh: bool) -> Iterator[Any]:
-        left = None if self.limit is None else max(0, self.limit - self._pass.used)
-        for item in itertools.islice(self.source_datapipe, left):
+        source = iter(self.source_datapipe)
+        while self.limit is None or self._pass.used < self.limit:
+            if (item := next(source, _END)) is _END:
+                return
             self._pass.total += 1
             yield item
 

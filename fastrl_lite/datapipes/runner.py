@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 from fastrl_lite._arguments import whole_or_none
-from fastrl_lite.datapipes.cursor import Cursor, has_state_dict, restores_itself
+from fastrl_lite.datapipes.cursor import Cursor, has_state_dict, parts_here, restores_itself
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import Pipe
 
@@ -35,10 +35,11 @@ class Runner:
             raise TypeError(f"pipe must be iterable, not a {type(pipe).__name__}")
         self.pipe, self.batch_size, self.drop_last = pipe, whole_or_none("batch_size", batch_size), drop_last
         self.collate = collate_fn or (default_collate if batch_size else None)
-        self.shuffle_seed: int | None = None  # workers must shuffle alike, or they would not divide the items
+        self.shuffle_seed: int | None = None  # workers and resumed runs must shuffle alike
         self._cursor, self._passes, self._ended = Cursor(), 0, False
         self._history: deque[list[int]] = deque(maxlen=_HISTORY)  # the pipes' totals after each item
         self._counted: list[Pipe] = []
+        self._partial: list[Any] = []
         self._items: Iterator[Any] = iter(())
 
     def begin(self, undelivered: int = 0) -> None:
@@ -62,7 +63,9 @@ class Runner:
         if self.batch_size is None:
             item = next(self._items, END)
         else:
-            item = list(itertools.islice(self._items, self.batch_size))
+            for item in itertools.islice(self._items, self.batch_size - len(self._partial)):
+                self._partial.append(item)  # where an exception cannot cost it
+            item, self._partial = self._partial, []
             item = item if len(item) >= (self.batch_size if self.drop_last else 1) else END
         if item is not END:
             item = self.collate(item) if self.collate else item
@@ -77,7 +80,7 @@ class Runner:
         """The state, and a warning to show when it is restored."""
         pipes = [pipe.state_dict() if has_state_dict(pipe) else pipe._save() for pipe in self._stateful()]
         notes = (saved.get("warning") for pipe, saved in zip(self._stateful(), pipes) if not has_state_dict(pipe))
-        own = self._cursor, self._passes, self._ended, self._history, self.shuffle_seed
+        own = self._partial, self._cursor, self._passes, self._ended, self._history, self.shuffle_seed
         generators = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
         return cloudpickle.dumps((pipes, own, generators)), next(filter(None, notes), "")
 
@@ -85,7 +88,7 @@ class Runner:
         pipes, own, generators = pickle.loads(state)
         for pipe, saved in zip(self._stateful(), pipes, strict=True):
             pipe.load_state_dict(saved) if has_state_dict(pipe) else pipe._load(saved)
-        self._cursor, self._passes, self._ended, self._history, self.shuffle_seed = own
+        self._partial, self._cursor, self._passes, self._ended, self._history, self.shuffle_seed = own
         self._counted = [pipe for pipe in self._stateful() if isinstance(pipe, Pipe)]
         self._items = self._resumed()
         # Agents and envs draw from the global generators as often as from their own.
@@ -97,9 +100,11 @@ class Runner:
         yield from self._open(fresh=False)
 
     def _open(self, fresh: bool) -> Iterator[Any]:
-        for pipe in walk(self.pipe) if self.shuffle_seed is not None else ():
+        for pipe in walk(self.pipe):
             if hasattr(pipe, "set_shuffle") and hasattr(pipe, "set_seed"):
-                pipe.set_seed((self.shuffle_seed or 0) + self._passes)
+                if self.shuffle_seed is None:
+                    self.shuffle_seed = int(torch.randint(2**62, ()))
+                pipe.set_seed(self.shuffle_seed + self._passes)
         return self._cursor.open(self.pipe, fresh)
 
     def _mark(self) -> None:
@@ -107,5 +112,5 @@ class Runner:
 
     def _stateful(self) -> list[Any]:
         """Our pipes, but for those that a cursor covers by skipping, and any of the user's with a state dict."""
-        pipes = walk(self.pipe)
+        pipes = parts_here(self.pipe)
         return [pipe for pipe in pipes if has_state_dict(pipe) or (isinstance(pipe, Pipe) and restores_itself(pipe))]

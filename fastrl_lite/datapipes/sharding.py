@@ -53,6 +53,10 @@ class Divided(Pipe):
     def _check_divisible(self) -> None:
         """Raise if this source cannot run in a worker."""
 
+    def _repeats(self) -> bool:
+        """Whether two copies of this source would give the same rows."""
+        return False
+
     def _new_life(self, life: int) -> None:
         """Forget all progress and take other seeds, as the stand-in for a worker that died."""
 

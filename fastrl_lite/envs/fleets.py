@@ -37,11 +37,14 @@ class ListFleet:
         """Step the first `count` envs."""
         put_action, put_next_state, keys = rollout.put_action, rollout.put_next_state, rollout.info_keys.keys
         leaves, rewards, ended = self.spaces.action, rollout.reward[call], []
+        shape = self.spaces.state[0].shape
         rollout.terminated[call] = rollout.truncated[call] = False
         for env, handle in enumerate(self.handles[:count]):
             action = handle.actions.sample() if actions is None else nested((a[env] for a in actions), leaves)
             put_action((call, env), action)
             observation, reward, terminated, truncated, info = handle.env.step(action)
+            if getattr(observation, "shape", None) != shape:  # or NumPy might broadcast it without a word
+                observation = copied(observation, self.spaces.state)
             put_next_state((call, env), observation)
             rewards[env] = reward if isinstance(reward, float) else np.asarray(reward).item()
             if keys:
@@ -56,7 +59,7 @@ class ListFleet:
                 rollout.no_row[call, count:] = True
         for env in ended:
             observation, info = self.handles[env].reset()
-            rollout.put_state((call + 1, env), observation)
+            rollout.put_state((call + 1, env), copied(observation, self.spaces.state))
             if keys:
                 rollout.infos[env] = rollout.info_keys.copy(info)
 

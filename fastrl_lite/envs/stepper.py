@@ -44,6 +44,9 @@ class Stepper(Divided):
         if copied and (warning := _loss_warning(self._run.handles())):
             warnings.warn(warning, stacklevel=2)
 
+    def _repeats(self) -> bool:
+        return self.seed is not None or bool(self._run.handles())
+
     def _new_life(self, life: int) -> None:
         self.seed = later_seed(self.seed, life)
         self._run = self._new_run()

@@ -156,6 +156,10 @@ class VectorStepper(Stepper):
         run = self._run
         if run.rollout is None:
             self._open()
+        if (run.driver and run.driver.agent) is not self.agent:
+            arguments = run.fleet.action_space, run.info_keys.taken, self.seed
+            run.driver = None if self.agent is None else Driver(self.agent, *arguments)
+            run.rollout.extras.clear()
         rollout, fleet, driver, size = run.rollout, run.fleet, run.driver, run.fleet.size
         if run.interrupted:
             fleet.reset(rollout, list(range(size)))
@@ -206,8 +210,6 @@ class VectorStepper(Stepper):
         if run.renumber:
             rollout.renumber()
         fleet.reset(rollout, to_reset)
-        if self.agent is not None:
-            run.driver = Driver(self.agent, fleet.action_space, run.info_keys.taken, self.seed)
         run.fleet, run.rollout, run.standing, run.renumber = fleet, rollout, None, False
 
     def _vector_ids(self, env: gym.vector.VectorEnv, env_ids: range, position: int) -> range:

@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from fastrl_lite._arguments import whole
 from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.tree import tree_map
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.datapipes.sharding import Shard
 from fastrl_lite.pipes.stage import Logic, Stage
@@ -28,7 +31,7 @@ class _Batch(Logic):
 
     def push(self, item: Any) -> list[StepBatch]:
         self.count += _rows(item)
-        self.parts.append(item)
+        self.parts.append(_unshared(item))
         if self.count < self.size:
             return []
         rows = self._take()
@@ -50,6 +53,15 @@ class _Batch(Logic):
         if all(type(part) is SimpleStep for part in parts):
             return StepBatch.stack(parts)
         return StepBatch.cat(map(as_batch, parts))
+
+
+def _unshared(item: Any) -> Any:
+    """A source may write into its tensors again while the item waits here."""
+    if type(item) is SimpleStep:
+        return (
+            SimpleStep._wrap(item._schema, item._record, tree_map(torch.clone, item._fields)) if item._fields else item
+        )
+    return StepBatch._wrap(item._packed, tree_map(torch.clone, item._columns), len(item))
 
 
 def _rows(item: Any) -> int:

@@ -5,11 +5,11 @@ from typing import Any
 
 from fastrl_lite._arguments import real, whole
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.datapipes.graph import walk
+from fastrl_lite.datapipes.graph import through_loaders
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.merging import merge
 from fastrl_lite.pipes.stage import Logic, Stage
-from fastrl_lite.pipes.windows import WindowBatch, Windower, are_kept, as_batch, is_kept
+from fastrl_lite.pipes.windows import WindowBatch, Windower, are_kept, as_batch, check_window, is_kept
 
 
 @method("nskip")
@@ -71,12 +71,7 @@ class NStepFlattener(Stage):
 
 def _upstream(stage: Stage) -> Iterable[Any]:
     """The pipes that feed `stage`, also through a loader."""
-    for pipe in walk(stage.source_datapipe):
-        yield pipe
-        inner = getattr(pipe, "source_datapipe", None)
-        for loader in (pipe, inner):
-            if (behind := getattr(loader, "_pipeline", None)) is not None:
-                yield from walk(behind)
+    return through_loaders(stage.source_datapipe, enter=lambda loader: True)
 
 
 def _check_gamma(stage: NSkipper | FirstLastMerger) -> None:
@@ -114,6 +109,8 @@ class _Merge(Logic):
         self.gamma = gamma
 
     def push(self, item: Any) -> Sequence[Any]:
+        if isinstance(item, list) and _is_window(item):  # from a DataLoader, or from `.batch` by mistake
+            check_window(item)
         return (merge(item, self.gamma) if _is_window(item) else item,)
 
 
@@ -121,7 +118,7 @@ class _Flatten(Logic):
     def push(self, item: Any) -> Sequence[Any]:
         if isinstance(item, WindowBatch):
             return (item.flatten(),)
-        return [step._sealed() for step in item] if _is_window(item) else (item,)
+        return item if _is_window(item) else (item,)
 
 
 def _is_window(item: Any) -> bool:

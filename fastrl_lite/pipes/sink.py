@@ -9,10 +9,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from fastrl_lite._interrupts import uninterrupted
 from fastrl_lite._process import Reach
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.rows import count_rows, is_single
-from fastrl_lite.datapipes.graph import walk
+from fastrl_lite.datapipes.graph import through_loaders, walk
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.datapipes.sharding import Divided
 from fastrl_lite.pipes.stage import Logic, Stage
@@ -46,19 +47,22 @@ class StorageSink(Stage):
     def _items(self, fresh: bool) -> Iterator[Any]:
         if os.getpid() != self._home and multiprocessing.parent_process() is not None:
             self._check_shared()
-        for pipe in walk(self):
-            for source in (getattr(pipe, "source_datapipe", None), getattr(pipe, "iterable", None)):
-                if isinstance(source, DataLoader) and source.num_workers and not source.persistent_workers:
-                    self._note_worker_start(source.dataset)
-        source, unwritten = self._open(fresh), self._state.ready
-        add = getattr(self.target, "add", self._write)
-        while unwritten:
+        for loader in through_loaders(self, enter=lambda loader: False):
+            if isinstance(loader, DataLoader) and loader.num_workers and not loader.persistent_workers:
+                self._note_worker_start(loader.dataset)
+        source, unwritten, written = self._open(fresh), self._state.ready, []
+
+        def write_next() -> None:
             self._write(unwritten[0])
-            yield unwritten.popleft()
+            written.append(unwritten.popleft())
+
+        while unwritten:
+            uninterrupted(write_next)  # or a write that had landed would seem to have failed, and be made again
+            yield written.pop()
         for item in source:
             unwritten.append(item)
-            add(item) if is_single(item) else self._write(item)
-            yield unwritten.popleft()
+            uninterrupted(write_next)
+            yield written.pop()
 
     def _write(self, item: Any) -> None:
         target = self.target
@@ -91,9 +95,9 @@ class StorageSink(Stage):
 
     def _note_worker_start(self, pipeline: Any) -> None:
         self._worker_starts += 1
-        if self._worker_starts > 1 and any(isinstance(p, Divided) and p.seed is not None for p in walk(pipeline)):
+        if self._worker_starts > 1 and any(isinstance(p, Divided) and p._repeats() for p in walk(pipeline)):
             warnings.warn(
-                "a plain DataLoader starts its workers from the same seeded state at each pass, so this sink gets "
-                "duplicate rows. Use fastrl_lite.data_loader, which goes on where it stopped.",
+                "workers are starting again from the same seeded state, as a plain DataLoader's do at each pass, so "
+                "this sink gets duplicate rows. Keep one fastrl_lite.data_loader, which goes on where it stopped.",
                 stacklevel=2,
             )

@@ -4,8 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fastrl_lite.datapipes.cursor import Cursor, goes_on, has_state_dict
-from fastrl_lite.datapipes.iter import IterDataPipe
+from fastrl_lite.datapipes.cursor import Cursor
 from fastrl_lite.datapipes.pipe import Pipe
 from fastrl_lite.datapipes.sharding import Shard, shard_of
 
@@ -82,16 +81,9 @@ class Stage(Pipe):
         while ready:
             yield ready.popleft()
 
-    def _inner_loader(self) -> Any:
-        source = self.source_datapipe
-        return source if goes_on(source) and has_state_dict(source) and not isinstance(source, IterDataPipe) else None
-
     def _save(self) -> dict[str, Any]:
-        loader = self._inner_loader()
-        return super()._save() | {"state": self._state, "loader": None if loader is None else loader.state_dict()}
+        return super()._save() | {"state": self._state}
 
     def _load(self, saved: dict[str, Any]) -> None:
         super()._load(saved)
         self._state = saved["state"]
-        if saved["loader"] is not None:
-            self._inner_loader().load_state_dict(saved["loader"])

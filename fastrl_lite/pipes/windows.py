@@ -93,7 +93,7 @@ class Windower(Logic):
         if terminated or truncated or (not self.sliding and is_kept(step, self.n)):
             windows += self._release(key)
         elif self.sliding and len(held) == self.n:
-            windows.append(tuple(held))
+            windows.append(_own(held))
             del held[0]
             if not held:
                 del self.steps[key]
@@ -102,7 +102,7 @@ class Windower(Logic):
     def _release(self, key: tuple[int, int]) -> list[Any]:
         held = self.steps.pop(key, [])
         self.newest.pop(key, None)
-        return [tuple(held[start:]) for start in range(len(held) if self.sliding else min(1, len(held)))]
+        return [_own(held[start:]) for start in range(len(held) if self.sliding else min(1, len(held)))]
 
     def _cut(self, new: Packed | None) -> list[Any]:
         schema = (self.rows or new)[0]  # type: ignore[index]
@@ -115,10 +115,10 @@ class Windower(Logic):
         )
         ends = np.concatenate([_ends(part) if self.sliding else are_kept(part, self.n) for part in parts])
         order = step_n if "step_n" in schema.fields else np.arange(len(ends))
-        cuts = _cut(env, episode, order, ends, self.n * self.sliding, len(parts[0][1]), new is None)
-        following, firsts, lengths, held = cuts
-        self.rows = None if new is None else _picked(parts, held)
-        return [WindowBatch(parts, following, firsts, lengths)] if len(firsts) else []
+        following, firsts, lengths, held = out = np.empty((4, len(ends)), np.int32)
+        windows, kept = _cut(env, episode, order, ends, self.n * self.sliding, len(parts[0][1]), new is None, out)
+        self.rows = None if new is None else _picked(parts, held[:kept].astype(np.int64))
+        return [WindowBatch(parts, following, firsts[:windows], lengths[:windows])] if windows else []
 
 
 def _picked(parts: list[Packed], picks: np.ndarray) -> Packed:
@@ -140,6 +140,17 @@ def as_batch(item: Any) -> StepBatch:
 @functools.lru_cache(maxsize=64)
 def _marks(schema: Schema) -> Callable[[bytes], tuple[Any, ...]]:
     return schema.reader("env_id", "step_n", "episode_id", "terminated", "truncated")
+
+
+def _own(steps: list[SimpleStep]) -> tuple[SimpleStep, ...]:
+    """Windows overlap, so each gets steps that its reader may change."""
+    return tuple([SimpleStep._wrap(step._schema, step._record) for step in steps])
+
+
+def check_window(steps: list[SimpleStep]) -> None:
+    marks = [_marks(step._schema)(step._record) for step in map(SimpleStep._sealed, steps)]
+    if len({(env, episode) for env, _, episode, *_ in marks}) > 1:
+        raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")
 
 
 def is_kept(step: SimpleStep, n: int) -> bool:
@@ -200,14 +211,24 @@ def _find(table: np.ndarray, env: np.ndarray, episode: np.ndarray, wanted_env: i
 
 @kernel
 def _cut(
-    env: np.ndarray, episode: np.ndarray, step_n: np.ndarray, ends: np.ndarray, n: int, carried: int, flush: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """`Windower._push_step` over many rows, of which the first `carried` were held. An `n` of 0 does not slide."""
+    env: np.ndarray,
+    episode: np.ndarray,
+    step_n: np.ndarray,
+    ends: np.ndarray,
+    n: int,
+    carried: int,
+    flush: bool,
+    out: np.ndarray,
+) -> tuple[int, int]:
+    """`Windower._push_step` over many rows, of which the first `carried` were held. An `n` of 0 does not slide.
+
+    `out` gets the links, each window's first row and length, and the rows still held; the last two are counted.
+    """
     count, size = len(env), 2
     while size < 2 * count:
         size *= 2
     table = np.full(size, -1, np.int32)
-    following, firsts, lengths = np.empty((3, count), np.int32)
+    following, firsts, lengths, still_held = out
     # An episode is known by its first row here. It holds `held` rows, from `oldest` to `newest`.
     oldest, newest, held = np.zeros((3, count), np.int32)
 
@@ -245,7 +266,10 @@ def _cut(
     chains = np.flatnonzero(held)
     for chain in chains if flush else chains[:0]:
         windows = release(chain, windows)
-    return following, firsts[:windows], lengths[:windows], _members(following, oldest[chains], held[chains])
+    members = _members(following, oldest[chains], held[chains])
+    for at in range(len(members)):
+        still_held[at] = members[at]
+    return windows, len(members)
 
 
 @kernel

@@ -271,6 +271,7 @@ def test_the_repr_shows_size_and_fields(make_buffer):
         ({"device": "toaster"}, "device"),
         ({"frames": "zip"}, "frames"),
         ({"shared": True}, "shared"),
+        ({"location": "redis:/:password@host"}, "location"),
         ({"location": 5}, "location"),
         ({"location": "s3://bucket/x"}, "location"),
     ],
@@ -279,3 +280,13 @@ def test_bad_arguments_make_nothing(tmp_path, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ReplayBuffer(**{"capacity": 4, "location": tmp_path / "buffer"} | arguments)
     assert not list(tmp_path.iterdir())
+
+
+@stored
+def test_python_numbers_reach_wide_fields_unrounded(make_buffer):
+    first, second = make_buffer(4), make_buffer(4)
+    first.add({"x": np.float64(0), "i": 0})
+    second.extend({"x": [0.1, 0.2], "i": [2**53 + 1, 1.0]})
+    assert (first["x"].tolist(), first["i"].tolist()) == ([0, 0.1, 0.2], [0, 2**53 + 1, 1])
+    first["x"] = [0.3] * 3
+    assert first["x"].tolist() == [0.3] * 3

@@ -1,4 +1,5 @@
 import collections
+import copy
 import pickle
 
 import numpy as np
@@ -95,8 +96,8 @@ def test_priorities_survive_every_way_of_saving(make_buffer, tmp_path):
     copies = [ReplayBuffer.open(tmp_path / "snapshot"), ReplayBuffer.from_state_dict(buffer.state_dict())]
     copies += [pickle.loads(pickle.dumps(buffer))]
     copies += [ReplayBuffer.open(buffer.location, seed=0), make_buffer(3, seed=0)] if buffer.location else []
-    for copy in copies:
-        assert shares(copy) == about(0.01, 0.99) and (copy.sampler.alpha, copy.sampler.beta) == (1, 0.7)
+    for other in copies:
+        assert shares(other) == about(0.01, 0.99) and (other.sampler.alpha, other.sampler.beta) == (1, 0.7)
     copies[1].extend({"i": [2, 3]})
     assert shares(copies[1]) == about(0, 1 / 3, 1 / 3, 1 / 3)
     other_alpha = ReplayBuffer.open(tmp_path / "snapshot", sampler=PrioritizedSampler(alpha=0.5))
@@ -125,6 +126,9 @@ def test_one_sampler_given_to_two_buffers_keeps_their_state_apart():
         buffer.extend({"i": [0, 1]})
         buffer.update_priorities([0, 1], priorities)
     assert (shares(one), shares(other)) == ([1, 0], [0, 1]) and one.sampler is sampler
+    assert copy.copy(one).sampler is not sampler and sampler.changed
+    one.close()
+    assert ReplayBuffer(2, sampler=sampler).sampler is sampler
 
 
 @pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])

@@ -56,6 +56,15 @@ def test_a_growable_storage(create):
     assert storage.capacity == 0
 
 
+def test_a_handle_on_a_file_that_was_shrunk_says_so():
+    storage = PytorchTensorStorage.create(SPACE, capacity=None)
+    storage.extend_length(2)
+    other = pickle.loads(pickle.dumps(storage))
+    storage.shrink_length(1)
+    with pytest.raises(StorageError, match="shrunk"):
+        other.set(0, VALUES[0])
+
+
 def test_other_processes_see_it_when_it_says_so(create):
     storage = create(4)
     pickled = pickle.dumps(storage)

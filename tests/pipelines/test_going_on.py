@@ -1,0 +1,134 @@
+"""Rows are neither lost nor repeated by Ctrl-C, by exceptions, or by pipes and loaders that are not ours."""
+
+import itertools
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from processes import run_together
+from torch.utils.data import DataLoader
+from toy_envs import Count, collect, count, single_stepper, table, vector_stepper
+
+import fastrl_lite as fl
+import fastrl_lite.datapipes as dp
+
+
+def interrupt_often(work, times):
+    """Call `work` again and again, pressing Ctrl-C at random moments."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    for delay in np.random.default_rng(0).uniform(0.001, 0.01, times):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay, 5)  # again later, in case a finalizer swallows it
+            work()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+def test_ctrl_c_never_makes_a_sink_write_twice(stepper, tmp_path):
+    buffer = fl.ReplayBuffer(10**6, tmp_path)
+    pipe = stepper([count(10**6)] * 2).nstep(3).firstlast(0.5).sink(buffer)
+    list(pipe.header(5))
+    run_together(lambda: interrupt_often(pipe.run, 150))
+    rows = buffer[:]
+    assert len(set(table(rows, "episode_id", "step_n"))) == len(rows) > 50
+    assert (rows.discount == 0.5 ** (rows.next_state - rows.state - 1)).all()
+
+
+def test_ctrl_c_costs_a_loader_nothing():
+    def wide():
+        space = gym.spaces.Box(0, np.inf, (30_000,))
+        return gym.wrappers.TransformObservation(Count(10**6), lambda obs: np.full(30_000, obs), space)
+
+    def check():
+        loader = fl.data_loader(fl.VectorStepper([wide], rollout_len=1), 1)
+        seen = [int(next(iter(loader)).step_n)]
+        interrupt_often(lambda: seen.extend(int(rows.step_n) for rows in loader), 60)
+        seen += [int(rows.step_n) for rows in itertools.islice(loader, 20)]
+        # An interrupt can take the one item that is on its way to the caller, but no other.
+        assert len(seen) > 20 and 1 <= np.diff(seen).min() <= np.diff(seen).max() <= 3
+        loader.close()
+
+    run_together(check)
+
+
+def failing_once(obs):
+    if (obs == 9).any():
+        raise ZeroDivisionError
+    return 0
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda pipe: dp.iter.IterableWrapper(fl.data_loader(pipe)),
+        lambda pipe: dp.iter.IterableWrapper(pipe),
+        lambda pipe: fl.Header(fl.data_loader(pipe), 999),
+        lambda pipe: DataLoader(pipe, batch_size=None),
+        lambda pipe: fl.data_loader(pipe, batch_size=4),
+    ],
+)
+def test_a_wrapped_pipeline_goes_on_after_an_exception_and_a_restart(wrap):
+    def build():
+        return fl.data_loader(fl.StorageSink(wrap(single_stepper([count(50)], None, failing_once)), buffer))
+
+    buffer = fl.ReplayBuffer(999)
+    loader = build()
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+    list(itertools.islice(loader, 3))
+    resumed = build()
+    resumed.load_state_dict(loader.state_dict())
+    list(itertools.islice(resumed, 5))
+    assert buffer["state"].tolist()[:17] == [*range(9), *range(100, 108)]
+
+
+@pytest.mark.parametrize("after", [fl.NStepFlattener, fl.data_loader])
+def test_a_break_loses_nothing_in_torchs_own_pipes(after):
+    pipe = after(single_stepper([count(99)]).header(12).batch(4).unbatch())
+    assert collect(step for _ in range(9) for step in itertools.islice(pipe, 3)).state.tolist() == list(range(27))
+
+
+@pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+def test_edits_reach_an_agent_that_has_run(stepper):
+    selected = fl.StepFieldSelector(fl.AgentBase(None))
+    pipe = stepper([count(99)], 2, fl.AgentHead(fl.EpsilonSelector(selected, epsilon=0)))
+    assert collect(pipe).action.tolist() == [0, 1]
+    fl.insert_dp(fl.traverse(pipe), selected, selected.map(torch.ones_like))
+    assert collect(pipe).action.tolist() == [1, 1]
+    pipe.agent = lambda obs: (7, {"extra": 1})
+    assert table(pipe, "action", "extra") == [(7, 1)] * 2
+
+
+def test_a_second_loader_over_a_seeded_sink_warns():
+    pipe = vector_stepper([count(9)], 2, seed=0).sink(fl.ReplayBuffer(9, shared=True))
+    list(fl.data_loader(pipe, 1))
+    with pytest.warns(UserWarning, match="duplicate rows"):
+        list(fl.data_loader(pipe, 1))
+
+
+def test_rows_that_share_tensors_stay_apart():
+    scratch = torch.zeros(())
+    assert next(iter(fl.StepBatcher((fl.SimpleStep(x=scratch.fill_(k)) for k in range(3)), 3))).x.tolist() == [0, 1, 2]
+    windows = single_stepper([count(9, reward=1)], 3).nstep(2)
+    assert [sum(float(step.reward.mul_(2)) for step in window) for window in windows] == [4, 4, 2]
+
+
+def test_steps_of_several_episodes_are_not_merged():
+    with pytest.raises(ValueError, match="several episodes"):
+        list(single_stepper([count(9)] * 2, 2).batch(2).firstlast())
+
+
+def test_a_sink_takes_steps_as_plain_dicts():
+    buffer = fl.ReplayBuffer(9)
+    assert single_stepper(["CartPole-v1"], 3).map(dict).sink(buffer).run() == 3 and buffer["state"].shape == (3, 4)
+
+
+def test_an_observation_of_the_wrong_shape_is_not_broadcast():
+    env = gym.wrappers.TransformObservation(
+        Count(9), lambda obs: obs if obs else np.zeros(3), gym.spaces.Box(0, 9, (3,))
+    )
+    with pytest.raises(ValueError, match="shape"):
+        list(vector_stepper([env], 2))
