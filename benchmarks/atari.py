@@ -73,7 +73,9 @@ def storing() -> Iterator[Result]:
                 f'store Breakout, "{buffer.frames}"', "bytes a row", round(on_disk / len(buffer)), at_most=most
             )
             rivals = {
-                OURS: repeating(lambda buffer=buffer: read(buffer.sample(32)), 200),
-                "cpprb": repeating(with_cpprb, 200),
+                OURS: repeating(lambda buffer=buffer: read(buffer.sample(32)), 100),
+                "cpprb": repeating(with_cpprb, 100),
             }
-            yield from race(f'sample 32 of Breakout, "{buffer.frames}"', "samples/s", rivals, {"cpprb": target})
+            yield from race(
+                f'sample 32 of Breakout, "{buffer.frames}"', "samples/s", rivals, {"cpprb": target}, rounds=21
+            )

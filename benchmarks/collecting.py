@@ -53,7 +53,7 @@ def sb3_buffer(rows: int, envs: int):
 
 
 def native() -> Iterator[Result]:
-    make_envs, calls = functools.partial(gym.make_vec, ENV, 256), 2000
+    make_envs, calls = functools.partial(gym.make_vec, ENV, 256), 4000
     rows = real_rows(make_envs(), calls)
 
     def feed_sb3():

@@ -66,12 +66,12 @@ def uniform() -> Iterator[Result]:
     with memmap(ROWS) as buffer:
         fill(buffer, rows)
         rivals = {
-            OURS: repeating(lambda: read(buffer.sample(256)), 1000),
-            "cpprb": repeating(lambda: as_tensors(theirs.sample(256)), 1000),
-            "Stable-Baselines3": repeating(lambda: sb3.sample(256), 1000),
-            "TorchRL": repeating(lambda: read(torchrl.sample(256)), 500),
+            OURS: repeating(lambda: read(buffer.sample(256)), 400),
+            "cpprb": repeating(lambda: as_tensors(theirs.sample(256)), 400),
+            "Stable-Baselines3": repeating(lambda: sb3.sample(256), 400),
+            "TorchRL": repeating(lambda: read(torchrl.sample(256)), 200),
         }
-        yield from race("sample 256 of 1M", "samples/s", rivals, {"cpprb": 2})
+        yield from race("sample 256 of 1M", "samples/s", rivals, {"cpprb": 2}, rounds=21)
 
 
 def prioritized() -> Iterator[Result]:
@@ -90,8 +90,8 @@ def prioritized() -> Iterator[Result]:
 
     with memmap(ROWS, sampler=PrioritizedSampler(0.6, 0.4)) as buffer:
         fill(buffer, rows)
-        rivals = {OURS: repeating(with_ours, 1000), "cpprb": repeating(with_cpprb, 1000)}
-        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 3})
+        rivals = {OURS: repeating(with_ours, 400), "cpprb": repeating(with_cpprb, 400)}
+        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 3}, rounds=21)
 
 
 def sequences() -> Iterator[Result]:
@@ -103,7 +103,7 @@ def sequences() -> Iterator[Result]:
     with memmap(ROWS, sampler=SequenceSampler(64)) as buffer:
         fill(buffer, rows)
         rivals = {
-            OURS: repeating(lambda: read(buffer.sample(32)), 500),
-            "TorchRL": repeating(lambda: read(theirs.sample(32 * 64)), 300),
+            OURS: repeating(lambda: read(buffer.sample(32)), 200),
+            "TorchRL": repeating(lambda: read(theirs.sample(32 * 64)), 100),
         }
-        yield from race("32 sequences of 64 from 1M", "samples/s", rivals, {"TorchRL": 3})
+        yield from race("32 sequences of 64 from 1M", "samples/s", rivals, {"TorchRL": 3}, rounds=21)

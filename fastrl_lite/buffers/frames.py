@@ -65,10 +65,11 @@ class Frames:
         self._places = np.array([(start + k * size, size) for start, depth, size in stacks for k in range(depth)])
         depths = [(self.stored.offsets[at] // 8, leaf.shape[0]) for at, leaf in self._leaves.items()]
         self._words = np.array([word + k for word, depth in depths for k in range(depth)])  # where references lie
+        self._stacks, self._stack_bytes = np.array(stacks)[:, 1:].copy(), int(self._places[:, 1].sum())
         self._in_fields = [(at, leaf) for at, leaf in enumerate(schema.leaves) if leaf.path[0] in self.fields]
         # A full ring of ordinary rows comes to about 64 segments. References depend on this, so it is format.
         largest = int(self._places[:, 1].max())
-        new_bytes_a_row = max(largest, int(self._places[:, 1].sum()) // 8)
+        new_bytes_a_row = max(largest, self._stack_bytes // 8)
         size = min(1 << 30, capacity * new_bytes_a_row // (512 if self._lz4 else 64))
         self.log = make_log(max(size, 4096, largest + largest // 128 + 64))
         self._recent: dict[int, tuple[int, int]] = {}  # fingerprint -> (reference, a key that refers to it)
@@ -118,29 +119,28 @@ class Frames:
 
     def restore(self, records: np.ndarray, keys: np.ndarray) -> dict[str, Any]:
         """The columns that hold frames. Where a key is negative, they are zeros."""
-        references = _references(records.reshape(-1, self.stored.row_bytes), keys.reshape(-1), self._words)
+        references = np.full(keys.size * len(self._words), -1)
+        _read_references(records.reshape(-1, self.stored.row_bytes), keys.reshape(-1), self._words, references)
         addresses, lengths = self.log.locate(references)
-        decoded = self._decompress(references, addresses, lengths) if self._lz4 else []
-        columns, first = [], 0
+        if self._lz4:
+            frames: Any = self._decompress(references, addresses, lengths)
+        else:
+            frames = np.empty(keys.size * self._stack_bytes, np.uint8)
+            if (wrong := _copy_frames(addresses, lengths, self._stacks, frames)) >= 0:
+                raise self._damage(references[wrong])
+        columns, start = [], 0
         for at, leaf in self._in_fields:
-            if at not in self._leaves:
-                columns.append((leaf.path, to_tensor(self.stored.view(records, at).copy(), leaf.dtype)))
-                continue
-            depth, size = leaf.shape[0], int(self._places[first, 1])
-            if self._lz4:
-                stacks = zip(*(decoded[first + frame :: len(self._words)] for frame in range(depth)))
-                frames = np.frombuffer(bytearray().join(itertools.chain.from_iterable(stacks)), np.uint8)
+            if at in self._leaves:  # `frames` holds one whole column after another
+                array = np.ndarray(keys.shape + leaf.shape, NUMPY_DTYPES[leaf.dtype], frames, start)
+                array = array if array.flags.aligned else array.copy()
+                start += array.nbytes
             else:
-                frames = np.empty(keys.size * depth * size, np.uint8)
-                if (wrong := _copy_frames(addresses, lengths, len(self._words), first, depth, size, frames)) >= 0:
-                    raise self._damage(references[wrong])
-            array = np.ndarray(keys.shape + leaf.shape, NUMPY_DTYPES[leaf.dtype], frames)
+                array = self.stored.view(records, at).copy()
             columns.append((leaf.path, to_tensor(array, leaf.dtype)))
-            first += depth
         return {str(path[0]): column for path, column in columns} if self.schema.flat else unflatten(columns)
 
-    def _decompress(self, references: np.ndarray, addresses: np.ndarray, lengths: np.ndarray) -> list[bytes]:
-        """The frame of each reference. One that several refer to is decompressed once."""
+    def _decompress(self, references: np.ndarray, addresses: np.ndarray, lengths: np.ndarray) -> bytearray:
+        """The frames, laid out as by `_copy_frames`. One that several refer to is decompressed once."""
         sizes = self._places[:, 1].tolist() * (len(references) // len(self._places))
         payloads, ends = _joined(addresses, lengths).tobytes(), [0, *lengths.cumsum().tolist()]
         wanted = list(zip(references.tolist(), sizes))
@@ -154,7 +154,8 @@ class Frames:
                 raise self._damage(reference) from None
             if len(frame) != size:
                 raise self._damage(reference)
-        return list(map(frames.__getitem__, wanted))
+        by_leaf = np.split(np.arange(len(wanted)).reshape(-1, len(self._words)), self._stacks[:-1, 0].cumsum(), axis=1)
+        return bytearray().join([frames[wanted[at]] for order in by_leaf for at in order.reshape(-1).tolist()])
 
     def _damage(self, reference: int) -> StorageError:
         return StorageError(f"{self.log.place(reference // self.log.size)} is damaged")
@@ -173,13 +174,12 @@ class Frames:
 
 
 @kernel
-def _references(records: np.ndarray, keys: np.ndarray, words: np.ndarray) -> np.ndarray:
-    """The references of each record in turn, or -1 where its key is negative."""
-    references, values = np.full((len(keys), len(words)), -1), records.view(np.int64)
-    for row in np.flatnonzero(keys >= 0):
-        for frame in range(len(words)):
-            references[row, frame] = values[row, words[frame]]
-    return references.reshape(-1)
+def _read_references(records: np.ndarray, keys: np.ndarray, words: np.ndarray, out: np.ndarray) -> None:
+    """The references of each record in turn, but for those whose key is negative."""
+    values = records.view(np.int64)
+    for row in range(len(keys)):
+        for frame in range(len(words) if keys[row] >= 0 else 0):
+            out[row * len(words) + frame] = values[row, words[frame]]
 
 
 @kernel
@@ -193,25 +193,24 @@ def _joined(addresses: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _copy_frames(
-    addresses: np.ndarray, lengths: np.ndarray, per_row: int, first: int, depth: int, size: int, out: np.ndarray
-) -> int:
-    """Copy `depth` frames of each row, from its `first`. Returns the position of one of the wrong length, or -1."""
-    start = 0
-    for row in range(0, len(addresses), per_row):
-        for at in range(row + first, row + first + depth):
-            upcoming = addresses[
-                min(len(addresses) - 1, at + 1 if at + 1 < row + first + depth else row + per_row + first)
-            ]
-            for offset in range(0, size, 1024):  # the hardware's own prefetching stops at each page
-                prefetch(upcoming + offset)
-            if not addresses[at]:
-                out[start : start + size] = 0
-            elif lengths[at] != size:
-                return at
-            else:
-                copy_bytes(address(out) + start, addresses[at], size)
-            start += size
+def _copy_frames(addresses: np.ndarray, lengths: np.ndarray, stacks: np.ndarray, out: np.ndarray) -> int:
+    """Fill a column for each (depth, frame size) of `stacks`. Returns the position of a wrong length, or -1."""
+    rows, at = len(addresses) // stacks[:, 0].sum(), 0
+    for row in range(rows):  # row by row, so that a frame of both state and next_state is still in the cache
+        column = 0
+        for leaf in range(len(stacks)):
+            depth, size = stacks[leaf, 0], stacks[leaf, 1]
+            for start in range(column + row * depth * size, column + (row + 1) * depth * size, size):
+                for offset in range(0, size, 512):  # the hardware's own prefetching stops at each page
+                    prefetch(addresses[min(at + 1, len(addresses) - 1)] + offset)
+                if not addresses[at]:
+                    out[start : start + size] = 0
+                elif lengths[at] != size:
+                    return at
+                else:
+                    copy_bytes(address(out) + start, addresses[at], size)
+                at += 1
+            column += rows * depth * size
     return -1
 
 

@@ -84,7 +84,7 @@ class LocalRing(Ring):
             self._rows._read(slot, records[: self.capacity - slot])
             self._rows._read(0, records[self.capacity - slot :])
         else:
-            gather(self._rows._array, keys.reshape(-1), records)
+            gather(self._rows._array, keys if keys.ndim == 1 else keys.reshape(-1), records)
         return records if keys.ndim == 1 else records.reshape(*keys.shape, self._stored.row_bytes)
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:

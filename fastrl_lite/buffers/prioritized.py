@@ -7,7 +7,7 @@ import numpy as np
 from fastrl_lite._arguments import real
 from fastrl_lite.buffers.sampler import RingView, Sampler, news
 from fastrl_lite.buffers.sum_tree import SumTree
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.kernels import address, kernel, prefetch
 from fastrl_lite.errors import NothingToSample
 
 _LARGEST_WEIGHT = 1e280  # so that no sum overflows
@@ -48,7 +48,8 @@ class PrioritizedSampler(Sampler):
         if not self._tree.total:
             raise NothingToSample("every row has priority zero, so none can be drawn")
         keys, weights = self._tree.draw(rng.random(batch_size), rows.first)
-        return keys, {"sample_weight": _importance(weights, self._beta)}
+        _importance(weights, self._beta, importance := np.empty(batch_size, np.float32))
+        return keys, {"sample_weight": importance}
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
         limit = _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))
@@ -111,8 +112,10 @@ def _record(
     for at in range(len(keys)):
         if first <= keys[at] < end:
             slots[count], weights[count] = keys[at] % len(stored), priorities[at]
-            stored[slots[count]] = 0.0
+            prefetch(address(stored) + 8 * slots[count])
             count += 1
+    for at in range(count):
+        stored[slots[at]] = 0.0
     for at in range(count):  # of a key given twice, the larger wins
         stored[slots[at]], highest = max(stored[slots[at]], weights[at]), max(highest, weights[at])
     for at in range(count):
@@ -121,5 +124,8 @@ def _record(
 
 
 @kernel
-def _importance(weights: np.ndarray, beta: float) -> np.ndarray:
-    return ((weights.min() / weights) ** beta).astype(np.float32)
+def _importance(weights: np.ndarray, beta: float, out: np.ndarray) -> None:
+    least, power = weights.min(), np.float32(beta)
+    for at in range(len(weights)):
+        ratio = least / weights[at]
+        out[at] = np.float32(ratio) ** power if ratio > 1e-30 else ratio**beta  # single precision is twice as quick

@@ -181,7 +181,8 @@ class ReplayBuffer:
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Set the priorities of sampled rows. Keys that have left the ring are ignored."""
-        keys = to_array(keys, ("keys",), "int64")[0].reshape(-1)
+        as_sampled = type(keys) is torch.Tensor and keys.dtype is torch.int64 and keys.is_cpu
+        keys = (keys.numpy() if as_sampled else to_array(keys, ("keys",), "int64")[0]).reshape(-1)
         if isinstance(priorities, torch.Tensor):
             priorities = priorities.detach().cpu().double().numpy()
         priorities = np.asarray(priorities, np.float64)

@@ -91,13 +91,16 @@ class UniformSampler(Sampler):
     _trusted = True
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        return _scaled(rng.random(batch_size), rows.first, rows.end)
+        keys = np.empty(batch_size, np.int64)
+        _scale(rng.random(batch_size), rows.first, rows.end, keys)
+        return keys
 
 
 @kernel
-def _scaled(uniforms: np.ndarray, first: int, end: int) -> np.ndarray:
+def _scale(uniforms: np.ndarray, first: int, end: int, keys: np.ndarray) -> None:
     # Several times quicker than `rng.integers`, and uneven by under (end - first) / 2**53.
-    return (uniforms * (end - first)).astype(np.int64) + first
+    for at in range(len(keys)):
+        keys[at] = first + int(uniforms[at] * (end - first))
 
 
 def news(seen: tuple[int, int], rows: RingView) -> tuple[range, range]:

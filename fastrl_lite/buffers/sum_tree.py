@@ -23,8 +23,7 @@ class SumTree:
         return self._nodes[-1]
 
     def set(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
-        self._nodes[slots] = weights
-        _add_up(self._nodes, self._starts, slots)
+        _set(self._nodes, self._starts, slots, weights if type(weights) is np.ndarray else np.full(len(slots), weights))
 
     def fill(self, keys: range, weight: float) -> np.ndarray:
         """Set the slots of a range of keys, and return them."""
@@ -33,9 +32,10 @@ class SumTree:
         return slots
 
     def draw(self, uniforms: np.ndarray, first: int) -> tuple[np.ndarray, np.ndarray]:
-        """A key for each number in [0, 1), in a ring that starts at `first`, and its weight."""
-        weights = np.empty(len(uniforms))
-        return _descend(self._nodes, self._starts, uniforms, first, self.capacity, weights), weights
+        """A key for each number in [0, 1), in a ring that starts at `first`, and in its place the weight."""
+        keys = np.zeros(len(uniforms), np.int64)
+        _descend(self._nodes, self._starts, uniforms, first, self.capacity, keys)
+        return keys, uniforms
 
 
 @kernel
@@ -57,7 +57,9 @@ def _choose(mass: float, a: float, b: float, c: float, d: float) -> tuple[int, f
 
 
 @kernel
-def _add_up(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
+def _set(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
+    for at in range(len(slots)):
+        nodes[slots[at]] = weights[at]
     base = address(nodes)
     for level in range(1, len(starts)):
         done = -1
@@ -70,9 +72,10 @@ def _add_up(nodes: np.ndarray, starts: np.ndarray, slots: np.ndarray) -> None:
 
 @kernel
 def _descend(
-    nodes: np.ndarray, starts: np.ndarray, uniforms: np.ndarray, first: int, capacity: int, weights: np.ndarray
-) -> np.ndarray:
-    masses, chosen, base = uniforms * nodes[-1], np.zeros(len(uniforms), np.int64), address(nodes)
+    nodes: np.ndarray, starts: np.ndarray, masses: np.ndarray, first: int, capacity: int, chosen: np.ndarray
+) -> None:
+    masses *= nodes[-1]
+    base = address(nodes)
     # Level by level, so that the cache misses of all draws overlap.
     for level in range(len(starts) - 2, -1, -1):
         for draw in range(len(chosen)):
@@ -90,5 +93,5 @@ def _descend(
                     prefetch(below + offset)
     offset = first % capacity
     for draw in range(len(chosen)):
-        weights[draw] = nodes[chosen[draw]]
-    return first - offset + chosen + capacity * (chosen < offset)
+        masses[draw] = nodes[chosen[draw]]
+        chosen[draw] += first - offset + capacity * (chosen[draw] < offset)

@@ -15,7 +15,8 @@ intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out t
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first use, and cache the result where there is a place to write it.
 
-    One that Python calls must not return a tuple of arrays: Ctrl-C at that moment would become a SystemError.
+    Returning an array to Python costs microseconds, so hot kernels fill one that they are given. None returns a tuple
+    of arrays, since Ctrl-C at that moment would become a SystemError.
     """
     try:
         return numba.njit(cache=True, nogil=True)(function)

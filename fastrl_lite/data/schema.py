@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, label, unflatten
-from fastrl_lite.data.values import NUMPY_DTYPES
+from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 
 MAX_LEAVES = 4096
 MAX_AXES = 16
@@ -64,6 +64,11 @@ class Schema:
             (dtype, shape, tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))), offset)
             for (dtype, shape), offset in zip(formats, self.offsets)
         ]
+        self._plain = {
+            leaf.path[0]: (dtype, shape, (self.row_bytes, *strides), offset)
+            for leaf, (dtype, shape, strides, offset) in zip(leaves, self._views)
+            if len(leaf.path) == 1 and leaf.dtype != "bfloat16"
+        }
 
     @staticmethod
     def of(leaves: Iterable[Leaf]) -> "Schema":
@@ -96,13 +101,13 @@ class Schema:
 
     def column(self, rows: np.ndarray, name: str) -> Any:
         """A top-level field of packed rows, copied out as tensors."""
-        if self.flat:
-            return self._tensor(rows, self.fields[name][0])
-        return unflatten((self.leaves[at].path[1:], self._tensor(rows, at)) for at in self.fields[name])
-
-    def _tensor(self, rows: np.ndarray, position: int) -> torch.Tensor:
-        tensor = torch.from_numpy(self.view(rows, position).copy())
-        return tensor.view(torch.bfloat16) if self.leaves[position].dtype == "bfloat16" else tensor
+        if name in self._plain and rows.ndim == 2 and len(rows):  # the usual case, which sampling is timed by
+            dtype, shape, strides, offset = self._plain[name]
+            return torch.from_numpy(np.ndarray((len(rows), *shape), dtype, rows, offset, strides).copy())
+        if name in self._plain:
+            return torch.from_numpy(self.view(rows, self.fields[name][0]).copy())
+        leaves = ((at, self.leaves[at]) for at in self.fields[name])
+        return unflatten((leaf.path[1:], to_tensor(self.view(rows, at).copy(), leaf.dtype)) for at, leaf in leaves)
 
     def scalar(self, rows: np.ndarray, name: str) -> np.ndarray | None:
         """The field `name` of packed rows, in place, if it is there and is one number a row."""
