@@ -140,19 +140,22 @@ def _private_megabytes() -> float:
     return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1024
 
 
-def _scaled_run(rows: int) -> tuple[float, float]:
-    """The rate of a run, and the most memory that it held outside the buffer."""
+def _scaled_runs(rows: int, runs: int) -> tuple[float, float]:
+    """The seconds a row of so many runs, and the most memory that they held outside the buffer."""
     ours(lambda: VectorStepper(ENV, num_envs=256, n=50_000), 50_000)
-    with memmap(rows) as buffer:
-        pipe, held = VectorStepper(ENV, num_envs=256, seed=0, n=rows).nstep(3).firstlast().sink(buffer), []
-        rate = timed(lambda: held.extend(_private_megabytes() for _ in itertools.islice(pipe, 0, None, 16)), rows)
-    return rate, max(held)
+    seconds, held = [], []
+    for _ in range(runs):
+        with memmap(rows) as buffer:
+            pipe = VectorStepper(ENV, num_envs=256, seed=0, n=rows).nstep(3).firstlast().sink(buffer)
+            samples = (_private_megabytes() for _ in itertools.islice(pipe, 0, None, 16))
+            seconds.append(1 / timed(functools.partial(held.extend, samples), rows))
+    return statistics.mean(seconds), max(held)
 
 
 def scaling() -> Iterator[Result]:
+    # Ten small runs against one large, so that both are as long, and as exposed to the machine's noise.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        runs = [pool.map(_scaled_run, [10**6, 10**7], chunksize=1) for _ in range(3)]
-    work = "collect 10M rows, against 1M"
-    yield result(work, "time a row", statistics.median(small[0] / large[0] for small, large in runs), 0.8, 1.2)
-    memory = statistics.median(large[1] / small[1] for small, large in runs)
-    yield result(work, "memory outside the buffer", memory, at_most=1.0)
+        rounds = [pool.starmap(_scaled_runs, [(10**6, 10), (10**7, 1)], chunksize=1) for _ in range(3)]
+    time, memory = (statistics.median(large[at] / small[at] for small, large in rounds) for at in (0, 1))
+    yield result("collect 10M rows, against 1M", "time a row", time, 0.8, 1.2)
+    yield result("collect 10M rows, against 1M", "memory outside the buffer", memory, at_most=1.0)

@@ -23,6 +23,7 @@ class PrioritizedSampler(Sampler):
 
     def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
         self._alpha, self._beta = real("alpha", alpha), real("beta", beta)
+        self._limit = _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))
 
     @property
     def alpha(self) -> float:
@@ -52,8 +53,7 @@ class PrioritizedSampler(Sampler):
         return keys, {"sample_weight": importance}
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
-        limit = _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))
-        if (bad := _first_outside(priorities, limit)) >= 0:
+        if (bad := _first_outside(priorities, limit := self._limit)) >= 0:
             raise ValueError(f"priorities must be finite, not negative and at most {limit:.0e}, not {priorities[bad]}")
         self._catch_up(rows)
         self._highest, self.changed = max(self._highest, self._set(keys, priorities)), True
@@ -74,7 +74,7 @@ class PrioritizedSampler(Sampler):
         first, highest, priorities = int(state["first"]), float(state["highest"]), state["priorities"].astype(float)
         if first < 0 or priorities.ndim != 1 or len(priorities) > len(self._priorities):
             raise ValueError("the priorities do not fit the ring")
-        if _first_outside(np.append(priorities, highest), _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))) >= 0:
+        if _first_outside(np.append(priorities, highest), self._limit) >= 0:
             raise ValueError("a priority is negative or too large")
         self._seen, self._highest = (first, first + len(priorities)), highest
         self._set(np.arange(*self._seen), priorities)

@@ -65,9 +65,11 @@ class Schema:
             for (dtype, shape), offset in zip(formats, self.offsets)
         ]
         self._plain = {
-            leaf.path[0]: (dtype, shape, (self.row_bytes, *strides), offset)
-            for leaf, (dtype, shape, strides, offset) in zip(leaves, self._views)
-            if len(leaf.path) == 1 and leaf.dtype != "bfloat16"
+            leaf.path[0]: (np.dtype(f"V{leaf.nbytes}"), np.dtype((dtype, shape)), offset)
+            if shape
+            else (dtype, None, offset)
+            for leaf, (dtype, shape, _, offset) in zip(leaves, self._views)
+            if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and 0 < leaf.nbytes <= MAX_ROW_BYTES
         }
 
     @staticmethod
@@ -101,11 +103,11 @@ class Schema:
 
     def column(self, rows: np.ndarray, name: str) -> Any:
         """A top-level field of packed rows, copied out as tensors."""
-        if name in self._plain and rows.ndim == 2 and len(rows):  # the usual case, which sampling is timed by
-            dtype, shape, strides, offset = self._plain[name]
-            return torch.from_numpy(np.ndarray((len(rows), *shape), dtype, rows, offset, strides).copy())
-        if name in self._plain:
-            return torch.from_numpy(self.view(rows, self.fields[name][0]).copy())
+        if name in self._plain and rows.size:  # the usual case, which sampling is timed by
+            as_bytes, as_values, offset = self._plain[name]
+            # As one opaque value a row, which NumPy copies sooner than many short axes.
+            copied = np.ndarray(rows.shape[:-1], as_bytes, rows, offset, rows.strides[:-1]).copy()
+            return torch.from_numpy(copied if as_values is None else np.ndarray(copied.shape, as_values, copied))
         leaves = ((at, self.leaves[at]) for at in self.fields[name])
         return unflatten((leaf.path[1:], to_tensor(self.view(rows, at).copy(), leaf.dtype)) for at, leaf in leaves)
 
