@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe
+from torch.utils.data.datapipes import iter as torch_pipes
 from torch.utils.data.datapipes.iter import (
     Batcher,
     Collator,
@@ -18,7 +19,6 @@ from torch.utils.data.datapipes.iter import (
     IterableWrapper,
     Mapper,
     Multiplexer,
-    RoutedDecoder,
     Sampler,
     ShardingFilter,
     Shuffler,
@@ -48,7 +48,6 @@ __all__ = [
     "MapToIterConverter",
     "Mapper",
     "Multiplexer",
-    "RoutedDecoder",
     "Sampler",
     "ShardingFilter",
     "Shuffler",
@@ -56,6 +55,10 @@ __all__ = [
     "UnBatcher",
     "Zipper",
 ]
+
+if hasattr(torch_pipes, "RoutedDecoder"):  # torch 2.16 dropped it
+    RoutedDecoder = torch_pipes.RoutedDecoder
+    __all__ += ["RoutedDecoder"]
 
 _END = object()
 
