@@ -1,0 +1,99 @@
+"""The pipelines of the loader fixtures. Running this file writes those of the installed package's format version."""
+
+import functools
+import itertools
+from pathlib import Path
+
+import gymnasium as gym
+import torch
+from toy_envs import Count, count, single_stepper, vector_stepper
+
+import fastrl_lite as fl
+import fastrl_lite.datapipes as dp
+from fastrl_lite.pipes.stage import Logic, Stage
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ENVS = [count(4), count([3, 7], "terminated"), count(9)]
+
+
+class Numbering(Logic):
+    def __init__(self):
+        self.count = 0
+
+    def push(self, batch):
+        start, self.count = self.count, self.count + len(batch)
+        return [batch.replace(row_n=list(range(start, self.count)))]
+
+
+class Tagging(dp.iter.IterDataPipe):
+    def __init__(self, source):
+        self.source, self.count = source, 0
+
+    def __iter__(self):
+        for step in self.source:
+            self.count += 1
+            yield step.replace(tag=self.count)
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def doubled(rows):
+    return rows.replace(reward=rows.reward * 2)
+
+
+def has_rows(rows):
+    return len(rows) > 0
+
+
+def exploring():
+    chosen = fl.StepFieldSelector(fl.AgentBase(None), "env_id")
+    return fl.AgentHead(fl.EpsilonSelector(chosen, max_steps=20))
+
+
+def synced(num_envs):
+    return gym.vector.SyncVectorEnv([functools.partial(Count, 3 + env) for env in range(num_envs)])
+
+
+def plain_steps():
+    return [step.replace(episode_id=step.episode_n) for step in single_stepper([count(5)], 20, seed=0)]
+
+
+# name -> (the pipeline, its workers, the items taken before the state was)
+CASES = {
+    "list": (lambda: vector_stepper(ENVS, 12, exploring(), seed=0, info_keys=["mask"]), 0, 2),
+    "vector": (lambda: fl.VectorStepper(synced, num_envs=3, seed=0, n=31, rollout_len=3), 0, 2),
+    "native": (lambda: fl.VectorStepper("CartPole-v1", num_envs=3, seed=0, n=150, rollout_len=5), 0, 3),
+    "gym_stepper": (lambda: single_stepper(ENVS, 12, seed=0, info_keys=["mask"]), 0, 14),
+    "nstep_steps": (lambda: single_stepper(ENVS, 12, seed=0).nskip(2, True).nstep(3).firstlast().batch_steps(4), 0, 2),
+    "nstep_batches": (lambda: vector_stepper(ENVS, 12, seed=0).nstep(3).firstlast(0.5).batch_steps(5), 0, 2),
+    "two_workers": (lambda: vector_stepper(ENVS, 20, seed=0).nstep(3).firstlast(0.5).batch_steps(3), 2, 3),
+    "torch_pipes": (lambda: Tagging(single_stepper(ENVS, seed=0).map(doubled).filter(has_rows)).header(30), 0, 11),
+    "block": (lambda: fl.GymTransformBlock(exploring(), 0, nsteps=3, firstlast=True, bs=4, n=40)(ENVS), 2, 3),
+    "logic": (lambda: Stage(vector_stepper(ENVS, 8, seed=0), Numbering()), 0, 2),
+    "plain_source": (lambda: dp.iter.IterableWrapper(plain_steps()).nstep(3).firstlast(), 0, 6),
+    "nested_loader": (lambda: fl.NStepper(fl.data_loader(single_stepper(ENVS, 9, seed=0), 2), 2).firstlast(), 0, 7),
+}
+
+
+def fixture_path(name, version):
+    return FIXTURES / f"loader_v{version}" / f"{name}.pt"
+
+
+def write_fixtures():
+    for name, (build, workers, taken) in CASES.items():
+        loader = fl.data_loader(build(), workers)
+        list(itertools.islice(loader, taken))
+        state = loader.state_dict()
+        fixture_path(name, state["version"]).parent.mkdir(exist_ok=True)
+        torch.save(state, fixture_path(name, state["version"]))
+        loader.close()
+
+
+if __name__ == "__main__":
+    import checkpoint_fixtures  # under its own name, so that the pickles refer to its classes
+
+    checkpoint_fixtures.write_fixtures()

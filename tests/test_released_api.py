@@ -1,0 +1,66 @@
+"""Whatever release 0.1.0 exported is still there, and takes the same arguments."""
+
+import importlib
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+import released_api
+
+import fastrl_lite
+import fastrl_lite.datapipes as dp
+
+RELEASED = json.loads((Path(__file__).parent / "fixtures" / "api_0.1.0.json").read_text())
+
+
+@pytest.mark.parametrize("module", RELEASED["names"])
+def test_every_name_imports_from_where_it_did(module):
+    expected = set(RELEASED["names"][module])
+    if not hasattr(importlib.import_module("torch.utils.data.datapipes.iter"), "RoutedDecoder"):
+        expected.discard("RoutedDecoder")
+    assert not [name for name in expected if not hasattr(importlib.import_module(module), name)]
+    assert expected <= set(released_api.names()[module])
+
+
+def assert_takes_the_same_calls(now, then, name):
+    kept = [parameter for parameter in now if parameter[0] in {old[0] for old in then}]
+    assert kept == then, name
+    for added in (parameter for parameter in now if parameter not in kept):
+        assert added[1] == "KEYWORD_ONLY" and added[2] is not None, f"{name} needs {added[0]}"
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_every_call_still_binds(name):
+    value = pkgutil.resolve_name(name)
+    for member, then in RELEASED["signatures"][name].items():
+        found = getattr(value, member) if member else value
+        if then is not None:
+            assert_takes_the_same_calls(released_api.parameters(found), then, f"{name}.{member}")
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_every_flag_keeps_its_meaning(command):
+    now, then = released_api.flags(command), RELEASED["flags"][command]
+    assert {flag: now.get(flag) for flag in then} == then
+    assert not [flag for flag, (_, _, required) in now.items() if required and flag not in then]
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "nskip",
+        "nstep",
+        "firstlast",
+        "flatten_nstep",
+        "batch_steps",
+        "sink",
+        "replay",
+        "cycle",
+        "header",
+        "in_memory_cache",
+    ],
+)
+def test_every_pipe_method_is_registered(method):
+    assert callable(getattr(fastrl_lite.VectorStepper("CartPole-v1"), method))
+    assert list(dp.map.SequenceWrapper([1]).to_iter_datapipe()) == [1]
