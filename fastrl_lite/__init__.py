@@ -28,7 +28,7 @@ from fastrl_lite.distributed import RayCollector
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer, VectorStepper, env_seed
 from fastrl_lite.errors import NothingToSample, StorageError, StoreClosed
 from fastrl_lite.loader import data_loader
-from fastrl_lite.locations import open_store
+from fastrl_lite.opening import open_store
 from fastrl_lite.pipes import (
     FirstLastMerger,
     NSkipper,

@@ -2,10 +2,12 @@
 
 import math
 import numbers
-from typing import Any
+from typing import TypeVar
+
+Choice = TypeVar("Choice")
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def check_int(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:
@@ -13,11 +15,11 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
-def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:
-    return None if value is None else whole(name, value, least)
+def check_optional_int(name: str, value: object, least: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, least)
 
 
-def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+def check_float(name: str, value: object, least: float = 0.0, most: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not (math.isfinite(value) and least <= float(value) <= most):
@@ -25,7 +27,7 @@ def real(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> f
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+def check_choice(name: str, value: Choice, choices: tuple[Choice, ...]) -> Choice:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value

@@ -1,6 +1,5 @@
 """What an object needs to know about the process that it finds itself in."""
 
-import enum
 import os
 import shutil
 import subprocess
@@ -10,15 +9,6 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-
-class Reach(enum.Enum):
-    """How far a copy of a buffer or store can travel and still write to the same rows."""
-
-    PROCESS = enum.auto()
-    MACHINE = enum.auto()
-    NETWORK = enum.auto()
-
 
 _fork_handlers: "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from fastrl_lite._arguments import one_of, real, whole, whole_or_none
+from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
 from fastrl_lite.agents.driver import check_agent
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
@@ -46,17 +46,21 @@ class GymTransformBlock:
         seed_mode: str = "distinct",
     ) -> None:
         self.agent = check_agent(agent)
-        self.seed = whole_or_none("seed", seed, 0)
-        self.nsteps, self.nskips, self.bs = whole("nsteps", nsteps), whole("nskips", nskips), whole("bs", bs)
-        self.n = whole_or_none("n", n, 0)
+        self.seed = check_optional_int("seed", seed, 0)
+        self.nsteps, self.nskips, self.bs = (
+            check_int("nsteps", nsteps),
+            check_int("nskips", nskips),
+            check_int("bs", bs),
+        )
+        self.n = check_optional_int("n", n, 0)
         self.type_tfms = as_functions("type_tfms", type_tfms)
         self.item_tfms = as_functions("item_tfms", item_tfms)
         self.batch_tfms = as_functions("batch_tfms", batch_tfms)
         self.dp_augmentation_fns = as_functions("dp_augmentation_fns", dp_augmentation_fns)
-        self.firstlast, self.accumulate, self.gamma = firstlast, accumulate, real("gamma", gamma, 0, 1)
+        self.firstlast, self.accumulate, self.gamma = firstlast, accumulate, check_float("gamma", gamma, 0, 1)
         self.synchronized_reset, self.include_images = synchronized_reset, include_images
         self.terminate_on_truncation = terminate_on_truncation
-        self.seed_mode = one_of("seed_mode", seed_mode, ("repeat", "distinct"))
+        self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
 
     def __call__(self, source: Any) -> IterDataPipe:
         single = isinstance(source, (str, Mapping, *LIVE)) or callable(source)

@@ -21,7 +21,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from fastrl_lite._arguments import whole
+from fastrl_lite._arguments import check_int
 from fastrl_lite._interrupts import uninterrupted
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.runner import END, Runner
@@ -37,7 +37,7 @@ def data_loader(pipe: Any, num_workers: int = 0, **kwargs: Any) -> StatefulDataL
     It keeps its workers between passes, goes on after a `break`, and `state_dict()` covers the whole chain.
     `kwargs` are those of torch's DataLoader.
     """
-    return PipeLoader(pipe, whole("num_workers", num_workers, 0), **kwargs)
+    return PipeLoader(pipe, check_int("num_workers", num_workers, 0), **kwargs)
 
 
 def check_can_run_in_workers(pipe: Any) -> None:

@@ -1,37 +1,74 @@
-"""Choosing a buffer or a store by its path or URL."""
+"""The one parser from a path or a URL to the back end that it names."""
 
+import enum
 import os
+import re
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from typing import NamedTuple
 
-from fastrl_lite.buffers import ReplayBuffer
-from fastrl_lite.buffers.redis_server import is_redis_url
-from fastrl_lite.stores import FileStorage, SQLExperienceStorage, is_database_url, is_json_file
-
-_SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+PathOrUrl = str | os.PathLike[str]
 
 
-def open_store(location: str | os.PathLike, *, read_only: bool = False, capacity: int | None = None) -> Any:
-    """The buffer or store at `location`.
-
-    A `.jsonl` or `.json` file is a `FileStorage`; a database URL or a `.db` file an `SQLExperienceStorage`; and a
-    directory or a Redis URL a `ReplayBuffer`, which must exist unless a `capacity` is given.
-    """
-    if is_buffer_location(location):
-        if capacity is None or read_only:
-            return ReplayBuffer.open(location, read_only=read_only)
-        return ReplayBuffer(capacity, location)
-    if is_database_url(location):
-        return SQLExperienceStorage(os.fspath(location), read_only=read_only)
-    if is_json_file(location):
-        return FileStorage(location, read_only=read_only)
-    return SQLExperienceStorage(f"sqlite:///{quote(str(Path(location).expanduser().absolute()))}", read_only=read_only)
+class Backend(enum.Enum):
+    DIRECTORY = enum.auto()
+    REDIS = enum.auto()
+    SQL = enum.auto()
+    JSON = enum.auto()
 
 
-def is_buffer_location(location: str | os.PathLike) -> bool:
+_SCHEMES = {
+    Backend.REDIS: re.compile(r"(rediss?|unix)://"),
+    Backend.SQL: re.compile(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://", re.IGNORECASE),
+}
+_SUFFIXES = {
+    Backend.JSON: (".json", ".jsonl", ".ndjson"),
+    Backend.SQL: (".db", ".sqlite", ".sqlite3"),
+}
+_SQLITE_FILE = "sqlite:///"
+
+
+class Location(NamedTuple):
+    backend: Backend
+    text: str  # as it was given, so it may hold a password
+    path: Path | None  # absolute; None for a server
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.backend in (Backend.DIRECTORY, Backend.REDIS)
+
+
+def parse_location(location: PathOrUrl) -> Location:
+    """A scheme decides first, then a directory that exists, then a suffix. Anything else is a directory to be."""
     if not isinstance(location, str | os.PathLike):
         raise TypeError(f"location must be a path or a URL, not {location!r}")
-    if is_redis_url(location) or os.path.isdir(location):
-        return True
-    return not (is_database_url(location) or is_json_file(location) or str(location).lower().endswith(_SQLITE_SUFFIXES))
+    text = os.fspath(location)
+    backend = backend_of_scheme(text)
+    if backend is not None:
+        is_file = text.startswith(_SQLITE_FILE)
+        return Location(backend, text, _absolute(text.removeprefix(_SQLITE_FILE)) if is_file else None)
+    backend = None if os.path.isdir(text) else backend_of_suffix(text)
+    return Location(backend or Backend.DIRECTORY, text, _absolute(text))
+
+
+def backend_of_scheme(text: str) -> Backend | None:
+    return next((backend for backend, scheme in _SCHEMES.items() if scheme.match(text)), None)
+
+
+def backend_of_suffix(text: str) -> Backend | None:
+    if "://" in text:
+        return None
+    return next((backend for backend, suffixes in _SUFFIXES.items() if text.lower().endswith(suffixes)), None)
+
+
+def is_database_url(path: PathOrUrl) -> bool:
+    """Whether `path` is the URL of an SQL database."""
+    return backend_of_scheme(os.fspath(path)) is Backend.SQL
+
+
+def is_json_file(path: PathOrUrl) -> bool:
+    """Whether `path` names a JSON or JSON Lines file."""
+    return backend_of_suffix(os.fspath(path)) is Backend.JSON
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()

@@ -77,7 +77,7 @@ def by_env(rows, *fields):
 def assert_same_rows(got, expected, ignore=("proc_id",)):
     """Equal fields, dtypes, shapes and bits."""
     got, expected = (
-        StepBatch({name: rows[name] for name in rows.fields if name not in ignore})._arrays()
+        StepBatch({name: rows[name] for name in rows.fields if name not in ignore}).to_arrays()
         for rows in (got, expected)
     )
     assert set(got) == set(expected)

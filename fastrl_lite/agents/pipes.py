@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from fastrl_lite._arguments import real, whole, whole_or_none
+from fastrl_lite._arguments import check_float, check_int, check_optional_int
 from fastrl_lite.agents.calling import call, join_extras, split_extras, step_parameter
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import tree_map
@@ -110,11 +110,11 @@ class EpsilonSelector(_AgentPipe):
         seed: int | None = None,
     ) -> None:
         super().__init__(source_datapipe)
-        self.min_epsilon = real("min_epsilon", min_epsilon, 0, 1)
-        self.max_epsilon = real("max_epsilon", max_epsilon, self.min_epsilon, 1)
-        self.max_steps = whole("max_steps", max_steps)
-        self.epsilon = None if epsilon is None else real("epsilon", epsilon, 0, 1)
-        self.seed = whole_or_none("seed", seed, 0)
+        self.min_epsilon = check_float("min_epsilon", min_epsilon, 0, 1)
+        self.max_epsilon = check_float("max_epsilon", max_epsilon, self.min_epsilon, 1)
+        self.max_steps = check_int("max_steps", max_steps)
+        self.epsilon = None if epsilon is None else check_float("epsilon", epsilon, 0, 1)
+        self.seed = check_optional_int("seed", seed, 0)
         # A generator and a count for each env, so that its actions do not depend on which worker has it.
         self._envs: dict[int, tuple[np.random.Generator, int]] = {}
 

@@ -125,13 +125,13 @@ class SyncedPolicy:
 
     def _send(self, weights: dict[str, Any], version: int) -> None:
         row = {f"weights.{name}": tensor.detach()[None] for name, tensor in weights.items()}
-        encoded = codec.encode(StepBatch({"version": [version], **row})._pack())
+        encoded = codec.encode(StepBatch({"version": [version], **row}).to_rows())
         self._outbox.send(self._serial + 1, encoded)
         self._version, self._serial = version, self._serial + 1
 
     def _catch_up(self) -> None:
         if news := self._channel.newer_than(self._acting_serial):
-            row = StepBatch._wrap(codec.decode(news[1], "the published weights"))
+            row = StepBatch.from_rows(codec.decode(news[1], "the published weights"))
             weights = {name.removeprefix("weights."): row[name][0] for name in row.fields if name != "version"}
             self._acting.load_state_dict(weights)
             self._version, self._acting_serial = int(row.version), news[0]

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from fastrl_lite._files import File, LockedFile, Result, check_disk, failure, replacing, reported, sync_path
-from fastrl_lite._process import Reach
 from fastrl_lite.buffers import manifest as manifests
 from fastrl_lite.buffers.frame_log import FileFrameLog
 from fastrl_lite.buffers.frames import Frames
@@ -21,6 +20,7 @@ from fastrl_lite.buffers.ring import Span
 from fastrl_lite.buffers.tensor_storage import PytorchTensorStorage
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.places import Reach
 
 _SPAN = struct.Struct("<4q")  # the cursor file is a span and its CRC-32, five int64 in all
 _CURSOR_BYTES = _SPAN.size + 8

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fastrl_lite._files import Result, check_memory
-from fastrl_lite._process import Reach, after_fork
+from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.frame_log import FrameLog
 from fastrl_lite.buffers.frames import Frames
 from fastrl_lite.buffers.ring import Piece, Ring, Span
@@ -21,6 +21,7 @@ from fastrl_lite.data.packing import Packed, repack
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.data.tree import unflatten
 from fastrl_lite.data.values import to_tensor
+from fastrl_lite.places import Reach
 
 _SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite._arguments import real
+from fastrl_lite._arguments import check_float
 from fastrl_lite.buffers.sampler import RingView, Sampler, news
 from fastrl_lite.buffers.sum_tree import SumTree
 from fastrl_lite.data.kernels import address, kernel, prefetch
@@ -22,7 +22,7 @@ class PrioritizedSampler(Sampler):
     _trusted = True
 
     def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
-        self._alpha, self._beta = real("alpha", alpha), real("beta", beta)
+        self._alpha, self._beta = check_float("alpha", alpha), check_float("beta", beta)
         self._limit = _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))
 
     @property
@@ -35,7 +35,7 @@ class PrioritizedSampler(Sampler):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._beta, self.changed = real("beta", value), True
+        self._beta, self.changed = check_float("beta", value), True
 
     def settings(self) -> dict[str, Any]:
         return {"alpha": self.alpha, "beta": self.beta}

@@ -17,13 +17,14 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite._files import Result
-from fastrl_lite._process import Reach, after_fork
+from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.redis_server import RedisServer
 from fastrl_lite.buffers.ring import MAX_CAPACITY, Evicted, Ring, Span
 from fastrl_lite.buffers.tensor_storage import CHUNK_BYTES
 from fastrl_lite.data import codec
 from fastrl_lite.data.packing import Packed, repack
 from fastrl_lite.errors import StorageError
+from fastrl_lite.places import Reach
 
 FORMAT = "fastrl_lite.redis"
 VERSION = 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
-from fastrl_lite._arguments import one_of, whole
+from fastrl_lite._arguments import check_choice, check_int
 from fastrl_lite._files import Result
 from fastrl_lite._optional import require
 from fastrl_lite.errors import StorageError
@@ -53,15 +53,15 @@ class RedisServer:
         backend: str, host: str, port: int, db: int, socket: str | None, prefix: str, options: dict[str, Any]
     ) -> "RedisServer":
         """A name that nobody has, below `prefix`."""
-        one_of("backend", backend, ("redis", "dragonfly"))
+        check_choice("backend", backend, ("redis", "dragonfly"))
         if not isinstance(prefix, str) or not prefix:
             raise ValueError(f"prefix must be a string that is not empty, not {prefix!r}")
-        name, db = f"name={quote(f'{prefix}:{secrets.token_hex(8)}', safe=':')}", whole("db", db, 0)
+        name, db = f"name={quote(f'{prefix}:{secrets.token_hex(8)}', safe=':')}", check_int("db", db, 0)
         if socket is not None:
             return RedisServer(f"unix://{quote(os.path.abspath(socket))}?db={db}&{name}", options)
         options = dict(options)
         scheme, host = "rediss" if options.pop("ssl", False) else "redis", f"[{host}]" if ":" in host else host
-        return RedisServer(f"{scheme}://{host}:{whole('port', port)}/{db}?{name}", options)
+        return RedisServer(f"{scheme}://{host}:{check_int('port', port)}/{db}?{name}", options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RedisServer, (self._url, self._options)

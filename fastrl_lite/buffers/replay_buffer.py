@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastrl_lite._arguments import one_of, whole
+from fastrl_lite._arguments import check_choice, check_int
 from fastrl_lite._files import Result
 from fastrl_lite._optional import require
-from fastrl_lite._process import Reach, scratch_directory
+from fastrl_lite._process import scratch_directory
 from fastrl_lite.buffers import snapshot
 from fastrl_lite.buffers.directory import DirectoryRing
 from fastrl_lite.buffers.frames import FRAME_MODES
@@ -27,10 +27,12 @@ from fastrl_lite.buffers.ring import MAX_CAPACITY, Evicted, Ring, Span
 from fastrl_lite.buffers.sampler import RingView, Sampler
 from fastrl_lite.buffers.sampling import Sampling
 from fastrl_lite.data import SimpleStep, StepBatch, display
-from fastrl_lite.data.rows import pack_row, pack_rows
+from fastrl_lite.data.old_rows import pack_row, pack_rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import tree_map
 from fastrl_lite.data.values import to_array
 from fastrl_lite.errors import NothingToSample, StorageError
+from fastrl_lite.places import Reach
 
 Location = str | os.PathLike
 Device = torch.device | str | int | None
@@ -56,9 +58,9 @@ class ReplayBuffer:
         shared: bool = False,
         frames: str | None = None,
     ) -> None:
-        if (capacity := whole("capacity", capacity)) > MAX_CAPACITY:
+        if (capacity := check_int("capacity", capacity)) > MAX_CAPACITY:
             raise ValueError(f"capacity must be at most {MAX_CAPACITY:,}, not {capacity:,}")
-        if one_of("frames", frames, (None, *FRAME_MODES)) == "compress":
+        if check_choice("frames", frames, (None, *FRAME_MODES)) == "compress":
             require("lz4.block", "compress")
         if shared and location is not None:
             raise ValueError("shared=True is for memory; a buffer with a location is shared already")
@@ -141,8 +143,51 @@ class ReplayBuffer:
         return self._held(lambda span: tuple(self._ring.schema.fields) if self._ring.schema else ())
 
     @property
-    def _reach(self) -> Reach:
+    def reach(self) -> Reach:
         return self._ring.reach
+
+    @property
+    def schema(self) -> Schema | None:
+        """The layout of the rows; None before the first write."""
+        return self._ring.schema or self._schema_now()
+
+    @property
+    def identity(self) -> str:
+        """Equal for handles of the same stored buffer, however its location was spelled."""
+        return self._ring._id.decode() if isinstance(self._ring, RedisRing) else os.path.realpath(self._ring.name)
+
+    def read_notes(self) -> dict[str, Any]:
+        """A small JSON object that is kept with the rows."""
+        return self._ring.notes()
+
+    def write_notes(self, changes: dict[str, Any]) -> None:
+        self._ring.notes(**changes)
+
+    def read_columns(self, fields: Collection[str]) -> tuple[int, StepBatch]:
+        """The key of the oldest row, and these fields of all rows, as they were at one moment."""
+
+        def read(span: Span) -> tuple[int, StepBatch]:
+            chunks = self._ring.chunks(span.first, span.end)
+            return span.first, StepBatch.cat(self._ring.columns(keys, fields) for keys in chunks)
+
+        return self._held(read)
+
+    def read_keys(self, keys: np.ndarray) -> StepBatch:
+        """The rows of keys that were in the ring when they were chosen."""
+
+        def read(span: Span) -> StepBatch:
+            if keys.min() < span.first:
+                raise StorageError(f"a writer evicted rows of {self._ring.name} while they were read; use a snapshot")
+            return self._ring.read(keys)
+
+        return self._held(read)
+
+    @staticmethod
+    def exists(location: Location) -> bool:
+        """Whether a buffer is stored there."""
+        if is_redis_url(location):
+            return RedisRing.exists(RedisServer(str(location)))
+        return (Path(location).expanduser() / "manifest.json").exists()
 
     def __len__(self) -> int:
         return self._held(lambda span: span.end - span.first)
@@ -160,7 +205,7 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> StepBatch:
         """Rows that the sampler chose, with their keys as `sample_key`."""
-        batch_size = batch_size if type(batch_size) is int and batch_size > 0 else whole("batch_size", batch_size)
+        batch_size = batch_size if type(batch_size) is int and batch_size > 0 else check_int("batch_size", batch_size)
 
         def draw(span: Span) -> StepBatch:
             if span.first == span.end:
@@ -229,7 +274,7 @@ class ReplayBuffer:
 
     def scan(self, batch_size: int | None = None, fields: Collection[str] | None = None) -> Iterator[StepBatch]:
         """The rows that are there now, oldest first and in bounded memory, less any that are evicted meanwhile."""
-        size = None if batch_size is None else whole("batch_size", batch_size)
+        size = None if batch_size is None else check_int("batch_size", batch_size)
         start, end = self._held(lambda span: span[:2])
 
         def read(span: Span) -> tuple[int, StepBatch | None]:
@@ -260,7 +305,7 @@ class ReplayBuffer:
         if self._closed:
             return
         try:
-            if self._discard is None and self._reach is not Reach.PROCESS:
+            if self._discard is None and self.reach is not Reach.PROCESS:
                 self.flush()
         finally:
             self._release()
@@ -342,7 +387,7 @@ class ReplayBuffer:
         return display.table_html(*self._summary(5))
 
     def _summary(self, rows: int) -> tuple[str, Any, Any]:
-        place = f"at {self.location}" if self.location else "in memory" if self._reach is Reach.PROCESS else "shared"
+        place = f"at {self.location}" if self.location else "in memory" if self.reach is Reach.PROCESS else "shared"
         try:
             length, first_rows, schema = len(self), self[:rows], self._ring.schema
         except StorageError:

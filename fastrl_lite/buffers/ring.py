@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastrl_lite._files import Result
-from fastrl_lite._process import Reach
 from fastrl_lite.buffers.tensor_storage import CHUNK_BYTES
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.places import Reach
 
 MAX_CAPACITY = 2**48
 Piece = tuple[int, int, np.ndarray]  # of a frame log: its segment, where in that it starts, and its bytes

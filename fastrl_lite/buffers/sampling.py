@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from fastrl_lite._arguments import whole_or_none
+from fastrl_lite._arguments import check_optional_int
 from fastrl_lite.buffers.prioritized import PrioritizedSampler
 from fastrl_lite.buffers.sampler import Sampler, UniformSampler
 from fastrl_lite.buffers.sequence import SequenceSampler
 from fastrl_lite.data import codec, packing
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 
 _BUILT_IN: dict[str, type[Sampler]] = {c.__name__: c for c in (UniformSampler, PrioritizedSampler, SequenceSampler)}
@@ -26,7 +27,7 @@ class Sampling:
     def __init__(self, sampler: Sampler | None, seed: int | None) -> None:
         if not isinstance(sampler, Sampler | None):
             raise TypeError(f"sampler must be a Sampler, such as PrioritizedSampler(), not {sampler!r}")
-        self._given, self._seed = sampler, whole_or_none("seed", seed, 0)
+        self._given, self._seed = sampler, check_optional_int("seed", seed, 0)
         self._rng = np.random.default_rng(self._seed)
         self._process = os.getpid()
         self._differs = self._drawn = False
@@ -81,7 +82,7 @@ class Sampling:
         header = json.dumps({"kind": type(self.sampler).__name__, "settings": self.sampler.settings(), "rng": rng})
         row = {"header": np.frombuffer(header.encode(), np.uint8)}
         row |= {f"state.{name}": value for name, value in self.sampler.state_dict().items()}
-        encoded = codec.encode(packing.pack_arrays(packing.row_arrays([row])))
+        encoded = codec.encode(Rows.from_arrays(packing.row_arrays([row])))
         return encoded + zlib.crc32(encoded).to_bytes(4, "little")
 
 
@@ -90,8 +91,7 @@ def _decode(stored: bytes, place: str) -> tuple[dict[str, Any], dict[str, np.nda
         raise StorageError(f"{place} is damaged or cut short")
     with codec.damaged(place):
         row = {
-            str(path[0]): np.array(array[0])
-            for path, (array, _) in packing.packed_arrays(*codec.decode(stored[:-4], place)).items()
+            str(path[0]): np.array(array[0]) for path, (array, _) in codec.decode(stored[:-4], place).arrays().items()
         }
         header = codec.parse_json(row.pop("header").tobytes(), place)
     return header, {name.removeprefix("state."): array for name, array in row.items()}

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite._arguments import whole
+from fastrl_lite._arguments import check_int
 from fastrl_lite.buffers.sampler import RingView, Sampler, UniformSampler, news
 from fastrl_lite.buffers.sum_tree import SumTree
 from fastrl_lite.data.kernels import kernel
@@ -20,7 +20,7 @@ class SequenceSampler(Sampler):
     _trusted = True
 
     def __init__(self, length: int, pad: bool = False) -> None:
-        self._length, self._pad = whole("length", length), bool(pad)
+        self._length, self._pad = check_int("length", length), bool(pad)
 
     @property
     def length(self) -> int:

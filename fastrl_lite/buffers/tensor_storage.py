@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from fastrl_lite._arguments import whole, whole_or_none
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._files import File, check_disk, check_memory, replacing, reported
 from fastrl_lite._process import scratch_directory
 from fastrl_lite.data.schema import Leaf
@@ -68,7 +68,7 @@ class PytorchTensorStorage:
         Without `is_memmap` it is in memory, which `multiprocessing` makes shared. A memmap without a `cache_path`
         is temporary.
         """
-        capacity = whole_or_none("capacity", capacity)
+        capacity = check_optional_int("capacity", capacity)
         storage = cls._blank(single_instance_space, True, capacity is None, is_memmap)
         if not is_memmap and not multiprocessing:
             storage._resize(capacity or 0)
@@ -101,7 +101,7 @@ class PytorchTensorStorage:
         **kwargs: Any,
     ) -> "PytorchTensorStorage":
         """Map a file, or without `is_memmap` copy it to memory. Without a `capacity`, its size gives the length."""
-        capacity = whole_or_none("capacity", capacity)
+        capacity = check_optional_int("capacity", capacity)
         storage = cls._blank(single_instance_space, is_memmap and not read_only, capacity is None, True)
         storage._file = File(Path(path).absolute(), os.O_RDWR if storage._mutable else os.O_RDONLY)
         storage._map(capacity or storage._rows_in_file())
@@ -178,13 +178,13 @@ class PytorchTensorStorage:
         """Add `length` zeroed values to a growable storage. A fixed one ignores the call."""
         if self._growable:
             self._check_mutable()
-            self._resize(len(self) + whole("length", length, 0))
+            self._resize(len(self) + check_int("length", length, 0))
 
     def shrink_length(self, length: int) -> None:
         """Drop the last `length` values of a growable storage. A fixed one ignores the call."""
         if self._growable:
             self._check_mutable()
-            if whole("length", length, 0) > len(self):
+            if check_int("length", length, 0) > len(self):
                 raise ValueError(f"length is {length}, but the storage holds only {len(self)} values")
             self._resize(len(self) - length)
 

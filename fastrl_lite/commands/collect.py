@@ -9,7 +9,7 @@ import warnings
 from contextlib import closing
 from typing import Annotated, Any
 
-from fastrl_lite._arguments import whole, whole_or_none
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.commands.places import open_target, progress_bar
@@ -37,9 +37,9 @@ def collect(
 ) -> None:
     """Step envs into a buffer or a store, continuing one that exists."""
     for flag, value in (("--steps", steps), ("--num-envs", num_envs), ("--nsteps", nsteps), ("--nskips", nskips)):
-        whole(flag, value)
-    whole("--workers", workers, 0)
-    whole_or_none("--capacity", capacity)
+        check_int(flag, value)
+    check_int("--workers", workers, 0)
+    check_optional_int("--capacity", capacity)
     sys.path.insert(0, os.getcwd())  # for the user's own policy or env, as under `python -m`
     stepper = VectorStepper(env, policy and _load_policy(policy), num_envs=num_envs, seed=seed, n=steps)
     pipe = stepper.nskip(nskips, accumulate=True, gamma=gamma) if nskips > 1 else stepper

@@ -8,7 +8,7 @@ from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.buffers.redis_server import is_redis_url
 from fastrl_lite.commands.places import MINARI, open_source, open_target, progress_bar, scan
-from fastrl_lite.locations import is_buffer_location
+from fastrl_lite.opening import is_buffer_location
 
 
 def convert(

@@ -11,7 +11,7 @@ from fastrl_lite.buffers import ReplayBuffer, manifest
 from fastrl_lite.buffers.redis_ring import RedisRing
 from fastrl_lite.buffers.redis_server import RedisServer, is_redis_url
 from fastrl_lite.data import StepBatch
-from fastrl_lite.locations import is_buffer_location, open_store
+from fastrl_lite.opening import is_buffer_location, open_store
 
 MINARI = "minari:"
 _STORE_BATCH = 256  # a store's rows can be of any size, so few at a time

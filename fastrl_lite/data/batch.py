@@ -2,43 +2,61 @@
 
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
-from fastrl_lite.data import display, packing
-from fastrl_lite.data.packing import Packed
+from fastrl_lite.data import display
+from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, row_count
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import SimpleStep, device_of, pack_steps
-from fastrl_lite.data.tree import flatten, pick, tree_map, unflatten
+from fastrl_lite.data.step import Device, SimpleStep, device_of, pack_steps, replaced
+from fastrl_lite.data.tree import Tree, flatten, pick, tree_map, unflatten
 from fastrl_lite.data.values import as_tensor, dtype_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from tensordict import TensorDictBase
+
+    from fastrl_lite.buffers import ReplayBuffer
 
 
 class StepBatch:
     """Many rows, as named columns. `batch.state` is a column, `batch[3]` a step, `batch[mask]` a batch."""
 
-    # Between pipes and buffers, rows travel as packed records (`_packed`). A column is copied out when it is
-    # first read; from then on `_columns` is the truth for it, since its reader may have written into it.
-    __slots__ = ("_columns", "_length", "_packed")
-    _columns: dict[str, Any]
+    # Between pipes and buffers, a batch is nothing but `packed_rows`. A column is unpacked when it is first read;
+    # from then on that tensor is the truth, since its reader may write into it. A batch that is made from another
+    # copies such tensors, so that it never matters which columns had been read.
+    __slots__ = ("_length", "packed_rows", "unpacked_fields")
     _length: int
-    _packed: Packed | None
+    packed_rows: Rows | None
+    unpacked_fields: dict[str, Tree]
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
         tensors = {path: as_tensor(value, path) for path, value in flatten(columns)}
-        self._length = packing.row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0
-        self._columns = unflatten(tensors.items())
-        self._packed = None
+        self._length = row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0
+        self.unpacked_fields = unflatten(tensors.items())
+        self.packed_rows = None
 
-    @staticmethod
-    def _wrap(packed: Packed | None, columns: dict[str, Any] | None = None, length: int = 0) -> "StepBatch":
-        batch = object.__new__(StepBatch)
-        batch._packed = packed
-        batch._columns = columns or {}
-        batch._length = len(packed[1]) if packed else length
+    @classmethod
+    def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
+        """A batch over packed rows. The tensors of `columns` are added, or stand in for fields; none is checked."""
+        batch: Self = object.__new__(cls)
+        batch.packed_rows = rows
+        batch.unpacked_fields = columns or {}
+        batch._length = len(rows.records)
+        return batch
+
+    @classmethod
+    def from_tensors(cls, columns: dict[str, Tree], length: int) -> Self:
+        """A batch of these very tensors, unchecked."""
+        batch: Self = object.__new__(cls)
+        batch.packed_rows = None
+        batch.unpacked_fields = columns
+        batch._length = length
         return batch
 
     @staticmethod
@@ -47,8 +65,8 @@ class StepBatch:
         rows = [step if isinstance(step, SimpleStep) else SimpleStep(step) for step in steps]
         if not rows:
             raise ValueError("steps is empty: there is nothing to stack")
-        if all(not row._fields or _is_plain(row._fields) for row in rows):
-            return StepBatch._wrap(pack_steps(rows))
+        if all(not row.unpacked_fields or _can_be_packed(row.unpacked_fields) for row in rows):
+            return StepBatch.from_rows(pack_steps(rows))
         return StepBatch.cat(StepBatch(tree_map(lambda tensor: tensor[None], dict(row))) for row in rows)
 
     @staticmethod
@@ -58,18 +76,20 @@ class StepBatch:
         if not parts:
             raise ValueError("batches is empty: there is nothing to concatenate")
         parts = [part for part in parts if part.fields] or parts[:1]  # a store that had nothing gives no fields
-        if all(part._packed and not part._columns for part in parts):
-            return StepBatch._wrap(packing.join([part._pack() for part in parts]))
-        leaves = parts[0]._leaves()
+        if all(part.packed_rows is not None and not part.unpacked_fields for part in parts):
+            return StepBatch.from_rows(Rows.join([part.to_rows() for part in parts]))
+        leaves = parts[0].list_leaves()
         for part in parts[1:]:
-            packing.check_alike(part._leaves(), leaves)
+            check_alike(part.list_leaves(), leaves)
         joined = [(leaf.path, torch.cat([pick(part, leaf.path) for part in parts])) for leaf in leaves]
         return StepBatch(unflatten(joined))
 
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the columns."""
-        return tuple({**self._packed[0].fields, **self._columns} if self._packed else self._columns)
+        if self.packed_rows is None:
+            return tuple(self.unpacked_fields)
+        return tuple({**self.packed_rows.schema.fields, **self.unpacked_fields})
 
     def keys(self) -> tuple[str, ...]:
         """The names of the columns, so that `dict(batch)` works."""
@@ -79,9 +99,9 @@ class StepBatch:
         return self._length
 
     def __contains__(self, name: object) -> bool:
-        return name in self._columns or (self._packed is not None and name in self._packed[0].fields)
+        return name in self.unpacked_fields or (self.packed_rows is not None and name in self.packed_rows.schema.fields)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tree:
         try:
             if not name.startswith("_"):
                 return self._column(name)
@@ -93,46 +113,55 @@ class StepBatch:
         if isinstance(index, str):
             return self._column(index)
         if isinstance(index, torch.Tensor | np.ndarray | list | range):
-            index = np.array(index.numpy(force=True) if isinstance(index, torch.Tensor) else index, order="C")
-            index = index if index.size or index.dtype == bool else index.astype(np.int64)
+            index = _index_array(index)
         if isinstance(index, numbers.Integral) or (isinstance(index, np.ndarray) and not index.ndim):
-            if not -self._length <= (at := int(index)) < self._length:
-                raise IndexError(f"row {at} is outside a batch of {self._length}")
-            return next(iter(self[at : at + 1 or None]))
+            return self._step(int(index))
         if isinstance(index, slice) and (index.step or 1) < 0:
             index = np.arange(*index.indices(self._length))  # torch has no negative strides
-        if self._packed is None or isinstance(index, tuple):
-            return StepBatch(tree_map(lambda column: column[index], dict(self)))
-        columns = tree_map(lambda column: column[index].contiguous(), self._columns)
-        return StepBatch._wrap((self._packed[0], np.ascontiguousarray(self._packed[1][index])), columns)
+
+        def select(column: torch.Tensor) -> torch.Tensor:
+            selected = column[index]
+            is_copy = isinstance(index, np.ndarray)
+            return selected.contiguous() if is_copy else selected.clone(memory_format=torch.contiguous_format)
+
+        if self.packed_rows is None or isinstance(index, tuple):
+            return StepBatch(tree_map(select, dict(self)))
+        return StepBatch.from_rows(self.packed_rows[index], tree_map(select, self.unpacked_fields))
 
     def __iter__(self) -> Iterator[SimpleStep]:
-        if self._packed and not self._columns and self._packed[1].ndim == 2:
-            return (SimpleStep._wrap(self._packed[0], row.tobytes()) for row in self._packed[1])
-        columns = dict(flatten(dict(self)))
-        return (SimpleStep._wrap(None, None, unflatten(zip(columns, row))) for row in zip(*columns.values()))
+        rows = self.packed_rows
+        if rows is not None and not self.unpacked_fields and rows.records.ndim == 2:
+            return (SimpleStep.from_record(rows.schema, record.tobytes()) for record in rows.records)
+        columns = dict(flatten(dict(self.replace())))
+        return (SimpleStep.from_tensors(unflatten(zip(columns, row))) for row in zip(*columns.values()))
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self.fields]
 
     def __repr__(self) -> str:
-        return display.table_text(f"StepBatch of {display.counted(self._length, 'row')}", self._leaves(), self[:3])
+        return display.table_text(self._title(), self.list_leaves(), self[:3])
 
     def _repr_html_(self) -> str:
-        return display.table_html(f"StepBatch of {display.counted(self._length, 'row')}", self._leaves(), self[:5])
+        return display.table_html(self._title(), self.list_leaves(), self[:5])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
+        if not self.fields:
+            return StepBatch, ({},)
         # Packed, since each tensor that left a worker would cost a file descriptor.
-        return (_unpickle, (self._pack(), device_of(self._columns))) if self.fields else (StepBatch, ({},))
+        rows = self.to_rows()
+        return _unpickle, ((rows.schema, rows.records), device_of(self.unpacked_fields))
 
     def replace(self, **columns: Any) -> "StepBatch":
-        """A batch with these columns changed or added."""
+        """A batch with these columns changed or added. The others are copies."""
         given = StepBatch(columns)
         if columns and len(given) != self._length:
             raise ValueError(f"field {given.fields[0]!r} has {len(given)} rows, but the batch has {self._length}")
-        return StepBatch._wrap(self._packed, self._columns | given._columns, self._length)
+        unpacked = replaced(self.unpacked_fields, given.unpacked_fields)
+        if self.packed_rows is None:
+            return StepBatch.from_tensors(unpacked, self._length)
+        return StepBatch.from_rows(self.packed_rows, unpacked)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "StepBatch":
+    def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""
         return self._map(lambda column: column.to(device, non_blocking=non_blocking))
 
@@ -140,73 +169,107 @@ class StepBatch:
         """This batch in page-locked memory, for quick copies to a GPU."""
         return self._map(torch.Tensor.pin_memory)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pd.DataFrame":
         """A DataFrame with a row for each row; nested fields become columns such as `state.pixels`."""
         from fastrl_lite.interop.dataframes import to_pandas
 
         return to_pandas(self)
 
-    def to_tensordict(self) -> Any:
+    def to_tensordict(self) -> "TensorDictBase":
         """A TensorDict of the same columns, with nested keys."""
         from fastrl_lite.interop.tensordicts import to_tensordict
 
         return to_tensordict(self)
 
     @staticmethod
-    def from_tensordict(td: Any) -> "StepBatch":
+    def from_tensordict(td: "TensorDictBase") -> "StepBatch":
         """The inverse of `to_tensordict`."""
         from fastrl_lite.interop.tensordicts import from_tensordict
 
         return from_tensordict(td)
 
-    def to_store(self, **options: Any) -> Any:
+    def to_store(self, **options: Any) -> "ReplayBuffer":
         """Upload these rows to a server; see `ReplayBuffer.to_store` for the options."""
         from fastrl_lite.buffers.upload import upload_batch
 
         return upload_batch(self, **options)
 
-    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatch":
-        return StepBatch._wrap(None, tree_map(function, dict(self)), self._length)
+    def to_rows(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
+        """These rows packed, less the fields `omit`, and in `schema` if one is given."""
+        rows = self.packed_rows
+        if rows is not None and rows.records.ndim == 2 and all(name in omit for name in self.unpacked_fields):
+            return rows.repack(schema, omit)
+        return Rows.from_arrays(self.to_arrays(omit), schema)
 
-    def _column(self, name: str) -> Any:
-        column = self._columns.get(name)
-        if column is None:
-            if self._packed is None or name not in self._packed[0].fields:
-                raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
-            column = self._columns[name] = self._packed[0].column(self._packed[1], name)
-        return column
+    def to_arrays(self, omit: Collection[str] = ()) -> Arrays:
+        """Every leaf as an array, in place where it can be."""
+        if self.packed_rows is not None:
+            return self.packed_rows.arrays(self.unpacked_fields, omit)
+        return column_arrays({name: column for name, column in self.unpacked_fields.items() if name not in omit})
 
-    def _leaves(self) -> tuple[Leaf, ...]:
+    def list_leaves(self) -> tuple[Leaf, ...]:
+        """The path, dtype and shape of every array in a row. Nothing is unpacked or moved for it."""
+        rows = self.packed_rows
         leaves: list[Leaf] = []
         for name in self.fields:
-            if name in self._columns or self._packed is None:
-                tensors = flatten(self._columns[name], (name,))
-                leaves += [Leaf(path, dtype_name(t.dtype, path), tuple(t.shape[1:])) for path, t in tensors]
+            if rows is None or name in self.unpacked_fields:
+                for path, tensor in flatten(self.unpacked_fields[name], (name,)):
+                    leaves.append(Leaf(path, dtype_name(tensor.dtype, path), tuple(tensor.shape[1:])))
             else:
-                schema, rows = self._packed
-                own = (schema.leaves[at] for at in schema.fields[name])
-                leaves += [leaf._replace(shape=rows.shape[1:-1] + leaf.shape) for leaf in own]
+                sequence_axis = rows.records.shape[1:-1]
+                for position in rows.schema.fields[name]:
+                    leaf = rows.schema.leaves[position]
+                    leaves.append(leaf._replace(shape=sequence_axis + leaf.shape))
         return tuple(leaves)
 
-    def _arrays(self, omit: Collection[str] = ()) -> packing.Arrays:
-        """Every leaf as an array, in place where it can be."""
-        return packing.overlaid(self._packed, self._columns, omit)
+    def _title(self) -> str:
+        return f"StepBatch of {display.counted(self._length, 'row')}"
 
-    def _pack(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
-        """These rows as packed records, in `schema` if one is given. The caller must not change them."""
-        packed = self._packed
-        if packed and packed[1].ndim == 2 and (schema is None or schema == packed[0]):
-            untouched = all(name in omit for name in self._columns)
-            if untouched and packed[0].fields.keys().isdisjoint(omit):
-                return packed
-        return packing.pack_arrays(self._arrays(omit), schema)
+    def _step(self, position: int) -> SimpleStep:
+        if not -self._length <= position < self._length:
+            raise IndexError(f"row {position} is outside a batch of {self._length}")
+        start = position % self._length
+        return next(iter(self[start : start + 1]))
+
+    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatch":
+        return StepBatch.from_tensors(tree_map(function, dict(self)), self._length)
+
+    def _column(self, name: str) -> Tree:
+        column = self.unpacked_fields.get(name)
+        if column is None:
+            rows = self.packed_rows
+            if rows is None or name not in rows.schema.fields:
+                raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
+            column = self.unpacked_fields[name] = rows.schema.column(rows.records, name)
+        return column
+
+    # SHIM-BEGIN
+    @staticmethod
+    def _wrap(packed: Any, columns: Any = None, length: int = 0) -> "StepBatch":
+        return StepBatch.from_rows(Rows(*packed), columns) if packed else StepBatch.from_tensors(columns or {}, length)
+
+    def _pack(self, schema: Any = None, omit: Any = ()) -> Any:
+        rows = self.to_rows(schema, omit)
+        return rows.schema, rows.records
+
+    _arrays = to_arrays
+    _leaves = list_leaves
+    _columns: Any = property(lambda self: self.unpacked_fields)
+    _packed: Any = property(lambda self: None if (r := self.packed_rows) is None else (r.schema, r.records))
+    # SHIM-END
 
 
-def _is_plain(values: dict[str, Any]) -> bool:
+def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.ndarray:
+    array = np.array(index.numpy(force=True) if isinstance(index, torch.Tensor) else index, order="C")
+    return array if array.size or array.dtype == bool else array.astype(np.int64)  # NumPy reads [] as floats
+
+
+def _can_be_packed(values: dict[str, Tree]) -> bool:
     """Whether packing would lose neither a device nor a gradient."""
     return all(tensor.is_cpu and not tensor.requires_grad for _, tensor in flatten(values))
 
 
-def _unpickle(packed: Packed, device: str) -> StepBatch:
-    batch = StepBatch._wrap(packed)
+def _unpickle(packed: tuple[Schema, np.ndarray], device: str) -> StepBatch:
+    # Batches that users have saved with `torch.save` name this function.
+    batch = StepBatch.from_rows(Rows(*packed))
     return batch if device == "cpu" else batch.to(device)

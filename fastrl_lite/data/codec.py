@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite.data.packing import Packed
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 
@@ -23,13 +23,13 @@ _MAGIC = b"FRLB"
 _PREFIX = struct.Struct("<4sII")
 
 
-def encode(packed: Packed) -> bytes:
-    header = encode_schema(packed[0]).encode()
+def encode(rows: Rows) -> bytes:
+    header = encode_schema(rows.schema).encode()
     header += b" " * (-(_PREFIX.size + len(header)) % 8)  # keeps the records aligned
-    return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, packed[1].tobytes()])
+    return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, rows.records.tobytes()])
 
 
-def decode(data: bytes, place: str) -> Packed:
+def decode(data: bytes, place: str) -> Rows:
     """The inverse of `encode`. `place` says where the bytes came from, for errors."""
     if len(data) < _PREFIX.size or data[:4] != _MAGIC:
         raise StorageError(f"{place} does not hold fastrl_lite rows")
@@ -39,7 +39,7 @@ def decode(data: bytes, place: str) -> Packed:
     if start > len(data):
         raise StorageError(f"{place} is cut short")
     schema = decode_schema(data[_PREFIX.size : start], place)
-    return schema, decode_records(schema, memoryview(data)[start:], place)
+    return Rows(schema, decode_records(schema, memoryview(data)[start:], place))
 
 
 @functools.lru_cache(maxsize=64)
@@ -71,7 +71,7 @@ def parse_json(text: str | bytes, place: str) -> dict[str, Any]:
     return parsed
 
 
-def check_version(found: Any, newest: int, place: str) -> None:
+def check_version(found: object, newest: int, place: str) -> None:
     if type(found) is not int or found < 1:
         raise StorageError(f"{place} is damaged: it has no valid format version")
     if found > newest:

@@ -1,13 +1,16 @@
 """Compiled loops over packed rows, and the primitives that they are built from."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic as _intrinsic
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out the first parameter
 
@@ -22,6 +25,30 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         return numba.njit(cache=True, nogil=True)(function)
     except RuntimeError:
         return numba.njit(nogil=True)(function)
+
+
+def shared_with_kernels(function: Function) -> Function:
+    """Leave `function` as plain Python, and let kernels call it too."""
+    return register_jitable(function)
+
+
+@intrinsic
+def copy_span(context: Any, target: Any, target_start: Any, source: Any, source_start: Any, count: Any) -> Any:
+    """Copy `count` bytes between two contiguous arrays, at offsets in bytes. Nothing checks the bounds.
+
+    Slice assignment costs several times more for a small row.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def pointer(position: int) -> Any:
+            array = context.make_array(signature.args[position])(context, builder, arguments[position])
+            return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [arguments[position + 1]])
+
+        cgutils.raw_memcpy(builder, pointer(0), pointer(2), arguments[4], 1)
+
+    if target.layout != "C" or source.layout != "C":
+        return None
+    return types.void(target, types.int64, source, types.int64, types.int64), build
 
 
 @intrinsic

@@ -1,62 +1,101 @@
-"""What buffers and stores accept as rows."""
+"""Packed rows: the one form in which pipes, buffers and stores hand experience to each other."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
-from fastrl_lite.data import packing
-from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.packing import Packed
-from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.step import SimpleStep, pack_steps
-from fastrl_lite.data.tree import flatten
-from fastrl_lite.data.values import to_array
+import numpy as np
 
-SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
+from fastrl_lite.data.arrays import Arrays, check_alike, check_paths, column_arrays, row_count
+from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.values import cast
+
+Record = bytes | bytearray  # one packed row
 
 
-def pack_row(row: Any, schema: Schema | None = None) -> Packed:
-    """One step or mapping as a packed record, less the fields that belong to samplers."""
-    if type(row) is SimpleStep:
-        return row._pack(schema, SAMPLER_FIELDS)
-    return packing.pack_arrays(packing.row_arrays([_stored_fields(row)], schema), schema)
+class Rows:
+    """`records` is contiguous `uint8[rows, row_bytes]`, laid out by `schema`. Sampled sequences have two row axes.
 
+    Nobody changes records once they are handed on, so they are shared freely and never copied for safety.
+    """
 
-def pack_rows(rows: Any, schema: Schema | None = None) -> Packed | None:
-    """A batch, a mapping of columns or a list of rows, packed less the sampler's fields; None if there are no rows."""
-    if isinstance(rows, StepBatch):
-        return rows._pack(schema, omit=SAMPLER_FIELDS) if len(rows) else None
-    if isinstance(rows, Mapping):
-        arrays = packing.column_arrays(_stored_fields(rows), schema)
-        count = packing.row_count({path: array.shape for path, (array, _) in arrays.items()})
-        return packing.pack_arrays(arrays, schema) if count else None
-    if not isinstance(rows, Iterable) or isinstance(rows, str | bytes):
-        raise TypeError(f"rows must be a batch, a mapping of columns or a list of rows, not a {type(rows).__name__}")
-    if not (rows := list(rows)):
-        return None
-    if all(type(row) is SimpleStep for row in rows):
-        return pack_steps(rows, schema, SAMPLER_FIELDS)
-    return packing.pack_arrays(packing.row_arrays([_stored_fields(row) for row in rows], schema), schema)
+    __slots__ = ("records", "schema")
 
+    def __init__(self, schema: Schema, records: np.ndarray) -> None:
+        self.schema = schema
+        self.records = records
 
-def is_single(item: Any) -> bool:
-    """Whether `item` is one row. Collated steps are many, and so is a plain mapping in which nothing is a scalar."""
-    if type(item) is SimpleStep:
-        return not item._collated
-    return isinstance(item, dict) and any(not to_array(value, path)[0].ndim for path, value in flatten(item))
+    @staticmethod
+    def empty(schema: Schema) -> "Rows":
+        return Rows(schema, schema.zeros(0))
 
+    @staticmethod
+    def from_records(schema: Schema, records: Sequence[Record]) -> "Rows":
+        joined = records[0] if len(records) == 1 else bytearray().join(records)
+        return Rows(schema, np.ndarray((len(records), schema.row_bytes), np.uint8, joined))
 
-def count_rows(item: Any) -> int:
-    """The number of rows in an item of a pipeline. Workers that sink may send just that number."""
-    if is_single(item):
-        return 1
-    if isinstance(item, Mapping):
-        return len(StepBatch(item))
-    if isinstance(item, int):
-        return item
-    return len(item) if isinstance(item, StepBatch) else sum(map(count_rows, item))
+    @staticmethod
+    def from_arrays(arrays: Arrays, schema: Schema | None = None) -> "Rows":
+        """Pack columns as `schema` says, or as they are. An error names the field that does not fit."""
+        count = row_count({path: array.shape for path, (array, _) in arrays.items()})
+        if schema is None:
+            schema = Schema.of(Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items())
+        check_paths(arrays, schema.positions)
+        records = schema.zeros(count)
+        for position, leaf in enumerate(schema.leaves):
+            array, dtype = arrays[leaf.path]
+            if array.shape[1:] != leaf.shape:
+                raise ValueError(
+                    f"field {leaf.name!r} has shape {array.shape[1:]} in a row, where {leaf.shape} is needed"
+                )
+            if dtype != leaf.dtype:
+                array = cast(array, dtype, leaf.dtype, leaf.path)
+            schema.view(records, position)[...] = array
+        return Rows(schema, records)
 
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        """These rows in turn. Their fields must be alike, though they may be in another order."""
+        if len(parts) == 1:
+            return parts[0]
+        schema = parts[0].schema
+        for part in parts[1:]:
+            check_alike(part.schema.leaves, schema.leaves)
+        return Rows(schema, np.concatenate([part.repack(schema).records for part in parts]))
 
-def _stored_fields(row: Any) -> dict[str, Any]:
-    if not isinstance(row, Mapping):
-        raise TypeError(f"a row must be a SimpleStep or a mapping, not a {type(row).__name__}")
-    return {name: value for name, value in row.items() if name not in SAMPLER_FIELDS}
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: slice | np.ndarray) -> "Rows":
+        return Rows(self.schema, np.ascontiguousarray(self.records[index]))
+
+    def __repr__(self) -> str:
+        return f"Rows({len(self)} of {self.schema})"
+
+    def repack(self, schema: Schema | None, omit: Collection[str] = ()) -> "Rows":
+        """These rows less the fields `omit`, in the layout of `schema` if there is one."""
+        if schema is self.schema or (schema is None and self.schema.fields.keys().isdisjoint(omit)):
+            return self
+        return Rows.from_arrays(self.arrays(omit=omit), schema)
+
+    def arrays(self, overlay: Mapping[str, object] | None = None, omit: Collection[str] = ()) -> Arrays:
+        """Every leaf, in place. The columns of `overlay` are added, or stand in for fields of the same names."""
+        schema, overlay = self.schema, overlay or {}
+        arrays: Arrays = {}
+        for name in {**schema.fields, **overlay}:
+            if name in omit:
+                continue
+            if name in overlay:
+                arrays |= column_arrays({name: overlay[name]})
+                continue
+            for position in schema.fields[name]:
+                leaf = schema.leaves[position]
+                arrays[leaf.path] = schema.view(self.records, position), leaf.dtype
+        return arrays
+
+    def numbers(self, name: str, dtype: type[np.generic]) -> np.ndarray:
+        """A field of one number a row, not to be changed; zeros if the rows lack it."""
+        if name not in self.schema.fields:
+            return np.zeros(len(self), dtype)
+        column = self.schema.scalar(self.records, name)
+        if column is None:
+            raise ValueError(f"field {name!r} must be one number a row")
+        return column.astype(dtype, copy=False)

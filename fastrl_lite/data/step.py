@@ -1,83 +1,90 @@
 """One row."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from fastrl_lite.data import display
-from fastrl_lite.data.packing import Arrays, Packed, join, overlaid, pack_arrays, row_arrays
+from fastrl_lite.data.arrays import Arrays, column_arrays, row_arrays
+from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.tree import FieldPath, flatten, tree_map, unflatten
+from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map, unflatten
 from fastrl_lite.data.values import as_tensor
 
+Device = torch.device | str | int
 
-class SimpleStep(Mapping[str, Any]):
+
+class SimpleStep(Mapping[str, Tree]):
     """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
 
     # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
-    # copied out when it is first read; from then on `_fields` is the truth for it, since its reader may write into it.
-    __slots__ = ("_collated", "_fields", "_record", "_schema")
-    _collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
-    _fields: dict[str, Any]
-    _record: Any
-    _schema: Any
+    # unpacked when it is first read; from then on that tensor is the truth, since its reader may write into it.
+    __slots__ = ("_record", "_schema", "is_collated", "unpacked_fields")
+    _record: Record
+    _schema: Schema | None
+    is_collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
+    unpacked_fields: dict[str, Tree]
 
-    def __init__(self, fields: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        self._fields, self._record, self._schema = _owned({**(fields or {}), **named}), None, None
-        self._collated = False
+    def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
+        self.unpacked_fields = _owned({**(fields or {}), **named})
+        self._schema, self._record, self.is_collated = None, b"", False
 
-    @staticmethod
-    def _wrap(
-        schema: Schema | None, record: Any, fields: dict[str, Any] | None = None, collated: bool = False
-    ) -> "SimpleStep":
-        step = object.__new__(SimpleStep)
-        step._schema, step._record, step._fields, step._collated = schema, record, fields or {}, collated
+    @classmethod
+    def from_record(cls, schema: Schema | None, record: Record) -> Self:
+        step: Self = object.__new__(cls)
+        step._schema = schema
+        step._record = record
+        step.unpacked_fields = {}
+        step.is_collated = False
         return step
 
-    def _names(self) -> Mapping[str, Any]:
-        return self._fields if self._schema is None else self._schema.fields | self._fields
+    @classmethod
+    def from_tensors(cls, fields: dict[str, Tree], is_collated: bool = False) -> Self:
+        """A step of these very tensors, unchecked."""
+        step = cls.from_record(None, b"")
+        step.unpacked_fields, step.is_collated = fields, is_collated
+        return step
 
-    def _arrays(self, omit: Collection[str] = ()) -> Arrays:
-        """Every leaf as a column of one row, in place where it can be."""
-        return overlaid(self._schema and (self._schema, self._rows()), tree_map(_as_column, self._fields), omit)
+    def to_record(self) -> tuple[Schema, Record]:
+        """This step as it is now, in a form that no reader of it can change."""
+        if self._schema is not None and not self.unpacked_fields:
+            return self._schema, self._record
+        rows = self.to_rows()
+        return rows.schema, rows.records.tobytes()
 
-    def _rows(self) -> np.ndarray:
-        return np.ndarray((1, len(self._record)), np.uint8, self._record)
-
-    def _pack(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
+    def to_rows(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
+        """This step as one packed row, less the fields `omit`, and in `schema` if one is given."""
         own = self._schema
-        if (
-            own is not None
-            and not self._fields
-            and (own is schema or (not schema and own.fields.keys().isdisjoint(omit)))
-        ):
-            return own, self._rows()
-        return pack_arrays(self._arrays(omit), schema)
+        if own is None or self.unpacked_fields:
+            return Rows.from_arrays(self.to_arrays(omit), schema)
+        rows = Rows(own, np.ndarray((1, own.row_bytes), np.uint8, self._record))
+        return rows if schema is own else rows.repack(schema, omit)
 
-    def _sealed(self) -> "SimpleStep":
-        """An equal step that is nothing but a record, and that no reader of this one can change."""
-        if self._schema is not None and not self._fields:
-            return SimpleStep._wrap(self._schema, self._record)
-        schema, rows = self._pack()
-        return SimpleStep._wrap(schema, rows.tobytes())
+    def to_arrays(self, omit: Collection[str] = ()) -> Arrays:
+        """Every leaf as a column of one row, in place where it can be."""
+        columns = {name: tree_map(_as_column, value) for name, value in self.unpacked_fields.items()}
+        if self._schema is None:
+            return column_arrays({name: column for name, column in columns.items() if name not in omit})
+        return Rows.from_records(self._schema, [self._record]).arrays(columns, omit)
 
-    def __getitem__(self, name: str) -> Any:
-        value = self._fields.get(name)
+    def __getitem__(self, name: str) -> Tree:
+        value = self.unpacked_fields.get(name)
         if value is None:
             if self._schema is None or name not in self._schema.fields:
                 raise KeyError(name)
-            value = self._fields[name] = self._schema.column(np.frombuffer(self._record, np.uint8), name)
+            value = self._schema.column(np.frombuffer(self._record, np.uint8), name)
+            self.unpacked_fields[name] = value
         return value
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tree:
         if name.startswith("_") or name not in self:
             raise AttributeError(f"this step has no field {name!r}")
         return self[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._fields or (self._schema is not None and name in self._schema.fields)
+        return (self._schema is not None and name in self._schema.fields) or name in self.unpacked_fields
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names())
@@ -97,20 +104,22 @@ class SimpleStep(Mapping[str, Any]):
     def __repr__(self) -> str:
         return display.step_text(dict(self.replace()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Packed, since each tensor that left a worker would cost a file descriptor.
-        sealed = self._sealed()
-        return _unpickle, (sealed._schema, sealed._record, self._collated, device_of(self._fields))
+        return _unpickle, (*self.to_record(), self.is_collated, device_of(self.unpacked_fields))
 
     @property
     def fields(self) -> tuple[str, ...]:
         return tuple(self)
 
     def replace(self, **fields: Any) -> "SimpleStep":
-        """A step with these fields changed or added."""
-        return SimpleStep._wrap(self._schema, self._record, self._fields | _owned(fields), self._collated)
+        """A step with these fields changed or added. The others are copies."""
+        step = SimpleStep.from_record(self._schema, self._record)
+        step.unpacked_fields = replaced(self.unpacked_fields, _owned(fields) if fields else {})
+        step.is_collated = self.is_collated
+        return step
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "SimpleStep":
+    def to(self, device: Device, non_blocking: bool = False) -> "SimpleStep":
         """This step on `device`."""
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
@@ -119,29 +128,55 @@ class SimpleStep(Mapping[str, Any]):
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "SimpleStep":
-        return SimpleStep._wrap(None, None, tree_map(function, dict(self)), self._collated)
+        return SimpleStep.from_tensors(tree_map(function, dict(self)), self.is_collated)
+
+    def _names(self) -> Mapping[str, object]:
+        return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
+
+    # SHIM-BEGIN
+    @staticmethod
+    def _wrap(schema: Any, record: Any, fields: Any = None, collated: bool = False) -> "SimpleStep":
+        step = SimpleStep.from_record(schema, record)
+        step.unpacked_fields, step.is_collated = fields or {}, collated
+        return step
+
+    def _pack(self, schema: Any = None, omit: Any = ()) -> Any:
+        rows = self.to_rows(schema, omit)
+        return rows.schema, rows.records
+
+    def _sealed(self) -> Any:
+        return SimpleStep.from_record(*self.to_record())
+
+    _arrays = to_arrays
+    _fields: Any = property(lambda self: self.unpacked_fields)
+    _collated: Any = property(lambda self: self.is_collated)
+    # SHIM-END
 
 
-def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Packed:
-    own = steps[0]._schema
-    if own is not None and all(step._schema is own and not step._fields for step in steps):
-        rows = np.ndarray((len(steps), own.row_bytes), np.uint8, bytearray().join(step._record for step in steps))
-        if schema in (None, own) and own.fields.keys().isdisjoint(omit):
-            return own, rows
-        return pack_arrays(overlaid((own, rows), {}, omit), schema)
-    parts = [step._pack(schema, omit) for step in steps]
-    if all(part[0] is parts[0][0] for part in parts):
-        return join(parts)
+def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
+    schemas, records = zip(*[step.to_record() for step in steps])
+    if len(set(schemas)) == 1:
+        return Rows.from_records(schemas[0], records).repack(schema, omit)
+    if schema is not None:
+        return Rows.join([step.to_rows(schema, omit) for step in steps])
     mixed = [{name: value for name, value in step.replace().items() if name not in omit} for step in steps]
-    return pack_arrays(row_arrays(mixed))  # a field that is 1 here and 0.5 there becomes a float
+    return Rows.from_arrays(row_arrays(mixed))  # a field that is 1 here and 0.5 there becomes a float
 
 
-def device_of(fields: Mapping[str, Any]) -> str:
+def replaced(unpacked: Mapping[str, Tree], changes: Mapping[str, Tree]) -> dict[str, Tree]:
+    """`unpacked` with these changes. What is kept is copied, just as a field that is still packed will be."""
+    return {
+        name: changes[name] if name in changes else tree_map(torch.clone, unpacked[name])
+        for name in {**unpacked, **changes}
+    }
+
+
+def device_of(fields: Mapping[str, Tree]) -> str:
     return next((str(tensor.device) for _, tensor in flatten(fields)), "cpu")
 
 
-def _owned(fields: Mapping[str, Any]) -> dict[str, Any]:
-    leaves: list[tuple[FieldPath, Any]] = []
+def _owned(fields: Mapping[str, object]) -> dict[str, Tree]:
+    leaves: list[tuple[FieldPath, torch.Tensor]] = []
     for path, value in flatten(fields):
         if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | Mapping):
             # A DataLoader hands the tuples of a Tuple space back as lists.
@@ -156,10 +191,12 @@ def _as_column(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[None]
 
 
-def _bits(step: SimpleStep) -> dict[FieldPath, tuple[Any, ...]]:
-    return {path: (dtype, array.shape, array.tobytes()) for path, (array, dtype) in step._arrays().items()}
+def _bits(step: SimpleStep) -> dict[FieldPath, tuple[str, tuple[int, ...], bytes]]:
+    return {path: (dtype, array.shape, array.tobytes()) for path, (array, dtype) in step.to_arrays().items()}
 
 
-def _unpickle(schema: Schema, record: bytes, collated: bool, device: str) -> SimpleStep:
-    step = SimpleStep._wrap(schema, record, None, collated)
+def _unpickle(schema: Schema, record: Record, is_collated: bool, device: str) -> SimpleStep:
+    # Steps that users have saved with `torch.save` name this function.
+    step = SimpleStep.from_record(schema, record)
+    step.is_collated = is_collated
     return step if device == "cpu" else step.to(device)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 FieldPath = tuple[str | int, ...]  # a str is a dict key, an int a tuple position
+# A leaf, or dicts and tuples of trees. Only the data says which, so `batch.state["pixels"]` cannot be type-checked.
+Tree = Any
 MAX_DEPTH = 16
 
 

@@ -71,12 +71,12 @@ def is_inexact(dtype: str) -> bool:
 def cast(array: np.ndarray, source: str, target: str, path: FieldPath) -> np.ndarray:
     """Cast, letting floats round to another float type and refusing any other change of value."""
     if source == "bfloat16":
-        array = _widen_bfloat16(array)
+        array = widen_bfloat16(array)
     usable = array if "complex" in target else array.real
     with np.errstate(all="ignore"):
         if target == "bfloat16":
             stored = torch.tensor(usable.astype(np.float64)).bfloat16().view(torch.uint16).numpy()
-            result = _widen_bfloat16(stored)
+            result = widen_bfloat16(stored)
         else:
             stored = result = usable.astype(target)
         if is_inexact(source) and is_inexact(target):
@@ -90,7 +90,7 @@ def cast(array: np.ndarray, source: str, target: str, path: FieldPath) -> np.nda
     return stored
 
 
-def _widen_bfloat16(bits: np.ndarray) -> np.ndarray:
+def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
     return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
 
 

@@ -27,7 +27,7 @@ from torch.utils.data.datapipes.iter import (
     Zipper,
 )
 
-from fastrl_lite._arguments import whole_or_none
+from fastrl_lite._arguments import check_optional_int
 from fastrl_lite.datapipes.pipe import Local, Pipe, method
 
 __all__ = [
@@ -111,7 +111,7 @@ class Cycler(Pipe):
     def __init__(self, source_datapipe: Iterable[Any], count: int | None = None) -> None:
         super().__init__()
         self.source_datapipe = source_datapipe
-        self.count = whole_or_none("count", count, 0)
+        self.count = check_optional_int("count", count, 0)
 
     def _items(self, fresh: bool) -> Iterator[Any]:
         self._period = None
@@ -139,7 +139,7 @@ class Header(Pipe):
     def __init__(self, source_datapipe: Iterable[Any], limit: int | None = 10) -> None:
         super().__init__()
         self.source_datapipe = source_datapipe
-        self.limit = whole_or_none("limit", limit, 0)
+        self.limit = check_optional_int("limit", limit, 0)
 
     def _items(self, fresh: bool) -> Iterator[Any]:
         source = iter(self.source_datapipe)

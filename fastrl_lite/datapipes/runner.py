@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from fastrl_lite._arguments import whole_or_none
+from fastrl_lite._arguments import check_optional_int
 from fastrl_lite.datapipes.cursor import Cursor, has_state_dict, parts_here, restores_itself
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import Pipe
@@ -33,7 +33,7 @@ class Runner:
     ) -> None:
         if not isinstance(pipe, Iterable):
             raise TypeError(f"pipe must be iterable, not a {type(pipe).__name__}")
-        self.pipe, self.batch_size, self.drop_last = pipe, whole_or_none("batch_size", batch_size), drop_last
+        self.pipe, self.batch_size, self.drop_last = pipe, check_optional_int("batch_size", batch_size), drop_last
         self.collate = collate_fn or (default_collate if batch_size else None)
         self.shuffle_seed: int | None = None  # workers and resumed runs must shuffle alike
         self._cursor, self._passes, self._ended = Cursor(), 0, False

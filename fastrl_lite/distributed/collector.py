@@ -11,8 +11,7 @@ from typing import Any, NoReturn, Self
 import cloudpickle
 import torch
 
-from fastrl_lite._arguments import whole
-from fastrl_lite._process import Reach
+from fastrl_lite._arguments import check_int
 from fastrl_lite.agents.synced import SyncedPolicy, channel_for_copies
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import Pipe, torch_is_traversing
@@ -21,6 +20,7 @@ from fastrl_lite.distributed.actor import Actor, Chunk, Job, ObjectStoreChannel,
 from fastrl_lite.distributed.connection import connected_ray, this_node
 from fastrl_lite.loader import check_can_run_in_workers
 from fastrl_lite.pipes import StorageSink, StoreReader
+from fastrl_lite.places import Reach
 
 _PULLS_AHEAD = 2  # so that an actor has its next call before it has finished this one
 _CLOSING_SECONDS = 2.0
@@ -40,8 +40,8 @@ class RayCollector(Pipe):
         super().__init__()
         if not isinstance(pipe, Iterable) or isinstance(pipe, Iterator):
             raise TypeError(f"pipe must be a pipe that can be copied to actors, not a {type(pipe).__name__}")
-        self.num_actors = whole("num_actors", num_actors)
-        max_restarts = whole("max_restarts", ray_options.pop("max_restarts", 3), 0)
+        self.num_actors = check_int("num_actors", num_actors)
+        max_restarts = check_int("max_restarts", ray_options.pop("max_restarts", 3), 0)
         if taken := [name for name in _OWN_OPTIONS if name in ray_options]:
             raise ValueError(f"{taken[0]} cannot be among ray_options: the collector runs and ends its actors itself")
         check_can_run_in_workers(pipe)
@@ -178,7 +178,7 @@ class _Crew:
         check_can_run_in_workers(self.pipe)
         stores = [part.target for part in walk(self.pipe) if isinstance(part, StorageSink)]
         stores += [part.store for part in walk(self.pipe) if isinstance(part, StoreReader)]
-        local = next((repr(store) for store in stores if getattr(store, "_reach", None) is Reach.MACHINE), None)
+        local = next((repr(store) for store in stores if getattr(store, "reach", None) is Reach.MACHINE), None)
         token = channel_for_copies.set(self._channel_for)
         try:
             pipeline = cloudpickle.dumps(self.pipe)

@@ -16,11 +16,11 @@ from typing import Any, Self
 
 import cloudpickle
 
-from fastrl_lite._arguments import whole
-from fastrl_lite._process import Reach
+from fastrl_lite._arguments import check_int
 from fastrl_lite.data import StepBatch
 from fastrl_lite.distributed.connection import connected_ray, this_node
 from fastrl_lite.errors import StorageError, StoreClosed
+from fastrl_lite.places import Reach
 from fastrl_lite.stores import QueueStorage, SQLStorage, SQLTaskStorage, Storage
 from fastrl_lite.stores.base import deadline_of, pack
 
@@ -112,11 +112,12 @@ def _comparable(value: Any) -> Any:
 class HostedStorage:
     """Has the methods of the store that it stands for, and pickles as a handle to the same one."""
 
-    _reach = Reach.NETWORK
-    _reads_are_shared = True
+    reach = Reach.NETWORK
+    shares_reads = True
 
     def __init__(self, kind: type[Storage], actor_name: str, namespace: str, location: str | None) -> None:
         self._kind, self._actor_name, self._namespace, self.location = kind, actor_name, namespace, location
+        self.ends_when_closed = kind.ends_when_closed
         self._actor: Any = None
         self._unread: deque[Any] = deque()  # rows that a read had taken when it was interrupted
 
@@ -129,7 +130,7 @@ class HostedStorage:
 
     def read(self, batch_size: int, timeout: float | None = 0, *args: Any, **kwargs: Any) -> Any:
         """As the store's `read`."""
-        wanted, deadline = whole("batch_size", batch_size), deadline_of(timeout)
+        wanted, deadline = check_int("batch_size", batch_size), deadline_of(timeout)
         parts: list[Any] = []
         try:
             while True:

@@ -69,7 +69,7 @@ class Progress:
             _cursor(owner).taken, _cursor(owner).exhausted = place
         for reader, (seen, ended) in zip(self._readers, mark.rows_read, strict=True):
             reader._seen, reader._ended = seen, ended
-            if reader.consume and not getattr(reader.store, "_reads_are_shared", True):
+            if reader.consume and not getattr(reader.store, "shares_reads", True):
                 while seen and (skipped := len(reader.store.read(min(seen, reader.batch_size)))):
                     seen -= skipped
         runner._history.clear()

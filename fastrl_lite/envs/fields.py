@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite.data.rows import SAMPLER_FIELDS
+from fastrl_lite.data.old_rows import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import pick, unflatten

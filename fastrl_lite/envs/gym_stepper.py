@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from fastrl_lite._arguments import one_of
+from fastrl_lite._arguments import check_choice
 from fastrl_lite.agents.driver import Driver
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf
@@ -96,7 +96,7 @@ class GymStepper(Stepper):
         self.source_datapipe = source_datapipe
         self.synchronized_reset = bool(synchronized_reset)
         self.include_images = bool(include_images)
-        self.seed_mode = one_of("seed_mode", seed_mode, ("repeat", "distinct"))
+        self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
         self._seen = Local(envs={})  # id(env) -> (its position, the env, kept so that the id stays its own)
         super().__init__(agent, seed, terminate_on_truncation, info_keys)
 

@@ -3,14 +3,14 @@
 import hashlib
 import secrets
 
-from fastrl_lite._arguments import whole
+from fastrl_lite._arguments import check_int
 
 _SEED_RANGE = 2**31 - 2**20  # ALE takes an int32, and adds each env's position to it
 
 
 def env_seed(seed: int, i: int) -> int:
     """The seed of env `i`: `seed` itself for env 0, and a hash of both for the rest."""
-    seed, i = whole("seed", seed, 0), whole("i", i, 0)
+    seed, i = check_int("seed", seed, 0), check_int("i", i, 0)
     return _hashed(f"{seed} env {i}") if i else seed
 
 

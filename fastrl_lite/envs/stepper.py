@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from fastrl_lite._arguments import whole_or_none
+from fastrl_lite._arguments import check_optional_int
 from fastrl_lite.agents.driver import check_agent
 from fastrl_lite.datapipes.pipe import torch_is_traversing
 from fastrl_lite.datapipes.sharding import Divided
@@ -25,7 +25,7 @@ class Stepper(Divided):
     def __init__(self, agent: Any, seed: int | None, terminate_on_truncation: bool, info_keys: Iterable[str]) -> None:
         super().__init__()
         self.agent = check_agent(agent)
-        self.seed = whole_or_none("seed", seed, 0)
+        self.seed = check_optional_int("seed", seed, 0)
         self.terminate_on_truncation = bool(terminate_on_truncation)
         self.info_keys = InfoKeys(info_keys).keys
         self._closed = False

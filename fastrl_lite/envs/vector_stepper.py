@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from fastrl_lite._arguments import whole, whole_or_none
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.agents.driver import Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.iter import MapToIterConverter
@@ -117,9 +117,9 @@ class VectorStepper(Stepper):
         terminate_on_truncation: bool = False,
         info_keys: Iterable[str] = (),
     ) -> None:
-        self.num_envs = whole_or_none("num_envs", num_envs)
-        self.n = whole_or_none("n", n, 0)
-        self.rollout_len = whole("rollout_len", rollout_len)
+        self.num_envs = check_optional_int("num_envs", num_envs)
+        self.n = check_optional_int("n", n, 0)
+        self.rollout_len = check_int("rollout_len", rollout_len)
         self._plan = _Plan(envs, self.num_envs)
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         super().__init__(agent, seed, terminate_on_truncation, info_keys)

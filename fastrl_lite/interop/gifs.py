@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite._arguments import real
+from fastrl_lite._arguments import check_float
 from fastrl_lite._optional import require
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data.schema import Leaf
@@ -18,7 +18,7 @@ from fastrl_lite.interop.reading import arrays, keyed_columns, pieces
 def save_gif(buffer: ReplayBuffer, path: str | os.PathLike, episode: int, fps: float = 30) -> None:
     """Animate the episode with this `episode_id`, or else the one at this position in `buffer.episodes()`."""
     images = require("PIL.Image", "plot")
-    milliseconds = 10 * max(2, round(100 / real("fps", fps, 0.01, 1000)))  # browsers slow down shorter frames
+    milliseconds = 10 * max(2, round(100 / check_float("fps", fps, 0.01, 1000)))  # browsers slow down shorter frames
     keys = _episode_keys(buffer, episode)
     leaves = [leaf for leaf in buffer[:0]._leaves() if leaf.path[0] in ("image", "state") and _is_pixels(leaf)]
     if not leaves:

@@ -10,11 +10,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from fastrl_lite._arguments import whole
+from fastrl_lite._arguments import check_int
 from fastrl_lite._optional import require
 from fastrl_lite.data import StepBatch, codec
+from fastrl_lite.data.old_rows import SAMPLER_FIELDS
 from fastrl_lite.data.packing import pack_arrays
-from fastrl_lite.data.rows import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import FieldPath, label, pick
@@ -59,7 +59,7 @@ class MinariSource:
 
     def scan(self, batch_size: int) -> Iterator[StepBatch]:
         """Every row from the first, up to `batch_size` at a time."""
-        size, rows = whole("batch_size", batch_size), 0
+        size, rows = check_int("batch_size", batch_size), 0
         with self._reading():
             for batch in self._own(self._layout) if self._layout else self._foreign():
                 yield from (batch[start : start + size] for start in range(0, len(batch), size))

@@ -11,7 +11,7 @@ from fastrl_lite.buffers.ring import Span
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.packing import check_alike
 from fastrl_lite.data.tree import FieldPath
-from fastrl_lite.data.values import _widen_bfloat16
+from fastrl_lite.data.values import widen_bfloat16
 from fastrl_lite.errors import StorageError
 
 STORE_BATCH = 256  # a store's rows can be of any size, so few at a time
@@ -21,7 +21,7 @@ _PIECE_BYTES = 16 << 20
 def arrays(batch: StepBatch) -> dict[FieldPath, np.ndarray]:
     """Every leaf, not to be changed. bfloat16 becomes float32, which holds it exactly."""
     found = batch._arrays().items()
-    return {path: _widen_bfloat16(array) if dtype == "bfloat16" else array for path, (array, dtype) in found}
+    return {path: widen_bfloat16(array) if dtype == "bfloat16" else array for path, (array, dtype) in found}
 
 
 def keyed_columns(buffer: ReplayBuffer, fields: Collection[str]) -> tuple[int, StepBatch]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fastrl_lite._arguments import whole
+from fastrl_lite._arguments import check_int
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.tree import tree_map
 from fastrl_lite.datapipes.pipe import method
@@ -19,7 +19,7 @@ class StepBatcher(Stage):
     """`StepBatch`es of `bs` rows. The source's end releases a shorter one, unless `drop_last`."""
 
     def __init__(self, pipe: Iterable[Any], bs: int = 1, drop_last: bool = False) -> None:
-        self.bs, self.drop_last = whole("bs", bs), bool(drop_last)
+        self.bs, self.drop_last = check_int("bs", bs), bool(drop_last)
         super().__init__(pipe, _Batch(self.bs, self.drop_last))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastrl_lite._arguments import real, whole
+from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes.graph import through_loaders
 from fastrl_lite.datapipes.pipe import method
@@ -20,7 +20,7 @@ class NSkipper(Stage):
     """
 
     def __init__(self, pipe: Iterable[Any], n: int = 1, accumulate: bool = False, gamma: float = 0.99) -> None:
-        self.n, self.accumulate, self.gamma = whole("n", n), bool(accumulate), real("gamma", gamma, 0, 1)
+        self.n, self.accumulate, self.gamma = check_int("n", n), bool(accumulate), check_float("gamma", gamma, 0, 1)
         super().__init__(pipe, _Accumulate(self.n, self.gamma) if accumulate else _Skip(self.n))
 
     def _check(self) -> None:
@@ -38,7 +38,7 @@ class NStepper(Stage):
     """
 
     def __init__(self, pipe: Iterable[Any], n: int = 1) -> None:
-        self.n = whole("n", n)
+        self.n = check_int("n", n)
         super().__init__(pipe, Windower(self.n, sliding=True))
 
     def _check(self) -> None:
@@ -54,7 +54,7 @@ class FirstLastMerger(Stage):
     """
 
     def __init__(self, pipe: Iterable[Any], gamma: float = 0.99) -> None:
-        self.gamma = real("gamma", gamma, 0, 1)
+        self.gamma = check_float("gamma", gamma, 0, 1)
         super().__init__(pipe, _Merge(self.gamma))
 
     def _check(self) -> None:

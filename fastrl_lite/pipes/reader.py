@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite._arguments import real, whole
+from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.datapipes.pipe import Local
 from fastrl_lite.datapipes.sharding import Divided
 from fastrl_lite.errors import StoreClosed
@@ -24,9 +24,9 @@ class StoreReader(Divided):
         if not hasattr(store, "scan"):
             raise TypeError(f"store must be a store or a ReplayBuffer, not a {type(store).__name__}")
         self.store = store
-        self.batch_size = whole("batch_size", batch_size)
+        self.batch_size = check_int("batch_size", batch_size)
         self.consume = bool(consume)
-        self.timeout = None if timeout is None else real("timeout", timeout)
+        self.timeout = None if timeout is None else check_float("timeout", timeout)
         self._seen, self._ended = 0, False
         self._scan = Local(batches=None)
 
@@ -38,7 +38,7 @@ class StoreReader(Divided):
             self._seen = 0
         self._ended = False
         # Workers that each see every row take turns by row; those that compete for rows need not.
-        take_turns = self._shard.workers > 1 and not (consuming and getattr(self.store, "_reads_are_shared", True))
+        take_turns = self._shard.workers > 1 and not (consuming and getattr(self.store, "shares_reads", True))
         for rows in self._reads() if consuming else self._scanned():
             own = self._shard.owns(self._seen + np.arange(len(rows)))
             self._seen += len(rows)

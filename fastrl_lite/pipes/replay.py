@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
-from fastrl_lite._arguments import real, whole
+from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.rows import count_rows
+from fastrl_lite.data.old_rows import count_rows
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.pipes.stage import Logic, Stage
@@ -25,9 +25,9 @@ class Replay(Stage):
         if not hasattr(buffer, "sample"):
             raise TypeError(f"buffer must be a ReplayBuffer, not a {type(buffer).__name__}")
         self.buffer = buffer
-        self.batch_size = whole("batch_size", batch_size)
-        self.samples_per_insert = real("samples_per_insert", samples_per_insert, 1e-6)
-        self.warmup = whole("warmup", warmup, 0)
+        self.batch_size = check_int("batch_size", batch_size)
+        self.samples_per_insert = check_float("samples_per_insert", samples_per_insert, 1e-6)
+        self.warmup = check_int("warmup", warmup, 0)
         super().__init__(source, _Tally())
 
     def _items(self, fresh: bool) -> Iterator[StepBatch]:

@@ -10,14 +10,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from fastrl_lite._interrupts import uninterrupted
-from fastrl_lite._process import Reach
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.rows import count_rows, is_single
+from fastrl_lite.data.old_rows import count_rows, is_single
 from fastrl_lite.datapipes.graph import through_loaders, walk
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.datapipes.sharding import Divided
 from fastrl_lite.pipes.stage import Logic, Stage
 from fastrl_lite.pipes.windows import WindowBatch
+from fastrl_lite.places import Reach
 
 
 @method("sink")
@@ -78,7 +78,7 @@ class StorageSink(Stage):
 
     def _check_shared(self) -> None:
         """Raise if, in a worker, the target would be a private copy."""
-        if getattr(self.target, "_reach", None) is Reach.PROCESS:
+        if getattr(self.target, "reach", None) is Reach.PROCESS:
             raise ValueError(
                 f"this {type(self.target).__name__} lives in one process, so rows written to it in a worker would be "
                 "lost. Give a ReplayBuffer shared=True or a directory, or sink after the loader."

@@ -138,7 +138,7 @@ def as_batch(item: Any) -> StepBatch:
 
 
 @functools.lru_cache(maxsize=64)
-def _marks(schema: Schema) -> Callable[[bytes], tuple[Any, ...]]:
+def _marks(schema: Schema) -> Callable[[Any], tuple[Any, ...]]:
     return schema.reader("env_id", "step_n", "episode_id", "terminated", "truncated")
 
 
@@ -164,7 +164,7 @@ def are_kept(packed: Packed, n: int) -> np.ndarray:
     return _is_due(packed[0], _column(packed, "step_n", np.int64), n) | _ends(packed)
 
 
-def _is_due(schema: Schema, step_n: Any, n: int) -> Any:
+def _is_due(schema: Any, step_n: Any, n: int) -> Any:
     if "step_n" not in schema.fields:
         raise ValueError("skipping needs the field 'step_n', which these rows lack")
     return (step_n == 1) | (step_n % n == 0)

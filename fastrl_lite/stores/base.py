@@ -11,15 +11,16 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from fastrl_lite._arguments import real
-from fastrl_lite._process import Reach, after_fork
+from fastrl_lite._arguments import check_float
+from fastrl_lite._process import after_fork
 from fastrl_lite.data import packing
 from fastrl_lite.data.batch import StepBatch
+from fastrl_lite.data.old_rows import is_single, pack_row, pack_rows
 from fastrl_lite.data.packing import Packed
-from fastrl_lite.data.rows import is_single, pack_row, pack_rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.values import cast
 from fastrl_lite.errors import StoreClosed
+from fastrl_lite.places import Reach
 
 T = TypeVar("T")
 
@@ -38,8 +39,9 @@ class Storage(ABC):
     """A place that rows pass through. Its methods block, and are safe across threads."""
 
     location: str | None
-    _reach: Reach
-    _reads_are_shared = True  # whether a row that one handle has read is gone for the others
+    reach: Reach
+    shares_reads = True  # whether a row that one handle has read is gone for the others
+    ends_when_closed = False  # whether an empty read only means that the writers are behind
 
     def __init__(self) -> None:
         self._closed = False
@@ -120,7 +122,7 @@ class Storage(ABC):
 
 
 def deadline_of(timeout: float | None) -> float:
-    return math.inf if timeout is None or timeout == math.inf else time.monotonic() + real("timeout", timeout)
+    return math.inf if timeout is None or timeout == math.inf else time.monotonic() + check_float("timeout", timeout)
 
 
 def pack(rows: Any) -> Packed | None:

@@ -10,8 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 from fastrl_lite._optional import require
-from fastrl_lite._process import Reach, after_fork
+from fastrl_lite._process import after_fork
 from fastrl_lite.errors import StorageError, StoreClosed
+from fastrl_lite.places import Reach
 
 Run = Callable[..., Any]  # run(sql, parameters=()): `?` is a parameter, `{table}` the store's table
 

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from fastrl_lite.data import codec, packing
+from fastrl_lite.data.old_rows import pack_row, pack_rows
 from fastrl_lite.data.packing import Packed
-from fastrl_lite.data.rows import pack_row, pack_rows
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath
 from fastrl_lite.data.values import common_dtype
@@ -53,11 +54,12 @@ def spool_rows(dataset: Any, spool: IO[bytes]) -> Iterator[Packed]:
         for packed in _pack_chunk(chunk, number * _CHUNK_ROWS):
             for leaf in packed[0].leaves:
                 dtypes.setdefault(leaf.path, set()).add(leaf.dtype)
-            sizes.append(spool.write(codec.encode(packed)))
+            sizes.append(spool.write(codec.encode(Rows(*packed))))
     spool.seek(0)
 
     def unified(size: int) -> Packed:
-        packed = codec.decode(spool.read(size), "the temporary copy of the dataset")
+        rows = codec.decode(spool.read(size), "the temporary copy of the dataset")
+        packed = rows.schema, rows.records
         schema = Schema.of(leaf._replace(dtype=common_dtype(dtypes[leaf.path])) for leaf in packed[0].leaves)
         return schema, packing.repack(packed, schema)
 

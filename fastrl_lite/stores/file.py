@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fastrl_lite._arguments import whole
-from fastrl_lite._process import Reach
+from fastrl_lite._arguments import check_int
 from fastrl_lite.data import codec
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.places import Reach
 from fastrl_lite.stores import json_values
 from fastrl_lite.stores.base import Storage, pack
 from fastrl_lite.stores.json_text import MARK, MAX_LINE_BYTES, Bad, Cursor, Form, is_cut, locked
@@ -35,8 +35,8 @@ class FileStorage(Storage):
     """A JSON Lines file that any number of processes append to. Each handle reads it from the first row."""
 
     location: str
-    _reach = Reach.MACHINE
-    _reads_are_shared = False
+    reach = Reach.MACHINE
+    shares_reads = False
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -87,7 +87,7 @@ class FileStorage(Storage):
 
     def read(self, batch_size: int, timeout: float | None = 0) -> StepBatch:
         """The next `batch_size` rows; fewer if that is all after `timeout` seconds, or if the fields then change."""
-        size = whole("batch_size", batch_size)
+        size = check_int("batch_size", batch_size)
 
         def attempt(settle: bool) -> Packed | None:
             with self._lock:
@@ -97,7 +97,7 @@ class FileStorage(Storage):
 
     def scan(self, batch_size: int) -> Iterator[StepBatch]:
         """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged."""
-        size = whole("batch_size", batch_size)
+        size = check_int("batch_size", batch_size)
         self._check_open()
         with locked(self.location) as descriptor:
             reader = _Reader(self.location, stop=os.fstat(descriptor).st_size)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite._arguments import one_of, real, whole
+from fastrl_lite._arguments import check_choice, check_float, check_int
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.stores.base import lowest_version
 
@@ -30,7 +30,7 @@ class LinearDecayPriority(PriorityFunction):
     """`"linear_decay"`: the priority is `model_version - decay * use_count`."""
 
     def __init__(self, decay: float = 2.0) -> None:
-        self.decay = real("decay", decay)
+        self.decay = check_float("decay", decay)
 
     def __call__(self, batch: StepBatch, use_count: int) -> tuple[float, bool]:
         return lowest_version(batch._pack()) - self.decay * use_count, True
@@ -45,8 +45,8 @@ class LinearDecayUseCountControlPriority(LinearDecayPriority):
 
     def __init__(self, decay: float = 2.0, use_count_limit: int = 3, sigma: float = 0.0) -> None:
         super().__init__(decay)
-        self.use_count_limit = whole("use_count_limit", use_count_limit, least=-(2**63))
-        self.sigma = real("sigma", sigma)
+        self.use_count_limit = check_int("use_count_limit", use_count_limit, least=-(2**63))
+        self.sigma = check_float("sigma", sigma)
 
     def __call__(self, batch: StepBatch, use_count: int) -> tuple[float, bool]:
         priority, _ = super().__call__(batch, use_count)
@@ -66,7 +66,7 @@ def make_priority_fn(priority_fn: Any, priority_fn_args: Mapping[str, Any] | Non
     if not isinstance(priority_fn_args, Mapping | None):
         raise TypeError(f"priority_fn_args must be a mapping of keywords, not {priority_fn_args!r}")
     if isinstance(priority_fn, str):
-        priority_fn = _NAMED[one_of("priority_fn", priority_fn, tuple(_NAMED))]
+        priority_fn = _NAMED[check_choice("priority_fn", priority_fn, tuple(_NAMED))]
     if isinstance(priority_fn, type) and issubclass(priority_fn, PriorityFunction):
         try:
             return priority_fn(**{**priority_fn.default_config(), **(priority_fn_args or {})})

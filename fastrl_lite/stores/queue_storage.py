@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from fastrl_lite._arguments import whole
-from fastrl_lite._process import Reach
+from fastrl_lite._arguments import check_int
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.errors import StorageError, StoreClosed
+from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage, deadline_of, is_database_url, is_json_file, joined, pack
 from fastrl_lite.stores.file import FileStorage
 from fastrl_lite.stores.queues import QueueBuffer
@@ -31,7 +31,8 @@ class QueueStorage(Storage):
     """
 
     location = None
-    _reach = Reach.PROCESS
+    reach = Reach.PROCESS
+    ends_when_closed = True
 
     def __init__(
         self,
@@ -71,8 +72,8 @@ class QueueStorage(Storage):
 
     def get_batch(self, batch_size: int, timeout: float | None, min_model_version: int = 0) -> StepBatch:
         """Up to `batch_size` rows, waiting `timeout` seconds for that many. Older batches are discarded."""
-        wanted, deadline = whole("batch_size", batch_size), deadline_of(timeout)
-        oldest = whole("min_model_version", min_model_version, least=-(2**63))
+        wanted, deadline = check_int("batch_size", batch_size), deadline_of(timeout)
+        oldest = check_int("min_model_version", min_model_version, least=-(2**63))
         queue, taken = self._own_queue(), list[Item]()
         with queue._changed:
             try:
@@ -123,7 +124,7 @@ class QueueStorage(Storage):
 
     def scan(self, batch_size: int) -> Iterator[StepBatch]:
         """The rows that are queued now, in the order that reads would give them. They stay queued."""
-        size, queue = whole("batch_size", batch_size), self._own_queue()
+        size, queue = check_int("batch_size", batch_size), self._own_queue()
         with queue._changed:
             queue._return_cooled()
             parts = [(item.packed[0], item.packed[1][item.start :]) for item in queue._ranking.best_first()]

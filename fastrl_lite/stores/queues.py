@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
-from fastrl_lite._arguments import real, whole
+from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.errors import StoreClosed
@@ -41,7 +41,7 @@ class QueueBuffer(ABC):
     """A bounded queue whose items are batches. It keeps a copy of each."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = whole("capacity", capacity)
+        self.capacity = check_int("capacity", capacity)
         self.min_model_version = 0
         self._ranking, self._serials = Ranking(), itertools.count()
         self._cooling: deque[tuple[float, Item]] = deque()  # (when it returns, item)
@@ -97,7 +97,7 @@ class QueueBuffer(ABC):
     def set_min_model_version(self, min_model_version: int) -> Awaitable[None]:
         """Discard batches older than this, now and as they arrive. Awaiting the result is optional."""
         with self._changed:
-            self.min_model_version = whole("min_model_version", min_model_version, least=-(2**63))
+            self.min_model_version = check_int("min_model_version", min_model_version, least=-(2**63))
             self._discard_older(self.min_model_version)
         return _Done()
 
@@ -227,7 +227,7 @@ class AsyncPriorityQueue(QueueBuffer):
     ) -> None:
         super().__init__(capacity)
         cooldown = reuse_cooldown_time
-        self.reuse_cooldown_time = None if cooldown is None else real("reuse_cooldown_time", cooldown)
+        self.reuse_cooldown_time = None if cooldown is None else check_float("reuse_cooldown_time", cooldown)
         self.priority_fn = make_priority_fn(priority_fn, priority_fn_args)
 
     @property

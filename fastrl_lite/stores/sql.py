@@ -15,13 +15,13 @@ from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 
-from fastrl_lite._arguments import whole
-from fastrl_lite._process import Reach
+from fastrl_lite._arguments import check_int
 from fastrl_lite.data import codec
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.packing import Packed
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.places import Reach
 from fastrl_lite.stores import datasets
 from fastrl_lite.stores.base import Storage, joined, numbers_of, pack
 from fastrl_lite.stores.database import Database, Run
@@ -54,7 +54,7 @@ class SQLStorage(Storage):
             raise ValueError(f"name must not begin with fastrl_lite_, sqlite_ or pg_, as {name!r} does")
         super().__init__()
         self._database = database = Database(url, name, read_only)
-        self.name, self.location, self._reach, self._read_only = name, database.location, database.reach, read_only
+        self.name, self.location, self.reach, self._read_only = name, database.location, database.reach, read_only
         self._place = f"table {name!r} of {self.location}"
         try:
             self._open_table()
@@ -100,8 +100,8 @@ class SQLStorage(Storage):
 
     def read(self, batch_size: int, timeout: float | None = 0, min_model_version: int = 0) -> Any:
         """Mark and return the oldest unread rows, up to `batch_size`. Rows of older versions are left unread."""
-        size = min(whole("batch_size", batch_size), 2**62)
-        oldest = min(whole("min_model_version", min_model_version, least=-(2**63)), 2**63 - 1)
+        size = min(check_int("batch_size", batch_size), 2**62)
+        oldest = min(check_int("min_model_version", min_model_version, least=-(2**63)), 2**63 - 1)
         unread = "NOT consumed" + (f" AND model_version >= {oldest}" if oldest > 0 else "")
         query = f"SELECT id, layout FROM {{table}} WHERE {unread} ORDER BY id LIMIT {size}"
 
@@ -131,7 +131,7 @@ class SQLStorage(Storage):
 
     def scan(self, batch_size: int) -> Iterator[Any]:
         """Every row from the first, read or not, up to `batch_size` at a time. Nothing is marked."""
-        size = min(whole("batch_size", batch_size), 2**62)
+        size = min(check_int("batch_size", batch_size), 2**62)
         with self._database.transaction() as run:
             first, last = run("SELECT (SELECT MIN(id) FROM {table}), (SELECT MAX(id) FROM {table})").one()
 
@@ -158,7 +158,7 @@ class SQLStorage(Storage):
         return f"{type(self).__name__}({self.location!r}, name={self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._reach is Reach.PROCESS:
+        if self.reach is Reach.PROCESS:
             raise TypeError("an in-memory database cannot be copied to another process: use a file, or get_wrapper")
         return functools.partial(type(self), read_only=self._read_only), (self._database.url, self.name)
 

@@ -10,7 +10,7 @@ import torch
 from store_samples import awkward, drain, forked, join, numbered, numbers, random_bits, same
 
 from fastrl_lite import StepBatch, StorageError, StoreClosed
-from fastrl_lite._process import Reach
+from fastrl_lite.places import Reach
 from fastrl_lite.stores import FileStorage, QueueStorage, SQLExperienceStorage, is_database_url, is_json_file
 
 SHARED = ["file", "sqlite", "postgres"]
@@ -156,7 +156,7 @@ def test_a_store_of_one_process_refuses_copies(store):
         with pytest.raises(StorageError, match="get_wrapper"):
             store.write(numbered(0, 1))
 
-    assert store._reach is Reach.PROCESS
+    assert store.reach is Reach.PROCESS
     with pytest.raises(TypeError, match="get_wrapper"):
         pickle.dumps(store)
     join(forked(work))

@@ -35,9 +35,9 @@ def fuzz(read, inputs):
 
 def test_the_codec():
     def read(data):
-        return filter(len, [StepBatch._wrap(codec.decode(data, "the sample"))])
+        return filter(len, [StepBatch.from_rows(codec.decode(data, "the sample"))])
 
-    fuzz(read, mutations(codec.encode(awkward()._pack()), 600, seed=0))
+    fuzz(read, mutations(codec.encode(awkward().to_rows()), 600, seed=0))
 
 
 @pytest.mark.parametrize("form", ["ours", "lines", "array", "utf-16"])

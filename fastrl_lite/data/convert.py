@@ -1,0 +1,66 @@
+"""The one way from whatever users hand in to packed rows."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+
+from fastrl_lite.data.arrays import column_arrays, row_arrays, row_count
+from fastrl_lite.data.batch import StepBatch
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.step import SimpleStep, pack_steps
+from fastrl_lite.data.tree import MAX_DEPTH
+
+SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
+
+Row = Mapping[str, object]  # a SimpleStep is one too
+RowsLike = StepBatch | Mapping[str, object] | Iterable[Row]
+
+
+def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None = None) -> Rows | None:
+    """A step, a batch, a mapping or a list of rows, packed less the sampler's fields. None if it has no rows.
+
+    `single` says whether `given` is one row; without it, `is_single` decides. With a `schema`, values must fit that.
+    """
+    if single or (single is None and is_single(given)):
+        if type(given) is SimpleStep:
+            return given.to_rows(schema, SAMPLER_FIELDS)
+        return Rows.from_arrays(row_arrays([_stored_fields(given)], schema), schema)
+    if isinstance(given, StepBatch):
+        return given.to_rows(schema, SAMPLER_FIELDS) if len(given) else None
+    if isinstance(given, Mapping):
+        arrays = column_arrays(_stored_fields(given), schema)
+        count = row_count({path: array.shape for path, (array, _) in arrays.items()})
+        return Rows.from_arrays(arrays, schema) if count else None
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+        raise TypeError(f"rows must be a batch, a mapping of columns or a list of rows, not a {type(given).__name__}")
+    listed = list(given)
+    if not listed:
+        return None
+    steps = [row for row in listed if type(row) is SimpleStep]
+    if len(steps) == len(listed):
+        return pack_steps(steps, schema, SAMPLER_FIELDS)
+    return Rows.from_arrays(row_arrays([_stored_fields(row) for row in listed], schema), schema)
+
+
+def is_single(item: object) -> bool:
+    """Whether `item` can only be one row. Collated steps are many, and so is a dict in which nothing is a scalar."""
+    if type(item) is SimpleStep:
+        return not item.is_collated
+    return isinstance(item, dict) and _has_scalar(item, MAX_DEPTH)
+
+
+def _has_scalar(value: object, depth: int) -> bool:
+    if isinstance(value, Mapping | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return depth > 0 and any(_has_scalar(part, depth - 1) for part in parts)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return not value.ndim
+    return value is None or np.isscalar(value)
+
+
+def _stored_fields(row: object) -> dict[str, object]:
+    if not isinstance(row, Mapping):
+        raise TypeError(f"a row must be a SimpleStep or a mapping, not a {type(row).__name__}")
+    return {name: value for name, value in row.items() if name not in SAMPLER_FIELDS}

@@ -1,0 +1,70 @@
+"""What pipes and commands may assume of a place that holds rows: a buffer, a store, or a user's own."""
+
+import enum
+from collections.abc import Iterator
+from typing import Protocol, runtime_checkable
+
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.convert import Row, RowsLike
+
+Tasks = list[dict[str, object]]  # what a task store gives in place of a batch
+
+
+class Reach(enum.Enum):
+    """How far a copy of a buffer or store can travel and still write to the same rows."""
+
+    PROCESS = enum.auto()
+    MACHINE = enum.auto()
+    NETWORK = enum.auto()
+
+
+@runtime_checkable
+class HasReach(Protocol):
+    @property
+    def reach(self) -> Reach: ...
+
+
+@runtime_checkable
+class RowSink(Protocol):
+    def write(self, rows: RowsLike) -> None:
+        """Store all of these rows or, on an error, none."""
+
+
+@runtime_checkable
+class RowBuffer(Protocol):
+    """A place that is told whether it gets one row or many."""
+
+    def add(self, row: Row) -> None: ...
+
+    def extend(self, rows: RowsLike) -> None: ...
+
+
+@runtime_checkable
+class RowSource(Protocol):
+    def scan(self, batch_size: int) -> Iterator[StepBatch] | Iterator[Tasks]:
+        """Every row from the first, up to `batch_size` at a time. Nothing is marked or changed."""
+
+
+@runtime_checkable
+class RowStream(Protocol):
+    """A place that hands each row out once."""
+
+    def read(self, batch_size: int, timeout: float | None = 0) -> StepBatch | Tasks: ...
+
+
+@runtime_checkable
+class DescribedStream(RowStream, Protocol):
+    """A stream that says how its readers get along. One that does not is taken to be like an SQL table."""
+
+    @property
+    def shares_reads(self) -> bool:
+        """Whether a row that one handle has read is gone for the others."""
+
+    @property
+    def ends_when_closed(self) -> bool:
+        """Whether an empty read only means that the writers are behind, as in a queue."""
+
+
+def reach_of(place: object) -> Reach:
+    """A user's own place is trusted to work wherever it is sent."""
+    return place.reach if isinstance(place, HasReach) and isinstance(place.reach, Reach) else Reach.NETWORK
