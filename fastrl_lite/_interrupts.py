@@ -1,35 +1,123 @@
-"""Keeping Ctrl-C out of the few steps that it would leave half done."""
+"""Keeping Ctrl-C for a moment at which it loses nothing.
+
+Python raises `KeyboardInterrupt` between any two instructions: while a row is between two pipes, or inside a finalizer,
+which swallows it. Within `with deferred:`, a Ctrl-C is only noted. It is raised at the first of these:
+
+- the end of the outermost such block;
+- a call of `check()`, which a long loop makes wherever it can stop safely;
+- a second Ctrl-C, or `FORCE_SECONDS` after the first, wherever the code then is, so that nothing can hang.
+
+Only the main thread hears of signals. In any other, all of this does nothing.
+"""
 
 import _signal  # `signal` itself converts each handler to an enum, which costs more than writing a row
-from collections.abc import Callable
-from typing import Any
+import _thread
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 
-_WAITS = ("select", "wait")  # the standard library's functions that block, and have changed nothing yet
+OVERDUE_SECONDS = 0.2
+FORCE_SECONDS = 1.0
+
+Handler = Callable[[int, FrameType | None], object]
 
 
-def uninterrupted(action: Callable[[], Any], may_wait: bool = True) -> None:
-    """Call `action`, and hold a Ctrl-C back until it has returned.
+class _Deferral:
+    def __init__(self) -> None:
+        self.pressed_at: float | None = None  # of the Ctrl-C that is waiting
+        self.may_force = True
+        self._depth = 0
+        self._usual: Handler = _signal.default_int_handler
+        self._own: Handler = self._note
+        self._is_installed = False
+        self._main_thread = threading.main_thread().ident or 0
+        os.register_at_fork(after_in_child=self._leave_in_child)
 
-    A second Ctrl-C gets through at once; with `may_wait`, so does one that finds `action` merely waiting.
-    """
-    usual: Any = _signal.getsignal(_signal.SIGINT)
-    held: list[Any] = []
+    def __enter__(self) -> None:
+        if _thread.get_ident() != self._main_thread:
+            return
+        if not self._depth:
+            self.pressed_at = None
+            usual = _signal.getsignal(_signal.SIGINT)
+            self._is_installed = callable(usual)  # or else Ctrl-C is ignored, or ends the process
+            if callable(usual) and usual is not self._own:
+                self._usual = usual
+                _signal.signal(_signal.SIGINT, self._own)
+        self._depth += 1
 
-    def hold_back(number: int, frame: Any) -> None:
-        if held or (may_wait and frame is not None and frame.f_code.co_name in _WAITS):
-            held.clear()
-            usual(number, frame)
-        else:
-            held.append(frame)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if _thread.get_ident() != self._main_thread or not self._depth:
+            return
+        self._depth -= 1
+        if self._depth or not self._is_installed:
+            return
+        found = _signal.signal(_signal.SIGINT, self._usual)
+        if found is not self._own:  # code in the block has set a handler of its own
+            _signal.signal(_signal.SIGINT, found)
+        if kind is KeyboardInterrupt:
+            self.pressed_at = None
+        elif self.pressed_at is not None:
+            self.deliver()
 
-    try:
-        holding = callable(usual) and _signal.signal(_signal.SIGINT, hold_back)
-    except ValueError:  # only the main thread hears of signals
-        holding = False
-    try:
+    def deliver(self) -> None:
+        if _thread.get_ident() == self._main_thread:
+            self.pressed_at = None
+            self._usual(_signal.SIGINT, None)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self.pressed_at is None and self._depth:
+            self.pressed_at = time.monotonic()
+            _thread.start_new_thread(self._force_later, (self.pressed_at,))  # `threading` takes locks to start one
+            return
+        self._usual(number, frame)
+        # Reached only if that handler raises nothing. If it does, and a finalizer swallows it, it is raised again.
+        self.pressed_at = None
+
+    def _force_later(self, pressed_at: float) -> None:
+        time.sleep(FORCE_SECONDS)
+        while self.pressed_at == pressed_at and not self.may_force:
+            time.sleep(FORCE_SECONDS)
+        if self.pressed_at == pressed_at and self._depth:
+            _signal.pthread_kill(self._main_thread, _signal.SIGINT)
+
+    def _leave_in_child(self) -> None:
+        """A forked worker never reaches the end of the block that it was started in."""
+        if _signal.getsignal(_signal.SIGINT) is self._own:
+            _signal.signal(_signal.SIGINT, self._usual)
+        self.pressed_at, self.may_force, self._depth = None, True, 0
+        self._main_thread = _thread.get_ident()
+
+
+deferred = _Deferral()
+
+
+def check() -> None:
+    """Raise the Ctrl-C that is waiting, if there is one."""
+    if deferred.pressed_at is not None:
+        deferred.deliver()
+
+
+def check_overdue() -> None:
+    """As `check`, for a place that is safe for our own code but may be below a user's generator, which it would end."""
+    pressed_at = deferred.pressed_at
+    if pressed_at is not None and time.monotonic() - pressed_at > OVERDUE_SECONDS:
+        deferred.deliver()
+
+
+@contextmanager
+def never_forced() -> Iterator[None]:
+    """As `deferred`, for slow work that cannot be left half done. Only a second Ctrl-C gets through."""
+    with deferred:
+        before, deferred.may_force = deferred.may_force, False
+        try:
+            yield
+        finally:
+            deferred.may_force = before
+
+
+def uninterrupted(action: Callable[[], object], may_wait: bool = True) -> None:
+    with deferred:
         action()
-    finally:
-        if holding:
-            _signal.signal(_signal.SIGINT, usual)
-        if held:
-            usual(_signal.SIGINT, held[0])
