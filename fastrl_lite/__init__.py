@@ -27,7 +27,6 @@ from fastrl_lite.datapipes.iter import Cycler, Header, InMemoryCacheHolder, MapT
 from fastrl_lite.distributed import RayCollector
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer, VectorStepper, env_seed
 from fastrl_lite.errors import NothingToSample, StorageError, StoreClosed
-from fastrl_lite.loader import data_loader
 from fastrl_lite.opening import open_store
 from fastrl_lite.pipes import (
     FirstLastMerger,
@@ -40,6 +39,7 @@ from fastrl_lite.pipes import (
     StoreReader,
     WindowBatch,
 )
+from fastrl_lite.runtime import Stage, data_loader
 from fastrl_lite.stores import (
     AsyncPriorityQueue,
     AsyncQueue,
@@ -100,6 +100,7 @@ __all__ = [
     "SequenceSampler",
     "SimpleModelRunner",
     "SimpleStep",
+    "Stage",
     "StepBatch",
     "StepBatcher",
     "StepFieldSelector",

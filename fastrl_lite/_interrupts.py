@@ -116,8 +116,3 @@ def never_forced() -> Iterator[None]:
             yield
         finally:
             deferred.may_force = before
-
-
-def uninterrupted(action: Callable[[], object], may_wait: bool = True) -> None:
-    with deferred:
-        action()

@@ -1,19 +1,20 @@
 """The usual pipeline, from env ids to batches, in one call."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
-from fastrl_lite.agents.driver import check_agent
+from fastrl_lite.agents.driver import Agent, check_agent
+from fastrl_lite.datapipes.holders import Portable
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
-from fastrl_lite.datapipes.pipe import Pipe, Portable
-from fastrl_lite.datapipes.sharding import shard_of
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer
-from fastrl_lite.envs.factory import LIVE, as_functions, resolve
+from fastrl_lite.envs.factory import AnyEnv, Function, as_functions, resolve
 from fastrl_lite.pipes import FirstLastMerger, NSkipper, NStepFlattener, NStepper, StepBatcher
+from fastrl_lite.runtime import Stage
+from fastrl_lite.runtime.node import ItemKind, State
 
-Functions = Iterable[Callable[..., Any]] | None
+Functions = Iterable[Function] | None
 
 
 class GymTransformBlock:
@@ -26,7 +27,7 @@ class GymTransformBlock:
 
     def __init__(
         self,
-        agent: Any,
+        agent: Agent | None,
         seed: int | None = None,
         nsteps: int = 1,
         nskips: int = 1,
@@ -47,11 +48,9 @@ class GymTransformBlock:
     ) -> None:
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
-        self.nsteps, self.nskips, self.bs = (
-            check_int("nsteps", nsteps),
-            check_int("nskips", nskips),
-            check_int("bs", bs),
-        )
+        self.nsteps = check_int("nsteps", nsteps)
+        self.nskips = check_int("nskips", nskips)
+        self.bs = check_int("bs", bs)
         self.n = check_optional_int("n", n, 0)
         self.type_tfms = as_functions("type_tfms", type_tfms)
         self.item_tfms = as_functions("item_tfms", item_tfms)
@@ -63,55 +62,85 @@ class GymTransformBlock:
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
 
     def __call__(self, source: Any) -> IterDataPipe:
-        single = isinstance(source, (str, Mapping, *LIVE)) or callable(source)
-        envs = [source] if single else list(source if isinstance(source, Iterable) else MapToIterConverter(source))
-        if not envs:
-            raise ValueError("source is empty: it needs at least one env")
-        if not self.type_tfms:
-            envs = [resolve(env) for env in envs]
-        pipe: Any = TypeTransformer(Mapper(envs), [*self.type_tfms, GymTypeTransform])  # type: ignore[arg-type]
-        pipe = Cycler(InMemoryCacheHolder(MapToIterConverter(pipe)))
-        options = self.synchronized_reset, self.include_images, self.terminate_on_truncation
-        pipe = GymStepper(pipe, self.agent, self.seed, *options, seed_mode=self.seed_mode)
+        envs = self._listed(source)
+        pipe: IterDataPipe = self._stepper(envs)
         pipe = NStepper(NSkipper(pipe, self.nskips, self.accumulate, self.gamma), self.nsteps)
         pipe = FirstLastMerger(pipe, self.gamma) if self.firstlast else NStepFlattener(pipe)
         if self.n is not None:
             pipe = RowLimit(pipe, self.n, len(envs))
-        pipe = StepBatcher(Transform(pipe, self.item_tfms) if self.item_tfms else pipe, self.bs)
-        pipe = Transform(pipe, self.batch_tfms) if self.batch_tfms else pipe
+        if self.item_tfms:
+            pipe = Transform(pipe, self.item_tfms)
+        pipe = StepBatcher(pipe, self.bs)
+        if self.batch_tfms:
+            pipe = Transform(pipe, self.batch_tfms)
         for augment in self.dp_augmentation_fns:
-            result = augment(pipe)
-            if isinstance(result, dict):  # a graph, as replace_dp and its like return
-                ((result, _),) = result.values()
-            if not isinstance(result, IterDataPipe | None):
-                raise TypeError(f"each of dp_augmentation_fns must return a pipe or None, not {result!r}")
-            pipe = pipe if result is None else result
+            pipe = _augmented(pipe, augment)
         return pipe
 
+    def _listed(self, source: Any) -> list[object]:
+        if isinstance(source, str | Mapping | AnyEnv) or callable(source):
+            envs = [source]
+        else:
+            envs = list(source if isinstance(source, Iterable) else MapToIterConverter(source))
+        if not envs:
+            raise ValueError("source is empty: it needs at least one env")
+        return list(envs if self.type_tfms else map(resolve, envs))  # so that an unknown id fails now
 
-class RowLimit(Pipe):
+    def _stepper(self, envs: list[object]) -> GymStepper:
+        made = TypeTransformer(Mapper(envs), [*self.type_tfms, GymTypeTransform])  # type: ignore[arg-type]
+        return GymStepper(
+            Cycler(InMemoryCacheHolder(MapToIterConverter(made))),
+            self.agent,
+            self.seed,
+            self.synchronized_reset,
+            self.include_images,
+            self.terminate_on_truncation,
+            seed_mode=self.seed_mode,
+        )
+
+
+def _augmented(pipe: IterDataPipe, augment: Function) -> IterDataPipe:
+    result = augment(pipe)
+    if isinstance(result, dict):  # a graph, as replace_dp and its like return
+        ((result, _),) = result.values()
+    if result is None:
+        return pipe
+    if not isinstance(result, IterDataPipe):
+        raise TypeError(f"each of dp_augmentation_fns must return a pipe or None, not {result!r}")
+    return result
+
+
+class RowLimit(Stage):
     """Ends each pass after this worker's share of `n` steps."""
 
-    def __init__(self, source_datapipe: Iterable[Any], n: int, envs: int) -> None:
-        super().__init__()
-        self.source_datapipe, self.n, self.envs = source_datapipe, n, envs
+    def __init__(self, source_datapipe: Iterable[object], n: int, envs: int) -> None:
+        super().__init__(source_datapipe)
+        self.n, self.envs = n, envs
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
-        share, source = shard_of(self).share(self.n, self.envs), iter(self.source_datapipe)
-        while self._pass.used < share and (step := next(source, None)) is not None:
-            self._pass.total += 1
-            yield step
+    def items_per_pass(self) -> int:
+        return self.find_shard().share(self.n, self.envs)
+
+    def item_kind(self) -> ItemKind:
+        return self.source_kind()
+
+    def state_dict(self) -> State:
+        return {}
 
 
-class Transform(Pipe):
+class Transform(Stage):
     """Applies functions in turn to each item. Unlike torch's `Mapper`, it can take a lambda to a spawned worker."""
 
-    def __init__(self, source_datapipe: Iterable[Any], functions: list[Callable[..., Any]]) -> None:
-        super().__init__()
-        self.source_datapipe, self._functions = source_datapipe, Portable(functions)
+    def __init__(self, source_datapipe: Iterable[object], functions: list[Function]) -> None:
+        super().__init__(source_datapipe)
+        self._functions = Portable(functions)
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
-        for item in self.source_datapipe:
-            for function in self._functions.value:
-                item = function(item)
-            yield item
+    def push(self, item: object) -> list[object]:
+        for function in self._functions.value:
+            item = function(item)
+        return [item]
+
+    def item_kind(self) -> ItemKind:
+        return self.source_kind()
+
+    def state_dict(self) -> State:
+        return {}

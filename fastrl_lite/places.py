@@ -40,6 +40,11 @@ class RowBuffer(Protocol):
 
 
 @runtime_checkable
+class RowSampler(Protocol):
+    def sample(self, batch_size: int) -> StepBatch: ...
+
+
+@runtime_checkable
 class RowSource(Protocol):
     def scan(self, batch_size: int) -> Iterator[StepBatch] | Iterator[Tasks]:
         """Every row from the first, up to `batch_size` at a time. Nothing is marked or changed."""

@@ -1,17 +1,30 @@
 """How an agent is called, and how its answer is split."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Protocol, runtime_checkable
 
 import torch
 from gymnasium import spaces
 
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.tree import Tree
 
-def step_parameter(agent: Any) -> int | None:
+Agent = Callable[..., object]  # gives actions, or (actions, extras)
+Extras = Mapping[str, Tree]
+
+
+@runtime_checkable
+class SaysStepParameter(Protocol):
+    """An agent whose own signature does not show whether it wants the `step`."""
+
+    def step_parameter(self) -> int | None: ...
+
+
+def step_parameter(agent: Agent) -> int | None:
     """The position of the agent's parameter named `step`, if it has one."""
-    if hasattr(agent, "_step_parameter"):
-        return agent._step_parameter
+    if isinstance(agent, SaysStepParameter) and not isinstance(agent, type):
+        return agent.step_parameter()
     try:
         names = list(inspect.signature(agent.forward if isinstance(agent, torch.nn.Module) else agent).parameters)
     except (TypeError, ValueError):  # builtins have no signature
@@ -19,7 +32,7 @@ def step_parameter(agent: Any) -> int | None:
     return names.index("step") if "step" in names else None
 
 
-def call(agent: Any, position: int | None, observation: Any, step: Any) -> Any:
+def call(agent: Agent, position: int | None, observation: Tree, step: StepBatch | None) -> object:
     if position is None:
         return agent(observation)
     return agent(step=step) if position == 0 else agent(observation, step=step)
@@ -29,7 +42,7 @@ class WithExtras(tuple):
     """`(value, extras)`, marked as such, so that a Tuple action cannot be mistaken for it."""
 
 
-def split_extras(answer: Any, space: spaces.Space | None = None) -> tuple[Any, Mapping[str, Any]]:
+def split_extras(answer: object, space: spaces.Space | None = None) -> tuple[Tree, Extras]:
     if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], Mapping)):
         return answer, {}
     if isinstance(space, spaces.Tuple) and len(space) == 2 and not isinstance(answer, WithExtras):
@@ -39,5 +52,5 @@ def split_extras(answer: Any, space: spaces.Space | None = None) -> tuple[Any, M
     return answer[0], answer[1]
 
 
-def join_extras(value: Any, extras: Mapping[str, Any]) -> Any:
+def join_extras(value: object, extras: Extras) -> object:
     return WithExtras((value, extras)) if extras else value

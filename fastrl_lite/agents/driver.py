@@ -1,24 +1,23 @@
 """Asking any kind of agent for actions, and checking what it answers."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from fastrl_lite.agents.calling import call, split_extras, step_parameter
+from fastrl_lite.agents.calling import Agent, Extras, call, split_extras, step_parameter
 from fastrl_lite.agents.pipes import AgentHead
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.packing import Arrays, check_paths
+from fastrl_lite.data.arrays import Arrays, check_paths
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
-from fastrl_lite.data.tree import flatten, pick, unflatten
+from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, cast, is_inexact, to_array
 from fastrl_lite.datapipes.iter import IterDataPipe
 
 
-def check_agent(agent: Any) -> Any:
+def check_agent(agent: Agent | None) -> Agent | None:
     if isinstance(agent, IterDataPipe) and not isinstance(agent, AgentHead):
         raise TypeError("agent is a pipe that does not end in AgentHead: pass AgentHead(agent)")
     if agent is not None and not callable(agent):
@@ -29,22 +28,21 @@ def check_agent(agent: Any) -> Any:
 class Driver:
     """Stands between an agent and envs of one action space. Nothing that it passes either way is shared."""
 
-    def __init__(self, agent: Any, action_space: spaces.Space, taken: Collection[str], seed: int | None) -> None:
+    def __init__(self, agent: Agent, action_space: spaces.Space, taken: Collection[str], seed: int | None) -> None:
         self.agent, self._space, self._taken, self._seed = agent, action_space, taken, seed
         self._position = step_parameter(agent)
         self._actions = space_leaves(action_space, ("action",))
-        self._asked = agent._base()._asked if isinstance(agent, AgentHead) else None
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
         self.wants_step = self._position is not None
 
     def act(
-        self, leaves: list[Leaf], observation: list[np.ndarray], context: Callable[[], dict[str, Any]]
+        self, leaves: list[Leaf], observation: list[np.ndarray], context: Callable[[], dict[str, Tree]]
     ) -> tuple[list[np.ndarray], Arrays]:
         """An array for each leaf of the action, and the extras, all with a leading env axis."""
         tensors = unflatten((leaf.path[1:], torch.from_numpy(part.copy())) for leaf, part in zip(leaves, observation))
         step = StepBatch({"next_state": tensors, **context()}) if self.wants_step else None
-        if self._asked is not None:
-            self._asked.action_space, self._asked.seed = self._space, self._seed
+        if isinstance(self.agent, AgentHead):
+            self.agent.act_for(self._space, self._seed)
         with torch.no_grad():
             actions, extras = split_extras(call(self.agent, self._position, tensors, step), self._space)
         if actions is None:
@@ -52,7 +50,7 @@ class Driver:
         envs = len(observation[0])
         return [self._action(actions, leaf, envs) for leaf in self._actions], self._checked_extras(extras, envs)
 
-    def _action(self, actions: Any, leaf: Leaf, envs: int) -> np.ndarray:
+    def _action(self, actions: Tree, leaf: Leaf, envs: int) -> np.ndarray:
         try:
             value = pick(actions, leaf.path[1:])
         except (LookupError, TypeError):
@@ -72,7 +70,7 @@ class Driver:
         result[...] = array
         return result
 
-    def _checked_extras(self, extras: Any, envs: int) -> Arrays:
+    def _checked_extras(self, extras: Extras, envs: int) -> Arrays:
         if not extras and not self.extras:
             self.extras = ()
             return {}

@@ -1,6 +1,7 @@
 """Agents as pipelines, from `AgentBase` to `AgentHead`. Each call sends one batch through, a row an env."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,33 +9,47 @@ import torch
 from gymnasium import spaces
 
 from fastrl_lite._arguments import check_float, check_int, check_optional_int
-from fastrl_lite.agents.calling import call, join_extras, split_extras, step_parameter
+from fastrl_lite._seeding import later_seed
+from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.tree import tree_map
-from fastrl_lite.datapipes import graph
-from fastrl_lite.datapipes.pipe import Local, Pipe
+from fastrl_lite.data.tree import Tree, tree_map
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.datapipes.graph import Links, find_dp, walk
+from fastrl_lite.datapipes.holders import Local
+from fastrl_lite.datapipes.iter import IterDataPipe
+from fastrl_lite.datapipes.pipe import Pipe
+from fastrl_lite.runtime.adapter import Stateful
+from fastrl_lite.runtime.node import END, Node, Setting, State
 
-_NOTHING = object()
+
+@dataclasses.dataclass
+class Question:
+    """What the stepper knows as it asks, for pipes further on."""
+
+    step: StepBatch | None = None
+    action_space: spaces.Space | None = None
+    seed: int | None = None
 
 
-class AgentBase(Pipe):
+class AgentBase(Pipe, Node):
     """The start of an agent: holds the `model`, and yields each batch that the agent is asked about."""
 
-    def __init__(self, model: Any, action_iterator: list[Any] | None = None) -> None:
-        super().__init__()
+    def __init__(self, model: Agent | None, action_iterator: Iterable[object] | None = None) -> None:
+        Node.__init__(self)
         self.model = model
         self.iterable = [] if action_iterator is None else list(action_iterator)
-        # What the stepper knows, for later pipes.
-        self._asked = Local(step=None, action_space=None, seed=None)
+        self.question = Local(Question)
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
+    def iterate(self) -> Iterator[object]:
         while self.iterable:
             yield self.iterable.pop(0)
 
+    def next_item(self) -> object:
+        return self.iterable.pop(0) if self.iterable else END
 
-class _AgentPipe(Pipe):
-    def __init__(self, source_datapipe: Any) -> None:
-        super().__init__()
+
+class AgentPipe(Pipe):
+    def __init__(self, source_datapipe: IterDataPipe) -> None:
         self.source_datapipe = source_datapipe
         try:
             self._base()
@@ -42,57 +57,65 @@ class _AgentPipe(Pipe):
             raise TypeError(f"source_datapipe of {type(self).__name__} must start from an AgentBase") from None
 
     def _base(self) -> AgentBase:
-        return graph.find_dp(self.source_datapipe, AgentBase)
+        return find_dp(self.source_datapipe, AgentBase)
+
+    def describe_settings(self) -> dict[str, Setting]:
+        """What an agent must share with this one to load its state."""
+        return {}
+
+    def reseed(self, restart_count: int) -> None:
+        """Take other seeds, in place of a worker that died."""
 
 
-class StepFieldSelector(_AgentPipe):
+class StepFieldSelector(AgentPipe):
     """Picks one column. The current observation is `next_state`, for which `state` also stands."""
 
-    def __init__(self, source_datapipe: Any, field: str = "next_state") -> None:
+    def __init__(self, source_datapipe: IterDataPipe, field: str = "next_state") -> None:
         super().__init__(source_datapipe)
         self.field = field
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
+    def iterate(self) -> Iterator[object]:
         for step in self.source_datapipe:
             yield step["next_state" if self.field == "state" and "state" not in step else self.field]
 
 
-class SimpleModelRunner(_AgentPipe):
+class SimpleModelRunner(AgentPipe):
     """Runs the base's model, with its input moved to `device`: by default, where the model's parameters are."""
 
-    def __init__(self, source_datapipe: Any, device: torch.device | str | None = None) -> None:
+    def __init__(self, source_datapipe: IterDataPipe, device: torch.device | str | None = None) -> None:
         super().__init__(source_datapipe)
         self.device = device
         if not callable(self._base().model):
             raise TypeError("SimpleModelRunner needs a callable model in its AgentBase")
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
+    def iterate(self) -> Iterator[object]:
         base = self._base()
+        assert base.model is not None
         position = step_parameter(base.model)
         for value in self.source_datapipe:
-            yield call(base.model, position, self._moved(value, base.model), base._asked.step)
+            yield call(base.model, position, self._moved(value, base.model), base.question.value.step)
 
-    def _moved(self, value: Any, model: Any) -> Any:
+    def _moved(self, value: Tree, model: Agent) -> Tree:
         device = self.device
         if device is None and isinstance(model, torch.nn.Module):
             device = next((parameter.device for parameter in model.parameters()), None)
         return value if device is None else tree_map(lambda tensor: tensor.to(device), value)
 
 
-class ArgMaxer(_AgentPipe):
+class ArgMaxer(AgentPipe):
     """The index of the largest value along `axis`."""
 
-    def __init__(self, source_datapipe: Any, axis: int = -1) -> None:
+    def __init__(self, source_datapipe: IterDataPipe, axis: int = -1) -> None:
         super().__init__(source_datapipe)
         self.axis = axis
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
+    def iterate(self) -> Iterator[object]:
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
             yield join_extras(torch.as_tensor(values).argmax(self.axis), extras)
 
 
-class EpsilonSelector(_AgentPipe):
+class EpsilonSelector(AgentPipe):
     """Explores in a Discrete space, after `ArgMaxer` or before it.
 
     The chance of a random action falls from `max_epsilon` to `min_epsilon` over each env's first `max_steps`
@@ -101,7 +124,7 @@ class EpsilonSelector(_AgentPipe):
 
     def __init__(
         self,
-        source_datapipe: Any,
+        source_datapipe: IterDataPipe,
         min_epsilon: float = 0.2,
         max_epsilon: float = 1.0,
         max_steps: int = 100,
@@ -118,32 +141,44 @@ class EpsilonSelector(_AgentPipe):
         # A generator and a count for each env, so that its actions do not depend on which worker has it.
         self._envs: dict[int, tuple[np.random.Generator, int]] = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {env: (rng.bit_generator.state, count) for env, (rng, count) in self._envs.items()}  # type: ignore[misc]
+    def state_dict(self) -> dict[int, tuple[State, int]]:
+        return {env: (dict(rng.bit_generator.state), count) for env, (rng, count) in self._envs.items()}
 
-    def load_state_dict(self, state: dict[Any, Any]) -> None:
+    def load_state_dict(self, state: dict[int, tuple[State, int]]) -> None:
         self._envs = {env: (np.random.default_rng(), count) for env, (_, count) in state.items()}
         for env, (rng, _) in self._envs.items():
             rng.bit_generator.state = state[env][0]
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
-        asked = self._base()._asked
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"max_steps": self.max_steps, "min_epsilon": self.min_epsilon, "max_epsilon": self.max_epsilon}
+
+    def reseed(self, restart_count: int) -> None:
+        self.seed, self._envs = later_seed(self.seed, restart_count), {}
+
+    def iterate(self) -> Iterator[object]:
+        base = self._base()
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
-            values = torch.as_tensor(values)
-            envs = asked.step.env_id.tolist() if "env_id" in asked.step else range(len(asked.step))
-            if values.ndim == 2:
-                start, choices = 0, values.shape[1]
-            elif isinstance(asked.action_space, spaces.Discrete):
-                start, choices = int(asked.action_space.start), int(asked.action_space.n)
-            else:
-                raise TypeError(f"EpsilonSelector needs a Discrete action space, not {asked.action_space}")
-            drawn = torch.tensor([self._draw(env, choices, asked.seed) for env in envs], device=values.device)
-            if values.ndim == 2:
-                one_hot = torch.nn.functional.one_hot(drawn.clamp(min=0), choices).to(values.dtype)
-                yield join_extras(torch.where(drawn[:, None] >= 0, one_hot, values), extras)
-            else:
-                yield join_extras(torch.where(drawn >= 0, drawn + start, values), extras)
+            yield join_extras(self._explore(torch.as_tensor(values), base.question.value), extras)
+
+    def _explore(self, values: torch.Tensor, question: Question) -> torch.Tensor:
+        """`values` has an action for each env, or a value for each env and action."""
+        step, space = question.step, question.action_space
+        if step is not None and "env_id" in step:
+            envs = step.env_id.tolist()
+        else:
+            envs = range(len(values if step is None else step))
+        if values.ndim == 2:
+            start, choices = 0, values.shape[1]
+        elif isinstance(space, spaces.Discrete):
+            start, choices = int(space.start), int(space.n)
+        else:
+            raise TypeError(f"EpsilonSelector needs a Discrete action space, not {space}")
+        drawn = torch.tensor([self._draw(env, choices, question.seed) for env in envs], device=values.device)
+        if values.ndim != 2:
+            return torch.where(drawn >= 0, drawn + start, values)
+        one_hot = torch.nn.functional.one_hot(drawn.clamp(min=0), choices).to(values.dtype)
+        return torch.where(drawn[:, None] >= 0, one_hot, values)
 
     def _draw(self, env: int, choices: int, stepper_seed: int | None) -> int:
         """A random choice, or -1 to keep the greedy one."""
@@ -158,34 +193,84 @@ class EpsilonSelector(_AgentPipe):
         return int(rng.integers(choices)) if rng.random() < epsilon else -1
 
 
-class AgentHead(_AgentPipe):
+@dataclasses.dataclass
+class _Live:
+    """One iterator serves every call, so that a user's pipe can keep state in its generator."""
+
+    answers: Iterator[object] | None = None
+    base: AgentBase | None = None
+    links: Links | None = None
+
+
+class AgentHead(AgentPipe, Node):
     """The end of an agent, and what a stepper is given. Calling it with a batch gives the actions."""
 
-    _step_parameter = 0
-
-    def __init__(self, source_datapipe: Any) -> None:
+    def __init__(self, source_datapipe: IterDataPipe) -> None:
+        Node.__init__(self)
         super().__init__(source_datapipe)
-        # One iterator serves every call, so that a user's pipe can keep state in its generator.
-        self._running = Local(edits=None, answers=None, base=None)
+        self._live = Local(_Live)
+        self._question = Local(Question)
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
+    def iterate(self) -> Iterator[object]:
         yield from self.source_datapipe
 
+    def step_parameter(self) -> int | None:
+        return 0
+
+    def act_for(self, action_space: spaces.Space, seed: int | None) -> None:
+        """Say which envs the next calls are about."""
+        question = self._question.value
+        question.action_space, question.seed = action_space, seed
+
     def __call__(self, step: StepBatch) -> Any:
-        running = self._running
-        answers, running.answers = running.answers, None  # dropped unless this call succeeds
-        if answers is None or running.edits != graph.edits:
-            running.edits, running.base, answers = graph.edits, self._base(), iter(())
-        waiting = running.base.iterable
+        live = self._live.value
+        answers, live.answers = live.answers, None  # dropped unless this call succeeds
+        if answers is None or live.base is None or live.links is None or live.links.have_changed():
+            live.links, live.base, answers = Links(self), self._base(), iter(())
+        question = live.base.question.value = self._question.value
+        question.step = step
+        waiting = live.base.iterable
         waiting[:] = [step]
-        running.base._asked.step = step
-        answer = next(answers, _NOTHING)
-        if answer is _NOTHING and waiting:
+        answer = next(answers, END)
+        if answer is END and waiting:
             answers = iter(self.source_datapipe)
-            answer = next(answers, _NOTHING)
-        if answer is _NOTHING:
+            answer = next(answers, END)
+        if answer is END:
             raise ValueError("the agent yielded nothing: its pipes must yield one batch of actions for each input")
         if waiting:
             raise ValueError("the agent yielded without reading its input: its pipes must yield once for each input")
-        running.answers = answers
+        live.answers = answers
         return answer
+
+    # The contract. An agent holds no items between calls, so the head answers for all of its pipes.
+
+    def begin_pass(self, restart: bool) -> None:
+        self._live.value.answers = None
+
+    def next_item(self) -> object:
+        live = self._live.value
+        answers, live.answers = live.answers or self.iterate(), None
+        answer = next(answers, END)
+        live.answers = answers
+        return answer
+
+    def describe(self) -> list[State]:
+        return [
+            {"pipe": pipe_name(pipe), "settings": pipe.describe_settings() if isinstance(pipe, AgentPipe) else {}}
+            for pipe in self._stateful()
+        ]
+
+    def save_state(self) -> State:
+        return {"states": [pipe.state_dict() for pipe in self._stateful()]}
+
+    def load_state(self, state: State) -> None:
+        for pipe, saved in zip(self._stateful(), state["states"], strict=True):
+            pipe.load_state_dict(saved)
+
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        for pipe in walk(self):
+            if isinstance(pipe, AgentPipe):
+                pipe.reseed(restart_count)
+
+    def _stateful(self) -> list[Stateful]:
+        return [pipe for pipe in walk(self) if isinstance(pipe, Stateful)]

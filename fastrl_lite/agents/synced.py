@@ -6,14 +6,16 @@ import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
 from fastrl_lite._process import after_fork, scratch_directory
 from fastrl_lite.agents.calling import WithExtras, call, split_extras, step_parameter
 from fastrl_lite.data import StepBatch, codec
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.errors import StorageError
+from fastrl_lite.runtime.node import State
 
 
 class Channel(Protocol):
@@ -24,7 +26,8 @@ class Channel(Protocol):
 
 
 # Set while a pipeline is pickled for other machines, which is the only way to find a policy inside a closure.
-channel_for_copies: ContextVar[Callable[["SyncedPolicy"], Channel]] = ContextVar("channel_for_copies")
+# It is given the channel that the policy listens to here, and returns the one for the copy.
+channel_for_copies: ContextVar[Callable[[Channel], Channel]] = ContextVar("channel_for_copies")
 
 
 class _FileChannel:
@@ -59,9 +62,8 @@ class SyncedPolicy:
     def __init__(self, module: torch.nn.Module) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}")
-        self.module: Any = module
+        self.module = module
         self._acting = copy.deepcopy(module).cpu().eval().requires_grad_(False)
-        self._step_parameter = None if step_parameter(module) is None else 1
         self._module_step_parameter = step_parameter(module)
         self._outbox: _FileChannel = _FileChannel(scratch_directory(self)[0] / "weights")
         self._channel: Channel = self._outbox
@@ -83,35 +85,38 @@ class SyncedPolicy:
             self._send(self.module.state_dict(), self._version + 1)
             return self._version
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """The published weights and their version, for a checkpoint."""
         with self._lock:
             self._catch_up()
             return {"weights": copy.deepcopy(self._acting.state_dict()), "model_version": self._version}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Publish saved weights under their saved version. The module itself is left alone."""
         with self._lock:
             self._check_publisher()
             self._acting.load_state_dict(state["weights"])
             self._send(state["weights"], state["model_version"])
 
-    def __call__(self, observation: Any, step: StepBatch | None = None) -> tuple[Any, dict[str, Any]]:
+    def __call__(self, observation: Tree, step: StepBatch | None = None) -> tuple[Tree, dict[str, Tree]]:
         with self._lock, torch.no_grad():
             self._catch_up()
             actions, extras = split_extras(call(self._acting, self._module_step_parameter, observation, step))
             return WithExtras((actions, {**extras, "model_version": self._version}))
 
+    def step_parameter(self) -> int | None:
+        return None if self._module_step_parameter is None else 1
+
     def __repr__(self) -> str:
         return f"SyncedPolicy({type(self._acting).__name__}, model_version={self._version})"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # The learner's module stays behind: it may be on a GPU, or in the middle of an update.
         state = vars(self) | dict.fromkeys(["module", "_publisher", "_lock"]) | {"_acting_serial": -1}
         channel_for = channel_for_copies.get(None)
-        return state if channel_for is None else state | {"_outbox": None, "_channel": channel_for(self)}
+        return state if channel_for is None else state | {"_outbox": None, "_channel": channel_for(self._channel)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._make_lock()
         after_fork(self, SyncedPolicy._make_lock)
@@ -123,15 +128,18 @@ class SyncedPolicy:
         if self._publisher != os.getpid():
             raise RuntimeError("only the SyncedPolicy that was built can publish, not a copy of it in a worker")
 
-    def _send(self, weights: dict[str, Any], version: int) -> None:
+    def _send(self, weights: dict[str, torch.Tensor], version: int) -> None:
         row = {f"weights.{name}": tensor.detach()[None] for name, tensor in weights.items()}
         encoded = codec.encode(StepBatch({"version": [version], **row}).to_rows())
         self._outbox.send(self._serial + 1, encoded)
         self._version, self._serial = version, self._serial + 1
 
     def _catch_up(self) -> None:
-        if news := self._channel.newer_than(self._acting_serial):
-            row = StepBatch.from_rows(codec.decode(news[1], "the published weights"))
-            weights = {name.removeprefix("weights."): row[name][0] for name in row.fields if name != "version"}
-            self._acting.load_state_dict(weights)
-            self._version, self._acting_serial = int(row.version), news[0]
+        publication = self._channel.newer_than(self._acting_serial)
+        if publication is None:
+            return
+        serial, encoded = publication
+        row = StepBatch.from_rows(codec.decode(encoded, "the published weights"))
+        weights = {name.removeprefix("weights."): row[name][0] for name in row.fields if name != "version"}
+        self._acting.load_state_dict(weights)
+        self._version, self._acting_serial = int(row.version), serial

@@ -1,27 +1,33 @@
-"""One life of one collecting actor. It works only while a `pull` is asked of it, which is what holds it back."""
+"""A collecting actor. It works only while a `pull` is asked of it, which is what holds it back."""
 
 import dataclasses
 import pickle
 import random
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
-from torch._utils import ExceptionWrapper
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes.pipe import Pipe
-from fastrl_lite.datapipes.runner import END, Runner
-from fastrl_lite.datapipes.sharding import Shard, divide
+from fastrl_lite.datapipes.workarounds import ExceptionWrapper
 from fastrl_lite.distributed.connection import connected_ray, this_node
-from fastrl_lite.distributed.progress import Mark, Progress, rows_in
+from fastrl_lite.runtime.held import count_steps
+from fastrl_lite.runtime.node import END, State
+from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.sharding import Shard, divide
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
 
 # A call costs as much as dozens of cheap steps, so small items travel together, up to either of these.
 _CHUNK_ROWS, _CHUNK_SECONDS = 64, 0.025
 
-_publications: dict[int, tuple[int, Any]] = {}  # in an actor: a policy's number -> its serial, its weights' ObjectRef
+Publications = dict[int, tuple[int, "ObjectRef"]]  # a policy's number -> the serial of its last weights, and those
+
+_publications: Publications = {}  # in an actor
 
 
 class ObjectStoreChannel(NamedTuple):
@@ -43,97 +49,114 @@ class Job(NamedTuple):
     node: str
 
 
-@dataclasses.dataclass
-class Standing:
-    """All that a life hands on to the next."""
+class Request(NamedTuple):
+    """What the driver knows as it asks for a chunk. The counts are of this actor's items that the consumer has had."""
 
-    made: int = 0  # items, over all lives
+    pass_n: int
+    restart: bool  # whether sources that cannot go on start again for this pass
+    taken_before_pass: int
+    taken: int
+
+
+@dataclasses.dataclass
+class Handover:
+    """All that an actor hands on to the one that replaces it."""
+
+    made: int = 0  # items, those of the actors before it included
     pass_n: int = 0
-    mark: Mark | None = None
+    progress: State | None = None
 
 
 class Chunk(NamedTuple):
-    items: Any  # a list, or a StepBatch that stands for its steps
-    standing: Standing
-    ended: bool
+    items: list[object] | StepBatch  # a batch stands for its steps
+    handover: Handover
+    has_ended: bool
     error: ExceptionWrapper | None
 
 
 class Actor:
-    def __init__(self, job: Job, shard: Shard, life: int, standing: Standing) -> None:
-        self.job, self.shard, self.life, self.standing = job, shard, life, dataclasses.replace(standing)
-        self.progress: Progress | None = None
-        self.failed_pass = 0
+    def __init__(self, job: Job, shard: Shard, restart_count: int, handover: Handover) -> None:
+        self._job, self._shard, self._restart_count = job, shard, restart_count
+        self._handover = dataclasses.replace(handover)
+        self._runner: Runner | None = None
+        self._may_wait = False
+        self._failed_pass = 0
 
     def refusal(self) -> str | None:
         """Why the pipeline must not run here. It is asked before unpickling, which could create the files."""
-        if self.job.local_store is None or this_node() == self.job.node:
+        if self._job.local_store is None or this_node() == self._job.node:
             return None
         return (
-            f"{self.job.local_store} is on the driver's node, but actor {self.shard.worker} runs on another node, "
+            f"{self._job.local_store} is on the driver's node, but actor {self._shard.worker} runs on another node, "
             "where its name would mean other rows. Use Redis, PostgreSQL or get_wrapper, or sink after the collector."
         )
 
-    def pull(self, pass_n: int, taken_before_pass: int, taken: int, publications: dict[int, tuple[int, Any]]) -> bytes:
-        """The next `Chunk` of pass `pass_n`. The counts are of this actor's items that the consumer has had."""
+    def pull(self, request: Request, publications: Publications) -> bytes:
+        """The next `Chunk` of the pass that is asked for."""
         _publications.update(publications)
-        standing, items, ended, error = self.standing, list[Any](), True, None
+        handover = self._handover
+        items: list[object] = []
+        has_ended, error = True, None
         try:
-            if pass_n != self.failed_pass:
-                progress = self.progress = self.progress or self._set_up()
-                if pass_n != standing.pass_n:
-                    progress.runner.begin(standing.made - taken_before_pass)
-                    standing.pass_n = pass_n
-                ended = _fill(items, progress)
+            if request.pass_n != self._failed_pass:
+                has_ended = self._fill(items, request)
         except Exception:
-            error = self._failure(pass_n)
-        made, mark = standing.made + len(items), standing.mark
-        if self.progress is not None:
-            mark = self.progress.mark(made - taken)
+            error = self._failure(request.pass_n)
+        made = handover.made + len(items)
+        progress = handover.progress if self._runner is None else self._runner.save_progress(made - request.taken)
         try:
-            reply = cloudpickle.dumps(Chunk(_packed(items), Standing(made, standing.pass_n, mark), ended, error))
-            standing.made = made
+            reply = cloudpickle.dumps(
+                Chunk(_packed(items), Handover(made, handover.pass_n, progress), has_ended, error)
+            )
+            handover.made = made
         except Exception:
-            reply = cloudpickle.dumps(Chunk([], standing, True, self._failure(pass_n)))
+            reply = cloudpickle.dumps(Chunk([], handover, True, self._failure(request.pass_n)))
         return reply
 
     def close(self) -> None:
-        for part in self.progress.parts if self.progress else ():
-            if isinstance(part, Pipe):
-                part._close()
+        if self._runner is not None:
+            for node in self._runner.nodes():
+                if isinstance(node, Pipe):
+                    node.close_own()
 
-    def _set_up(self) -> Progress:
-        if refusal := self.refusal():
+    def _fill(self, items: list[object], request: Request) -> bool:
+        """Append a chunk's worth, and say whether the pass has ended."""
+        runner = self._runner = self._runner or self._set_up()
+        if request.pass_n != self._handover.pass_n:
+            runner.begin(request.restart and runner.is_exhausted, self._handover.made - request.taken_before_pass)
+            self._handover.pass_n = request.pass_n
+        rows, deadline = 0, time.monotonic() + _CHUNK_SECONDS
+        while (item := runner.next_item()) is not END:
+            items.append(item)
+            rows += count_steps([item]) or 1
+            if rows >= _CHUNK_ROWS or self._may_wait or time.monotonic() > deadline:
+                return False
+        return True
+
+    def _set_up(self) -> Runner:
+        refusal = self.refusal()
+        if refusal:
             raise ValueError(refusal)
-        runner = Runner(pickle.loads(self.job.pipeline))
-        runner.shuffle_seed = self.job.seed
-        divide(runner.pipe, self.shard)
-        seed = self.job.seed + self.life * self.shard.workers + self.shard.worker
+        runner = Runner(pickle.loads(self._job.pipeline))
+        runner.shuffle_seed = self._job.seed
+        divide(runner.pipe, self._shard)
+        seed = self._job.seed + self._restart_count * self._shard.workers + self._shard.worker
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)
-        progress = Progress(runner)
-        if self.life:
-            progress.take_over(self.life, self.standing.mark)
-        return progress
+        if self._restart_count:
+            runner.take_over(self._restart_count, self._handover.progress)
+        self._may_wait = any(node.may_wait() for node in runner.nodes())
+        return runner
 
     def _failure(self, pass_n: int) -> ExceptionWrapper:
-        self.failed_pass = pass_n  # or the pull that is queued behind this one would report it again
-        return ExceptionWrapper(where=f"in RayCollector actor {self.shard.worker}")
+        self._failed_pass = pass_n  # or the pull that is queued behind this one would report it again
+        return ExceptionWrapper(where=f"in RayCollector actor {self._shard.worker}")
 
 
-def _fill(items: list[Any], progress: Progress) -> bool:
-    """Append a chunk's worth, and say whether the pass has ended."""
-    rows, deadline = 0, time.monotonic() + _CHUNK_SECONDS
-    while (item := progress.runner.next()) is not END:
-        items.append(item)
-        rows += rows_in(item) or 1
-        if rows >= _CHUNK_ROWS or progress.may_block or time.monotonic() > deadline:
-            return False
-    return True
-
-
-def _packed(items: list[Any]) -> Any:
-    schema = items[0]._schema if items and type(items[0]) is SimpleStep else None
-    alike = schema is not None and all(type(item) is SimpleStep and item._schema is schema for item in items)
-    return StepBatch.stack(items) if alike else items
+def _packed(items: list[object]) -> list[object] | StepBatch:
+    steps = [item for item in items if type(item) is SimpleStep and not item.is_collated]
+    if not steps or len(steps) < len(items):
+        return items
+    are_alike = len({step.to_record()[0] for step in steps}) == 1
+    return StepBatch.stack(steps) if are_alike else items

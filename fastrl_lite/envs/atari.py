@@ -6,12 +6,22 @@ set by pressing it for a while and going back, and recognised by what the next f
 
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ale_py import Action, ALEState, AtariEnv
+
+Saved = tuple[dict[str, Any], "ALEState", "Action | int | None"]  # attributes, the emulator, and the sticky action
 
 _NOOP = 0
 
 
-def save(env: Any) -> tuple[dict[str, Any], Any, Any]:
+def is_atari(env: object) -> bool:
+    module = sys.modules.get("ale_py.env")  # if it was never imported, there is no such env
+    return module is not None and isinstance(env, module.AtariEnv)
+
+
+def save(env: "AtariEnv") -> Saved:
     attributes = {name: value for name, value in vars(env).items() if name != "ale"}
     emulator = env.clone_state(include_rng=True)
     if not _sticky_frames(env):
@@ -28,29 +38,32 @@ def save(env: Any) -> tuple[dict[str, Any], Any, Any]:
     raise ValueError("its sticky action is none of its own actions")
 
 
-def restore(env: Any, saved: tuple[dict[str, Any], Any, Any]) -> None:
+def restore(env: "AtariEnv", saved: Saved) -> None:
+    from ale_py import AtariEnv
+
     attributes, emulator, action = saved
-    sys.modules["ale_py.env"].AtariEnv.__init__(env, *attributes["_ezpickle_args"], **attributes["_ezpickle_kwargs"])
-    vars(env).update(attributes)
+    AtariEnv.__init__(env, *attributes["_ezpickle_args"], **attributes["_ezpickle_kwargs"])
+    env.__dict__.update(attributes)
     _hold(env, emulator, action)
 
 
-def _sticky_frames(env: Any) -> int:
+def _sticky_frames(env: "AtariEnv") -> int:
     """So many frames in a row repeat an action less than once in a billion times."""
     chance = env.ale.getFloat("repeat_action_probability")
     return math.ceil(math.log(1e-9) / math.log(chance)) if 0 < chance < 1 else 0
 
 
-def _hold(env: Any, emulator: Any, action: Any) -> None:
-    for _ in range(_sticky_frames(env)):
-        env.ale.act(action)
+def _hold(env: "AtariEnv", emulator: "ALEState", action: "Action | int | None") -> None:
+    if action is not None:
+        for _ in range(_sticky_frames(env)):
+            env.ale.act(action)
     env.restore_state(emulator)
 
 
-def _next_frames(env: Any) -> list[Any]:
+def _next_frames(env: "AtariEnv") -> list[object]:
     if env.ale.game_over():
         env.ale.reset_game()  # the held action outlasts it
-    frames = []
+    frames: list[object] = []
     for _ in range(_sticky_frames(env)):
         env.ale.act(_NOOP)
         frames.append(env.clone_state().serialize())

@@ -1,46 +1,135 @@
-"""Pickling an env with all of its state, or not at all."""
+"""Pickling an env with all of its state, or not at all.
+
+Every env and wrapper is written as "a blank object of this class, then these attributes". So a restore can put the
+attributes into the user's own objects, and whatever refers to them inside the env stays right.
+"""
 
 import io
+import pickle
 import sys
 import threading
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+from gymnasium.wrappers.utils import RunningMeanStd
 
 from fastrl_lite.envs import atari
-from fastrl_lite.envs.factory import LIVE
+from fastrl_lite.envs.factory import AnyEnv
+from fastrl_lite.envs.random_actions import RandomActions
 
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
 
 
-def capture(value: Any) -> bytes:
-    """Pickle `value`, raising if an env in it would lose state."""
+def capture(env: AnyEnv, actions: RandomActions) -> bytes:
+    """Raises if the env would lose state."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    _Pickler(file).dump((env, actions.space, actions.drawn))
     return file.getvalue()
 
 
+def restore(captured: bytes, into: AnyEnv | None) -> tuple[AnyEnv, RandomActions]:
+    """The inverse of `capture`. The objects of a live env, `into`, get the state and are the result."""
+    match _Unpickler(captured, into).load():
+        case env, space, drawn:
+            return env, RandomActions(space, drawn)
+        case env, actions:  # from a loader's state of version 1
+            return env, RandomActions(actions.space, vars(actions)["_drawn"])
+    raise pickle.UnpicklingError("this is not a captured env")
+
+
+def _blank(kind: type) -> object:
+    return object.__new__(kind)
+
+
+def _set_attributes(env: object, state: dict[str, object] | tuple[dict[str, object] | None, dict[str, object]]) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    vars(env).update(attributes or {})
+    for name, value in slots.items():
+        setattr(env, name, value)
+
+
+def _surface(pixels: bytes, size: tuple[int, int]) -> object:
+    import pygame
+
+    pygame.font.init()
+    return pygame.image.frombytes(pixels, size, "RGBA")
+
+
+# A pickle calls these by the names on the left, which are format. Version 1 used a module and the same name.
+_FUNCTIONS: dict[str, Callable[..., object]] = {
+    "_blank": _blank,
+    "_set_attributes": _set_attributes,
+    "_surface": _surface,
+    "restore": atari.restore,
+}
+_NAMES = {function: name for name, function in _FUNCTIONS.items()}
+
+
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        kind = f"{type(obj).__module__}.{type(obj).__name__}"
-        if kind == "pygame.surface.Surface":
+    def persistent_id(self, value: object) -> str | None:
+        return _NAMES.get(value) if type(value) is types.FunctionType else None
+
+    def reducer_override(self, obj: Any) -> object:
+        kind = type(obj)
+        name = f"{kind.__module__}.{kind.__name__}"
+        if name == "pygame.surface.Surface":
             return _surface, (sys.modules["pygame"].image.tobytes(obj, "RGBA"), obj.get_size())
-        if kind == "pygame.time.Clock":
-            return type(obj), ()
-        if kind.endswith("mujoco_rendering.MujocoRenderer"):  # its viewers hold GL contexts, and are made on demand
-            return _blank, (type(obj),), vars(obj) | {"viewer": None, "_viewers": {}}
-        if isinstance(obj, getattr(sys.modules.get("ale_py.env"), "AtariEnv", ())):
-            return _blank, (type(obj),), atari.save(obj), None, None, atari.restore
-        if isinstance(obj, LIVE) and not _pickles_whole(obj):
+        if name == "pygame.time.Clock":
+            return kind, ()
+        if name.endswith("mujoco_rendering.MujocoRenderer"):  # its viewers hold GL contexts, and are made on demand
+            return _blank, (kind,), vars(obj) | {"viewer": None, "_viewers": {}}
+        if atari.is_atari(obj):
+            return _blank, (kind,), atari.save(obj), None, None, atari.restore
+        if isinstance(obj, AnyEnv | RunningMeanStd):
+            _blank(kind)  # raises for a class whose state is in compiled code
+            if _pickles_whole(obj):
+                return _blank, (kind,), obj.__getstate__()
             # Such an env, like any EzPickle, would come back as new without an error. Take its attributes instead.
-            _blank(type(obj))  # raises for a class whose state is in compiled code
-            return _blank, (type(obj),), object.__getstate__(obj), None, None, _set_attributes
+            return _blank, (kind,), object.__getstate__(obj), None, None, _set_attributes
         return super().reducer_override(obj)
 
 
-def _pickles_whole(env: Any) -> bool:
-    """Whether the env's own `__getstate__` leaves out nothing but locks and files."""
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, captured: bytes, into: AnyEnv | None) -> None:
+        super().__init__(io.BytesIO(captured))
+        live = [] if into is None else list(_layers(into))
+
+        def blank(kind: type) -> object:
+            # Objects are made in the order of `_layers`, so the first of this class is the one that was captured.
+            position = next((at for at, layer in enumerate(live) if type(layer) is kind), None)
+            return _blank(kind) if position is None else live.pop(position)
+
+        self._functions = _FUNCTIONS | {"_blank": blank}
+
+    def persistent_load(self, name: str) -> object:
+        return self._functions[name]
+
+    def find_class(self, module: str, name: str) -> object:
+        if module in ("fastrl_lite.envs.capture", "fastrl_lite.envs.atari"):
+            return self._functions[name]
+        if module == "fastrl_lite.envs.random_actions":
+            return types.SimpleNamespace
+        return super().find_class(module, name)
+
+
+def _layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
+    """An env, the envs inside it and their running statistics, in the order that pickle meets them."""
+    seen = set() if seen is None else seen
+    if id(part) in seen:
+        return
+    seen.add(id(part))
+    yield part
+    for value in vars(part).values():
+        for inner in value if type(value) is list else (value,):
+            if isinstance(inner, AnyEnv | RunningMeanStd):
+                yield from _layers(inner, seen)
+
+
+def _pickles_whole(env: object) -> bool:
+    """Whether the env has its own `__getstate__`, and that leaves out nothing but locks and files."""
     kind = type(env)
     if kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__:
         return False
@@ -50,21 +139,3 @@ def _pickles_whole(env: Any) -> bool:
     return isinstance(state, dict) and all(
         state.get(name) is value or isinstance(value, _STATELESS) for name, value in vars(env).items()
     )
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(kind)
-
-
-def _set_attributes(env: Any, state: Any) -> None:
-    attributes, slots = state if isinstance(state, tuple) else (state, {})
-    vars(env).update(attributes or {})
-    for name, value in slots.items():
-        setattr(env, name, value)
-
-
-def _surface(pixels: bytes, size: tuple[int, int]) -> Any:
-    import pygame
-
-    pygame.font.init()
-    return pygame.image.frombytes(pixels, size, "RGBA")

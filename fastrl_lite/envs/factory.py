@@ -1,21 +1,27 @@
 """Making envs from ids, tasks and factories."""
 
+import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs import registration
 
 from fastrl_lite._optional import require
+from fastrl_lite.datapipes.holders import Local, Portable
 from fastrl_lite.datapipes.map import MapDataPipe
-from fastrl_lite.datapipes.pipe import Local, Portable, torch_is_traversing
+from fastrl_lite.datapipes.workarounds import torch_is_traversing
+from fastrl_lite.runtime import plain
 
-LIVE = (gym.Env, gym.vector.VectorEnv)
+AnyEnv = gym.Env | gym.vector.VectorEnv
+EnvOrFactory = AnyEnv | Callable[..., AnyEnv]
+Function = Callable[[Any], object]
 
 
-class Task(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Task:
     """A registered env. It carries its spec, since a spawned worker has not seen the parent's registrations."""
 
     spec: registration.EnvSpec
@@ -32,7 +38,7 @@ class Task(NamedTuple):
         return gym.make_vec(self.spec, num_envs, "vector_entry_point", **self.kwargs)
 
 
-def resolve(source: Any) -> Any:
+def resolve(source: object) -> EnvOrFactory:
     """An env or a factory for `source`. An unknown id fails here, and nothing is made yet."""
     if isinstance(source, registration.EnvSpec):
         return Task(source, {})
@@ -42,17 +48,35 @@ def resolve(source: Any) -> Any:
         if not isinstance(source.get("id"), str) or not isinstance(source.get("kwargs") or {}, Mapping):
             raise ValueError(f"a task needs an env 'id', and may have a dict of 'kwargs'; this one is {source!r}")
         return Task(_find_spec(source["id"]), dict(source.get("kwargs") or {}))
-    if isinstance(source, LIVE) or callable(source):
+    if isinstance(source, AnyEnv) or callable(source):
         return source
     raise TypeError(f"envs come from an id, a factory, an env or a task dict, not from {source!r}")
 
 
-def make_env(source: Any) -> Any:
-    source = resolve(source)
-    env = source if isinstance(source, LIVE) else source()
-    if not isinstance(env, LIVE):
-        raise TypeError(f"the env factory {source!r} returned a {type(env).__name__}, not a Gymnasium env")
+def make_env(source: object) -> AnyEnv:
+    resolved = resolve(source)
+    env = resolved if isinstance(resolved, AnyEnv) else resolved()
+    if not isinstance(env, AnyEnv):
+        raise TypeError(f"the env factory {resolved!r} returned a {type(env).__name__}, not a Gymnasium env")
     return env
+
+
+def describe_envs(sources: Iterable[object]) -> str:
+    """Which envs these are, as far as that shows without making them: `3 x CartPole-v1, 1 x a factory`."""
+    counted: list[tuple[str, int]] = []
+    for name in map(_env_name, sources):
+        before = counted.pop()[1] if counted and counted[-1][0] == name else 0
+        counted.append((name, before + 1))
+    return ", ".join(f"{count} x {name}" for name, count in counted)
+
+
+def _env_name(source: object) -> str:
+    if isinstance(source, Task):
+        kwargs = plain.settings_among(dict(sorted(source.kwargs.items())))
+        return f"{source.spec.id} {kwargs}" if kwargs else source.spec.id
+    if isinstance(source, AnyEnv):
+        return type(source.unwrapped).__name__
+    return source if isinstance(source, str) else "a factory or a task"
 
 
 def _find_spec(env_id: str) -> registration.EnvSpec:
@@ -73,10 +97,10 @@ def _find_spec(env_id: str) -> registration.EnvSpec:
 class GymTypeTransform:
     """Makes an env from an id, a factory, an env, or a task `{"id": ..., "kwargs": {...}}`."""
 
-    def __new__(cls, *source: Any) -> Any:
+    def __new__(cls, *source: object) -> Any:
         return make_env(*source) if source else super().__new__(cls)
 
-    def __call__(self, source: Any) -> gym.Env:
+    def __call__(self, source: object) -> AnyEnv:
         return make_env(source)
 
 
@@ -84,47 +108,64 @@ class Deferred(functools.partial):
     """An env that is not made until the worker that owns it asks."""
 
 
+@dataclasses.dataclass
+class _Made:
+    items: dict[int, object] = dataclasses.field(default_factory=dict)
+    is_deferring: bool = False
+
+
 class TypeTransformer(MapDataPipe):
     """Applies `type_tfms`, in turn and once, to each item of an indexed pipe."""
 
-    def __init__(self, datapipe: Any, type_tfms: Iterable[Callable[..., Any]] | Callable[..., Any] | None) -> None:
+    def __init__(
+        self, datapipe: MapDataPipe | Sequence[object], type_tfms: Iterable[Function] | Function | None
+    ) -> None:
         if not (hasattr(datapipe, "__getitem__") and hasattr(datapipe, "__len__")) or isinstance(datapipe, str):
             raise TypeError(f"datapipe must be a MapDataPipe or a list, not a {type(datapipe).__name__}")
         self.datapipe = datapipe
         self._transforms = Portable(as_functions("type_tfms", type_tfms))
-        self._made = Local(items={}, deferring=False)
+        self._made = Local(_Made)
 
     @property
-    def type_tfms(self) -> list[Callable[..., Any]]:
+    def type_tfms(self) -> list[Function]:
         return self._transforms.value
 
     def __len__(self) -> int:
         return len(self.datapipe)
 
     def __getitem__(self, index: int) -> Any:
-        if self._made.deferring and index not in self._made.items:
-            return self._made.items.setdefault(index, Deferred(self._transform, index))
-        if index not in self._made.items:
-            self._made.items[index] = self._transform(index)
-        return self._made.items[index]
+        made = self._made.value
+        if index not in made.items:
+            made.items[index] = Deferred(self._transform, index) if made.is_deferring else self._transform(index)
+        return made.items[index]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Its source holds factories, which torch cannot list by pickling if they are lambdas.
         return {} if torch_is_traversing() else dict(super().__getstate__())
 
-    def _transform(self, index: int) -> Any:
+    def defer(self) -> None:
+        """From now on give a `Deferred` for each item, so that a worker makes only its own envs."""
+        self._made.value.is_deferring = True
+
+    def close_envs(self) -> None:
+        """Close the envs that it made, but not those that it was given."""
+        made = self._made.value.items
+        for index, env in made.items():
+            if isinstance(env, AnyEnv) and not isinstance(self.datapipe[index], AnyEnv):
+                env.close()
+        made.clear()
+
+    def _transform(self, index: int) -> object:
         item = self.datapipe[index]
         for transform in self.type_tfms:
             item = transform(item)
         return item
 
-    def _made_envs(self) -> list[Any]:
-        made = self._made.items.items()
-        return [env for index, env in made if isinstance(env, LIVE) and not isinstance(self.datapipe[index], LIVE)]
 
-
-def as_functions(name: str, functions: Any) -> list[Callable[..., Any]]:
-    found = [] if functions is None else list(functions) if isinstance(functions, Iterable) else [functions]
+def as_functions(name: str, functions: Iterable[Function] | Function | None) -> list[Function]:
+    if functions is None:
+        return []
+    found = list(functions) if isinstance(functions, Iterable) else [functions]
     if not all(map(callable, found)):
         raise TypeError(f"{name} must be a list of callables, not {functions!r}")
     return [f() if isinstance(f, type) and issubclass(f, GymTypeTransform) else f for f in found]

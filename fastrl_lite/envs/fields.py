@@ -4,43 +4,38 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
-from fastrl_lite.data.old_rows import SAMPLER_FIELDS
+from fastrl_lite.data.convert import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.spaces import space_leaves
-from fastrl_lite.data.tree import pick, unflatten
+from fastrl_lite.data.tree import Tree, pick, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, to_array
+from fastrl_lite.envs.ledger import SCALARS
+from fastrl_lite.runtime.node import State
 
-SCALARS = (
-    Leaf(("reward",), "float32"),
-    Leaf(("total_reward",), "float32"),
-    Leaf(("terminated",), "bool"),
-    Leaf(("truncated",), "bool"),
-    Leaf(("discount",), "float32"),
-    Leaf(("env_id",), "int64"),
-    Leaf(("proc_id",), "int64"),
-    Leaf(("step_n",), "int64"),
-    Leaf(("episode_n",), "int64"),
-    Leaf(("episode_id",), "int64"),
-)
 _STANDARD = {"state", "action", "next_state", "image", *(leaf.name for leaf in SCALARS), *SAMPLER_FIELDS}
 
+RawInfo = Mapping[str, Any]  # as an env gives it
 Info = dict[str, tuple[np.ndarray, str]]  # the chosen keys that an env gave, copied, with their dtypes
 
 
 class Spaces:
     """The leaves of an env's observations and actions."""
 
-    def __init__(self, observation_space: Any, action_space: Any) -> None:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.state = space_leaves(observation_space, ("state",))
         self.action = space_leaves(action_space, ("action",))
         self.next_state = space_leaves(observation_space, ("next_state",))
+
+    def fit(self, other: "Spaces") -> bool:
+        return (self.state, self.action) == (other.state, other.action)
 
     def schema(self, extras: Iterable[Leaf]) -> Schema:
         return Schema.of([*self.state, *self.action, *self.next_state, *SCALARS, *extras])
 
 
-def copied(value: Any, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> Any:
+def copied(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> Tree:
     """A copy of a value of a space, in the space's dtypes. `lead` is the axis of a vector env."""
     if len(leaves[0].path) == 1:
         return _copied_leaf(value, leaves[0], lead)
@@ -51,14 +46,14 @@ def copied(value: Any, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> Any:
     return unflatten((leaf.path[1:], _copied_leaf(part, leaf, lead)) for leaf, part in zip(leaves, parts))
 
 
-def _copied_leaf(value: Any, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
+def _copied_leaf(value: object, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
     array = np.array(value, NUMPY_DTYPES[leaf.dtype])
     if array.shape != lead + leaf.shape:
         raise ValueError(f"the env's {leaf.name} has shape {array.shape}, but its space says {lead + leaf.shape}")
     return array
 
 
-def to_bytes(value: Any, leaves: list[Leaf]) -> list[bytes]:
+def to_bytes(value: Tree, leaves: list[Leaf]) -> list[bytes]:
     """As `copied`, with the bytes of each leaf."""
     path, dtype, shape = leaves[0]
     if len(path) == 1 and getattr(value, "dtype", None) is NUMPY_DTYPES[dtype] and value.shape == shape:
@@ -71,12 +66,12 @@ def from_bytes(raw: list[bytes], leaves: list[Leaf]) -> list[np.ndarray]:
     return [np.ndarray((1, *leaf.shape), NUMPY_DTYPES[leaf.dtype], part) for part, leaf in zip(raw, leaves)]
 
 
-def parts(value: Any, leaves: list[Leaf]) -> list[Any]:
+def parts(value: Tree, leaves: list[Leaf]) -> list[np.ndarray]:
     """The arrays of a nested value, in the order of its leaves."""
     return [pick(value, leaf.path[1:]) for leaf in leaves]
 
 
-def nested(arrays: Iterable[Any], leaves: list[Leaf]) -> Any:
+def nested(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:
     """The inverse of `parts`."""
     return unflatten((leaf.path[1:], array) for leaf, array in zip(leaves, arrays))
 
@@ -95,16 +90,21 @@ class InfoKeys:
                 raise ValueError(f"info_keys cannot hold {key!r}: that name, like any next_*, is taken")
             self.taken |= {key, f"next_{key}"}
 
-    def copy(self, info: Mapping[str, Any]) -> Info:
+    def copy(self, info: RawInfo) -> Info:
         found = {key: to_array(info[key], (key,)) for key in self.keys if key in info}
         return {key: (array.copy(), dtype) for key, (array, dtype) in found.items()}
 
-    def of_one(self, vector_info: Mapping[str, Any], env: int) -> dict[str, Any]:
-        """One env's part of a vector env's info."""
+    def of_one(self, vector_info: RawInfo, env: int) -> RawInfo:
+        """One env's part of a vector env's info, in which `_k` marks the envs that gave `k`."""
         present = (key for key in self.keys if key in vector_info)
-        return {
-            key: vector_info[key][env] for key in present if f"_{key}" not in vector_info or vector_info[f"_{key}"][env]
-        }
+        given = (key for key in present if f"_{key}" not in vector_info or vector_info[f"_{key}"][env])
+        return {key: vector_info[key][env] for key in given}
+
+    def save_leaves(self) -> State:
+        return {key: [leaf.dtype, list(leaf.shape)] for key, leaf in self.leaves.items()}
+
+    def load_leaves(self, saved: State) -> None:
+        self.leaves = {key: Leaf((key,), dtype, tuple(shape)) for key, (dtype, shape) in saved.items()}
 
     def extras(self, before: Info, after: Info) -> dict[str, np.ndarray]:
         """The fields of one row."""

@@ -1,74 +1,65 @@
-"""Stepping envs one at a time."""
+"""Stepping envs one at a time.
 
-import copy
+An env's id is its position among the distinct envs that the source has yielded. A copy or a resumed run has other env
+objects, so it reads the source from the start until it has seen as many, and only then goes to its place in it.
+"""
+
+import dataclasses
 import os
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 import gymnasium as gym
-import numpy as np
 
+from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_choice
-from fastrl_lite.agents.driver import Driver
+from fastrl_lite._seeding import env_seed
+from fastrl_lite.agents.driver import Agent
 from fastrl_lite.data import SimpleStep
-from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes import iter as pipes
-from fastrl_lite.datapipes.cursor import Cursor
-from fastrl_lite.datapipes.graph import find_dps, walk
-from fastrl_lite.datapipes.pipe import Local
-from fastrl_lite.datapipes.sharding import Shard
-from fastrl_lite.envs.factory import Deferred, TypeTransformer
-from fastrl_lite.envs.fields import SCALARS, Info, InfoKeys, Spaces, from_bytes, nested, to_bytes
-from fastrl_lite.envs.handle import EnvHandle
-from fastrl_lite.envs.seeding import env_seed, first_episode_id
+from fastrl_lite.datapipes import map as maps
+from fastrl_lite.datapipes.by_reference import by_reference
+from fastrl_lite.datapipes.graph import Links, find_dps, walk
+from fastrl_lite.datapipes.holders import Local
+from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs
+from fastrl_lite.envs.fields import InfoKeys
+from fastrl_lite.envs.handle import EnvHandle, EnvState
+from fastrl_lite.envs.ledger import Ledger, first_episode_id
+from fastrl_lite.envs.slot import Slot, StepOptions
 from fastrl_lite.envs.stepper import Stepper
+from fastrl_lite.runtime.node import END, ItemKind, Setting, State, load_tree, save_tree
+from fastrl_lite.runtime.sharding import Shard
 
 _IDLE_VISITS = 100_000  # a worker that has found no env of its own by then has none
 _ONLY_PASS_ON = (pipes.MapToIterConverter, pipes.InMemoryCacheHolder, pipes.Cycler, pipes.Header, pipes.ShardingFilter)
 
 
-class _Slot:
-    """One env and its current episode."""
-
-    def __init__(self, env_id: int, handle: EnvHandle) -> None:
-        self.env_id, self.handle = env_id, handle
-        self.running = self.waiting = False  # in an episode; finished, and waiting for the others
-        self.step_n = self.episode_n = self.episode_id = 0
-        self.next_id = first_episode_id()
-        self.reward = self.total_reward = 0.0
-        self.state: list[bytes] = []  # a part for each leaf
-        self.action: list[bytes] = []
-        self.image: Any = None
-        self.image_shape: tuple[int, ...] = ()
-        self.info: Info = {}
-        self.spaces: Any = None
-        self.schema: Any = None
-        self.write: Any = None  # packs a record of that schema
-        self.driver: Driver | None = None
-
-
+@dataclasses.dataclass
 class _Run:
-    def __init__(self, info_keys: tuple[str, ...]) -> None:
-        self.slots: dict[int, _Slot] = {}
-        self.cursor = Cursor()
-        self.info_keys = InfoKeys(info_keys)
+    info_keys: InfoKeys
+    slots: dict[int, Slot] = dataclasses.field(default_factory=dict)
+    visits: int = 0  # to envs, in this pass of the source
+    visits_to_see_all: int = 0
+    source_has_ended: bool = True
+    ready: deque[object] = dataclasses.field(default_factory=deque)
+    owed_steps: int = 0  # which a dead worker had taken, but not delivered
+    options: StepOptions | None = None
 
-    def handles(self) -> list[EnvHandle]:
-        return [slot.handle for slot in self.slots.values()]
 
-    def frozen(self) -> "_Run":
-        other = copy.copy(self)
-        other.slots = {env_id: copy.copy(slot) for env_id, slot in self.slots.items()}
-        for slot in other.slots.values():
-            slot.handle, slot.driver, slot.write = slot.handle.frozen(), None, None
-        return other
+@dataclasses.dataclass
+class _Seen:
+    """The env objects of this process. Each is kept, so that its `id` stays its own."""
 
-    def adopt(self, shard: Shard, copied: bool) -> None:
-        self.slots = {env_id: slot for env_id, slot in self.slots.items() if shard.owns(env_id)}
-        for slot in self.slots.values():
-            slot.driver = None
-            if copied:
-                slot.next_id = first_episode_id()
+    positions: dict[int, int] = dataclasses.field(default_factory=dict)
+    envs: list[object] = dataclasses.field(default_factory=list)
+    is_complete: bool = False  # whether it has all that the run had seen
+
+
+@dataclasses.dataclass
+class _Feeder:
+    source: Iterable[object]
+    links: Links
+    uncopied: Iterable[object]  # or each cycle might bring new envs, and no episode would pass step 1
 
 
 class GymStepper(Stepper):
@@ -79,10 +70,12 @@ class GymStepper(Stepper):
     `env_seed(seed, i)`. `include_images` adds a render of `state`.
     """
 
+    _run: _Run
+
     def __init__(
         self,
-        source_datapipe: Iterable[Any],
-        agent: Any = None,
+        source_datapipe: Iterable[object],
+        agent: Agent | None = None,
         seed: int | None = None,
         synchronized_reset: bool = False,
         include_images: bool = False,
@@ -97,146 +90,226 @@ class GymStepper(Stepper):
         self.synchronized_reset = bool(synchronized_reset)
         self.include_images = bool(include_images)
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
-        self._seen = Local(envs={})  # id(env) -> (its position, the env, kept so that the id stays its own)
+        self._seen = Local(_Seen)
+        self._feeder: _Feeder | None = None
         super().__init__(agent, seed, terminate_on_truncation, info_keys)
 
-    def _new_run(self) -> _Run:
-        return _Run(self.info_keys)
+    def list_feeders(self) -> list[object]:
+        source, feeder = self.source_datapipe, self._feeder
+        if feeder is None or feeder.source is not source or feeder.links.have_changed():
+            feeder = self._feeder = _Feeder(source, Links(source), by_reference(source))
+        return [feeder.uncopied, *super().list_feeders()]
 
-    def _items(self, fresh: bool) -> Iterator[SimpleStep]:
-        self._settle()
-        self._prepare_source()
-        run, seen, process, idle = self._run, self._seen.envs, os.getpid(), 0
-        for item in run.cursor.open(self.source_datapipe, fresh, skipped=self._position):
-            env_id = seen[id(item)][0] if id(item) in seen else self._position(item)
+    def prepare_pass(self) -> None:
+        super().prepare_pass()
+        run = self._run
+        before = run.options
+        run.options = StepOptions(
+            self.agent, self.seed, run.info_keys, self.include_images, self.terminate_on_truncation, os.getpid()
+        )
+        if run.options != before:
+            for slot in run.slots.values():
+                slot.forget_agent()
+        self._defer_other_workers_envs()
+        if run.visits_to_see_all and not self._seen.value.is_complete:
+            source = self.source_nodes[0]
+            place = save_tree(source)
+            self._see_envs_again()
+            load_tree(source, place)
+
+    def begin_pass(self, restart: bool) -> None:
+        run = self._run
+        restart = restart and run.source_has_ended and not run.ready
+        if restart:
+            run.visits, run.source_has_ended = 0, False
+        self.source_nodes[0].begin_pass(restart)
+
+    def next_item(self) -> object:
+        run, seen, source = self._run, self._seen.value, self.source_nodes[0]
+        if run.ready:
+            return run.ready.popleft()
+        idle_visits = 0
+        while idle_visits <= _IDLE_VISITS:
+            _interrupts.check_overdue()
+            env = self._owed_env() if run.owed_steps else source.next_item()
+            if env is END:
+                return self._end_pass()
+            run.visits += 1
+            env_id = seen.positions.get(id(env))
+            if env_id is None:
+                env_id = self._note_new_env(env)
+                run.visits_to_see_all = max(run.visits_to_see_all, run.visits)
             slot = run.slots.get(env_id) or self._new_slot(env_id)
             if slot is None:
-                idle += not run.slots
-                if idle > _IDLE_VISITS:
-                    return
+                idle_visits += not run.slots
                 continue
             try:
-                step = self._visit(slot, item, process)
+                step = self._visit(slot, env)
             except BaseException:
                 for slot in run.slots.values():
-                    slot.running = slot.waiting = False
+                    slot.is_running = slot.is_waiting = False
                 raise
             if step is not None:
-                yield step
-        if not seen and not run.cursor.taken:
+                run.owed_steps -= run.owed_steps > 0
+                return step
+        return END
+
+    def put_back(self, item: object) -> None:
+        self._run.ready.appendleft(item)
+
+    def _end_pass(self) -> object:
+        self._run.source_has_ended = True
+        if not self._seen.value.envs and not self._run.visits:
             raise ValueError("the source of GymStepper is empty: it yielded no envs")
+        return END
 
-    def _prepare_source(self) -> None:
-        chain = list(walk(self.source_datapipe, lambda pipe: isinstance(pipe, TypeTransformer)))
-        if not any(isinstance(pipe, pipes.InMemoryCacheHolder) for pipe in chain):
-            for pipe in chain:
-                if isinstance(pipe, pipes.IterableWrapper):
-                    pipe.deepcopy = False  # or each cycle would bring new envs, and no episode would pass step 1
-        # A worker makes only its own envs, unless a pipe of the user's needs to see them all.
-        makers = [pipe for pipe in chain if not isinstance(pipe, _ONLY_PASS_ON)]
-        if self._shard.workers > 1 and len(makers) == 1 and isinstance(makers[0], TypeTransformer):
-            makers[0]._made.deferring = True
+    def _visit(self, slot: Slot, env: object) -> SimpleStep | None:
+        options = self._run.options
+        assert options is not None
+        if not slot.is_open:
+            slot.open(env)
+        if slot.is_waiting:
+            return None
+        if not slot.is_running:
+            slot.start_episode(options)
+            if self.synchronized_reset:
+                return None
+        step = slot.step(options)
+        if self.synchronized_reset and not slot.is_running:
+            slot.is_waiting = True
+            slots = self._run.slots.values()
+            if all(other.is_waiting for other in slots):
+                for other in slots:
+                    other.is_waiting = False
+        return step
 
-    def _position(self, env: Any) -> int:
+    def _note_new_env(self, env: object) -> int:
         if not isinstance(env, gym.Env | Deferred) or isinstance(env, gym.vector.VectorEnv):
             raise TypeError(
                 f"the source of GymStepper yielded {env!r}, not an env. Make envs with "
                 "TypeTransformer(pipe, [GymTypeTransform]); give a vector env to VectorStepper."
             )
-        return self._seen.envs.setdefault(id(env), (len(self._seen.envs), env))[0]
+        seen = self._seen.value
+        seen.positions[id(env)] = len(seen.envs)
+        seen.envs.append(env)
+        seen.is_complete = True
+        return len(seen.envs) - 1
 
-    def _new_slot(self, env_id: int) -> _Slot | None:
+    def _see_envs_again(self) -> None:
+        """This moves the source, which must then be put back in its place."""
+        source, seen = self.source_nodes[0], self._seen.value
+        seen.is_complete = True
+        if isinstance(self.source_datapipe, Iterator) or source.goes_on():
+            return  # it cannot be read from the start, so the envs are taken in the order that they come
+        source.begin_pass(restart=True)
+        for _ in range(self._run.visits_to_see_all):
+            env = source.next_item()
+            if env is END:
+                return
+            if id(env) not in seen.positions:
+                self._note_new_env(env)
+
+    def _new_slot(self, env_id: int) -> Slot | None:
         if not self._shard.owns(env_id):
             return None
-        repeat = self.seed_mode == "repeat"
-        seed = self.seed if repeat or self.seed is None else env_seed(self.seed, env_id)
-        return self._run.slots.setdefault(env_id, _Slot(env_id, EnvHandle(seed, reseed=repeat)))
+        reseeds = self.seed_mode == "repeat"
+        seed = self.seed if reseeds or self.seed is None else env_seed(self.seed, env_id)
+        slot = self._run.slots[env_id] = Slot(EnvHandle(EnvState(seed, reseeds)), Ledger(env_id))
+        return slot
 
-    def _visit(self, slot: _Slot, source: Any, process: int) -> SimpleStep | None:
-        if not slot.handle.open(source):
-            slot.running = False
-            slot.spaces = Spaces(slot.handle.env.observation_space, slot.handle.env.action_space)
-        if slot.waiting:
-            return None
-        if not slot.running:
-            self._start_episode(slot)
-            if self.synchronized_reset:
-                return None
-        step = self._step(slot, process)
-        if self.synchronized_reset and not slot.running:
-            slot.waiting = True
-            if all(other.waiting for other in self._run.slots.values()):
-                for other in self._run.slots.values():
-                    other.waiting = False
-        return step
+    def _owed_env(self) -> object:
+        envs = self._seen.value.envs
+        own = self._shard.envs(len(envs))
+        return envs[own[self._run.owed_steps % len(own)]] if own else END
 
-    def _start_episode(self, slot: _Slot) -> None:
-        observation, info = slot.handle.reset()
-        slot.state, slot.info = to_bytes(observation, slot.spaces.state), self._run.info_keys.copy(info)
-        slot.image = _render(slot.handle.env) if self.include_images else None
-        slot.episode_id, slot.next_id = slot.next_id, slot.next_id + 1
-        slot.episode_n += 1
-        slot.step_n, slot.total_reward, slot.reward, slot.running = 0, 0.0, 0.0, True
-        slot.action = [bytes(leaf.nbytes) for leaf in slot.spaces.action]
+    def _defer_other_workers_envs(self) -> None:
+        """A worker makes only its own envs, unless a pipe of the user's needs to see them all."""
+        if self._shard.workers > 1:
+            chain = walk(self.source_datapipe, stop_at=lambda pipe: isinstance(pipe, TypeTransformer))
+            makers = [pipe for pipe in chain if not isinstance(pipe, _ONLY_PASS_ON)]
+            if len(makers) == 1 and isinstance(makers[0], TypeTransformer):
+                makers[0].defer()
 
-    def _step(self, slot: _Slot, process: int) -> SimpleStep:
-        handle, spaces, state = slot.handle, slot.spaces, slot.state
-        action, extras = (handle.actions.sample(), []) if self.agent is None else self._ask_agent(slot)
-        slot.action = to_bytes(action, spaces.action)
-        observation, reward, terminated, truncated, info = handle.env.step(action)
-        slot.state = to_bytes(observation, spaces.state)
-        slot.reward = reward = reward if type(reward) is float else np.asarray(reward, np.float64).item()
-        slot.step_n += 1
-        slot.total_reward += reward
-        slot.running = not (terminated or truncated)
-        if self.info_keys:
-            before, slot.info = slot.info, self._run.info_keys.copy(info)
-            extras += [array.tobytes() for array in self._run.info_keys.extras(before, slot.info).values()]
-        if self.include_images:
-            extras.append(self._take_image(slot))
-        if slot.write is None:
-            self._fix_schema(slot)
-        ends = terminated or (truncated and self.terminate_on_truncation), truncated, not terminated
-        counters = slot.env_id, process, slot.step_n, slot.episode_n, slot.episode_id
-        record = slot.write((*state, *slot.action, *slot.state, reward, slot.total_reward, *ends, *counters, *extras))
-        return SimpleStep._wrap(slot.schema, record)
+    # The rest of the contract
 
-    def _take_image(self, slot: _Slot) -> bytes:
-        image, slot.image = slot.image, _render(slot.handle.env) if slot.running else None
-        if slot.image_shape != image.shape:
-            slot.image_shape, slot.write = image.shape, None
-        return image.tobytes()
+    def item_kind(self) -> ItemKind:
+        return ItemKind.ROW
 
-    def _fix_schema(self, slot: _Slot) -> None:
-        extras = [*((slot.driver and slot.driver.extras) or ()), *self._run.info_keys.extra_leaves()]
-        slot.schema = slot.spaces.schema(extras + [Leaf(("image",), "uint8", slot.image_shape)] * self.include_images)
-        slot.write = slot.schema.writer([slot.schema.positions[leaf.path] for leaf in SCALARS])
+    def describe_settings(self) -> dict[str, Setting]:
+        own: dict[str, Setting] = {"envs": [describe_envs(envs) for envs in _env_lists(self.source_datapipe)]}
+        own |= {"synchronized_reset": self.synchronized_reset, "include_images": self.include_images}
+        return own | {"seed_mode": self.seed_mode} | super().describe_settings()
 
-    def _ask_agent(self, slot: _Slot) -> tuple[Any, list[bytes]]:
-        spaces, info_keys = slot.spaces, self._run.info_keys
-        if slot.driver is None:
-            slot.driver, slot.write = Driver(self.agent, slot.handle.actions.space, info_keys.taken, self.seed), None
+    def load_state(self, state: State) -> None:
+        super().load_state(state)
+        self._see_envs_again()
 
-        def context() -> dict[str, Any]:
-            action = nested((array.copy() for array in from_bytes(slot.action, spaces.action)), spaces.action)
-            known = {"env_id": [slot.env_id], "first": [slot.step_n == 0], "action": action, "reward": [slot.reward]}
-            return known | info_keys.for_agent([slot.info])
+    def restrict_to(self, shard: Shard) -> None:
+        run = self._run
+        run.slots = {env_id: slot for env_id, slot in run.slots.items() if shard.owns(env_id)}
+        run.ready = deque(shard.keep(run.ready))
 
-        actions, extras = slot.driver.act(spaces.state, from_bytes(slot.state, spaces.state), context)
-        return nested((part[0] for part in actions), spaces.action), [array.tobytes() for array, _ in extras.values()]
+    def save_progress(self, owed_rows: int) -> State:
+        run = self._run
+        return {"owed_steps": run.owed_steps + owed_rows} | self._place()
 
-    def _close(self) -> None:
-        super()._close()
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        super().take_over(restart_count, progress)
+        if progress is not None:
+            self._set_place(progress)
+            self._run.owed_steps = progress["owed_steps"]
+            self._see_envs_again()
+
+    def close_own(self) -> None:
+        super().close_own()
         for maker in find_dps(self, TypeTransformer):
-            for env in maker._made_envs():
-                env.close()
-            maker._made.items.clear()
+            maker.close_envs()
+
+    def _handles(self) -> list[EnvHandle]:
+        return [slot.handle for slot in self._run.slots.values()]
+
+    def _adopt_copy(self) -> None:
+        for slot in self._run.slots.values():
+            slot.ledger.next_id = first_episode_id()
+
+    def _place(self) -> State:
+        run = self._run
+        return {
+            "visits": run.visits,
+            "visits_to_see_all": run.visits_to_see_all,
+            "source_has_ended": run.source_has_ended,
+        }
+
+    def _set_place(self, place: State) -> None:
+        run = self._run
+        run.visits, run.visits_to_see_all = place["visits"], place["visits_to_see_all"]
+        run.source_has_ended = place["source_has_ended"]
+
+    def _save_run(self) -> tuple[State, list[str | None]]:
+        run = self._run
+        slots = {env_id: slot.save() for env_id, slot in run.slots.items()}
+        state = self._place() | {"info_leaves": run.info_keys.save_leaves(), "slots": slots, "ready": list(run.ready)}
+        return state, [slot["env"]["why_lost"] for slot in slots.values()]
+
+    def _set_run(self, state: State | None) -> None:
+        run = self._run = _Run(InfoKeys(self.info_keys))
+        if state is None:
+            return
+        self._set_place(state)
+        run.info_keys.load_leaves(state["info_leaves"])
+        run.slots = {env_id: Slot.load(slot) for env_id, slot in state["slots"].items()}
+        run.ready = deque(state["ready"])
 
 
-def _render(env: gym.Env) -> np.ndarray:
-    if env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
-        env.unwrapped.render_mode = "rgb_array"
-    image = env.render() if env.render_mode not in (None, "human") else None
-    if not isinstance(image, np.ndarray):
-        raise ValueError(f"include_images needs an env that renders with render_mode='rgb_array', and {env} does not")
-    return np.array(image, np.uint8, order="C")
+def _env_lists(source: object) -> Iterator[Sequence[object]]:
+    """The plain lists that a pipeline of envs starts from."""
+    for pipe in walk(source):
+        items = pipe
+        if isinstance(pipe, TypeTransformer | maps.Mapper | pipes.MapToIterConverter):
+            items = pipe.datapipe
+        elif isinstance(pipe, maps.SequenceWrapper):
+            items = pipe.sequence
+        elif isinstance(pipe, pipes.IterableWrapper):
+            items = pipe.iterable
+        if isinstance(items, list | tuple):
+            yield items

@@ -1,77 +1,102 @@
 """One env, or one vector env, through seeding, saving and closing."""
 
 import copy
-import pickle
-from typing import Any
+import dataclasses
 
 import gymnasium as gym
 
 from fastrl_lite._process import after_fork
-from fastrl_lite.envs.capture import capture
-from fastrl_lite.envs.factory import LIVE, make_env
+from fastrl_lite._seeding import later_seed
+from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs.capture import capture, restore
+from fastrl_lite.envs.factory import AnyEnv, make_env
+from fastrl_lite.envs.fields import RawInfo
 from fastrl_lite.envs.random_actions import RandomActions
-from fastrl_lite.envs.seeding import later_seed
 
-_inherited: list[Any] = []  # vector envs from before a fork: destroying one would join threads that are gone
+_inherited: list[object] = []  # vector envs from before a fork: destroying one would join threads that are gone
+
+
+@dataclasses.dataclass
+class EnvState:
+    """A handle as plain data: the env's whole state, or the reason that it could not be captured."""
+
+    seed: int | None
+    reseeds: bool = False  # at every reset
+    is_seeded: bool = False
+    losses: int = 0  # times that the env's state could not be captured
+    captured: bytes | None = None
+    why_lost: str | None = None
 
 
 class EnvHandle:
-    """Makes its env on first use. A pickled handle carries the env's whole state, or the reason that it could not."""
+    """Makes or restores its env on first use."""
 
-    def __init__(self, seed: int | None, reseed: bool = False) -> None:
-        self.env: Any = None
-        self.actions: Any = None
-        self.lost: str | None = None
-        self._seed, self._reseed, self._seeded, self._life = seed, reseed, False, 0
-        self._made = False
-        self._frozen: bytes | None = None
+    env: AnyEnv
+    actions: RandomActions
 
-    def open(self, source: Any) -> bool:
+    def __init__(self, state: EnvState) -> None:
+        self.is_open = False
+        self._state = state
+        self._owns_env = False
+
+    @property
+    def why_lost(self) -> str | None:
+        return self._state.why_lost
+
+    def open(self, source: object) -> bool:
         """Have `env` ready, and say whether it is where it was left; if not, it needs a reset."""
-        if self.env is not None:
+        if self.is_open:
             return True
-        if self._frozen is not None:
-            self.env, self.actions = pickle.loads(self._frozen)
-            self._frozen, self._made = None, True
-            return True
-        env = make_env(source)
-        space = env.action_space
-        if isinstance(env, gym.vector.VectorEnv):
-            after_fork(self, lambda handle: _inherited.append(handle.env))
-            if space == env.single_action_space:
-                space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
-        # Envs may share one space object, and with it one generator.
-        self.actions = RandomActions(space if self._seed is None else copy.deepcopy(space))
-        self.env, self._made, self.lost = env, not isinstance(source, LIVE), None
-        return False
+        state = self._state
+        live = source if isinstance(source, AnyEnv) else None
+        was_restored = state.captured is not None
+        if state.captured is not None:
+            self.env, self.actions = restore(state.captured, into=live)
+        else:
+            self.env = make_env(source)
+            self.actions = RandomActions(self._action_space())
+        if isinstance(self.env, gym.vector.VectorEnv):
+            after_fork(self, _keep_for_ever)
+        state.captured = state.why_lost = None
+        self.is_open, self._owns_env = True, self.env is not live
+        return was_restored
 
-    def reset(self) -> tuple[Any, dict[str, Any]]:
-        if self._seed is None or (self._seeded and not self._reseed):
+    def _action_space(self) -> gym.Space:
+        env, space = self.env, self.env.action_space
+        if isinstance(env, gym.vector.VectorEnv) and space == env.single_action_space:
+            space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
+        # Envs may share one space object, and with it one generator.
+        return space if self._state.seed is None else copy.deepcopy(space)
+
+    def reset(self) -> tuple[Tree, RawInfo]:
+        state = self._state
+        if state.seed is None or (state.is_seeded and not state.reseeds):
             return self.env.reset()
-        self.actions.seed(self._seed)
-        self.env.action_space.seed(self._seed)
-        result = self.env.reset(seed=self._seed)
-        self._seeded = True
+        self.actions.seed(state.seed)
+        self.env.action_space.seed(state.seed)
+        result = self.env.reset(seed=state.seed)
+        state.is_seeded = True
         return result
 
     def close(self) -> None:
-        if self._made and self.env is not None:
-            self.env.close()
-        self.env = None
+        if self.is_open:
+            self.is_open = False
+            if self._owns_env:
+                self.env.close()
+            del self.env
 
-    def frozen(self) -> "EnvHandle":
-        """A copy that holds the env as bytes."""
-        if self.env is None:
-            return self
-        other = object.__new__(EnvHandle)
-        vars(other).update(vars(self), env=None, actions=None)
+    def save(self) -> EnvState:
+        state = self._state
+        if not self.is_open:
+            return dataclasses.replace(state)
         try:
-            other._frozen = capture((self.env, self.actions))
+            return dataclasses.replace(state, captured=capture(self.env, self.actions))
         except Exception as error:
-            other.lost = f"the state of {self.env} could not be captured ({error})"
-            other._life += 1
-            other._seed, other._seeded = self._seed if self._reseed else later_seed(self._seed, other._life), False
-        return other
+            why_lost = f"the state of {self.env} could not be captured ({error}), so such envs start new episodes"
+            seed = state.seed if state.reseeds else later_seed(state.seed, state.losses + 1)
+            return EnvState(seed, state.reseeds, losses=state.losses + 1, why_lost=why_lost)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self.frozen())
+
+def _keep_for_ever(handle: EnvHandle) -> None:
+    if handle.is_open:
+        _inherited.append(handle.env)

@@ -4,85 +4,114 @@ import os
 import pickle
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Self
 
 import cloudpickle
 
 from fastrl_lite._arguments import check_optional_int
-from fastrl_lite.agents.driver import check_agent
-from fastrl_lite.datapipes.pipe import torch_is_traversing
-from fastrl_lite.datapipes.sharding import Divided
+from fastrl_lite._seeding import later_seed
+from fastrl_lite.agents import AgentHead
+from fastrl_lite.agents.driver import Agent, check_agent
+from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.envs.fields import InfoKeys
 from fastrl_lite.envs.handle import EnvHandle
-from fastrl_lite.envs.seeding import later_seed
+from fastrl_lite.runtime.node import Setting, State
+from fastrl_lite.runtime.node_pipe import Source
 
 
-class Stepper(Divided):
-    """Subclasses keep all progress in `_run`, which has `handles()`, `frozen()` and `adopt(shard, copied)`."""
+class Stepper(Source):
+    """A subclass keeps all its progress in `_run`, so that a copy or a resume can replace that in one step."""
 
-    _run: Any
+    _run: object
 
-    def __init__(self, agent: Any, seed: int | None, terminate_on_truncation: bool, info_keys: Iterable[str]) -> None:
+    def __init__(
+        self, agent: Agent | None, seed: int | None, terminate_on_truncation: bool, info_keys: Iterable[str]
+    ) -> None:
         super().__init__()
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
         self.terminate_on_truncation = bool(terminate_on_truncation)
         self.info_keys = InfoKeys(info_keys).keys
-        self._closed = False
-        self._process: int | None = os.getpid()
-        self._run = self._new_run()
+        self._is_closed = False
+        self._process: int | None = os.getpid()  # where its envs were last stepped
+        self._lost: list[str] = []  # why the last state that it saved lacks some envs
+        self._set_run(None)
 
-    def _new_run(self) -> Any:
+    def _set_run(self, state: State | None) -> None:
+        """Start from a state that `_save_run` gave, or else from the beginning."""
         raise NotImplementedError
 
-    def _settle(self) -> None:
-        """Before a pass: take up this worker's envs, if this is a copy of a stepper from elsewhere."""
-        if self._closed:
+    def _save_run(self) -> tuple[State, list[str | None]]:
+        """The state, and for each env the reason, if any, that it could not be captured."""
+        raise NotImplementedError
+
+    def _handles(self) -> list[EnvHandle]:
+        raise NotImplementedError
+
+    def _adopt_copy(self) -> None:
+        """This is a copy of a stepper from elsewhere, so its episodes must not get the ids that the original's will."""
+        raise NotImplementedError
+
+    def list_feeders(self) -> list[object]:
+        return [self.agent] if isinstance(self.agent, AgentHead) else []
+
+    def prepare_pass(self) -> None:
+        if self._is_closed:
             raise ValueError(f"this {type(self).__name__} has been closed")
-        copied, self._process = self._process != os.getpid(), os.getpid()
-        self._run.adopt(self._shard, copied)
-        if copied and (warning := _loss_warning(self._run.handles())):
-            warnings.warn(warning, stacklevel=2)
+        is_copy, self._process = self._process != os.getpid(), os.getpid()
+        super().prepare_pass()
+        if is_copy:
+            self._adopt_copy()
+            lost = [handle.why_lost for handle in self._handles() if handle.why_lost]
+            if lost:
+                warnings.warn(lost[0], stacklevel=2)
 
-    def _repeats(self) -> bool:
-        return self.seed is not None or bool(self._run.handles())
+    def copies_repeat(self) -> bool:
+        return self.seed is not None or bool(self._handles())
 
-    def _new_life(self, life: int) -> None:
-        self.seed = later_seed(self.seed, life)
-        self._run = self._new_run()
+    def describe_settings(self) -> dict[str, Setting]:
+        return {
+            "seed": self.seed,
+            "terminate_on_truncation": self.terminate_on_truncation,
+            "info_keys": list(self.info_keys),
+        }
 
-    def _save(self) -> dict[str, Any]:
-        self._settle()
-        run = self._run.frozen()
-        return super()._save() | {"run": run, "warning": _loss_warning(run.handles())}
+    def save_state(self) -> State:
+        state, reasons = self._save_run()
+        self._lost = [reason for reason in reasons if reason]
+        return state
 
-    def _load(self, saved: dict[str, Any]) -> None:
-        super()._load(saved)
-        if self._process == os.getpid():
-            for handle in self._run.handles():
-                handle.close()
-        self._run, self._process = saved["run"], os.getpid()
+    def load_state(self, state: State) -> None:
+        for handle in self._handles():
+            handle.close()
+        self._set_run(state)
 
-    def _close(self) -> None:
-        self._closed = True
-        for handle in self._run.handles():
+    def resume_warnings(self) -> list[str]:
+        return self._lost[:1]
+
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        self.seed = later_seed(self.seed, restart_count)
+        self._set_run(None)
+
+    def close_own(self) -> None:
+        self._is_closed = True
+        for handle in self._handles():
             handle.close()
 
-    def __enter__(self) -> Any:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if torch_is_traversing():
             return {}  # a stepper divides its own source, and torch could not pickle the factories in it
+        attributes = super().__getstate__() | {"_run": self._save_run()[0], "_process": None}
         # By value, so that envs and agents defined in a notebook reach a spawned worker.
-        return {"pickled": cloudpickle.dumps(dict(super().__getstate__(), _run=self._run.frozen(), _process=None))}
+        return {"pickled": cloudpickle.dumps(attributes)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(pickle.loads(state["pickled"]))
-
-
-def _loss_warning(handles: Iterable[EnvHandle]) -> str | None:
-    return next((f"{handle.lost}, so such envs start new episodes" for handle in handles if handle.lost), None)
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        attributes = pickle.loads(state["pickled"])
+        vars(self).update(attributes)
+        self._set_run(attributes["_run"])

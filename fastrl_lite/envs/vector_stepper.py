@@ -1,101 +1,57 @@
 """Stepping many envs at once."""
 
-import copy
-import functools
-import inspect
+import dataclasses
 import multiprocessing.context
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from torch.utils.data import get_worker_info
 
+from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int, check_optional_int
-from fastrl_lite.agents.driver import Driver
+from fastrl_lite._seeding import env_seed, later_seed
+from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
-from fastrl_lite.datapipes.iter import MapToIterConverter
-from fastrl_lite.datapipes.map import MapDataPipe
-from fastrl_lite.datapipes.sharding import Shard
-from fastrl_lite.envs.factory import Task, resolve
+from fastrl_lite.envs.factory import describe_envs
 from fastrl_lite.envs.fields import InfoKeys
-from fastrl_lite.envs.fleets import ListFleet, VectorFleet
-from fastrl_lite.envs.handle import EnvHandle
-from fastrl_lite.envs.rollout import Rollout
-from fastrl_lite.envs.seeding import env_seed, later_seed
+from fastrl_lite.envs.groups import EnvGroup, ListGroup, VectorGroup
+from fastrl_lite.envs.handle import EnvHandle, EnvState
+from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
+from fastrl_lite.envs.rollout import Rollout, select_carried
 from fastrl_lite.envs.stepper import Stepper
-
-_HOW_TO_DIVIDE = "pass an id with num_envs, a list of ids or factories, or num_envs and a factory that takes num_envs"
-
-
-class _Plan:
-    """What the `envs` argument means: `sources` of an env or vector env each, or `sized(k)`, a vector env of k."""
-
-    def __init__(self, envs: Any, num_envs: int | None) -> None:
-        self.sized: Any = None
-        if isinstance(envs, Iterable | MapDataPipe) and not isinstance(envs, str | Mapping | gym.Env):
-            self.sources = list(map(resolve, envs if isinstance(envs, Iterable) else MapToIterConverter(envs)))
-            if not self.sources:
-                raise ValueError("envs is empty")
-            live = [id(env) for env in self.sources if isinstance(env, gym.Env)]
-            if len(set(live)) < len(live):
-                raise ValueError("envs holds the same env twice; pass ids or factories, so that each is its own")
-            found = len(self.sources)
-        elif isinstance(source := resolve(envs), gym.vector.VectorEnv | gym.Env):
-            self.sources, found = [source], getattr(source, "num_envs", 1)
-        else:
-            self.sources, found = [source] * (num_envs or 1), num_envs or 1
-            if isinstance(source, Task):
-                self.sized = source.vector_form if source.has_vector_form else None
-            elif num_envs is not None and "num_envs" in inspect.signature(source).parameters:
-                self.sized = source
-        if num_envs not in (None, found):
-            raise ValueError(f"num_envs is {num_envs}, but envs holds {found}")
+from fastrl_lite.runtime.node import END, Limit, Setting, State
+from fastrl_lite.runtime.sharding import Shard
 
 
+@dataclasses.dataclass
+class _Stepping:
+    """What exists only while the envs are open in this process."""
+
+    group: EnvGroup
+    rollout: Rollout
+    driver: Driver | None = None
+
+
+@dataclasses.dataclass
 class _Run:
-    def __init__(self, info_keys: tuple[str, ...]) -> None:
-        self.info_keys = InfoKeys(info_keys)
-        self.shard = Shard()
-        self.by_env: dict[int, EnvHandle] = {}  # a vector env stands under the id of its first env
-        self.is_vector = False
-        self.life = 0
-        self.interrupted = self.renumber = False
-        self.surplus: list[StepBatch] = []
-        self.standing: list[Any] | None = None  # of a rollout that has yet to be rebuilt
-        self.rollout: Any = None
-        self.fleet: Any = None
-        self.driver: Driver | None = None
-
-    def handles(self) -> list[EnvHandle]:
-        return list(self.by_env.values())
-
-    def frozen(self) -> "_Run":
-        other = copy.copy(self)
-        other.by_env = {env_id: handle.frozen() for env_id, handle in self.by_env.items()}
-        other.put_rollout_away()
-        return other
+    info_keys: InfoKeys
+    limit: Limit = dataclasses.field(default_factory=Limit)
+    handles: dict[int, EnvHandle] = dataclasses.field(default_factory=dict)  # a vector env is under its first env's id
+    is_vector: bool = False
+    restart_count: int = 0  # of a vector env, which starts anew when it is divided
+    needs_reset: bool = False  # an exception left the envs in the middle of a call
+    needs_new_ids: bool = False
+    ready: deque[StepBatch] = dataclasses.field(default_factory=deque)  # rows that were stepped and not yet given
+    carried: State | None = None  # for the next `Rollout`, while there is none
+    stepping: _Stepping | None = None
 
     def put_rollout_away(self) -> None:
-        if self.rollout is not None:
-            self.standing = copy.deepcopy(self.rollout.standing())
-        self.rollout = self.fleet = self.driver = None
-
-    def adopt(self, shard: Shard, copied: bool) -> None:
-        if self.by_env and (copied or shard != self.shard):
-            self.put_rollout_away()
-            self.surplus = shard.keep(self.surplus)
-            if self.is_vector:
-                self.by_env = self.frozen().by_env
-            if self.is_vector and shard != self.shard:  # it cannot be split, so each worker starts one of its own
-                self.by_env, self.standing, self.life = {}, None, self.life + 1
-            elif shard != self.shard:
-                keep = [at for at, env_id in enumerate(self.by_env) if shard.owns(env_id)]
-                self.by_env = {env_id: handle for env_id, handle in self.by_env.items() if shard.owns(env_id)}
-                self.standing = self.standing and [[entries[at] for at in keep] for entries in self.standing]
-            self.renumber = copied
-        self.shard = shard
+        if self.stepping is not None:
+            self.carried, self.stepping = self.stepping.rollout.save_carried(), None
 
 
 class VectorStepper(Stepper):
@@ -105,10 +61,12 @@ class VectorStepper(Stepper):
     autoreset mode; or a factory of one. With `n`, each pass yields exactly `n` rows over all workers.
     """
 
+    _run: _Run
+
     def __init__(
         self,
         envs: Any,
-        agent: Any = None,
+        agent: Agent | None = None,
         *,
         num_envs: int | None = None,
         seed: int | None = None,
@@ -120,68 +78,70 @@ class VectorStepper(Stepper):
         self.num_envs = check_optional_int("num_envs", num_envs)
         self.n = check_optional_int("n", n, 0)
         self.rollout_len = check_int("rollout_len", rollout_len)
-        self._plan = _Plan(envs, self.num_envs)
+        self._plan = EnvPlan(envs, self.num_envs)
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
+        self._own_rows: int | None = None  # this worker's share of `n`
         super().__init__(agent, seed, terminate_on_truncation, info_keys)
 
-    def _new_run(self) -> _Run:
-        return _Run(self.info_keys)
-
-    def _check_divisible(self) -> None:
-        if isinstance(self._plan.sources[0], gym.vector.VectorEnv):
-            raise ValueError(f"a live VectorEnv cannot be divided among workers: {_HOW_TO_DIVIDE}")
-
-    def __getstate__(self) -> dict[str, Any]:
-        if multiprocessing.context.get_spawning_popen() is not None:
-            self._check_divisible()
-        return super().__getstate__()
-
-    def _items(self, fresh: bool) -> Iterator[StepBatch]:
+    def prepare_pass(self) -> None:
         if self._shard.workers > 1 or get_worker_info() is not None:
-            self._check_divisible()
-        self._settle()
-        run, envs = self._run, len(self._plan.sources)
-        limit = None if self.n is None else self._shard.share(self.n, envs)
-        while self._shard.envs(envs) and (limit is None or self._pass.used < limit):
-            left = None if limit is None else limit - self._pass.used
-            batch = run.surplus.pop(0) if run.surplus else self._roll(left)
-            if left is not None and len(batch) > left:
-                run.surplus.insert(0, batch[left:])
-                batch = batch[:left]
-            if len(batch):
-                self._pass.total += len(batch)
-                yield batch
+            self._plan.check_divisible()
+        super().prepare_pass()
+        envs = len(self._plan.sources)
+        if not self._shard.envs(envs):
+            self._own_rows = 0
+        else:
+            self._own_rows = None if self.n is None else self._shard.share(self.n, envs)
 
-    def _roll(self, wanted: int | None) -> StepBatch:
+    def begin_pass(self, restart: bool) -> None:
+        self._run.limit.refresh()
+
+    def next_item(self) -> object:
         run = self._run
-        if run.rollout is None:
-            self._open()
-        if (run.driver and run.driver.agent) is not self.agent:
-            arguments = run.fleet.action_space, run.info_keys.taken, self.seed
-            run.driver = None if self.agent is None else Driver(self.agent, *arguments)
-            run.rollout.extras.clear()
-        rollout, fleet, driver, size = run.rollout, run.fleet, run.driver, run.fleet.size
-        if run.interrupted:
-            fleet.reset(rollout, list(range(size)))
-        run.interrupted = True  # until this rollout is whole
-        near_end = wanted is not None and wanted < self.rollout_len * size
-        calls, left = 0, wanted or 0
+        left = None if self._own_rows is None else self._own_rows - run.limit.used
+        if left is not None and left <= 0:
+            return END
+        while not run.ready:
+            _interrupts.check_overdue()
+            self._roll_out(left)
+        batch = run.ready.popleft()
+        if left is not None and len(batch) > left:
+            run.ready.appendleft(batch[left:])
+            batch = batch[:left]
+        run.limit.total += len(batch)
+        return batch
+
+    def put_back(self, item: object) -> None:
+        assert isinstance(item, StepBatch)
+        self._run.ready.appendleft(item)
+        self._run.limit.total -= len(item)
+
+    def _roll_out(self, wanted: int | None) -> None:
+        """Make up to `rollout_len` calls, and no more than `wanted` rows need."""
+        run, stepping = self._run, self._open()
+        group, rollout, driver = stepping.group, stepping.rollout, stepping.driver
+        if run.needs_reset:
+            group.reset(rollout, list(range(group.size)))
+        run.needs_reset = True  # until this rollout is whole
+        left = wanted if wanted is not None and wanted < rollout.calls * group.size else None
+        calls = 0
         try:
-            while calls < self.rollout_len and (left > 0 or not near_end):
-                count = min(size, left) if near_end and fleet.steps_singly else size
-                fleet.step(rollout, calls, driver and self._ask_agent(driver, rollout, calls), count)
-                if driver and driver.wants_step:
+            while calls < rollout.calls and (left is None or left > 0):
+                count = min(group.size, left) if left is not None and group.can_step_some else group.size
+                actions = None if driver is None else self._ask_agent(driver, rollout, calls)
+                group.step(rollout, calls, actions, count)
+                if driver is not None and driver.wants_step:
                     rollout.remember(calls, count)
-                if near_end:
-                    left -= size - np.count_nonzero(rollout.no_row[calls])
+                if left is not None:
+                    left -= group.size - int(np.count_nonzero(rollout.is_filler[calls]))
                 calls += 1
-        except BaseException:
-            if calls:  # the calls that went well open the next pass
-                run.surplus.append(StepBatch._wrap(rollout.finish(calls, self.terminate_on_truncation)))
-            raise
-        packed = rollout.finish(calls, self.terminate_on_truncation)
-        run.interrupted = False
-        return StepBatch._wrap(packed)
+        finally:
+            if calls:  # after an exception, the calls that went well open the next pass
+                with _interrupts.never_forced():  # the first time, this compiles
+                    rows = rollout.finish(calls, self.terminate_on_truncation)
+                    if len(rows):
+                        run.ready.append(StepBatch.from_rows(rows))
+        run.needs_reset = False
 
     def _ask_agent(self, driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
         actions, extras = driver.act(rollout.spaces.state, [array[call] for array in rollout.states], rollout.context)
@@ -189,34 +149,129 @@ class VectorStepper(Stepper):
             rollout.put_extra(leaf, call, extras[leaf.path][0])
         return actions
 
-    def _open(self) -> None:
+    def _open(self) -> _Stepping:
+        run = self._run
+        if run.stepping is not None and run.stepping.rollout.calls != self.rollout_len:
+            run.put_rollout_away()
+        stepping = run.stepping = run.stepping or self._open_envs()
+        if (stepping.driver and stepping.driver.agent) is not self.agent:
+            arguments = stepping.group.action_space, run.info_keys.taken, self.seed
+            stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
+            stepping.rollout.extras.clear()
+        return stepping
+
+    def _open_envs(self) -> _Stepping:
         """Make this worker's envs, or bring them back, and reset those that are not in an episode."""
-        run, plan = self._run, self._plan
-        env_ids: Any = self._shard.envs(len(plan.sources))
-        seed = later_seed(self.seed, run.life) if run.life else self.seed
+        run = self._run
+        env_ids = self._shard.envs(len(self._plan.sources))
+        seed = later_seed(self.seed, run.restart_count) if run.restart_count else self.seed
+        group: EnvGroup | None = None
         to_reset = []
-        for at, env_id in enumerate(env_ids):
-            handle = run.by_env.setdefault(env_id, EnvHandle(None if seed is None else env_seed(seed, env_id)))
-            source = functools.partial(plan.sized, num_envs=len(env_ids)) if plan.sized else plan.sources[env_id]
-            to_reset += [at] if not handle.open(source) or run.standing is None else []
-            run.is_vector = isinstance(handle.env, gym.vector.VectorEnv)
-            if run.is_vector:
-                env_ids = self._vector_ids(handle.env, env_ids, at)
+        for position, env_id in enumerate(env_ids):
+            if env_id not in run.handles:
+                run.handles[env_id] = EnvHandle(EnvState(None if seed is None else env_seed(seed, env_id)))
+            handle = run.handles[env_id]
+            was_restored = handle.open(self._plan.source_of(env_id, len(env_ids)))
+            if not was_restored or run.carried is None:
+                to_reset.append(position)
+            if isinstance(handle.env, gym.vector.VectorEnv):
+                run.is_vector = True
+                env_ids = self._vector_ids(handle.env, env_ids, position)
+                group = VectorGroup(handle, handle.env)
                 break
-        fleet = VectorFleet(handle) if run.is_vector else ListFleet(run.handles())
-        rollout = Rollout(fleet.spaces, env_ids, self.rollout_len, fleet.chained, run.info_keys)
-        for target, saved in zip(rollout.standing(), run.standing or ()):
-            target[:] = saved
-        if run.renumber:
-            rollout.renumber()
-        fleet.reset(rollout, to_reset)
-        run.fleet, run.rollout, run.standing, run.renumber = fleet, rollout, None, False
+        group = group or ListGroup(self._handles())
+        rollout = Rollout(group.spaces, env_ids, self.rollout_len, group.resets_by_stepping, run.info_keys)
+        if run.carried is not None:
+            rollout.load_carried(run.carried)
+        if run.needs_new_ids:
+            rollout.draw_new_ids()
+        group.reset(rollout, to_reset)
+        run.carried, run.needs_new_ids = None, False
+        return _Stepping(group, rollout)
 
     def _vector_ids(self, env: gym.vector.VectorEnv, env_ids: range, position: int) -> range:
         if len(self._plan.sources) == 1 and (self.num_envs in (None, env.num_envs)):
             if self._shard.workers > 1 and env.num_envs > 1:
-                warnings.warn(f"one worker steps all of this vector env; to divide it, {_HOW_TO_DIVIDE}", stacklevel=2)
+                warnings.warn(f"one worker steps all of this vector env; to divide it, {HOW_TO_DIVIDE}", stacklevel=2)
             return range(env.num_envs)
         if position or env.num_envs != len(env_ids):
-            raise ValueError(f"{env} is a vector env where {len(env_ids)} single env(s) were due: {_HOW_TO_DIVIDE}")
+            raise ValueError(f"{env} is a vector env where {len(env_ids)} single env(s) were due: {HOW_TO_DIVIDE}")
         return env_ids
+
+    # The rest of the contract
+
+    def pass_limit(self) -> Limit | None:
+        return None if self.n is None else self._run.limit
+
+    def rows_per_pass(self) -> int | None:
+        return self.n
+
+    def describe_settings(self) -> dict[str, Setting]:
+        envs = describe_envs(self._plan.sources) + (", as one vector env" if self._plan.has_vector_form else "")
+        own: dict[str, Setting] = {"num_envs": len(self._plan.sources), "envs": envs}
+        return own | {"n": self.n, "rollout_len": self.rollout_len} | super().describe_settings()
+
+    def check_workers(self, workers: int) -> None:
+        self._plan.check_divisible()
+
+    def restrict_to(self, shard: Shard) -> None:
+        run = self._run
+        run.put_rollout_away()
+        run.ready = deque(shard.keep(run.ready))
+        if run.is_vector:  # it cannot be split, so each worker starts one of its own
+            run.handles, run.carried = {}, None
+            run.restart_count += 1
+            return
+        own = [position for position, env_id in enumerate(run.handles) if shard.owns(env_id)]
+        run.handles = {env_id: handle for env_id, handle in run.handles.items() if shard.owns(env_id)}
+        run.carried = run.carried and select_carried(run.carried, own)
+
+    def save_progress(self, owed_rows: int) -> State:
+        return {"limit": self._run.limit.save(owed_rows)}
+
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        super().take_over(restart_count, progress)
+        if progress is not None:
+            self._run.limit.load(progress["limit"])
+
+    def __getstate__(self) -> dict[str, object]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self._plan.check_divisible()
+        return super().__getstate__()
+
+    def _handles(self) -> list[EnvHandle]:
+        return list(self._run.handles.values())
+
+    def _adopt_copy(self) -> None:
+        run = self._run
+        run.put_rollout_away()
+        run.needs_new_ids = bool(run.handles)
+        if run.is_vector:  # its threads, if it has any, did not come along
+            run.handles = {env_id: EnvHandle(handle.save()) for env_id, handle in run.handles.items()}
+
+    def _save_run(self) -> tuple[State, list[str | None]]:
+        run = self._run
+        envs = {env_id: handle.save() for env_id, handle in run.handles.items()}
+        state = {
+            "limit": run.limit.save(),
+            "info_leaves": run.info_keys.save_leaves(),
+            "envs": {env_id: dataclasses.asdict(env) for env_id, env in envs.items()},
+            "is_vector": run.is_vector,
+            "restart_count": run.restart_count,
+            "needs_reset": run.needs_reset,
+            "needs_new_ids": run.needs_new_ids,
+            "ready": list(run.ready),
+            "carried": run.carried if run.stepping is None else run.stepping.rollout.save_carried(),
+        }
+        return state, [env.why_lost for env in envs.values()]
+
+    def _set_run(self, state: State | None) -> None:
+        run = self._run = _Run(InfoKeys(self.info_keys))
+        if state is None:
+            return
+        run.limit.load(state["limit"])
+        run.info_keys.load_leaves(state["info_leaves"])
+        run.handles = {env_id: EnvHandle(EnvState(**env)) for env_id, env in state["envs"].items()}
+        run.is_vector, run.restart_count = state["is_vector"], state["restart_count"]
+        run.needs_reset, run.needs_new_ids = state["needs_reset"], state["needs_new_ids"]
+        run.ready, run.carried = deque(state["ready"]), state["carried"]

@@ -1,68 +1,73 @@
 """Batches of a fixed number of rows."""
 
 from collections.abc import Iterable
-from typing import Any
-
-import torch
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.tree import tree_map
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.datapipes.sharding import Shard
-from fastrl_lite.pipes.stage import Logic, Stage
-from fastrl_lite.pipes.windows import as_batch
+from fastrl_lite.pipes.items import as_batch
+from fastrl_lite.runtime import Stage
+from fastrl_lite.runtime.held import count_steps
+from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.sharding import Shard
 
 
 @method("batch_steps")
 class StepBatcher(Stage):
     """`StepBatch`es of `bs` rows. The source's end releases a shorter one, unless `drop_last`."""
 
-    def __init__(self, pipe: Iterable[Any], bs: int = 1, drop_last: bool = False) -> None:
-        self.bs, self.drop_last = check_int("bs", bs), bool(drop_last)
-        super().__init__(pipe, _Batch(self.bs, self.drop_last))
+    def __init__(self, pipe: Iterable[object], bs: int = 1, drop_last: bool = False) -> None:
+        super().__init__(pipe)
+        self.bs = check_int("bs", bs)
+        self.drop_last = bool(drop_last)
+        self._hold([])
 
-
-class _Batch(Logic):
-    def __init__(self, size: int, drop_last: bool) -> None:
-        self.size, self.drop_last = size, drop_last
-        self.parts: list[Any] = []
-        self.count = 0
-
-    def push(self, item: Any) -> list[StepBatch]:
-        self.count += _rows(item)
-        self.parts.append(_unshared(item))
-        if self.count < self.size:
+    def push(self, item: object) -> list[StepBatch]:
+        # Copies, since a source may write into its tensors again while they wait here.
+        if type(item) is SimpleStep and not item.is_collated:
+            self._parts.append(item.replace() if item.unpacked_fields else item)
+            self._count += 1
+        else:
+            batch = as_batch(item).replace()
+            self._parts.append(batch)
+            self._count += len(batch)
+        if self._count < self.bs:
             return []
         rows = self._take()
-        full = len(rows) // self.size * self.size
-        if full < len(rows):
-            self.parts, self.count = [rows[full:]], len(rows) - full
-        return [rows] if len(rows) == self.size else [rows[at : at + self.size] for at in range(0, full, self.size)]
+        if len(rows) == self.bs:
+            return [rows]
+        in_full_batches = len(rows) // self.bs * self.bs
+        if in_full_batches < len(rows):
+            self._hold([rows[in_full_batches:]])
+        return [rows[start : start + self.bs] for start in range(0, in_full_batches, self.bs)]
 
     def flush(self) -> list[StepBatch]:
-        rest = [self._take()] if self.count else []
+        rest = [self._take()] if self._count else []
         return [] if self.drop_last else rest
 
-    def keep(self, shard: Shard) -> None:
-        self.parts = shard.keep(self.parts)
-        self.count = sum(map(_rows, self.parts))
+    def item_kind(self) -> ItemKind:
+        return ItemKind.MANY
+
+    def held_items(self) -> list[object]:
+        return list(self._parts)
+
+    def keep_share(self, shard: Shard) -> None:
+        self._hold(shard.keep(self._parts))
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"bs": self.bs, "drop_last": self.drop_last}
+
+    def state_dict(self) -> State:
+        return {"held": self.held_items()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._hold(state["held"])
+
+    def _hold(self, parts: list[SimpleStep | StepBatch]) -> None:
+        self._parts, self._count = list(parts), count_steps(parts)
 
     def _take(self) -> StepBatch:
-        parts, self.parts, self.count = self.parts, [], 0
-        if all(type(part) is SimpleStep for part in parts):
-            return StepBatch.stack(parts)
-        return StepBatch.cat(map(as_batch, parts))
-
-
-def _unshared(item: Any) -> Any:
-    """A source may write into its tensors again while the item waits here."""
-    if type(item) is SimpleStep:
-        return (
-            SimpleStep._wrap(item._schema, item._record, tree_map(torch.clone, item._fields)) if item._fields else item
-        )
-    return StepBatch._wrap(item._packed, tree_map(torch.clone, item._columns), len(item))
-
-
-def _rows(item: Any) -> int:
-    return 1 if type(item) is SimpleStep else len(as_batch(item))
+        parts = self._parts
+        self._hold([])
+        steps = [part for part in parts if type(part) is SimpleStep]
+        return StepBatch.stack(steps) if len(steps) == len(parts) else StepBatch.cat(map(as_batch, parts))

@@ -1,29 +1,29 @@
-"""Merging a window into one row, for single steps and for batches. The two forms must agree to the bit."""
+"""Merging a window into one row. Single steps and batches share `Layout` and `episodes.fold`, and agree to the bit."""
 
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.kernels import address, copy_bytes, kernel, load_float
-from fastrl_lite.data.packing import repack
+from fastrl_lite.data.episodes import fold
+from fastrl_lite.data.kernels import copy_span, kernel
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.pipes.windows import WindowBatch, row_addresses
+from fastrl_lite.data.window_batch import WindowBatch
 
 _FOLDED = ("reward", "discount")
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _FLOAT = struct.Struct("f")
 
 
-def merge(window: Any, gamma: float) -> SimpleStep | StepBatch:
-    return _merge_batch(window, gamma) if type(window) is WindowBatch else _merge_steps(window, gamma)
+def merge(window: Sequence[SimpleStep] | WindowBatch, gamma: float) -> SimpleStep | StepBatch:
+    return _merge_batch(window, gamma) if isinstance(window, WindowBatch) else _merge_steps(window, gamma)
 
 
-class _Layout:
-    """Where the bytes of a merged record come from."""
+class Layout:
+    """Where the bytes of a merged record come from: the window's first step, but for the spans `from_last`."""
 
     def __init__(self, given: Schema) -> None:
         for name in _FOLDED:
@@ -32,77 +32,86 @@ class _Layout:
         leaves = (Leaf(leaf.path, "float32", leaf.shape) if leaf.path[0] in _FOLDED else leaf for leaf in given.leaves)
         self.schema = schema = Schema.of(leaves)
         self.read_folded = schema.reader(*_FOLDED)
-        self.offsets = [schema.offsets[schema.positions[name,]] for name in _FOLDED]
+        self.reward_offset, self.discount_offset = (schema.offsets[schema.positions[name,]] for name in _FOLDED)
         spans: list[list[int]] = []  # start, size, and whether they come from the last step
         for offset, leaf in sorted(zip(schema.offsets, schema.leaves), key=lambda pair: (pair[0], pair[1].nbytes)):
-            from_last = leaf.path[0] in _FROM_LAST or leaf.name.startswith("next_")
-            if spans and (leaf.path[0] in _FOLDED or spans[-1][2] == from_last):
+            is_from_last = leaf.path[0] in _FROM_LAST or leaf.name.startswith("next_")
+            # A folded field is overwritten anyway, so it may join either kind of span.
+            if spans and (leaf.path[0] in _FOLDED or spans[-1][2] == is_from_last):
                 spans[-1][1] += leaf.nbytes
             else:
-                spans.append([offset, leaf.nbytes, from_last])
+                spans.append([offset, leaf.nbytes, is_from_last])
         spans[-1][1] = schema.row_bytes - spans[-1][0]
         self.spans = np.array(spans, np.int64)
-        self.from_last = [slice(start, start + size) for start, size, from_last in spans if from_last]
+        self.from_last = [slice(start, start + size) for start, size, is_from_last in spans if is_from_last]
 
 
-_layout = functools.lru_cache(maxsize=64)(lambda schema: _Layout(schema))
+_layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
 def _merge_steps(window: Sequence[SimpleStep], gamma: float) -> SimpleStep:
-    first = window[0]
-    layout = _layout(first._pack()[0] if first._fields else first._schema)
-    schema, read_folded = layout.schema, layout.read_folded
-    records = [s._record if s._schema is schema and not s._fields else s._pack(schema)[1].tobytes() for s in window]
-    merged, last, folded = bytearray(records[0]), records[-1], map(read_folded, records)
-    reward, discount = next(folded)
-    for step_reward, step_discount in folded:
-        discount *= gamma
-        reward += discount * step_reward
-        discount *= step_discount
+    schema, record = window[0].to_record()
+    layout = _layout_of(schema)
+    merged_schema, read_folded = layout.schema, layout.read_folded
+    if schema is not merged_schema:
+        record = window[0].to_rows(merged_schema).records.tobytes()
+    merged = bytearray(record)
+    reward, discount = read_folded(record)
+    for step in window[1:]:
+        schema, record = step.to_record()
+        if schema is not merged_schema:
+            record = step.to_rows(merged_schema).records.tobytes()
+        later_reward, later_discount = read_folded(record)
+        reward, discount = fold(reward, discount, later_reward, later_discount, gamma)
     for span in layout.from_last:
-        merged[span] = last[span]
-    _FLOAT.pack_into(merged, layout.offsets[0], reward)
-    _FLOAT.pack_into(merged, layout.offsets[1], discount)
-    return SimpleStep._wrap(schema, merged)
+        merged[span] = record[span]
+    _FLOAT.pack_into(merged, layout.reward_offset, reward)
+    _FLOAT.pack_into(merged, layout.discount_offset, discount)
+    return SimpleStep.from_record(merged_schema, merged)
 
 
 def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:
-    layout = _layout(windows._parts[0][0])
-    held, new = (repack(part, layout.schema) for part in windows._parts)
+    layout = _layout_of(windows.parts[0].schema)
+    held, new = (part.repack(layout.schema).records for part in windows.parts)
     merged = np.empty((len(windows), layout.schema.row_bytes), np.uint8)
-    links = windows._following, windows._firsts, windows._lengths
-    _fold(held, new, *links, layout.spans, *layout.offsets, gamma, merged)
-    return StepBatch._wrap((layout.schema, merged))
+    links = windows.following, windows.firsts, windows.lengths
+    columns = layout.reward_offset // _FLOAT.size, layout.discount_offset // _FLOAT.size
+    _merge_windows(held, new, *links, layout.spans, *columns, gamma, merged)
+    return StepBatch.from_rows(Rows(layout.schema, merged))
 
 
 @kernel
-def _fold(
+def _merge_windows(
     held: np.ndarray,
     new: np.ndarray,
     following: np.ndarray,
     firsts: np.ndarray,
     lengths: np.ndarray,
     spans: np.ndarray,
-    reward_offset: int,
-    discount_offset: int,
+    reward_column: int,
+    discount_column: int,
     gamma: float,
     merged: np.ndarray,
 ) -> None:
-    places, floats, target, width = row_addresses(held, new), merged.view(np.float32), address(merged), new.shape[1]
+    """The two columns are those of the records seen as float32."""
+    held_floats, new_floats, merged_floats = held.view(np.float32), new.view(np.float32), merged.view(np.float32)
+    carried, width = held.shape
+
+    def read(row: int, column: int) -> float:
+        return np.float64(held_floats[row, column] if row < carried else new_floats[row - carried, column])
+
     for window in range(len(firsts)):
-        row = firsts[window]
-        first = last = places[row]
-        reward, discount = (
-            np.float64(load_float(first + reward_offset)),
-            np.float64(load_float(first + discount_offset)),
-        )
+        first = last = firsts[window]
+        reward, discount = read(first, reward_column), read(first, discount_column)
         for _ in range(lengths[window] - 1):
-            row = following[row]
-            last = places[row]
-            discount *= gamma
-            reward += discount * load_float(last + reward_offset)
-            discount *= load_float(last + discount_offset)
+            last = following[last]
+            reward, discount = fold(reward, discount, read(last, reward_column), read(last, discount_column), gamma)
         for span in range(len(spans)):
-            start, source = spans[span, 0], last if spans[span, 2] else first
-            copy_bytes(target + window * width + start, source + start, spans[span, 1])
-        floats[window, reward_offset // 4], floats[window, discount_offset // 4] = reward, discount
+            start, size = spans[span, 0], spans[span, 1]
+            row = last if spans[span, 2] else first
+            if row < carried:
+                copy_span(merged, window * width + start, held, row * width + start, size)
+            else:
+                copy_span(merged, window * width + start, new, (row - carried) * width + start, size)
+        merged_floats[window, reward_column] = reward
+        merged_floats[window, discount_column] = discount

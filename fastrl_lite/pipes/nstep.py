@@ -1,130 +1,205 @@
 """Skipping, windows and first-last merging."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.datapipes.graph import through_loaders
+from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.datapipes.graph import walk_through_loaders
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.merging import merge
-from fastrl_lite.pipes.stage import Logic, Stage
-from fastrl_lite.pipes.windows import WindowBatch, Windower, are_kept, as_batch, check_window, is_kept
+from fastrl_lite.pipes.windows import Windower, ends_of, is_kept, marks_of
+from fastrl_lite.runtime import Stage
+from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.sharding import Shard
+
+
+class _WindowStage(Stage):
+    """A pipe that holds the rows of open windows."""
+
+    def __init__(self, pipe: Iterable[object], n: int, is_sliding: bool) -> None:
+        super().__init__(pipe)
+        self.n = check_int("n", n)
+        self._windower = Windower(self.n, is_sliding)
+
+    def check_chain(self) -> None:
+        self._windower.n = self.n
+        self._windower.crosses_gaps = any(isinstance(pipe, NSkipper) and pipe.n > 1 for pipe in _upstream(self))
+
+    def after_gap(self) -> Iterable[object]:
+        return self.flush()
+
+    def held_items(self) -> list[object]:
+        return list(self._windower.held())
+
+    def keep_share(self, shard: Shard) -> None:
+        self._windower.hold(shard.keep(self._windower.held()))
+
+    def state_dict(self) -> State:
+        return {"held": self._windower.held()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._windower.hold(state["held"])
 
 
 @method("nskip")
-class NSkipper(Stage):
+class NSkipper(_WindowStage):
     """Keeps an episode's first step, its last, and those whose `step_n` is a multiple of `n`.
 
     With `accumulate`, a kept step is merged with those dropped just before it. Without, their rewards are lost.
     """
 
-    def __init__(self, pipe: Iterable[Any], n: int = 1, accumulate: bool = False, gamma: float = 0.99) -> None:
-        self.n, self.accumulate, self.gamma = check_int("n", n), bool(accumulate), check_float("gamma", gamma, 0, 1)
-        super().__init__(pipe, _Accumulate(self.n, self.gamma) if accumulate else _Skip(self.n))
+    def __init__(self, pipe: Iterable[object], n: int = 1, accumulate: bool = False, gamma: float = 0.99) -> None:
+        super().__init__(pipe, n, is_sliding=False)
+        self.accumulate = bool(accumulate)
+        self.gamma = check_float("gamma", gamma, 0, 1)
+        self.check_chain()
 
-    def _check(self) -> None:
+    def check_chain(self) -> None:
+        super().check_chain()
         if any(isinstance(pipe, NStepper) for pipe in _upstream(self)):
             raise ValueError("NSkipper cannot come after NStepper: skip first, as in pipe.nskip(...).nstep(...)")
         if self.accumulate:
             _check_gamma(self)
 
+    def push(self, item: object) -> Sequence[object]:
+        if self.accumulate:
+            return [merge(window, self.gamma) for window in self._windower.push(item)]
+        if type(item) is SimpleStep and not item.is_collated:
+            return (item,) if self._keeps_step(item) else ()
+        batch = as_batch(item)
+        kept = batch[self._kept_rows(batch)] if len(batch) else batch
+        return (kept,) if len(kept) else ()
+
+    def flush(self) -> Sequence[object]:
+        return [merge(window, self.gamma) for window in self._windower.flush()]
+
+    def item_kind(self) -> ItemKind:
+        return self.source_kind()
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"n": self.n, "accumulate": self.accumulate, "gamma": self.gamma}
+
+    def _keeps_step(self, step: SimpleStep) -> bool:
+        schema, record = step.to_record()
+        marks = marks_of(schema)
+        marks.check_can_skip()
+        _, step_n, _, terminated, truncated = marks.read(record)
+        return bool(is_kept(step_n, bool(terminated or truncated), self.n))
+
+    def _kept_rows(self, batch: StepBatch) -> np.ndarray:
+        rows = batch.to_rows()
+        marks_of(rows.schema).check_can_skip()
+        return np.asarray(is_kept(rows.numbers("step_n", np.int64), ends_of(rows), self.n))
+
 
 @method("nstep")
-class NStepper(Stage):
+class NStepper(_WindowStage):
     """One window starting at every step, of up to `n` steps of one episode.
 
-    Single steps give tuples, and batches a `WindowBatch`. An episode's end, or the source's, releases shorter ones.
+    Single steps give tuples, and batches a `WindowBatch`. An episode's end, a gap in it, or the source's end releases
+    shorter ones.
     """
 
-    def __init__(self, pipe: Iterable[Any], n: int = 1) -> None:
-        self.n = check_int("n", n)
-        super().__init__(pipe, Windower(self.n, sliding=True))
+    def __init__(self, pipe: Iterable[object], n: int = 1) -> None:
+        super().__init__(pipe, n, is_sliding=True)
+        self.check_chain()
 
-    def _check(self) -> None:
+    def check_chain(self) -> None:
+        super().check_chain()
         if self.n > 1 and any(isinstance(pipe, NStepper) and pipe.n > 1 for pipe in _upstream(self)):
             raise ValueError("NStepper cannot come after another NStepper: overlapping rows would count rewards twice")
 
+    def push(self, item: object) -> Sequence[object]:
+        return self._windower.push(item)
+
+    def flush(self) -> Sequence[object]:
+        return self._windower.flush()
+
+    def item_kind(self) -> ItemKind:
+        return ItemKind.WINDOW if self.source_kind() is ItemKind.ROW else ItemKind.MANY
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"n": self.n}
+
+
+class _WindowReader(Stage):
+    """A pipe that turns windows back into rows, and holds nothing."""
+
+    def item_kind(self) -> ItemKind:
+        return ItemKind.MANY if self.source_kind() is ItemKind.MANY else ItemKind.ROW
+
+    def state_dict(self) -> State:
+        return {}
+
 
 @method("firstlast")
-class FirstLastMerger(Stage):
+class FirstLastMerger(_WindowReader):
     """One row a window, with its discounted reward and the `discount` that bootstrapping from its end needs.
 
     Every `next_*` field, the end flags and `total_reward` come from the last step, and all else from the first.
     """
 
-    def __init__(self, pipe: Iterable[Any], gamma: float = 0.99) -> None:
+    def __init__(self, pipe: Iterable[object], gamma: float = 0.99) -> None:
+        super().__init__(pipe)
         self.gamma = check_float("gamma", gamma, 0, 1)
-        super().__init__(pipe, _Merge(self.gamma))
+        self.check_chain()
 
-    def _check(self) -> None:
+    def check_chain(self) -> None:
         _check_gamma(self)
+
+    def push(self, item: object) -> Sequence[object]:
+        window = _as_window(item)
+        if isinstance(window, list):  # from a DataLoader, or from `.batch` by mistake
+            _check_one_episode(window)
+        return (item if window is None else merge(window, self.gamma),)
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"gamma": self.gamma}
 
 
 @method("flatten_nstep")
-class NStepFlattener(Stage):
+class NStepFlattener(_WindowReader):
     """The steps of each window in turn."""
 
-    def __init__(self, pipe: Iterable[Any]) -> None:
-        super().__init__(pipe, _Flatten())
+    def __init__(self, pipe: Iterable[object]) -> None:
+        super().__init__(pipe)
+
+    def push(self, item: object) -> Sequence[object]:
+        window = _as_window(item)
+        if isinstance(window, WindowBatch):
+            return (window.flatten(),)
+        return (item,) if window is None else window
 
 
-def _upstream(stage: Stage) -> Iterable[Any]:
+def _upstream(stage: Stage) -> Iterator[object]:
     """The pipes that feed `stage`, also through a loader."""
-    return through_loaders(stage.source_datapipe, enter=lambda loader: True)
+    return walk_through_loaders(stage.source_datapipe)
 
 
 def _check_gamma(stage: NSkipper | FirstLastMerger) -> None:
     for pipe in _upstream(stage):
-        discounts = isinstance(pipe, FirstLastMerger) or (isinstance(pipe, NSkipper) and pipe.accumulate)
-        if discounts and pipe.gamma != stage.gamma:
+        if isinstance(pipe, FirstLastMerger) or (isinstance(pipe, NSkipper) and pipe.accumulate):
+            if pipe.gamma == stage.gamma:
+                continue
             raise ValueError(f"gamma is {stage.gamma} here but {pipe.gamma} in the {type(pipe).__name__} before it")
 
 
-class _Skip(Logic):
-    def __init__(self, n: int) -> None:
-        self.n = n
-
-    def push(self, item: Any) -> Sequence[Any]:
-        if type(item) is SimpleStep:
-            return (item,) if is_kept(item, self.n) else ()
-        kept = item[are_kept(item._pack(), self.n)] if len(as_batch(item)) else item
-        return (kept,) if len(kept) else ()
-
-
-class _Accumulate(Windower):
-    def __init__(self, n: int, gamma: float) -> None:
-        super().__init__(n, sliding=False)
-        self.gamma = gamma
-
-    def push(self, item: Any) -> list[Any]:
-        return [merge(window, self.gamma) for window in super().push(item)]
-
-    def flush(self) -> list[Any]:
-        return [merge(window, self.gamma) for window in super().flush()]
-
-
-class _Merge(Logic):
-    def __init__(self, gamma: float) -> None:
-        self.gamma = gamma
-
-    def push(self, item: Any) -> Sequence[Any]:
-        if isinstance(item, list) and _is_window(item):  # from a DataLoader, or from `.batch` by mistake
-            check_window(item)
-        return (merge(item, self.gamma) if _is_window(item) else item,)
-
-
-class _Flatten(Logic):
-    def push(self, item: Any) -> Sequence[Any]:
-        if isinstance(item, WindowBatch):
-            return (item.flatten(),)
-        return item if _is_window(item) else (item,)
-
-
-def _is_window(item: Any) -> bool:
-    """A step or a batch that is in no window stands for itself."""
-    if (isinstance(item, (tuple, list)) and item and type(item[0]) is SimpleStep) or isinstance(item, WindowBatch):
-        return True
+def _as_window(item: object) -> Sequence[SimpleStep] | WindowBatch | None:
+    """None for a step or a batch that is in no window, and so stands for itself."""
+    if isinstance(item, (tuple, list)) and item and type(item[0]) is SimpleStep:
+        return item
+    if isinstance(item, WindowBatch):
+        return item
     if isinstance(item, SimpleStep | StepBatch):
-        return False
+        return None
     raise TypeError(f"this pipe takes the windows of NStepper, not a {type(item).__name__}")
+
+
+def _check_one_episode(steps: list[SimpleStep]) -> None:
+    marks = [marks_of(schema).read(record) for schema, record in map(SimpleStep.to_record, steps)]
+    if len({(env, episode_id) for env, _, episode_id, _, _ in marks}) > 1:
+        raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")

@@ -1,15 +1,26 @@
 """Sampling at a fixed ratio to collecting."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
 from fractions import Fraction
-from typing import Any
+from typing import Protocol
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.old_rows import count_rows
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.errors import NothingToSample
-from fastrl_lite.pipes.stage import Logic, Stage
+from fastrl_lite.pipes.items import count_rows
+from fastrl_lite.places import RowSampler
+from fastrl_lite.runtime import Stage
+from fastrl_lite.runtime.node import ItemKind, Setting, State
+
+
+class Sampled(RowSampler, Protocol):
+    @property
+    def capacity(self) -> int: ...
+
+    @property
+    def total_added(self) -> int: ...
 
 
 @method("replay")
@@ -20,40 +31,53 @@ class Replay(Stage):
     """
 
     def __init__(
-        self, source: Iterable[Any], buffer: Any, batch_size: int, samples_per_insert: float, warmup: int = 0
+        self, source: Iterable[object], buffer: Sampled, batch_size: int, samples_per_insert: float, warmup: int = 0
     ) -> None:
-        if not hasattr(buffer, "sample"):
+        if not isinstance(buffer, RowSampler):
             raise TypeError(f"buffer must be a ReplayBuffer, not a {type(buffer).__name__}")
+        super().__init__(source)
         self.buffer = buffer
         self.batch_size = check_int("batch_size", batch_size)
         self.samples_per_insert = check_float("samples_per_insert", samples_per_insert, 1e-6)
         self.warmup = check_int("warmup", warmup, 0)
-        super().__init__(source, _Tally())
+        self._pulled = 0
+        self._sampled = 0
 
-    def _items(self, fresh: bool) -> Iterator[StepBatch]:
-        source, tally = self._open(fresh), self._state.logic
-        yield from self._due(tally)
-        for item in source:
-            tally.pulled += count_rows(item)
-            yield from self._due(tally)
+    def push(self, item: object) -> tuple[()]:
+        self._pulled += count_rows(item, self)
+        return ()
 
-    def _due(self, tally: "_Tally") -> Iterator[StepBatch]:
-        ratio = Fraction(self.samples_per_insert).limit_denominator(10**6)  # so that 0.1 of 10 rows is a whole one
-        while tally.sampled + self.batch_size <= (tally.pulled - self.warmup) * ratio:
-            try:
-                batch = self.buffer.sample(self.batch_size)
-            except NothingToSample as error:
-                if not self.buffer.total_added:
-                    raise ValueError(
-                        "the source of Replay does not fill its buffer: end it in .sink(buffer)"
-                    ) from error
-                if tally.pulled - self.warmup - tally.sampled / ratio > self.buffer.capacity:
-                    raise
-                return  # no run is long enough yet
-            tally.sampled += self.batch_size
-            yield batch
+    def poll(self) -> list[StepBatch]:
+        # One at a time, so that each is drawn with the priorities that the last one led to.
+        sampled_rows, pulled_rows = _ratio(self.samples_per_insert)
+        earned = (self._pulled - self.warmup) * sampled_rows
+        if (self._sampled + self.batch_size) * pulled_rows > earned:
+            return []
+        try:
+            batch = self.buffer.sample(self.batch_size)
+        except NothingToSample as error:
+            if not self.buffer.total_added:
+                raise ValueError("the source of Replay does not fill its buffer: end it in .sink(buffer)") from error
+            if earned - self._sampled * pulled_rows > self.buffer.capacity * sampled_rows:
+                raise  # a whole buffer of rows has come since
+            return []  # no run is long enough yet
+        self._sampled += self.batch_size
+        return [batch]
+
+    def item_kind(self) -> ItemKind:
+        return ItemKind.MANY
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"batch_size": self.batch_size, "samples_per_insert": self.samples_per_insert, "warmup": self.warmup}
+
+    def state_dict(self) -> State:
+        return {"pulled": self._pulled, "sampled": self._sampled}
+
+    def load_state_dict(self, state: State) -> None:
+        self._pulled, self._sampled = state["pulled"], state["sampled"]
 
 
-class _Tally(Logic):
-    def __init__(self) -> None:
-        self.pulled = self.sampled = 0
+@functools.lru_cache(maxsize=16)
+def _ratio(samples_per_insert: float) -> tuple[int, int]:
+    """As a fraction, so that 0.1 of 10 rows is a whole one."""
+    return Fraction(samples_per_insert).limit_denominator(10**6).as_integer_ratio()

@@ -1,103 +1,116 @@
 """Writing a stream to a buffer or a store."""
 
-import inspect
 import multiprocessing
 import os
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader
-
-from fastrl_lite._interrupts import uninterrupted
+from fastrl_lite import _interrupts
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.old_rows import count_rows, is_single
-from fastrl_lite.datapipes.graph import through_loaders, walk
+from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.datapipes.sharding import Divided
-from fastrl_lite.pipes.stage import Logic, Stage
-from fastrl_lite.pipes.windows import WindowBatch
-from fastrl_lite.places import Reach
+from fastrl_lite.datapipes.workarounds import torch_is_traversing
+from fastrl_lite.pipes.items import count_rows, is_one_row
+from fastrl_lite.pipes.repeats import RepeatWatch
+from fastrl_lite.places import Reach, RowBuffer, RowSink, reach_of
+from fastrl_lite.runtime import Stage
+from fastrl_lite.runtime.node import ItemKind, State
+from fastrl_lite.runtime.node_pipe import Source
 
 
 @method("sink")
 class StorageSink(Stage):
     """Writes each item to a buffer or a store, then passes it on. An item whose write failed opens the next pass."""
 
-    def __init__(self, pipe: Iterable[Any], target: Any) -> None:
-        if not hasattr(target, "write") and not (hasattr(target, "add") and hasattr(target, "extend")):
-            raise TypeError(f"target must be a ReplayBuffer or a store, not a {type(target).__name__}")
+    retries_failed_item = True
+
+    def __init__(self, pipe: Iterable[object], target: RowBuffer | RowSink) -> None:
+        super().__init__(pipe)
         self.target = target
+        self._is_buffer = _is_buffer(target)
         self._home = os.getpid()
-        self._worker_starts = 0
-        super().__init__(pipe, Logic())
+        self._repeats = RepeatWatch()
 
     def run(self, progress: bool = False) -> int:
         """Drain one pass, and return the number of rows written."""
         if not progress:
-            return sum(map(count_rows, self))
+            return self._drain(None)
         from tqdm.auto import tqdm  # late, since it warns in a notebook that has no widgets
 
-        total = next((getattr(pipe, "n", None) for pipe in walk(self) if isinstance(pipe, Divided)), None)
+        total = next((pipe.rows_per_pass() for pipe in walk(self) if isinstance(pipe, Source)), None)
         with tqdm(total=total, unit="row", unit_scale=True) as bar:
+            return self._drain(bar.update)
+
+    def _drain(self, report: Callable[[int], object] | None) -> int:
+        written = 0
+        with _interrupts.deferred:
             for item in self:
-                bar.update(count_rows(item))
-            return bar.n
+                count = 1 if type(item) is SimpleStep and not item.is_collated else count_rows(item, self)
+                written += count
+                if report is not None:
+                    report(count)
+                _interrupts.check()
+        return written
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
-        if os.getpid() != self._home and multiprocessing.parent_process() is not None:
-            self._check_shared()
-        for loader in through_loaders(self, enter=lambda loader: False):
-            if isinstance(loader, DataLoader) and loader.num_workers and not loader.persistent_workers:
-                self._note_worker_start(loader.dataset)
-        source, unwritten, written = self._open(fresh), self._state.ready, []
-
-        def write_next() -> None:
-            self._write(unwritten[0])
-            written.append(unwritten.popleft())
-
-        while unwritten:
-            uninterrupted(write_next)  # or a write that had landed would seem to have failed, and be made again
-            yield written.pop()
-        for item in source:
-            unwritten.append(item)
-            uninterrupted(write_next)
-            yield written.pop()
-
-    def _write(self, item: Any) -> None:
-        target = self.target
-        if is_single(item):
-            target.add(item) if hasattr(target, "add") else target.write([item])
-        elif isinstance(item, WindowBatch):
-            self._write(item.flatten())
-        elif isinstance(item, list | tuple) and item and isinstance(item[0], StepBatch):
-            self._write(StepBatch.cat(item))
+    def push(self, item: Any) -> tuple[object]:
+        target: Any = self.target
+        if (type(item) is SimpleStep and not item.is_collated) or is_one_row(item, self):
+            if self._is_buffer:
+                target.add(item)
+            else:
+                target.write([item])
+        elif self._is_buffer:
+            target.extend(_as_rows(item))
         else:
-            rows = StepBatch(item) if isinstance(item, SimpleStep) else item
-            target.extend(rows) if hasattr(target, "extend") else target.write(rows)
+            target.write(_as_rows(item))
+        return (item,)
 
-    def _check_shared(self) -> None:
-        """Raise if, in a worker, the target would be a private copy."""
-        if getattr(self.target, "reach", None) is Reach.PROCESS:
+    def item_kind(self) -> ItemKind:
+        return self.source_kind()
+
+    def state_dict(self) -> State:
+        return {}
+
+    def list_places(self) -> list[object]:
+        return [self.target]
+
+    def check_chain(self) -> None:
+        self._is_buffer = _is_buffer(self.target)
+        if os.getpid() != self._home and multiprocessing.parent_process() is not None:
+            self.check_workers(1)
+
+    def check_workers(self, workers: int) -> None:
+        if reach_of(self.target) is Reach.PROCESS:
             raise ValueError(
                 f"this {type(self.target).__name__} lives in one process, so rows written to it in a worker would be "
                 "lost. Give a ReplayBuffer shared=True or a directory, or sink after the loader."
             )
 
-    def set_seed(self, seed: int) -> None:
-        """Called by a DataLoader as it starts a pass, which is the parent's only chance to hear of one."""
-        frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("loader"), DataLoader):
-            frame = frame.f_back
-        starting = frame is not None and frame.f_code.co_name == "__init__" and os.getpid() == self._home
-        if starting and frame.f_locals["loader"].num_workers:  # type: ignore[union-attr]
-            self._note_worker_start(self)
+    def begin_pass(self, restart: bool) -> None:
+        self._repeats.note_pass(self)
+        super().begin_pass(restart)
 
-    def _note_worker_start(self, pipeline: Any) -> None:
-        self._worker_starts += 1
-        if self._worker_starts > 1 and any(isinstance(p, Divided) and p._repeats() for p in walk(pipeline)):
-            warnings.warn(
-                "workers are starting again from the same seeded state, as a plain DataLoader's do at each pass, so "
-                "this sink gets duplicate rows. Keep one fastrl_lite.data_loader, which goes on where it stopped.",
-                stacklevel=2,
-            )
+    def note_workers_start(self) -> None:
+        self._repeats.note_workers_start(self)
+
+    def __getstate__(self) -> dict[str, object]:
+        if torch_is_traversing():
+            self._repeats.note_plain_loader(self)
+        return super().__getstate__()
+
+
+def _is_buffer(target: object) -> bool:
+    if not isinstance(target, RowBuffer | RowSink):
+        raise TypeError(f"target must be a ReplayBuffer or a store, not a {type(target).__name__}")
+    return isinstance(target, RowBuffer)
+
+
+def _as_rows(item: object) -> object:
+    if isinstance(item, WindowBatch):
+        return item.flatten()
+    if isinstance(item, SimpleStep):  # collated
+        return StepBatch(item)
+    if isinstance(item, list | tuple) and item and isinstance(item[0], StepBatch):
+        return StepBatch.cat(item)
+    return item

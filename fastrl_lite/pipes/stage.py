@@ -1,26 +1,27 @@
-"""The shell around a pipe's logic."""
+"""Release 0.1.0's way to write a pipe, with its work on a `Logic`. New code subclasses `fastrl_lite.Stage`."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastrl_lite.datapipes.cursor import Cursor
-from fastrl_lite.datapipes.pipe import Pipe
-from fastrl_lite.datapipes.sharding import Shard, shard_of
+from fastrl_lite import runtime
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.runtime.held import duplication_error, find_rows, not_from_arguments
+from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.sharding import Shard
 
 
 class Logic:
     """What a stage does, and all that it holds between items."""
 
-    def push(self, item: Any) -> Sequence[Any]:
+    def push(self, item: Any) -> Sequence[object]:
         """What `item` releases."""
         return (item,)
 
-    def flush(self) -> Sequence[Any]:
+    def flush(self) -> Sequence[object]:
         """What the source's end releases."""
         return ()
 
-    def after_gap(self) -> Sequence[Any]:
+    def after_gap(self) -> Sequence[object]:
         """What must be released because an exception may have cost an item."""
         return ()
 
@@ -28,62 +29,36 @@ class Logic:
         """Drop what is held for the envs of other workers."""
 
 
-class _State:
-    def __init__(self, logic: Any) -> None:
-        self.logic = logic
-        self.ready: deque[Any] = deque()
-        self.cursor = Cursor()
-        self.shard = Shard()
-        self.interrupted = False
+class Stage(runtime.Stage):
+    """A pipe that leaves its work to a `Logic`."""
 
+    def __init__(self, source: Iterable[object], logic: Logic) -> None:
+        super().__init__(source)
+        self._logic = logic
 
-class Stage(Pipe):
-    """A pipe with one source, which goes on where it stopped."""
+    def push(self, item: object) -> list[object]:
+        return list(self._logic.push(item))
 
-    _goes_on = True
+    def flush(self) -> list[object]:
+        return list(self._logic.flush())
 
-    def __init__(self, source: Iterable[Any], logic: Logic) -> None:
-        super().__init__()
-        if not isinstance(source, Iterable):
-            raise TypeError(f"the source of {type(self).__name__} must be iterable, not a {type(source).__name__}")
-        self.source_datapipe = source
-        self._state = _State(logic)
-        self._check()
+    def after_gap(self) -> list[object]:
+        return list(self._logic.after_gap())
 
-    def _check(self) -> None:
-        """Raise if this pipe would give wrong rows where it stands. It runs again at each pass: graphs get edited."""
+    def held_items(self) -> list[object]:
+        return list(find_rows(not_from_arguments(self._logic, vars(self._logic))))
 
-    def _open(self, fresh: bool) -> Iterator[Any]:
-        self._check()
-        state = self._state
-        if (shard := shard_of(self)) != state.shard:
-            state.ready, state.shard = deque(shard.keep(state.ready)), shard
-            state.logic.keep(shard)
-        return state.cursor.open(self.source_datapipe, fresh)
+    def check_workers(self, workers: int) -> None:
+        if workers > 1 and type(self._logic).keep is Logic.keep and self._flow.taken and self.held_items():
+            raise duplication_error(pipe_name(self), "give its Logic a keep(shard) method")
 
-    def _items(self, fresh: bool) -> Iterator[Any]:
-        source, state = self._open(fresh), self._state
-        ready, push = state.ready, state.logic.push
-        if state.interrupted:
-            ready.extend(state.logic.after_gap())
-            state.interrupted = False
-        try:
-            while ready:
-                yield ready.popleft()
-            for item in source:
-                ready.extend(push(item))
-                while ready:
-                    yield ready.popleft()
-        except BaseException as error:
-            state.interrupted |= not isinstance(error, GeneratorExit)
-            raise
-        ready.extend(state.logic.flush())
-        while ready:
-            yield ready.popleft()
+    def keep_share(self, shard: Shard) -> None:
+        self.check_workers(shard.workers)
+        self._logic.keep(shard)
 
-    def _save(self) -> dict[str, Any]:
-        return super()._save() | {"state": self._state}
+    def state_dict(self) -> State:
+        return dict(vars(self._logic))
 
-    def _load(self, saved: dict[str, Any]) -> None:
-        super()._load(saved)
-        self._state = saved["state"]
+    def load_state_dict(self, state: State) -> None:
+        vars(self._logic).clear()
+        vars(self._logic).update(state)

@@ -1,283 +1,287 @@
-"""Cutting each episode into windows, for single steps and for batches. The two forms must agree."""
+"""Cutting each episode into windows.
+
+An episode holds its latest rows until they fill a window. It is closed, and gives its shorter windows, at its end, at a
+gap, when its env starts the next one, and at the end of a pass. `due_window` says which window is due, and
+`episodes.follows` what a gap is. Single steps are held in lists and batches as links between rows, so each has its own
+loop around those two rules.
+"""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import itertools
 
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.kernels import address, copy_bytes, kernel
-from fastrl_lite.data.packing import Packed, check_alike, join, repack
+from fastrl_lite.data.arrays import check_alike
+from fastrl_lite.data.episodes import follows
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
+from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.datapipes.sharding import Shard
-from fastrl_lite.pipes.stage import Logic
+from fastrl_lite.data.window_batch import WindowBatch, list_members, pick_rows
+from fastrl_lite.pipes.items import as_batch
+
+Window = tuple[SimpleStep, ...]
+_Key = tuple[int, int]  # env_id and episode_id
 
 
-class WindowBatch:
-    """The windows that a batch released. Iterating gives each as a tuple of steps."""
-
-    def __init__(self, parts: list[Packed], following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> None:
-        # Windows overlap, so they are links and not copies: `following[i]` comes after row i. The rows are those
-        # held from earlier batches and then the new ones, in two parts, since joining them would copy them all.
-        self._parts, self._following, self._firsts, self._lengths = parts, following, firsts, lengths
-
-    def __len__(self) -> int:
-        return len(self._firsts)
-
-    def __iter__(self) -> Iterator[tuple[SimpleStep, ...]]:
-        steps = iter(self.flatten())
-        return (tuple(next(steps) for _ in range(length)) for length in self._lengths)
-
-    def __repr__(self) -> str:
-        return f"WindowBatch of {len(self):,} windows"
-
-    def flatten(self) -> StepBatch:
-        """The steps of each window in turn."""
-        return StepBatch._wrap(_picked(self._parts, _members(self._following, self._firsts, self._lengths)))
-
-    def _only(self, shard: Shard) -> "WindowBatch":
-        own = shard.owns(_column(join(self._parts), "env_id", np.int64)[self._firsts])
-        return WindowBatch(self._parts, self._following, self._firsts[own], self._lengths[own])
+@shared_with_kernels
+def due_window(held: int, n: int, is_sliding: bool, is_closing: bool) -> tuple[int, int]:
+    """For an episode that holds so many rows: the length of the window from its oldest, and the rows that it frees."""
+    if is_sliding:
+        return (min(held, n), 1) if held >= n or (held and is_closing) else (0, 0)
+    return (held, held) if is_closing else (0, 0)
 
 
-class Windower(Logic):
-    """Holds each episode's recent steps.
+@shared_with_kernels
+def is_kept(step_n: int | np.ndarray, ends: bool | np.ndarray, n: int) -> bool | np.ndarray:
+    """Whether skipping by `n` keeps this step."""
+    return (step_n == 1) | (step_n % n == 0) | ends
 
-    When `sliding`, a window of `n` starts at every step. Otherwise windows do not overlap, and each ends at a step
-    that `is_kept`. An episode is let go at its end, when its env starts the next one, or when `step_n` falls back.
-    """
 
-    def __init__(self, n: int, sliding: bool) -> None:
-        self.n, self.sliding = n, sliding
-        self.steps: dict[tuple[int, int], list[SimpleStep]] = {}
-        self.newest: dict[tuple[int, int], int] = {}  # the step_n of each
-        self.rows: Packed | None = None
+class Marks:
+    """Where the fields that place a row in its episode lie. One that the rows lack reads as zero."""
 
-    def push(self, item: Any) -> list[Any]:
-        if type(item) is SimpleStep and self.rows is None:
+    def __init__(self, schema: Schema) -> None:
+        self.read = schema.reader("env_id", "step_n", "episode_id", "terminated", "truncated")
+        self.has_step_n = "step_n" in schema.fields
+        self.has_env_id = "env_id" in schema.fields
+        self.state_spans = _state_spans(schema)
+
+    def check_can_skip(self) -> None:
+        if not self.has_step_n:
+            raise ValueError("skipping needs the field 'step_n', which these rows lack")
+
+
+marks_of = functools.lru_cache(maxsize=64)(Marks)
+
+
+def _state_spans(schema: Schema) -> np.ndarray:
+    """For each leaf of `state`: its offset, that of its twin in `next_state`, and its size. Empty if one has none."""
+    spans = []
+    for position in schema.fields.get("state", ()):
+        leaf = schema.leaves[position]
+        other = schema.positions.get(("next_state", *leaf.path[1:]))
+        if other is None or schema.leaves[other][1:] != leaf[1:]:
+            return np.empty((0, 3), np.int64)
+        spans.append((schema.offsets[position], schema.offsets[other], leaf.nbytes))
+    return np.array(spans, np.int64).reshape(-1, 3)
+
+
+def ends_of(rows: Rows) -> np.ndarray:
+    return rows.numbers("terminated", np.bool_) | rows.numbers("truncated", np.bool_)
+
+
+@kernel
+def _starts_at_next_state(before: np.ndarray, record: np.ndarray, spans: np.ndarray) -> bool:
+    for span in range(len(spans)):
+        state, next_state, size = spans[span, 0], spans[span, 1], spans[span, 2]
+        for byte in range(size):
+            if record[state + byte] != before[next_state + byte]:
+                return False
+    return len(spans) > 0
+
+
+def _bytes(record: Record) -> np.ndarray:
+    return np.frombuffer(bytearray(record), np.uint8)
+
+
+class _Episode:
+    __slots__ = ("newest_step", "steps")
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Schema, Record]] = []
+        self.newest_step = 0
+
+
+class Windower:
+    """When sliding, a window of `n` starts at every step. Otherwise each ends at a step that `is_kept`."""
+
+    def __init__(self, n: int, is_sliding: bool) -> None:
+        self.n, self.is_sliding = n, is_sliding
+        self.crosses_gaps = False  # for the gaps that a skip in the same chain makes on purpose
+        self._episodes: dict[_Key, _Episode] = {}
+        self._rows: Rows | None = None  # held in place of `_episodes`, once a batch has come
+
+    def push(self, item: object) -> list[Window] | list[WindowBatch]:
+        if type(item) is SimpleStep and self._rows is None and not item.is_collated:
             return self._push_step(item)
         batch = as_batch(item)
         if not len(batch):
             return []
-        if self.steps:
-            self.rows, self.steps = StepBatch.stack(step for held in self.steps.values() for step in held)._pack(), {}
-        return self._cut(batch._pack())
+        if self._episodes:
+            self.hold([StepBatch.stack(self._held_steps())])
+        return self._push_rows(batch.to_rows(), is_last=False)
 
-    def flush(self) -> list[Any]:
-        windows = [window for key in list(self.steps) for window in self._release(key)]
-        return windows if self.rows is None else self._cut(None)
-
-    def after_gap(self) -> list[Any]:
-        return self.flush()
-
-    def keep(self, shard: Shard) -> None:
-        self.steps = {key: held for key, held in self.steps.items() if shard.owns(key[0])}
-        if self.rows is not None:
-            self.rows = self.rows[0], self.rows[1][shard.owns(_column(self.rows, "env_id", np.int64))]
-
-    def _push_step(self, step: SimpleStep) -> list[Any]:
-        step = step._sealed()
-        env, step_n, episode, terminated, truncated = _marks(step._schema)(step._record)
-        held = self.steps.get(key := (env, episode))
-        if held is None:
-            windows = self._release((env, episode - 1))
-            held = self.steps[key] = []
-        elif step_n <= self.newest[key] and "step_n" in step:
-            windows = self._release(key)
-            held = self.steps[key] = []
-        else:
-            windows = []
-        held.append(step)
-        self.newest[key] = step_n
-        if terminated or truncated or (not self.sliding and is_kept(step, self.n)):
-            windows += self._release(key)
-        elif self.sliding and len(held) == self.n:
-            windows.append(_own(held))
-            del held[0]
-            if not held:
-                del self.steps[key]
+    def flush(self) -> list[Window] | list[WindowBatch]:
+        if self._rows is not None:
+            return self._push_rows(Rows.empty(self._rows.schema), is_last=True)
+        windows: list[Window] = []
+        for key in list(self._episodes):
+            self._release(key, True, windows)
         return windows
 
-    def _release(self, key: tuple[int, int]) -> list[Any]:
-        held = self.steps.pop(key, [])
-        self.newest.pop(key, None)
-        return [_own(held[start:]) for start in range(len(held) if self.sliding else min(1, len(held)))]
+    def held(self) -> list[SimpleStep] | list[StepBatch]:
+        if self._rows is None:
+            return self._held_steps()
+        return [StepBatch.from_rows(self._rows)] if len(self._rows) else []
 
-    def _cut(self, new: Packed | None) -> list[Any]:
-        schema = (self.rows or new)[0]  # type: ignore[index]
-        if new is not None:
-            check_alike(new[0].leaves, schema.leaves)
-        parts = [(schema, schema.zeros(0) if part is None else repack(part, schema)) for part in (self.rows, new)]
-        env, episode, step_n = (
-            np.concatenate([_column(part, name, np.int64) for part in parts])
+    def hold(self, items: list[SimpleStep] | list[StepBatch]) -> None:
+        """The inverse of `held`."""
+        self._episodes, self._rows = {}, None
+        for item in items:
+            if isinstance(item, StepBatch):
+                self._rows = item.to_rows()
+                continue
+            schema, record = item.to_record()
+            env, step_n, episode_id, _, _ = marks_of(schema).read(record)
+            episode = self._episodes.setdefault((env, episode_id), _Episode())
+            episode.steps.append((schema, record))
+            episode.newest_step = step_n
+
+    def _held_steps(self) -> list[SimpleStep]:
+        return [SimpleStep.from_record(*step) for episode in self._episodes.values() for step in episode.steps]
+
+    def _push_step(self, step: SimpleStep) -> list[Window]:
+        schema, record = step.to_record()
+        marks = marks_of(schema)
+        env, step_n, episode_id, terminated, truncated = marks.read(record)
+        is_closing = bool(terminated or truncated)
+        if not self.is_sliding:
+            marks.check_can_skip()
+            is_closing = bool(is_kept(step_n, is_closing, self.n))
+        windows: list[Window] = []
+        key = env, episode_id
+        episode = self._episodes.get(key)
+        if episode is None:
+            if marks.has_env_id and (env, episode_id - 1) in self._episodes:
+                self._release((env, episode_id - 1), True, windows)
+        elif marks.has_step_n and not follows(episode.newest_step, step_n, self.crosses_gaps):
+            schema_before, before = episode.steps[-1]
+            joins = schema_before is schema and _starts_at_next_state(_bytes(before), _bytes(record), marks.state_spans)
+            if not follows(episode.newest_step, step_n, joins):
+                self._release(key, True, windows)
+                episode = None
+        if episode is None:
+            episode = self._episodes[key] = _Episode()
+        episode.steps.append((schema, record))
+        episode.newest_step = step_n
+        self._release(key, is_closing, windows)
+        return windows
+
+    def _release(self, key: _Key, is_closing: bool, windows: list[Window]) -> None:
+        steps = self._episodes[key].steps
+        while True:
+            length, freed = due_window(len(steps), self.n, self.is_sliding, is_closing)
+            if not length:
+                break
+            # Windows overlap, so each gets steps of its own, which its reader may change.
+            windows.append(tuple(itertools.starmap(SimpleStep.from_record, steps[:length])))
+            del steps[:freed]
+        if not steps:
+            del self._episodes[key]
+
+    def _push_rows(self, new: Rows, is_last: bool) -> list[WindowBatch]:
+        held = Rows.empty(new.schema) if self._rows is None else self._rows
+        check_alike(new.schema.leaves, held.schema.leaves)
+        parts = [held, new.repack(held.schema)]
+        marks = marks_of(held.schema)
+        env, episode_id, step_n = (
+            np.concatenate([part.numbers(name, np.int64) for part in parts])
             for name in ("env_id", "episode_id", "step_n")
         )
-        ends = np.concatenate([_ends(part) if self.sliding else are_kept(part, self.n) for part in parts])
-        order = step_n if "step_n" in schema.fields else np.arange(len(ends))
-        following, firsts, lengths, held = out = np.empty((4, len(ends)), np.int32)
-        windows, kept = _cut(env, episode, order, ends, self.n * self.sliding, len(parts[0][1]), new is None, out)
-        self.rows = None if new is None else _picked(parts, held[:kept].astype(np.int64))
-        return [WindowBatch(parts, following, firsts[:windows], lengths[:windows])] if windows else []
-
-
-def _picked(parts: list[Packed], picks: np.ndarray) -> Packed:
-    (schema, held), (_, new) = parts
-    rows = np.empty((len(picks), schema.row_bytes), np.uint8)
-    _pick(held, new, picks, rows)
-    return schema, rows
-
-
-def as_batch(item: Any) -> StepBatch:
-    if isinstance(item, StepBatch):
-        return item
-    if isinstance(item, SimpleStep):
-        return StepBatch.stack([item])
-    hint = ": merge or flatten windows first" if isinstance(item, tuple | WindowBatch) else ""
-    raise TypeError(f"this pipe takes a SimpleStep or a StepBatch, not a {type(item).__name__}{hint}")
-
-
-@functools.lru_cache(maxsize=64)
-def _marks(schema: Schema) -> Callable[[Any], tuple[Any, ...]]:
-    return schema.reader("env_id", "step_n", "episode_id", "terminated", "truncated")
-
-
-def _own(steps: list[SimpleStep]) -> tuple[SimpleStep, ...]:
-    """Windows overlap, so each gets steps that its reader may change."""
-    return tuple([SimpleStep._wrap(step._schema, step._record) for step in steps])
-
-
-def check_window(steps: list[SimpleStep]) -> None:
-    marks = [_marks(step._schema)(step._record) for step in map(SimpleStep._sealed, steps)]
-    if len({(env, episode) for env, _, episode, *_ in marks}) > 1:
-        raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")
-
-
-def is_kept(step: SimpleStep, n: int) -> bool:
-    """Whether skipping by `n` keeps this step."""
-    step = step._sealed() if step._fields else step
-    _, step_n, _, terminated, truncated = _marks(step._schema)(step._record)
-    return bool(_is_due(step._schema, step_n, n) or terminated or truncated)
-
-
-def are_kept(packed: Packed, n: int) -> np.ndarray:
-    return _is_due(packed[0], _column(packed, "step_n", np.int64), n) | _ends(packed)
-
-
-def _is_due(schema: Any, step_n: Any, n: int) -> Any:
-    if "step_n" not in schema.fields:
-        raise ValueError("skipping needs the field 'step_n', which these rows lack")
-    return (step_n == 1) | (step_n % n == 0)
-
-
-def _ends(packed: Packed) -> np.ndarray:
-    return _column(packed, "terminated", np.bool_) | _column(packed, "truncated", np.bool_)
-
-
-def _column(packed: Packed, name: str, dtype: type) -> np.ndarray:
-    """A scalar field, or zeros if the rows have none."""
-    schema, rows = packed
-    if name not in schema.fields:
-        return np.zeros(len(rows), dtype)
-    if (column := schema.scalar(rows, name)) is None:
-        raise ValueError(f"field {name!r} must be one number a row")
-    return column.astype(dtype, copy=False)
+        closes = np.concatenate([ends_of(part) for part in parts])
+        if not self.is_sliding:
+            marks.check_can_skip()
+            closes = np.asarray(is_kept(step_n, closes, self.n))
+        if not marks.has_step_n:
+            step_n = np.arange(len(closes))
+        links = np.empty((4, len(closes)), np.int32)
+        following, firsts, lengths, still_held = links
+        rule = self.n, self.is_sliding, self.crosses_gaps or not marks.has_step_n, marks.has_env_id, is_last
+        records = held.records, parts[1].records, marks.state_spans
+        window_count, held_count = _cut(env, episode_id, step_n, closes, *records, *rule, links)
+        self._rows = None if is_last else pick_rows(parts, still_held[:held_count])
+        return [WindowBatch(parts, following, firsts[:window_count], lengths[:window_count])] if window_count else []
 
 
 @kernel
-def row_addresses(held: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Where each row of a `WindowBatch` lies."""
-    places = np.arange(len(held) + len(new)) * new.shape[1]
-    places[: len(held)] += address(held)
-    places[len(held) :] += address(new) - len(held) * new.shape[1]
-    return places
-
-
-@kernel
-def _pick(held: np.ndarray, new: np.ndarray, picks: np.ndarray, out: np.ndarray) -> None:
-    places, target, width = row_addresses(held, new), address(out), out.shape[1]
-    for at in range(len(picks)):
-        copy_bytes(target + at * width, places[picks[at]], width)
-
-
-@kernel
-def _find(table: np.ndarray, env: np.ndarray, episode: np.ndarray, wanted_env: int, wanted_episode: int) -> int:
+def _find(table: np.ndarray, env: np.ndarray, episode_id: np.ndarray, wanted_env: int, wanted_episode: int) -> int:
     """The place in an open hash table of the row that first had this episode, or else the free place for it."""
-    place = ((wanted_episode + wanted_env * 0x632BE5AB) * 0x2545F4914F6CDD1D >> 32) & (len(table) - 1)
-    while table[place] >= 0 and (episode[table[place]] != wanted_episode or env[table[place]] != wanted_env):
-        place = (place + 1) & (len(table) - 1)
+    mask = len(table) - 1
+    place = ((wanted_episode + wanted_env * 0x632BE5AB) * 0x2545F4914F6CDD1D >> 32) & mask
+    while table[place] >= 0 and (episode_id[table[place]] != wanted_episode or env[table[place]] != wanted_env):
+        place = (place + 1) & mask
     return place
 
 
 @kernel
 def _cut(
     env: np.ndarray,
-    episode: np.ndarray,
+    episode_id: np.ndarray,
     step_n: np.ndarray,
-    ends: np.ndarray,
+    closes: np.ndarray,
+    held_records: np.ndarray,
+    new_records: np.ndarray,
+    state_spans: np.ndarray,
     n: int,
-    carried: int,
-    flush: bool,
-    out: np.ndarray,
+    is_sliding: bool,
+    crosses_gaps: bool,
+    has_env_id: bool,
+    is_last: bool,
+    links: np.ndarray,
 ) -> tuple[int, int]:
-    """`Windower._push_step` over many rows, of which the first `carried` were held. An `n` of 0 does not slide.
+    """`Windower._push_step` over the held rows and then the new ones.
 
-    `out` gets the links, each window's first row and length, and the rows still held; the last two are counted.
+    `links` gets the row after each, each window's first row and length, and the rows still held. Returns the number
+    of windows and of rows still held.
     """
-    count, size = len(env), 2
-    while size < 2 * count:
-        size *= 2
-    table = np.full(size, -1, np.int32)
-    following, firsts, lengths, still_held = out
-    # An episode is known by its first row here. It holds `held` rows, from `oldest` to `newest`.
+    count, carried = len(env), len(held_records)
+    following, firsts, lengths, still_held = links
+    table_size = 2
+    while table_size < 2 * count:
+        table_size *= 2
+    table = np.full(table_size, -1, np.int32)
+    # An episode is known here by its first row. It holds `held` rows, from `oldest` to `newest`.
     oldest, newest, held = np.zeros((3, count), np.int32)
 
-    def release(chain: int, windows: int) -> int:
-        while held[chain]:
-            firsts[windows], lengths[windows] = oldest[chain], held[chain]
-            oldest[chain], held[chain] = following[oldest[chain]], held[chain] - 1 if n else 0
+    def release(episode: int, is_closing: bool, windows: int) -> int:
+        while True:
+            length, freed = due_window(held[episode], n, is_sliding, is_closing)
+            if not length:
+                return windows
+            firsts[windows], lengths[windows] = oldest[episode], length
+            oldest[episode] = following[oldest[episode]]
+            held[episode] -= freed
             windows += 1
-        return windows
+
+    def record_of(row: int) -> np.ndarray:
+        return held_records[row] if row < carried else new_records[row - carried]
 
     windows = 0
     for row in range(count):
-        place = _find(table, env, episode, env[row], episode[row])
+        place = _find(table, env, episode_id, env[row], episode_id[row])
         if table[place] < 0:
             table[place] = row
-        chain = table[place]
-        if not held[chain]:
-            previous = table[_find(table, env, episode, env[row], episode[row] - 1)]
-            if previous >= 0 and row >= carried:
-                windows = release(previous, windows)
-        elif step_n[row] <= step_n[newest[chain]]:
-            windows = release(chain, windows)
-        if held[chain]:
-            following[newest[chain]] = row
+        episode = table[place]
+        if not held[episode]:
+            if has_env_id and row >= carried:
+                previous = table[_find(table, env, episode_id, env[row], episode_id[row] - 1)]
+                if previous >= 0:
+                    windows = release(previous, True, windows)
+        elif row >= carried and not follows(step_n[newest[episode]], step_n[row], crosses_gaps):
+            joins = _starts_at_next_state(record_of(newest[episode]), record_of(row), state_spans)
+            if not follows(step_n[newest[episode]], step_n[row], joins):
+                windows = release(episode, True, windows)
+        if held[episode]:
+            following[newest[episode]] = row
         else:
-            oldest[chain] = row
-        following[row], newest[chain] = -1, row
-        held[chain] += 1
-        if ends[row]:
-            windows = release(chain, windows)
-        elif held[chain] == n:
-            firsts[windows], lengths[windows] = oldest[chain], n
-            oldest[chain], held[chain] = following[oldest[chain]], n - 1
-            windows += 1
-    chains = np.flatnonzero(held)
-    for chain in chains if flush else chains[:0]:
-        windows = release(chain, windows)
-    members = _members(following, oldest[chains], held[chains])
-    for at in range(len(members)):
-        still_held[at] = members[at]
-    return windows, len(members)
-
-
-@kernel
-def _members(following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    members, at = np.empty(lengths.sum(), np.int64), 0
-    for window in range(len(firsts)):
-        row = firsts[window]
-        for _ in range(lengths[window]):
-            members[at], row = row, following[row]
-            at += 1
-    return members
+            oldest[episode] = row
+        following[row] = -1
+        newest[episode] = row
+        held[episode] += 1
+        windows = release(episode, closes[row], windows)
+    open_episodes = np.flatnonzero(held)
+    if is_last:
+        for position in range(len(open_episodes)):
+            windows = release(open_episodes[position], True, windows)
+    return windows, list_members(following, oldest[open_episodes], held[open_episodes], still_held)

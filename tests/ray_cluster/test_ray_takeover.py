@@ -11,9 +11,9 @@ from toy_envs import collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite.datapipes as dp
 from fastrl_lite import FileStorage, GymTransformBlock, StepBatch, StoreReader, VectorStepper
-from fastrl_lite.datapipes.sharding import Shard
 from fastrl_lite.distributed import actor
-from fastrl_lite.distributed.actor import Actor, Job, Standing
+from fastrl_lite.distributed.actor import Actor, Handover, Job, Request
+from fastrl_lite.runtime.sharding import Shard
 
 ENVS = ["CartPole-v1"] * 3  # of which the actor under test has two
 PIPELINES = {
@@ -40,19 +40,19 @@ def one_item_a_chunk(monkeypatch):
 
 def lives(pipe, deaths, break_at=None):
     """The items of a pass, with a death after each of `deaths` items. With `break_at`, those of the next pass."""
-    job, standing, life, items, start = Job(cloudpickle.dumps(pipe), 0, None, ""), Standing(), 0, [], 0
-    living = Actor(job, Shard(2, 0), life, standing)
+    job, handover, life, items, start = Job(cloudpickle.dumps(pipe), 0, None, ""), Handover(), 0, [], 0
+    living = Actor(job, Shard(2, 0), life, handover)
     while True:
         if len(items) in deaths[life:]:
             life += 1
-            living = Actor(job, Shard(2, 0), life, standing)
+            living = Actor(job, Shard(2, 0), life, handover)
         broken = break_at is not None and len(items) >= break_at + 2  # two items had been made ahead
         start = break_at if broken else 0
-        chunk = pickle.loads(living.pull(1 + broken, start, max(0, len(items) - 2), {}))
+        chunk = pickle.loads(living.pull(Request(1 + broken, not broken, start, max(0, len(items) - 2)), {}))
         if chunk.error:
             chunk.error.reraise()
-        items, standing = [*items, *chunk.items], chunk.standing
-        if chunk.ended:
+        items, handover = [*items, *chunk.items], chunk.handover
+        if chunk.has_ended:
             return items[start:]
 
 

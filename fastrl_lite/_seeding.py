@@ -1,7 +1,6 @@
-"""Seeds and episode ids."""
+"""Seeds."""
 
 import hashlib
-import secrets
 
 from fastrl_lite._arguments import check_int
 
@@ -14,14 +13,9 @@ def env_seed(seed: int, i: int) -> int:
     return _hashed(f"{seed} env {i}") if i else seed
 
 
-def later_seed(seed: int | None, life: int) -> int | None:
+def later_seed(seed: int | None, restart_count: int) -> int | None:
     """The seed for whatever takes the place of something that was seeded with `seed`, so that no row repeats."""
-    return None if seed is None else _hashed(f"{seed} life {life}")
-
-
-def first_episode_id() -> int:
-    """Each env counts its episodes up from a random start, which no seed affects."""
-    return secrets.randbits(62)
+    return None if seed is None else _hashed(f"{seed} life {restart_count}")
 
 
 def _hashed(text: str) -> int:

@@ -1,0 +1,158 @@
+"""One env of a `GymStepper`, stepped into one packed record at a time."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import gymnasium as gym
+import numpy as np
+
+from fastrl_lite.agents.driver import Agent, Driver
+from fastrl_lite.data import SimpleStep
+from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs.fields import Info, InfoKeys, Spaces, from_bytes, nested, to_bytes
+from fastrl_lite.envs.handle import EnvHandle, EnvState
+from fastrl_lite.envs.ledger import SCALARS, Ledger, record_step
+from fastrl_lite.runtime.node import State
+
+
+@dataclasses.dataclass(slots=True)
+class StepOptions:
+    """What the stepper wants of every slot in this pass."""
+
+    agent: Agent | None
+    seed: int | None
+    info_keys: InfoKeys
+    include_images: bool
+    terminate_on_truncation: bool
+    process: int
+
+
+class Slot:
+    """Observations and actions are kept as the bytes of each leaf, ready to be packed."""
+
+    env: gym.Env
+    _spaces: Spaces
+    _schema: Schema
+
+    def __init__(self, handle: EnvHandle, ledger: Ledger) -> None:
+        self.handle, self.ledger = handle, ledger
+        self.is_open = False
+        self.is_running = False  # in an episode
+        self.is_waiting = False  # finished, and waiting for the others
+        self._state: list[bytes] = []
+        self._action: list[bytes] = []
+        self._reward = 0.0
+        self._image: np.ndarray | None = None
+        self._info: Info = {}
+        self._driver: Driver | None = None
+        self._image_shape: tuple[int, ...] = ()
+        self._pack: Callable[[Sequence[object]], bytes] | None = None  # None when the schema has to be made again
+
+    def open(self, source: object) -> None:
+        was_restored = self.handle.open(source)
+        self.is_running &= was_restored
+        self.env = cast(gym.Env, self.handle.env)
+        self._spaces = Spaces(self.env.observation_space, self.env.action_space)
+        self.is_open = True
+
+    def start_episode(self, options: StepOptions) -> None:
+        observation, info = self.handle.reset()
+        self._state = to_bytes(observation, self._spaces.state)
+        self._action = [bytes(leaf.nbytes) for leaf in self._spaces.action]
+        self._reward = 0.0
+        self._info = options.info_keys.copy(info)
+        self._image = _render(self.env) if options.include_images else None
+        self.ledger.step_n = 0
+        self.is_running = True
+
+    def step(self, options: StepOptions) -> SimpleStep:
+        spaces, state = self._spaces, self._state
+        extras: list[bytes] = []
+        if options.agent is None:
+            action = self.handle.actions.sample()
+        else:
+            action, extras = self._ask_agent(options.agent, options)
+        self._action = to_bytes(action, spaces.action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._state = to_bytes(observation, spaces.state)
+        self._reward = reward if type(reward) is float else np.asarray(reward, np.float64).item()
+        self.is_running = not (terminated or truncated)
+        if options.info_keys.keys:
+            before, self._info = self._info, options.info_keys.copy(info)
+            extras += [array.tobytes() for array in options.info_keys.extras(before, self._info).values()]
+        if options.include_images:
+            extras.append(self._take_image())
+        scalars = record_step(
+            self.ledger, self._reward, terminated, truncated, options.terminate_on_truncation, options.process
+        )
+        pack = self._pack or self._make_schema(options)
+        return SimpleStep.from_record(self._schema, pack((*state, *self._action, *self._state, *scalars, *extras)))
+
+    def forget_agent(self) -> None:
+        self._driver = self._pack = None
+
+    def _take_image(self) -> bytes:
+        image = self._image
+        assert image is not None
+        self._image = _render(self.env) if self.is_running else None
+        if self._image_shape != image.shape:
+            self._image_shape, self._pack = image.shape, None
+        return image.tobytes()
+
+    def _make_schema(self, options: StepOptions) -> Callable[[Sequence[object]], bytes]:
+        extras = list(self._driver.extras or ()) if self._driver else []
+        extras += options.info_keys.extra_leaves()
+        if options.include_images:
+            extras.append(Leaf(("image",), "uint8", self._image_shape))
+        self._schema = self._spaces.schema(extras)
+        self._pack = self._schema.writer([self._schema.positions[leaf.path] for leaf in SCALARS])
+        return self._pack
+
+    def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[bytes]]:
+        spaces, info_keys = self._spaces, options.info_keys
+        if self._driver is None:
+            self._driver, self._pack = Driver(agent, self.handle.actions.space, info_keys.taken, options.seed), None
+
+        def context() -> dict[str, Tree]:
+            return {
+                "env_id": [self.ledger.env_id],
+                "first": [self.ledger.step_n == 0],
+                "action": nested((array.copy() for array in from_bytes(self._action, spaces.action)), spaces.action),
+                "reward": [self._reward],
+                **info_keys.for_agent([self._info]),
+            }
+
+        actions, extras = self._driver.act(spaces.state, from_bytes(self._state, spaces.state), context)
+        return nested((part[0] for part in actions), spaces.action), [array.tobytes() for array, _ in extras.values()]
+
+    def save(self) -> State:
+        return {
+            "env": dataclasses.asdict(self.handle.save()),
+            "ledger": dataclasses.asdict(self.ledger),
+            "is_running": self.is_running,
+            "is_waiting": self.is_waiting,
+            "state": self._state,
+            "action": self._action,
+            "reward": self._reward,
+            "image": self._image,
+            "info": self._info,
+        }
+
+    @classmethod
+    def load(cls, state: State) -> "Slot":
+        slot = cls(EnvHandle(EnvState(**state["env"])), Ledger(**state["ledger"]))
+        slot.is_running, slot.is_waiting = state["is_running"], state["is_waiting"]
+        slot._state, slot._action, slot._reward = state["state"], state["action"], state["reward"]
+        slot._image, slot._info = state["image"], state["info"]
+        return slot
+
+
+def _render(env: gym.Env) -> np.ndarray:
+    if env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = "rgb_array"
+    image = env.render() if env.render_mode not in (None, "human") else None
+    if not isinstance(image, np.ndarray):
+        raise ValueError(f"include_images needs an env that renders with render_mode='rgb_array', and {env} does not")
+    return np.array(image, np.uint8, order="C")

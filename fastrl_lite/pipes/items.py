@@ -1,0 +1,40 @@
+"""What flows between pipes: steps, batches, windows, and dicts and lists of them."""
+
+from collections.abc import Iterable, Mapping
+
+from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.convert import is_single
+from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.runtime import Stage
+from fastrl_lite.runtime.node import ItemKind
+
+
+def as_batch(item: object) -> StepBatch:
+    if isinstance(item, StepBatch):
+        return item
+    if isinstance(item, SimpleStep):
+        return StepBatch(item) if item.is_collated else StepBatch.stack([item])
+    hint = ": merge or flatten windows first" if isinstance(item, tuple | WindowBatch) else ""
+    raise TypeError(f"this pipe takes a SimpleStep or a StepBatch, not a {type(item).__name__}{hint}")
+
+
+def is_one_row(item: object, taker: Stage) -> bool:
+    """A dict of arrays alone could be one row or columns. It is one row if it was made from a single step."""
+    return is_single(item) or (isinstance(item, dict) and taker.source_kind() is ItemKind.ROW)
+
+
+def count_rows(item: object, taker: Stage) -> int:
+    """The number of rows in an item. Workers that sink may send just that number."""
+    if isinstance(item, StepBatch):
+        return len(item)
+    if is_one_row(item, taker):
+        return 1
+    if isinstance(item, Mapping):
+        return len(StepBatch(item))
+    if isinstance(item, WindowBatch):
+        return int(item.lengths.sum())
+    if isinstance(item, int):
+        return item
+    if not isinstance(item, Iterable) or isinstance(item, str | bytes):
+        raise TypeError(f"rows must be a batch, a mapping of columns or a list of rows, not a {type(item).__name__}")
+    return sum(1 if isinstance(part, dict) else count_rows(part, taker) for part in item)

@@ -1,0 +1,135 @@
+"""A loader's state dict: what is in it, and the checks that it passes before anything is changed."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.runtime import plain, version_1
+from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.runner import Runner
+
+VERSION = 2
+_TYPES = {"num_workers": int, "in_pass": bool, "turn": int, "workers": list, "undelivered": bytes}
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    """The parts that every version has. `workers` has one entry, for this process, when there are no workers."""
+
+    version: int
+    in_pass: bool
+    turn: int  # the worker whose item is next
+    workers: list[bytes]
+    undelivered: list[list[object]]  # of each worker: items that it had made and that nobody had got
+    warnings: list[str]
+
+    def to_dict(self, num_workers: int, pipeline: list[State]) -> State:
+        state = {
+            "version": VERSION,
+            "num_workers": num_workers,
+            "pipeline": pipeline,
+            "in_pass": self.in_pass,
+            "turn": self.turn,
+            "workers": self.workers,
+            "undelivered": plain.dumps(self.undelivered),
+            "warnings": self.warnings,
+        }
+        return state | {"checksum": _checksum(state)}
+
+
+def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runner) -> Checkpoint:
+    """Raises a ValueError that names the cause, unless `state` is whole and of a loader like this one."""
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if type(version) is not int or version < 1:
+        raise ValueError("state_dict is not from data_loader: it has no version")
+    if version > VERSION:
+        raise ValueError(f"state_dict has format version {version}, from a newer release than this one: upgrade")
+    given: State = dict(state)
+    for key, kind in _TYPES.items():
+        if not isinstance(given.get(key), kind):
+            raise ValueError(f"state_dict is damaged: {key!r} is missing or is not a {kind.__name__}")
+    if version > 1 and given.get("checksum") != _checksum(given):
+        raise ValueError("state_dict is damaged: it does not match its checksum")
+    if given["num_workers"] != num_workers:
+        raise ValueError(
+            f"state_dict was taken with num_workers {given['num_workers']}, but this loader has {num_workers}"
+        )
+    if version > 1:
+        _check_same_pipeline(given["pipeline"], runner.describe())
+    else:
+        version_1.check_same_pipes(given.get("pipes"), runner)
+    loads = plain.loads if version > 1 else version_1.loads
+    try:
+        undelivered = loads(given["undelivered"]) or [[]]
+        states = list(map(loads, given["workers"]))
+        if len(states) != max(1, num_workers) or len(undelivered) != len(states):
+            raise ValueError("it lacks a worker")
+    except Exception as error:
+        raise ValueError(f"state_dict is damaged, or holds an object that cannot be rebuilt here: {error!r}") from error
+    if version > 1:
+        warnings = given["warnings"]
+    else:
+        warnings = [given["warning"]] if given.get("warning") else []
+        warnings += _check_version_1(states[0], runner)
+    return Checkpoint(version, given["in_pass"], given["turn"], given["workers"], undelivered, warnings)
+
+
+def save_runner(runner: Runner) -> tuple[bytes, list[str]]:
+    state, warnings = runner.save()
+    return plain.dumps(state), warnings
+
+
+def load_runner(runner: Runner, version: int, saved: bytes) -> None:
+    if version > 1:
+        runner.load(plain.loads(saved))
+    else:
+        runner.load(version_1.Migration(version_1.loads(saved), runner).runner_state())
+
+
+def _check_version_1(saved: object, runner: Runner) -> list[str]:
+    """It has no checksum, so it is migrated once for a trial. Returns what it does not cover."""
+    try:
+        migration = version_1.Migration(saved, runner)
+        migration.runner_state()
+        kept_settings = migration.settings()
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise ValueError(f"state_dict is damaged: {error!r}") from error
+    for node, settings in kept_settings:
+        for name, now in node.describe_settings().items():
+            if settings.get(name, now) != now:
+                raise _other_setting(pipe_name(node), name, settings[name], now)
+    return migration.warnings
+
+
+def _check_same_pipeline(saved: list[State], own: list[State]) -> None:
+    saved_names, own_names = ([entry["pipe"] for entry in reversed(pipeline)] for pipeline in (saved, own))
+    if saved_names != own_names:
+        raise ValueError(
+            f"state_dict was taken with the pipes {saved_names[:-1]}, but this loader has {own_names[:-1]}"
+        )
+    for saved_entry, own_entry in zip(reversed(saved), reversed(own)):
+        for name in {**saved_entry["settings"], **own_entry["settings"]}:
+            then, now = saved_entry["settings"].get(name), own_entry["settings"].get(name)
+            if then != now and repr(then) != repr(now):  # NaN is not equal to itself
+                raise _other_setting(own_entry["pipe"], name, then, now)
+
+
+def _other_setting(pipe: str, name: str, then: object, now: object) -> ValueError:
+    return ValueError(f"state_dict was taken with {name}={then!r} in {pipe}, but this loader has {name}={now!r}")
+
+
+def _checksum(state: State) -> str:
+    def digest(value: object) -> str:
+        if not isinstance(value, bytes):
+            raise TypeError
+        return hashlib.sha256(value).hexdigest()
+
+    try:
+        text = json.dumps(
+            {key: state[key] for key in (*_TYPES, "pipeline", "warnings")}, default=digest, sort_keys=True
+        )
+    except (TypeError, KeyError, ValueError):
+        return "none"  # which no state dict has
+    return digest(text.encode())

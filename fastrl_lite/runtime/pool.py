@@ -1,0 +1,176 @@
+"""Where a loader's items come from: its own process, or a pool of workers.
+
+torchdata asks each worker for its state with every item, which would pickle the envs at every step, and it drops
+prefetched items at a `break`. So a pass here is any number of epochs of a torch DataLoader. To pause, the parent ends
+the epoch and keeps what was prefetched; a state dict is then the workers' states plus those items.
+"""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from fastrl_lite import _interrupts
+from fastrl_lite.datapipes.workarounds import ExceptionWrapper, end_workers, pin_memory, workers_are_alive
+from fastrl_lite.runtime.checkpoint import VERSION, Checkpoint, load_runner, save_runner
+from fastrl_lite.runtime.node import END
+from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.worker import Command, Kind, Message, WorkerDataset
+
+
+class Pool(Protocol):
+    def begin(self, may_restart: bool) -> None:
+        """Start a pass. Sources that cannot go on start again only if all of the last pass has been delivered."""
+
+    def next_item(self) -> object: ...
+
+    def put_back(self, item: object) -> None: ...
+
+    def save(self, in_pass: bool) -> Checkpoint: ...
+
+    def load(self, checkpoint: Checkpoint) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class InProcess:
+    def __init__(self, runner: Runner, pins_memory: bool) -> None:
+        self._runner = runner
+        self._pins_memory = pins_memory and torch.accelerator.is_available()
+        self._undelivered: deque[object] = deque()
+
+    def begin(self, may_restart: bool) -> None:
+        self._runner.begin(may_restart and self._runner.is_exhausted and not self._undelivered, len(self._undelivered))
+
+    def next_item(self) -> object:
+        item = self._undelivered.popleft() if self._undelivered else self._runner.next_item()
+        return pin_memory(item) if self._pins_memory and item is not END else item
+
+    def put_back(self, item: object) -> None:
+        self._undelivered.appendleft(item)
+
+    def save(self, in_pass: bool) -> Checkpoint:
+        state, warnings = save_runner(self._runner)
+        return Checkpoint(VERSION, in_pass, 0, [state], [list(self._undelivered)], warnings)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        load_runner(self._runner, checkpoint.version, checkpoint.workers[0])
+        self._undelivered = deque(checkpoint.undelivered[0])
+
+    def close(self) -> None:
+        """There are no workers to end."""
+
+
+class WorkerPool:
+    def __init__(self, dataset: WorkerDataset, size: int, options: dict[str, Any]) -> None:
+        self._dataset, self._size = dataset, size
+        self._loader = StatefulDataLoader(dataset, **options)
+        self._owner = os.getpid()
+        self._forget_workers()
+
+    def _forget_workers(self) -> None:
+        self._epoch: Iterator[Message] | None = None
+        self._are_running = False
+        self._undelivered: list[deque[object]] = [deque() for _ in range(self._size)]
+        self._has_ended = [True] * self._size  # this pass, perhaps by an error
+        self._is_exhausted = [True] * self._size
+        self._states: dict[int, object] = {}
+        self._turn = self._last_turn = 0
+
+    def begin(self, may_restart: bool) -> None:
+        self._pause()
+        restart = may_restart and all(self._is_exhausted) and not any(self._undelivered)
+        self._has_ended, self._is_exhausted = [False] * self._size, [False] * self._size
+        self._start_epoch(Command.RESTART_PASS if restart else Command.BEGIN_PASS)
+
+    def next_item(self) -> object:
+        while True:
+            in_turn = [(self._turn + offset) % self._size for offset in range(self._size)]
+            active = [worker for worker in in_turn if self._undelivered[worker] or not self._has_ended[worker]]
+            if not active:
+                self._pause()
+                self._turn = 0
+                return END
+            for worker in active[:1] if self._loader.in_order else active:
+                if self._undelivered[worker]:
+                    return self._take(worker)
+            _interrupts.check_overdue()
+            if self._epoch is None:
+                self._start_epoch(Command.CONTINUE)
+            self._receive()
+
+    def _take(self, worker: int) -> object:
+        self._last_turn, self._turn = worker, (worker + 1) % self._size
+        item = self._undelivered[worker].popleft()
+        if isinstance(item, ExceptionWrapper):
+            item.reraise()
+        return item
+
+    def put_back(self, item: object) -> None:
+        self._turn = self._last_turn
+        self._undelivered[self._turn].appendleft(item)
+
+    def save(self, in_pass: bool) -> Checkpoint:
+        self._pause()
+        self._start_epoch(Command.SAVE)
+        self._pause()
+        states, notes = [], []
+        for worker in range(self._size):
+            saved = self._states.pop(worker)
+            if isinstance(saved, ExceptionWrapper):
+                saved.reraise()
+            assert isinstance(saved, tuple)
+            states.append(saved[0])
+            notes += saved[1]
+        return Checkpoint(VERSION, in_pass, self._turn, states, list(map(list, self._undelivered)), notes)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.close()
+        self._dataset.saved = checkpoint.version, checkpoint.workers
+        self._turn = checkpoint.turn
+        self._undelivered = list(map(deque, checkpoint.undelivered))
+        self._has_ended, self._is_exhausted = (
+            [not checkpoint.in_pass] * self._size,
+            [not checkpoint.in_pass] * self._size,
+        )
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:  # the workers of a later loader have a copy of this one
+            end_workers(self._loader)
+            self._forget_workers()
+
+    def _start_epoch(self, command: Command) -> None:
+        dataset = self._dataset
+        if not self._are_running:
+            dataset.runner.check_workers(self._size)
+            if dataset.saved is None:
+                for node in dataset.runner.nodes():
+                    node.note_workers_start()
+        dataset.command.value, dataset.is_paused.value = command, False
+        for worker, items in enumerate(self._undelivered):
+            dataset.undelivered[worker] = len(items)
+            dataset.turns_to_skip[worker] = len(items) + (worker < self._turn)
+        with _interrupts.never_forced():  # workers that were half started could not be ended
+            self._epoch, self._are_running = iter(self._loader), True
+
+    def _receive(self) -> None:
+        assert self._epoch is not None
+        message = next(self._epoch, None)
+        if message is None:
+            if not workers_are_alive(self._loader):
+                raise RuntimeError("a worker of this loader has died; load a state_dict to go on")
+            self._epoch = None
+        elif message.kind is Kind.ITEM:
+            self._undelivered[message.worker].append(message.open())
+        elif message.kind is Kind.PASS_ENDED:
+            self._has_ended[message.worker], self._is_exhausted[message.worker] = True, bool(message.content)
+        elif message.kind is Kind.STATE:
+            self._states[message.worker] = message.open()
+
+    def _pause(self) -> None:
+        self._dataset.is_paused.value = True
+        while self._epoch is not None:
+            self._receive()

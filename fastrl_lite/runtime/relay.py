@@ -1,0 +1,191 @@
+"""The loop of a pipe with one source. `Stage` and the stand-ins for torch's pipes both run on it."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.runtime.held import count_steps
+from fastrl_lite.runtime.node import END, ItemKind, Limit, Node, State
+from fastrl_lite.runtime.sharding import Shard
+
+
+@dataclasses.dataclass(slots=True)
+class Flow:
+    """Every item is in one of these queues, or with the subclass, from when it is pulled until it is given."""
+
+    unpushed: deque[object] = dataclasses.field(default_factory=deque)
+    ready: deque[object] = dataclasses.field(default_factory=deque)
+    taken: int = 0
+    given: Limit = dataclasses.field(default_factory=Limit)
+    most: int | None = None  # items in a pass
+    is_flushed: bool = True  # nothing has been pushed since the last flush
+    has_gap: bool = False  # an exception may have cost an item
+
+
+class Relay(Node):
+    """Pulls an item, pushes it, and gives what that released. Subclasses write the hooks, which come first."""
+
+    retries_failed_item: ClassVar[bool] = False  # whether an item whose `push` raised is pushed again at the next pass
+
+    def __init__(self) -> None:
+        Node.__init__(self)
+        self._flow = Flow()
+
+    def push(self, item: Any) -> Iterable[object]:
+        """Take one item, and return a list of those that it releases. By default it passes straight on."""
+        return (item,)
+
+    def flush(self) -> Iterable[object]:
+        """Return what the end of a pass releases."""
+        return ()
+
+    def poll(self) -> Iterable[object]:
+        """Return what is due with no new item. It is asked before each pull, for items that must not be made early."""
+        return ()
+
+    def after_gap(self) -> Iterable[object]:
+        """Return what must be released because an exception may have cost an item."""
+        return ()
+
+    def items_per_pass(self) -> int | None:
+        """After so many items a pass ends, with no more pulled and no `flush`."""
+        return None
+
+    def held_items(self) -> list[object]:
+        """The items that it has taken and will release later."""
+        return []
+
+    def keep_share(self, shard: Shard) -> None:
+        """Drop what is held for other workers, as in `self.held = shard.keep(self.held)`."""
+
+    def state_dict(self) -> State:
+        """All that it holds between items."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """The inverse of `state_dict`."""
+
+    # The contract
+
+    def next_item(self) -> object:
+        flow = self._flow
+        if flow.most is not None and flow.given.used >= flow.most:
+            return END
+        ready = flow.ready
+        if flow.has_gap:
+            ready += self._checked(self.after_gap())
+            flow.has_gap = False
+        while not ready:
+            released = self.poll()
+            if not released:
+                try:
+                    item = flow.unpushed.popleft() if flow.unpushed else self.source_nodes[0].next_item()
+                except Exception:
+                    flow.has_gap = True
+                    raise
+                if item is not END:
+                    released = self._push(item)
+                elif flow.is_flushed:
+                    return END
+                else:
+                    released = self._checked(self.flush())
+                    flow.is_flushed = True
+            ready += released
+        flow.given.total += 1
+        return ready.popleft()
+
+    def put_back(self, item: object) -> None:
+        self._flow.ready.appendleft(item)
+        self._flow.given.total -= 1
+
+    def prepare_pass(self) -> None:
+        super().prepare_pass()
+        self._flow.most = self.items_per_pass()
+
+    def begin_pass(self, restart: bool) -> None:
+        self._flow.given.refresh()
+        self._flow.is_flushed &= not restart
+        super().begin_pass(restart)
+
+    def pass_limit(self) -> Limit | None:
+        return None if self.items_per_pass() is None else self._flow.given
+
+    def source_kind(self) -> ItemKind:
+        return self.source_nodes[0].item_kind()
+
+    def item_kind(self) -> ItemKind:
+        """Unless a subclass says, its items are like its source's for as long as it gives one for each."""
+        flow = self._flow
+        return self.source_kind() if 0 < flow.taken == flow.given.total + len(flow.ready) else ItemKind.MANY
+
+    def save_state(self) -> State:
+        flow = self._flow
+        return {
+            "unpushed": list(flow.unpushed),
+            "ready": list(flow.ready),
+            "taken": flow.taken,
+            "given": flow.given.save(),
+            "is_flushed": flow.is_flushed,
+            "has_gap": flow.has_gap,
+            "own": self.state_dict(),
+        }
+
+    def load_state(self, state: State) -> None:
+        self.load_state_dict(state["own"])
+        flow = self._flow
+        flow.unpushed, flow.ready = deque(state["unpushed"]), deque(state["ready"])
+        flow.taken, flow.is_flushed, flow.has_gap = state["taken"], state["is_flushed"], state["has_gap"]
+        flow.given.load(state["given"])
+
+    def restrict_to(self, shard: Shard) -> None:
+        self.keep_share(shard)
+        flow = self._flow
+        flow.unpushed, flow.ready = deque(shard.keep(flow.unpushed)), deque(shard.keep(flow.ready))
+
+    def count_held_rows(self) -> int:
+        return count_steps([*self._flow.unpushed, *self._flow.ready, *self.held_items()])
+
+    def save_progress(self, owed_rows: int) -> State:
+        owed_items = 0 if self.item_kind() is ItemKind.MANY else owed_rows
+        return {"given": self._flow.given.save(owed_items)}
+
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        self.discard_items()  # what it held when it was copied, the first worker has given
+        if progress is not None:
+            self._flow.given.load(progress["given"])
+
+    def discard_items(self) -> None:
+        if not self._flow.is_flushed:
+            self._checked(self.flush())
+        self._flow.unpushed.clear()
+        self._flow.ready.clear()
+
+    def _push(self, item: object) -> Sequence[object]:
+        flow = self._flow
+        flow.is_flushed = False
+        try:
+            released = self.push(item)
+            if type(released) is not tuple and type(released) is not list:
+                released = self._checked(released)
+        except BaseException as error:
+            # Ctrl-C is no fault of the item's. After an error, trying it again would most likely fail again.
+            if self.retries_failed_item or not isinstance(error, Exception):
+                flow.unpushed.appendleft(item)
+            else:
+                flow.has_gap = True
+            raise
+        flow.taken += 1
+        return released
+
+    def _checked(self, released: Iterable[object]) -> list[object]:
+        # A batch or a step can be iterated too, which would give its rows or its names in silence.
+        if not isinstance(released, Iterable) or isinstance(released, StepBatch | WindowBatch | Mapping | str):
+            raise TypeError(
+                f"{pipe_name(self)} must return a list of the items that it releases, such as [item] or [], "
+                f"not a {type(released).__name__}"
+            )
+        return list(released)

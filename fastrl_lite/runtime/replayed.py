@@ -1,0 +1,162 @@
+"""The adapter for a source that gives the same items each time: a list, with any of torch's or a user's pipes after it.
+
+Its place is the number of items taken. It keeps the live iterator; without one, it starts the pass again as it was
+started before, with the same seeds and state dicts, and skips that many.
+"""
+
+import collections
+import contextlib
+import copy
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch.utils.data import DataLoader
+
+from fastrl_lite import _interrupts
+from fastrl_lite.data.convert import is_single
+from fastrl_lite.datapipes import iter as pipes
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.datapipes.graph import DataPipe, Links, sources, walk, walk_through_loaders
+from fastrl_lite.datapipes.workarounds import TorchShuffler, iterator_number, take_shuffle_seed
+from fastrl_lite.runtime import plain
+from fastrl_lite.runtime.adapter import Adapter, Stateful, describe_foreign, refuse_held_rows
+from fastrl_lite.runtime.node import END, ItemKind, Node, State
+from fastrl_lite.runtime.sharding import Shard
+
+_ONE_FOR_ONE = (pipes.Mapper, pipes.Filter, pipes.Shuffler, pipes.ShardingFilter, pipes.Header, pipes.Cycler)
+
+
+class Replayed(Adapter[Iterable[object]]):
+    def __init__(self, pipe: Iterable[object]) -> None:
+        super().__init__(pipe)
+        self.taken = 0
+        self._has_ended = False
+        self._pass_start: State | None = None  # the seeds and state dicts that this pass started from
+        self._iterator: Iterator[object] | None = None
+        self._iterator_number: int | None = None
+        self._survey()
+
+    def _survey(self) -> None:
+        self._links, self._process = Links(self.pipe), os.getpid()
+        self._parts = list(walk(self.pipe))
+        self._stateful = [part for part in self._parts if isinstance(part, Stateful)]
+        self._shufflers = [part for part in self._parts if isinstance(part, TorchShuffler)]
+
+    def stateful_parts(self) -> list[Stateful]:
+        return self._stateful
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_iterator": None}
+
+    def prepare_pass(self) -> None:
+        if self._links.have_changed():
+            self._iterator = self._pass_start = None
+            self._survey()
+        if self._process != os.getpid() or self._iterator_number != iterator_number(self.pipe):
+            self._iterator, self._process = None, os.getpid()
+        super().prepare_pass()
+
+    def begin_pass(self, restart: bool) -> None:
+        if restart:
+            self.taken, self._has_ended = 0, False
+            self._iterator = self._pass_start = None
+
+    def next_item(self) -> object:
+        if self._has_ended:
+            return END
+        _interrupts.check_overdue()
+        iterator, self._iterator = self._iterator, None  # a generator that raised would only seem to have ended
+        if iterator is None:
+            iterator = self._seek()
+            item = next(iterator, END)
+            self._iterator_number = iterator_number(self.pipe)  # which torch counts at the first item
+        else:
+            item = next(iterator, END)
+        if item is END:
+            self._has_ended = True
+        else:
+            self._iterator = iterator
+            self.taken += 1
+        return item
+
+    def _seek(self) -> Iterator[object]:
+        if self._stateful or self._shufflers:
+            self._start_as_before()
+        iterator = iter(self.pipe)
+        if self.taken and (isinstance(self.pipe, DataPipe) or iterator is not self.pipe):  # a generator goes on
+            collections.deque(itertools.islice(iterator, self.taken), maxlen=0)
+        return iterator
+
+    def _start_as_before(self) -> None:
+        if self._pass_start is None:
+            seeds = [take_shuffle_seed(shuffler) for shuffler in self._shufflers]
+            self._pass_start = {"seeds": seeds, "states": list(map(_state_before_running, self._stateful))}
+        else:
+            for part, state in zip(self._stateful, self._pass_start["states"], strict=True):
+                if state is not None:
+                    part.load_state_dict(copy.deepcopy(state))
+        for shuffler, seed in zip(self._shufflers, self._pass_start["seeds"], strict=True):
+            shuffler.set_seed(seed)
+
+    def item_kind(self) -> ItemKind:
+        part: object = self.pipe
+        while type(part) in _ONE_FOR_ONE and sources(part):
+            (part,) = sources(part)
+        items = part.iterable if isinstance(part, pipes.IterableWrapper) else part
+        return ItemKind.ROW if isinstance(items, Sequence) and items and is_single(items[0]) else ItemKind.MANY
+
+    def describe(self) -> list[State]:
+        if not isinstance(self.pipe, DataPipe | DataLoader):
+            return [{"pipe": "iterable", "settings": {}}]
+        return [describe_foreign(part) for part in walk(self.pipe)]
+
+    def save_state(self) -> State:
+        return self.save_progress(0) | {"states": [part.state_dict() for part in self._stateful]}
+
+    def load_state(self, state: State) -> None:
+        self.taken, self._has_ended, self._pass_start = state["taken"], state["has_ended"], state["pass_start"]
+        self._iterator = None
+        if self.taken and not self._has_ended:  # now, since skipping may draw from the global random generators
+            self._iterator = self._seek()
+            self._iterator_number = iterator_number(self.pipe)
+        for part, saved in zip(self._stateful, state["states"], strict=True):
+            # Skipping has brought most pipes there already, and their generators may hold on to their attributes.
+            if self._iterator is None or plain.dumps(part.state_dict()) != plain.dumps(saved):
+                part.load_state_dict(saved)
+
+    def resume_warnings(self) -> list[str]:
+        if not self.taken or self._has_ended:
+            return []
+        if isinstance(self.pipe, Iterator) and not isinstance(self.pipe, DataPipe):
+            return [f"a {pipe_name(self.pipe)} has no place to go back to, so that source does not resume"]
+        if any(isinstance(part, Node) for part in walk_through_loaders(self.pipe)):
+            return ["a plain DataLoader's workers have no state dict, so they repeat their pass: use data_loader"]
+        return []
+
+    def find_shard(self) -> Shard:
+        filters = [part for part in self._parts if isinstance(part, pipes.ShardingFilter)]
+        return max((Shard(part.num_of_instances, part.instance_id) for part in filters), default=Shard())
+
+    def check_workers(self, workers: int) -> None:
+        if workers > 1 and any(isinstance(part, pipes.ShardingFilter) for part in self._parts):
+            for part in self._parts:
+                refuse_held_rows(part)
+
+    def restrict_to(self, shard: Shard) -> None:
+        self.check_workers(shard.workers)
+        self.taken, self._iterator = len(shard.envs(self.taken)), None  # items are dealt out in turn, as envs are
+
+    def save_progress(self, owed_rows: int) -> State:
+        return {"taken": self.taken, "has_ended": self._has_ended, "pass_start": self._pass_start}
+
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        if progress is not None:
+            self.taken, self._has_ended = progress["taken"], progress["has_ended"]
+            self._pass_start, self._iterator = progress["pass_start"], None
+
+
+def _state_before_running(pipe: Stateful) -> State | None:
+    with contextlib.suppress(AttributeError):  # a pipe may make its attributes only in `__iter__`
+        return copy.deepcopy(pipe.state_dict())
+    return None

@@ -1,0 +1,345 @@
+"""Reading a loader's state of version 1, and turning it into today's.
+
+That format pickled the private objects of release 0.1.0, in a flat list with an entry for each pipe that it covered.
+Here they are unpickled as bare attributes, and their values are moved into the tree that today's nodes load.
+"""
+
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.datapipes.graph import RunsPipeline, walk_through_loaders
+from fastrl_lite.datapipes.pipe import Pipe
+from fastrl_lite.runtime import junctions, stand_ins
+from fastrl_lite.runtime.adapter import Adapter, Stateful
+from fastrl_lite.runtime.node import Node, State, walk_nodes
+from fastrl_lite.runtime.relay import Relay
+from fastrl_lite.runtime.replayed import Replayed
+from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.tapped import Subclassed, Tapped
+
+Old = types.SimpleNamespace  # an object of a class that is gone
+
+_GONE = {
+    "datapipes.pipe": ("Pass",),
+    "datapipes.cursor": ("Cursor",),
+    "pipes.stage": ("_State",),
+    "pipes.batcher": ("_Batch",),
+    "pipes.nstep": ("_Skip", "_Accumulate", "_Merge", "_Flatten"),
+    "pipes.replay": ("_Tally",),
+    "pipes.windows": ("Windower",),
+    "envs.fields": ("InfoKeys", "Spaces"),
+    "envs.gym_stepper": ("_Run", "_Slot"),
+    "envs.handle": ("EnvHandle",),
+    "envs.vector_stepper": ("_Run",),
+}
+# The settings that version 1 happened to keep: an attribute of the old logic -> today's name.
+_SETTINGS = {"n": "n", "gamma": "gamma", "size": "bs", "drop_last": "drop_last"}
+
+
+class _OldShard(tuple):
+    def __new__(cls, *values: int) -> "_OldShard":
+        return super().__new__(cls, values)
+
+
+class _OldWindowBatch(WindowBatch):
+    def __setstate__(self, state: State) -> None:
+        parts = [Rows(*part) for part in state["_parts"]]
+        super().__init__(parts, state["_following"], state["_firsts"], state["_lengths"])
+        self.__class__ = WindowBatch  # type: ignore[assignment]
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        inner = module.removeprefix("fastrl_lite.")
+        if inner != module:
+            if name in _GONE.get(inner, ()):
+                return Old
+            if name in ("Shard", "WindowBatch"):
+                return _OldShard if name == "Shard" else _OldWindowBatch
+            if name in vars(sys.modules["fastrl_lite"]).get(
+                "__all__", ()
+            ):  # a public name, whose module may have moved
+                module = "fastrl_lite"
+        return super().find_class(module, name)
+
+
+def loads(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def check_same_pipes(names: object, runner: Runner) -> None:
+    own = [type(pipe).__name__ for pipe in _covered(runner.pipe)]
+    if names != own:
+        raise ValueError(f"state_dict was taken with the pipes {names}, but this loader has {own}")
+
+
+def _covered(end: object) -> list[object]:
+    """The pipes that version 1 had an entry for, in its order."""
+    return [pipe for pipe in _parts_here(end) if _had_state_dict(pipe) or (isinstance(pipe, Pipe) and _resumed(pipe))]
+
+
+def _parts_here(end: object) -> list[object]:
+    def runs_here(loader: object) -> bool:
+        return isinstance(loader, DataLoader) and not isinstance(loader, Stateful) and not loader.num_workers
+
+    return list(walk_through_loaders(end, runs_here))
+
+
+def _had_state_dict(pipe: object) -> bool:
+    """Of our own pipes, only `EpsilonSelector` had one."""
+    if not isinstance(pipe, Stateful):
+        return False
+    return not (isinstance(pipe, Relay) and type(pipe).state_dict.__module__.startswith("fastrl_lite."))
+
+
+def _resumed(end: object) -> bool:
+    def goes_on(loader: object) -> bool:
+        return not isinstance(loader, DataLoader) or not loader.num_workers or loader.persistent_workers
+
+    nodes = [part for part in walk_through_loaders(end, goes_on) if isinstance(part, Node)]
+    outside_agents = [node for node in nodes if _kind(node) not in ("AgentBase", "AgentHead")]
+    return bool(outside_agents) or any(map(_had_state_dict, _parts_here(end)))
+
+
+def _kind(node: Node) -> str:
+    """The name of its class, or of the one of ours that a user's class derives from."""
+    return next(base.__name__ for base in type(node).__mro__ if base.__module__.startswith("fastrl_lite."))
+
+
+class Migration:
+    """One worker's state, fitted to the pipeline of `runner`."""
+
+    def __init__(self, saved: Any, runner: Runner) -> None:
+        entries, own, self._generators = saved
+        self._partial, self._cursor, self._passes, self._has_ended, self._history, self._shuffle_seed = own
+        self._runner = runner
+        self._nodes = runner.nodes()
+        covered = _covered(runner.pipe)
+        self._entries = {id(pipe): entry for pipe, entry in zip(covered, entries, strict=True)}
+        self._counted = [id(pipe) for pipe in covered if isinstance(pipe, Pipe)]  # the columns of the history
+        self._seen: set[int] = set()
+        self.warnings: list[str] = []
+
+    def runner_state(self) -> State:
+        limited = [_pipe_of(node) for node in self._nodes if node.pass_limit() is not None]
+        columns = [self._counted.index(id(pipe)) if id(pipe) in self._counted else None for pipe in limited]
+        history = [[0 if column is None else totals[column] for column in columns] for totals in self._history]
+        root = _relay_state({"held": self._partial})
+        return {
+            "pipes": {"state": root, "sources": [self._tree(self._nodes[1], self._cursor)]},
+            "position": {
+                "is_exhausted": self._cursor.exhausted or not history,
+                "restarts": self._passes if history else -1,
+                "shuffle_seed": self._shuffle_seed,
+                "history": history,
+            },
+            "has_failed": self._has_ended,
+            "pending_seeds": [],
+            "generators": self._generators,
+        }
+
+    def settings(self) -> list[tuple[Node, State]]:
+        stages = [
+            node for node in self._nodes if isinstance(node, Relay) and "state" in self._entries.get(id(node), {})
+        ]
+        logics = [(node, self._entries[id(node)]["state"].logic) for node in stages]
+        return [
+            (node, {name: value for old, name in _SETTINGS.items() if (value := vars(logic).get(old)) is not None})
+            for node, logic in logics
+            if isinstance(logic, Old)
+        ]
+
+    def _tree(self, node: Node, cursor: Old | None) -> State | None:
+        """`cursor` counted the items that had been taken from this node, if anything did."""
+        if id(node) in self._seen:
+            return None
+        self._seen.add(id(node))
+        entry = self._entries.get(id(_pipe_of(node)))
+        if isinstance(node, Adapter):
+            state, cursor = self._adapter_state(node, entry, cursor)
+        else:
+            state, cursor = self._own_state(node, entry)
+        cursors = [cursor, *[None] * len(node.source_nodes)]
+        return {"state": state, "sources": [self._tree(*pair) for pair in zip(node.source_nodes, cursors)]}
+
+    def _states_of(self, parts: list[Stateful]) -> list[State]:
+        return [self._entries[id(part)] if _had_state_dict(part) else part.state_dict() for part in parts]
+
+    def _adapter_state(self, node: Adapter, entry: Any, cursor: Old | None) -> tuple[State, Old | None]:
+        if isinstance(node, Replayed):
+            if cursor is None:
+                self.warnings.append(
+                    f"a state of version 1 lacks the place in {pipe_name(node.pipe)}, which starts again"
+                )
+                cursor = Old(taken=0, exhausted=False)
+            state = {"taken": cursor.taken, "has_ended": cursor.exhausted, "pass_start": None}
+            return state | {"states": self._states_of(node.stateful_parts())}, None
+        if isinstance(node, stand_ins.Cycle) and not node.goes_on() and cursor is not None:
+            return self._cycle_state(node, cursor)
+        if isinstance(node, stand_ins.Head | stand_ins.Cycle):
+            return {"count": _limit(entry) if entry else [0, 0]}, None
+        if isinstance(node, Tapped):
+            states = self._states_of(node.stateful_parts())
+            return {"has_ended": False, "source_ended_it": False, "states": states}, None
+        if isinstance(node, stand_ins.RelayStandIn):
+            return _relay_state({"held": [], "random": None, "position": 0}), None
+        if isinstance(node, junctions.Concat):
+            return {"current": self._last_used(node.source_nodes)}, None
+        if isinstance(node, junctions.Hub):
+            return {"queues": [[]] * node.pipe.num_instances, "unsorted": [], "in_pass": []}, None
+        return {"round": [], "ready": [], "ended_by": None}, None
+
+    def _cycle_state(self, node: stand_ins.Cycle, cursor: Old) -> tuple[State, Old]:
+        """Version 1 counted items over all cycles."""
+        source = node.pipe.source_datapipe
+        try:
+            length = len(source)  # type: ignore[arg-type]
+        except TypeError:
+            length = sum(1 for _ in source)
+        cycles, taken = divmod(cursor.taken, length or 1)
+        return {"count": [cycles, 0]}, Old(taken=taken, exhausted=False)
+
+    def _last_used(self, sources: list[Node]) -> int:
+        """Which of these gave the latest item: the one whose count moved last."""
+        for earlier, later in reversed(list(zip(self._history, list(self._history)[1:]))):
+            moved = {pipe for pipe, before, after in zip(self._counted, earlier, later) if before != after}
+            for position, source in reversed(list(enumerate(sources))):
+                if any(id(_pipe_of(part)) in moved for part in walk_nodes(source)):
+                    return position
+        return 0
+
+    def _own_state(self, node: Node, entry: Any) -> tuple[State, Old | None]:
+        kind = _kind(node)
+        if isinstance(node, RunsPipeline):
+            return {"loader": entry}, None
+        if kind in ("AgentHead", "AgentBase"):
+            parts = [part for part in _parts_here(node) if isinstance(part, Stateful)]
+            return {"states": self._states_of(parts)}, None
+        if kind in ("RowLimit", "Transform"):
+            return _relay_state({}) | {"given": _limit(entry)}, None
+        if kind == "StoreReader":
+            return {"seen": entry["seen"], "has_ended": entry["ended"], "ready": []}, None
+        if kind == "VectorStepper":
+            return _vector_stepper_state(entry), None
+        if kind == "GymStepper":
+            return _gym_stepper_state(entry["run"]), entry["run"].cursor
+        old = entry["state"]
+        state = _relay_state(_LOGIC_STATES.get(kind, lambda logic: {})(old.logic))
+        state |= {"unpushed" if kind == "StorageSink" else "ready": list(old.ready), "has_gap": old.interrupted}
+        return state | {"is_flushed": old.cursor.exhausted or self._is_between_passes()}, old.cursor
+
+    def _is_between_passes(self) -> bool:
+        return self._cursor.exhausted or not self._history
+
+
+def _pipe_of(node: Node) -> object:
+    return node.pipe if isinstance(node, Adapter) and not isinstance(node, Subclassed) else node
+
+
+def _limit(entry: State) -> list[int]:
+    return [entry["pass"].total, entry["pass"].start]
+
+
+def _relay_state(own: State) -> State:
+    return {"unpushed": [], "ready": [], "taken": 0, "given": [0, 0], "is_flushed": False, "has_gap": False, "own": own}
+
+
+def _windows_state(logic: Old) -> State:
+    held: list[SimpleStep | StepBatch] = [step for steps in vars(logic).get("steps", {}).values() for step in steps]
+    if vars(logic).get("rows") is not None:
+        held.append(StepBatch.from_rows(Rows(*logic.rows)))
+    return {"held": held}
+
+
+_LOGIC_STATES: dict[str, Callable[[Old], State]] = {
+    "NSkipper": _windows_state,
+    "NStepper": _windows_state,
+    "StepBatcher": lambda logic: {"held": logic.parts},
+    "Replay": lambda logic: {"pulled": logic.pulled, "sampled": logic.sampled},
+    "Stage": lambda logic: dict(vars(logic)),
+}
+
+
+def _handle_state(handle: Old) -> State:
+    old = vars(handle)
+    return {
+        "seed": old["_seed"],
+        "reseeds": old["_reseed"],
+        "is_seeded": old["_seeded"],
+        "losses": old["_life"],
+        "captured": old["_frozen"],
+        "why_lost": old["lost"] and f"{old['lost']}, so such envs start new episodes",
+    }
+
+
+def _info_leaves(info_keys: Old) -> State:
+    return {key: [leaf.dtype, list(leaf.shape)] for key, leaf in info_keys.leaves.items()}
+
+
+def _vector_stepper_state(entry: State) -> State:
+    run, carried = entry["run"], None
+    if run.standing is not None:
+        ledger, infos, *arrays = run.standing
+        ledger = np.array(ledger)
+        carried = {
+            "ledger": {name: ledger[name] for name in ledger.dtype.names or ()},
+            "infos": infos,
+            "arrays": arrays,
+        }
+    return {
+        "limit": _limit(entry),
+        "info_leaves": _info_leaves(run.info_keys),
+        "envs": {env_id: _handle_state(handle) for env_id, handle in run.by_env.items()},
+        "is_vector": run.is_vector,
+        "restart_count": run.life,
+        "needs_reset": run.interrupted,
+        "needs_new_ids": run.renumber,
+        "ready": run.surplus,
+        "carried": carried,
+    }
+
+
+def _gym_stepper_state(run: Old) -> State:
+    return {
+        "info_leaves": _info_leaves(run.info_keys),
+        "slots": {env_id: _slot_state(slot) for env_id, slot in run.slots.items()},
+        "visits": run.cursor.taken,
+        "visits_to_see_all": min(run.cursor.taken, 100_000),  # it did not say; no source has more envs than that
+        "source_has_ended": run.cursor.exhausted or not run.cursor.taken,
+        "ready": [],
+    }
+
+
+def _slot_state(slot: Old) -> State:
+    # Version 1 counted an episode at its reset, and today's ledger does at its first step.
+    is_uncounted = slot.running and not slot.step_n
+    ledger = {
+        "env_id": slot.env_id,
+        "step_n": slot.step_n if slot.running else 0,
+        "episode_n": slot.episode_n - is_uncounted,
+        "episode_id": slot.episode_id,
+        "next_id": slot.next_id - is_uncounted,
+        "total_reward": slot.total_reward,
+    }
+    return {
+        "env": _handle_state(slot.handle),
+        "ledger": ledger,
+        "is_running": slot.running,
+        "is_waiting": slot.waiting,
+        "state": slot.state,
+        "action": slot.action,
+        "reward": slot.reward,
+        "image": slot.image,
+        "info": slot.info,
+    }
