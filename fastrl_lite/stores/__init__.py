@@ -1,6 +1,7 @@
 """Stores hand experience on: through a file, a database or a queue."""
 
-from fastrl_lite.stores.base import Storage, is_database_url, is_json_file
+from fastrl_lite.locations import is_database_url, is_json_file
+from fastrl_lite.stores.base import Storage
 from fastrl_lite.stores.file import FileStorage
 from fastrl_lite.stores.priority import LinearDecayPriority, LinearDecayUseCountControlPriority, PriorityFunction
 from fastrl_lite.stores.queue_storage import QueueStorage

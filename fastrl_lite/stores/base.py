@@ -1,41 +1,29 @@
 """What every store offers."""
 
 import math
-import os
-import re
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
-
-import numpy as np
+from typing import Any, Generic, Self, TypeVar
 
 from fastrl_lite._arguments import check_float
 from fastrl_lite._process import after_fork
-from fastrl_lite.data import packing
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.old_rows import is_single, pack_row, pack_rows
-from fastrl_lite.data.packing import Packed
+from fastrl_lite.data.convert import RowsLike
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.values import cast
 from fastrl_lite.errors import StoreClosed
-from fastrl_lite.places import Reach
+from fastrl_lite.places import Reach, Tasks
 
-T = TypeVar("T")
+Batch = TypeVar("Batch", StepBatch, Tasks)  # what a store's reads give
+Result = TypeVar("Result")
 
-
-def is_database_url(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is the URL of an SQL database."""
-    return bool(re.match(r"(sqlite|postgres(ql)?|mysql|mariadb)(\+\w+)?://", os.fspath(path), re.IGNORECASE))
-
-
-def is_json_file(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` names a JSON or JSON Lines file."""
-    return os.fspath(path).lower().endswith((".json", ".jsonl", ".ndjson")) and "://" not in os.fspath(path)
+_FIRST_POLL_SECONDS = 0.002
+_LONGEST_POLL_SECONDS = 0.05
 
 
-class Storage(ABC):
+class Storage(ABC, Generic[Batch]):
     """A place that rows pass through. Its methods block, and are safe across threads."""
 
     location: str | None
@@ -45,30 +33,32 @@ class Storage(ABC):
 
     def __init__(self) -> None:
         self._closed = False
-        self._schema: Schema | None = None  # of the last rows read
+        self._last_schema: Schema | None = None
         self._start_in_this_process()
         after_fork(self, type(self)._start_in_this_process)
 
     def _start_in_this_process(self) -> None:
-        self._lock, self._users = threading.RLock(), 0
+        """Set up what a forked child must not inherit."""
+        self._lock = threading.RLock()
+        self._users = 0
 
     @classmethod
-    def get_wrapper(cls, *args: Any, actor_name: str, **kwargs: Any) -> Any:
+    def get_wrapper(cls, *args: object, actor_name: str, **kwargs: object) -> Any:
         """Host this storage in the Ray actor `actor_name`, and return a proxy with the same methods."""
         from fastrl_lite.distributed.hosting import host
 
         return host(cls, args, kwargs, actor_name)
 
     @abstractmethod
-    def write(self, rows: Any) -> None:
+    def write(self, rows: RowsLike) -> None:
         """Store a batch, a step, a mapping of columns or a list of rows: all of it, or on an error none."""
 
     @abstractmethod
-    def read(self, batch_size: int, timeout: float | None = 0) -> Any:
+    def read(self, batch_size: int, timeout: float | None = 0) -> Batch:
         """The next `batch_size` rows; fewer if that is all after `timeout` seconds, or if the fields then change."""
 
     @abstractmethod
-    def scan(self, batch_size: int) -> Iterator[Any]:
+    def scan(self, batch_size: int) -> Iterator[Batch]:
         """Every row from the first, up to `batch_size` at a time. Nothing is marked or changed."""
 
     def acquire(self) -> int:
@@ -90,6 +80,11 @@ class Storage(ABC):
         """Refuse further use of this handle, and wake whoever waits on it."""
         self._closed = True
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether this handle has been closed."""
+        return self._closed
+
     def __enter__(self) -> Self:
         return self
 
@@ -103,48 +98,32 @@ class Storage(ABC):
         if self._closed:
             raise StoreClosed(f"{self!r} is closed")
 
-    def _poll(self, attempt: Callable[[bool], T | None], timeout: float | None) -> T | None:
-        """Call `attempt(settle)` until it gives rows. `settle` says that time is up, so a short batch will do."""
-        deadline, pause = deadline_of(timeout), 0.002
+    def _poll(self, attempt: Callable[[bool], Result | None], timeout: float | None) -> Result | None:
+        """Call `attempt(allow_short)` until it gives rows. The last call, when time is up, allows a short batch."""
+        deadline = deadline_of(timeout)
+        pause = _FIRST_POLL_SECONDS
         while True:
             self._check_open()
-            left = deadline - time.monotonic()
-            if (result := attempt(left <= 0)) is not None or left <= 0:
+            seconds_left = deadline - time.monotonic()
+            is_last = seconds_left <= 0
+            result = attempt(is_last)
+            if result is not None or is_last:
                 return result
-            time.sleep(min(pause, left))
-            pause = min(2 * pause, 0.05)
+            time.sleep(min(pause, seconds_left))
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
 
-    def _batch(self, packed: Packed | None) -> StepBatch:
-        if packed is None:
-            return StepBatch._wrap((self._schema, self._schema.zeros(0))) if self._schema else StepBatch({})
-        self._schema = packed[0]
-        return StepBatch._wrap(packed)
+    def _to_batch(self, rows: Rows | None) -> StepBatch:
+        """The result of a read. An empty one has the fields of the last rows that this handle gave."""
+        if rows is not None:
+            self._last_schema = rows.schema
+            return StepBatch.from_rows(rows)
+        if self._last_schema is None:
+            return StepBatch({})
+        return StepBatch.from_rows(Rows.empty(self._last_schema))
 
 
 def deadline_of(timeout: float | None) -> float:
-    return math.inf if timeout is None or timeout == math.inf else time.monotonic() + check_float("timeout", timeout)
-
-
-def pack(rows: Any) -> Packed | None:
-    return pack_row(rows) if is_single(rows) else pack_rows(rows)
-
-
-def numbers_of(packed: Packed, name: str) -> np.ndarray | None:
-    """The real numbers of a top-level field, shaped [rows, numbers in a row]."""
-    schema, rows = packed
-    position = schema.positions.get((name,))
-    if position is None or "complex" in (leaf := schema.leaves[position]).dtype or not leaf.nbytes:
-        return None
-    array = schema.view(rows, position).reshape(len(rows), math.prod(leaf.shape))
-    return cast(array, leaf.dtype, "float32", leaf.path) if leaf.dtype == "bfloat16" else array
-
-
-def lowest_version(packed: Packed) -> float:
-    """The lowest `model_version` of these rows, or 0 without one."""
-    versions = numbers_of(packed, "model_version")
-    lowest = versions.min().item() if versions is not None and len(versions) else 0
-    return lowest if math.isfinite(lowest) else 0
-
-
-def joined(parts: list[Packed]) -> Packed | None:
-    return packing.join(parts) if parts else None
+    """The `time.monotonic()` at which a wait of `timeout` seconds ends."""
+    if timeout is None or timeout == math.inf:
+        return math.inf
+    return time.monotonic() + check_float("timeout", timeout)

@@ -1,61 +1,85 @@
-"""Rows as JSON values, and back, bit for bit."""
+"""Rows as JSON values, and back, bit for bit.
+
+JSON has no NaN or infinity, so those floats are written as the strings of `FLOAT_WORDS`, or as `"NaN:0x..."` with their
+bits. A complex number is `[real, imaginary]`. A cell is one number of an array, or what stands in its place.
+"""
 
 import functools
 import itertools
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from fastrl_lite.data.packing import Packed, check_paths, pack_arrays
-from fastrl_lite.data.schema import MAX_AXES, MAX_LEAVES, Leaf, Schema
-from fastrl_lite.data.tree import FieldPath, flatten, label, unflatten
+from fastrl_lite.data.arrays import Arrays, check_paths
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.tree import FieldPath, label, unflatten
 from fastrl_lite.data.values import cast, is_inexact
+from fastrl_lite.stores.json_entries import JsonObject
 
-Values = dict[FieldPath, Any]  # a row's leaves, as JSON gave them
-_PARTS = {"complex64": "float32", "complex128": "float64"}  # written as [real, imaginary]
-_WORDS = ("NaN", "-NaN", "Infinity", "-Infinity")  # strings, since JSON has no such numbers
+LeafValues = dict[FieldPath, object]  # a row's leaves, as JSON gave them
+
+FLOAT_WORDS = ("NaN", "-NaN", "Infinity", "-Infinity")
+_COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+_NAN_WITH_BITS = re.compile("NaN:(0x[0-9a-f]{1,16})")
 
 
-def to_objects(packed: Packed) -> Iterator[dict[str, Any]]:
-    schema, rows = packed
-    columns = [_to_lists(schema.view(rows, at).copy(), leaf.dtype) for at, leaf in enumerate(schema.leaves)]
+def to_objects(rows: Rows) -> Iterator[JsonObject]:
+    schema = rows.schema
+    columns = [
+        _to_lists(schema.view(rows.records, position).copy(), leaf.dtype) for position, leaf in enumerate(schema.leaves)
+    ]
     for values in zip(*columns):
-        yield dict(zip(schema.fields, values)) if schema.flat else unflatten(zip(schema.positions, values))
+        if schema.flat:
+            yield dict(zip(schema.fields, values))
+        else:
+            yield unflatten(zip(schema.positions, values))
 
 
-def _to_lists(array: np.ndarray, dtype: str) -> list[Any]:
-    if dtype in _PARTS:
-        return _to_lists(array[..., None].view(_PARTS[dtype]), _PARTS[dtype])
+def _to_lists(array: np.ndarray, dtype: str) -> list[object]:
+    if dtype in _COMPLEX_PARTS:
+        part_dtype = _COMPLEX_PARTS[dtype]
+        return _to_lists(array[..., None].view(part_dtype), part_dtype)
     if not is_inexact(dtype):
         return array.tolist()
-    with np.errstate(all="ignore"):
-        floats = (array.astype(np.uint32) << 16).view(np.float32) if dtype == "bfloat16" else array
-        numbers = floats.astype(np.float64)
-        if dtype != "float64":  # 0.1 rather than 0.10000000149011612, wherever that reads back the same
-            short = floats.astype(str).astype(np.float64)
-            numbers = np.where(short.astype(floats.dtype) == floats, short, numbers)
-    if (finite := np.isfinite(numbers)).all():
+    numbers = _shortest_decimals(array, dtype)
+    is_finite = np.isfinite(numbers)
+    if is_finite.all():
         return numbers.tolist()
-    words = {bits: word for word, bits in _word_bits(dtype).items()}
+    words = {bits: word for word, bits in _bits_of_words(dtype).items()}
     cells = numbers.astype(object)
-    cells[~finite] = [words.get(bits, f"NaN:{bits:#x}") for bits in array.view(f"u{array.itemsize}")[~finite].tolist()]
+    cells[~is_finite] = [words.get(bits, f"NaN:{bits:#x}") for bits in _as_bits(array)[~is_finite].tolist()]
     return cells.tolist()
 
 
+def _shortest_decimals(array: np.ndarray, dtype: str) -> np.ndarray:
+    """Floats as float64: 0.1 rather than 0.10000000149011612, wherever that reads back the same."""
+    if dtype == "float64":
+        return array
+    if dtype == "bfloat16":  # the upper half of a float32
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    with np.errstate(all="ignore"):
+        short = array.astype(str).astype(np.float64)
+        return np.where(short.astype(array.dtype) == array, short, array.astype(np.float64))
+
+
+def _as_bits(floats: np.ndarray) -> np.ndarray:
+    return floats.view(f"u{floats.itemsize}")
+
+
 @functools.cache
-def _word_bits(dtype: str) -> dict[str, int]:
+def _bits_of_words(dtype: str) -> dict[str, int]:
     if dtype == "bfloat16":
-        return {word: bits >> 16 for word, bits in _word_bits("float32").items()}
-    floats = np.array([float(word) for word in _WORDS]).astype(dtype)
-    return dict(zip(_WORDS, floats.view(f"u{floats.itemsize}").tolist()))
+        return {word: bits >> 16 for word, bits in _bits_of_words("float32").items()}
+    floats = np.array([float(word) for word in FLOAT_WORDS]).astype(dtype)
+    return dict(zip(FLOAT_WORDS, _as_bits(floats).tolist()))
 
 
-def declared_values(row: dict[str, Any], schema: Schema) -> Values:
+def declared_values(row: JsonObject, schema: Schema) -> LeafValues:
     """The leaves of a row that a header describes."""
-    values = dict(_leaves(row, (), _tuple_paths(schema)))
+    values = dict(_leaves(row.items(), (), _tuple_paths(schema)))
     if values.keys() != schema.positions.keys():
         check_paths(values, schema.positions)
     return values
@@ -63,117 +87,110 @@ def declared_values(row: dict[str, Any], schema: Schema) -> Values:
 
 @functools.lru_cache(maxsize=64)
 def _tuple_paths(schema: Schema) -> frozenset[FieldPath]:
-    return frozenset(path[:at] for path in schema.positions for at, key in enumerate(path) if isinstance(key, int))
+    """Where a JSON list is a Tuple field, and not an array."""
+    return frozenset(
+        path[:depth] for path in schema.positions for depth, key in enumerate(path) if isinstance(key, int)
+    )
 
 
-def _leaves(node: Any, path: FieldPath, tuples: frozenset[FieldPath]) -> Iterator[tuple[FieldPath, Any]]:
-    for key, child in node.items() if type(node) is dict else enumerate(node):
-        if (type(child) is dict and child) or (type(child) is list and (*path, key) in tuples):
-            yield from _leaves(child, (*path, key), tuples)
+def _leaves(
+    children: Iterable[tuple[str | int, object]], parent: FieldPath, tuple_paths: frozenset[FieldPath]
+) -> Iterator[tuple[FieldPath, object]]:
+    for key, child in children:
+        path = (*parent, key)
+        if type(child) is dict and child:
+            yield from _leaves(child.items(), path, tuple_paths)
+        elif type(child) is list and path in tuple_paths:
+            yield from _leaves(enumerate(child), path, tuple_paths)
         else:
-            yield (*path, key), child
+            yield path, child
 
 
-def from_values(rows: list[Values], schema: Schema) -> Packed:
+def from_values(rows: list[LeafValues], schema: Schema) -> Rows:
     """Pack rows. A value that does not fit is a ValueError naming its field."""
-    arrays = {leaf.path: (_to_array([row[leaf.path] for row in rows], leaf), leaf.dtype) for leaf in schema.leaves}
-    return pack_arrays(arrays, schema)
+    arrays: Arrays = {}
+    for leaf in schema.leaves:
+        column = [row[leaf.path] for row in rows]
+        arrays[leaf.path] = _to_array(column, leaf), leaf.dtype
+    return Rows.from_arrays(arrays, schema)
 
 
-def _to_array(column: list[Any], leaf: Leaf) -> np.ndarray:
-    if leaf.dtype in _PARTS:
-        return _to_array(column, Leaf(leaf.path, _PARTS[leaf.dtype], (*leaf.shape, 2))).view(leaf.dtype)[..., 0]
-    cells, shape = _cells(column, leaf.shape, leaf.path), (len(column), *leaf.shape)
-    kinds = set(map(type, cells))
-    if not is_inexact(leaf.dtype):
-        low, high = (0, 1) if leaf.dtype == "bool" else (np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max)
-        if kinds - {int, bool} or min(cells, default=0) < low or max(cells, default=0) > high:
-            for cell in cells:
-                if type(cell) not in (int, bool, float) or not low <= cell <= high or cell % 1:
-                    raise _misfit(leaf, cell)
-        return np.array(cells, leaf.dtype).reshape(shape)
-    words: dict[int, int] = {}
-    for at, cell in enumerate(cells if kinds - {float} else ()):
-        if type(cell) is str or cell is None:  # pandas and JavaScript write NaN as null
-            words[at], cells[at] = _bits("NaN" if cell is None else cell, leaf), 0.0
-        elif type(cell) is not float and (type(cell) not in (int, bool) or abs(cell) > 1e308 or float(cell) != cell):
-            raise _misfit(leaf, cell)
-    array = cast(np.array(cells, np.float64), "float64", leaf.dtype, leaf.path)
-    if words:
-        array.view(f"u{array.itemsize}")[list(words)] = np.array(list(words.values()), f"u{array.itemsize}")
-    return array.reshape(shape)
-
-
-def _bits(word: str, leaf: Leaf) -> int:
-    known = _word_bits(leaf.dtype)
-    if word in known:
-        return known[word]
-    bits = int(word[4:], 16) if re.fullmatch("NaN:0x[0-9a-f]{1,16}", word) else 0
-    sign = known["-Infinity"] ^ known["Infinity"]
-    if not known["Infinity"] < bits & ~sign < sign:
-        raise _misfit(leaf, word)
-    return bits
-
-
-def _misfit(leaf: Leaf, cell: Any) -> ValueError:
-    shown = "null" if cell is None else repr(cell)[:60]
-    if type(cell) is str:
-        return ValueError(f"field {leaf.name!r} holds the text {shown}; only numbers and booleans can be read")
-    return ValueError(f"field {leaf.name!r} is {leaf.dtype}, which cannot hold {shown}")
-
-
-def _cells(column: list[Any], shape: tuple[int, ...], path: FieldPath) -> list[Any]:
+def flat_cells(column: list[Any], shape: tuple[int, ...], path: FieldPath) -> list[Any]:
+    """All cells of a column whose values are nested lists of this shape. Their types are not checked."""
     for size in shape:
-        if set(map(type, column)) - {list} or set(map(len, column)) - {size}:
+        are_lists = set(map(type, column)) <= {list}
+        if not are_lists or not set(map(len, column)) <= {size}:
             raise ValueError(f"field {label(path)!r} is ragged, or not of shape {list(shape)}")
         column = list(itertools.chain.from_iterable(column))
     return column
 
 
-class Survey:
-    """Chooses dtypes for rows that no header describes, from all values of each field."""
-
-    def __init__(self) -> None:
-        self._traits: dict[FieldPath, set[str]] = {}  # in the order that fields first appear
-
-    def observe(self, row: dict[str, Any]) -> None:
-        for path, value in flatten(row):
-            if path not in self._traits and len(self._traits) >= MAX_LEAVES:
-                raise ValueError(f"the file has more than {MAX_LEAVES} different fields")
-            self._traits.setdefault(path, set()).update(map(_trait, _cells([value], _shape(value), path)))
-
-    def describe(self, row: dict[str, Any]) -> tuple[Schema, Values]:
-        values = dict(flatten(row))
-        if not values.keys() <= self._traits.keys():
-            self.observe(row)  # raises what stopped the survey
-        leaves = (
-            Leaf(path, _dtype(traits), _shape(values[path])) for path, traits in self._traits.items() if path in values
-        )
-        return Schema.of(leaves), values
+def _to_array(column: list[object], leaf: Leaf) -> np.ndarray:
+    if leaf.dtype in _COMPLEX_PARTS:
+        pairs = _to_array(column, Leaf(leaf.path, _COMPLEX_PARTS[leaf.dtype], (*leaf.shape, 2)))
+        return pairs.view(leaf.dtype)[..., 0]
+    cells = flat_cells(column, leaf.shape, leaf.path)
+    array = _to_floats(cells, leaf) if is_inexact(leaf.dtype) else _to_integers(cells, leaf)
+    return array.reshape(len(column), *leaf.shape)
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    shape: list[int] = []
-    while type(value) is list and len(shape) <= MAX_AXES:
-        shape.append(len(value))
-        value = value[0] if value else None
-    return tuple(shape)
+def _to_integers(cells: list[Any], leaf: Leaf) -> np.ndarray:
+    if leaf.dtype == "bool":
+        low, high = 0, 1
+    else:
+        low, high = np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max
+    are_integers = set(map(type, cells)) <= {int, bool}
+    all_fit = are_integers and low <= min(cells, default=0) and max(cells, default=0) <= high
+    if not all_fit:
+        for cell in cells:
+            if not isinstance(cell, int | float) or not low <= cell <= high or cell % 1:
+                raise _misfit(leaf, cell)
+    return np.array(cells, leaf.dtype)
 
 
-def _trait(cell: Any) -> str:
-    """What a value asks of its field's dtype. `wide` values would lose their last whole digits in float32."""
-    if type(cell) is float:
-        return "float" if abs(cell) <= 2**24 or not math.isfinite(cell) or _fits_float32(cell) else "wide float"
-    if type(cell) is int:
-        return "unsigned" if cell >= 2**63 else "int" if abs(cell) <= 2**24 or _fits_float32(cell) else "wide int"
-    return "bool" if type(cell) is bool else "float" if cell in _WORDS else "other"
+def _to_floats(cells: list[object], leaf: Leaf) -> np.ndarray:
+    # Words get their bits after the cast, which might change those of a NaN.
+    word_bits: dict[int, int] = {}
+    if set(map(type, cells)) != {float}:
+        for index, cell in enumerate(cells):
+            if cell is None:  # pandas and JavaScript write NaN as null
+                cell = "NaN"
+            if isinstance(cell, str):
+                word_bits[index] = _parse_word(cell, leaf)
+                cells[index] = 0.0
+            elif not _is_exact_float(cell):
+                raise _misfit(leaf, cell)
+    array = cast(np.array(cells, np.float64), "float64", leaf.dtype, leaf.path)
+    if word_bits:
+        bits = _as_bits(array)
+        bits[list(word_bits)] = np.array(list(word_bits.values()), bits.dtype)
+    return array
 
 
-def _fits_float32(number: float) -> bool:
-    return abs(number) < 3e38 and float(np.float32(number)) == number
+def _is_exact_float(cell: object) -> bool:
+    if isinstance(cell, int):
+        return abs(cell) <= 1e308 and float(cell) == cell
+    return isinstance(cell, float)
 
 
-def _dtype(traits: set[str]) -> str:
-    if "float" in traits or "wide float" in traits or traits <= {"other"}:
-        return "float64" if traits & {"wide float", "wide int", "unsigned"} else "float32"
-    return "uint64" if "unsigned" in traits else "int64" if traits & {"int", "wide int"} else "bool"
+def _parse_word(word: str, leaf: Leaf) -> int:
+    """The bits of the float that a string stands for."""
+    known = _bits_of_words(leaf.dtype)
+    if word in known:
+        return known[word]
+    match = _NAN_WITH_BITS.fullmatch(word)
+    if match is None:
+        raise _misfit(leaf, word)
+    bits = int(match[1], 16)
+    sign_bit = known["-Infinity"] ^ known["Infinity"]
+    is_nan = known["Infinity"] < bits & ~sign_bit < sign_bit
+    if not is_nan:
+        raise _misfit(leaf, word)
+    return bits
+
+
+def _misfit(leaf: Leaf, cell: object) -> ValueError:
+    shown = "null" if cell is None else repr(cell)[:60]
+    if isinstance(cell, str):
+        return ValueError(f"field {leaf.name!r} holds the text {shown}; only numbers and booleans can be read")
+    return ValueError(f"field {leaf.name!r} is {leaf.dtype}, which cannot hold {shown}")

@@ -8,9 +8,9 @@ import numpy as np
 
 from fastrl_lite._arguments import check_choice, check_float, check_int
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.stores.base import lowest_version
+from fastrl_lite.stores.fields import INT64_MIN, lowest_version
 
-Ranker = Callable[[StepBatch, int], tuple[float, bool]]
+Ranker = Callable[[StepBatch, int], tuple[float, bool]]  # a PriorityFunction, or a plain function like one
 
 
 class PriorityFunction(ABC):
@@ -33,7 +33,7 @@ class LinearDecayPriority(PriorityFunction):
         self.decay = check_float("decay", decay)
 
     def __call__(self, batch: StepBatch, use_count: int) -> tuple[float, bool]:
-        return lowest_version(batch._pack()) - self.decay * use_count, True
+        return lowest_version(batch.to_rows()) - self.decay * use_count, True
 
     @classmethod
     def default_config(cls) -> dict[str, Any]:
@@ -45,23 +45,29 @@ class LinearDecayUseCountControlPriority(LinearDecayPriority):
 
     def __init__(self, decay: float = 2.0, use_count_limit: int = 3, sigma: float = 0.0) -> None:
         super().__init__(decay)
-        self.use_count_limit = check_int("use_count_limit", use_count_limit, least=-(2**63))
+        self.use_count_limit = check_int("use_count_limit", use_count_limit, least=INT64_MIN)
         self.sigma = check_float("sigma", sigma)
 
     def __call__(self, batch: StepBatch, use_count: int) -> tuple[float, bool]:
         priority, _ = super().__call__(batch, use_count)
         noise = np.random.normal(0, self.sigma) if self.sigma else 0
-        return priority + noise, self.use_count_limit <= 0 or use_count < self.use_count_limit
+        is_unlimited = self.use_count_limit <= 0
+        return priority + noise, is_unlimited or use_count < self.use_count_limit
 
     @classmethod
     def default_config(cls) -> dict[str, Any]:
         return {"decay": 2.0, "use_count_limit": 3, "sigma": 0.0}
 
 
-_NAMED = {"linear_decay": LinearDecayPriority, "decay_limit_randomization": LinearDecayUseCountControlPriority}
+PriorityLike = str | type[PriorityFunction] | Ranker
+
+_NAMED: dict[str, type[PriorityFunction]] = {
+    "linear_decay": LinearDecayPriority,
+    "decay_limit_randomization": LinearDecayUseCountControlPriority,
+}
 
 
-def make_priority_fn(priority_fn: Any, priority_fn_args: Mapping[str, Any] | None) -> Ranker:
+def make_priority_fn(priority_fn: PriorityLike, priority_fn_args: Mapping[str, object] | None) -> Ranker:
     """A priority function from its name, its class or itself."""
     if not isinstance(priority_fn_args, Mapping | None):
         raise TypeError(f"priority_fn_args must be a mapping of keywords, not {priority_fn_args!r}")
@@ -69,7 +75,8 @@ def make_priority_fn(priority_fn: Any, priority_fn_args: Mapping[str, Any] | Non
         priority_fn = _NAMED[check_choice("priority_fn", priority_fn, tuple(_NAMED))]
     if isinstance(priority_fn, type) and issubclass(priority_fn, PriorityFunction):
         try:
-            return priority_fn(**{**priority_fn.default_config(), **(priority_fn_args or {})})
+            keywords = {**priority_fn.default_config(), **(priority_fn_args or {})}
+            return priority_fn(**keywords)
         except TypeError as error:
             raise TypeError(f"priority_fn cannot be built from priority_fn_args: {error}") from error
     if isinstance(priority_fn, type) or not callable(priority_fn):

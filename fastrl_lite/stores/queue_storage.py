@@ -1,21 +1,22 @@
 """A queue between threads."""
 
-import dataclasses
 import os
 import threading
-import time
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NoReturn
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.packing import Packed
-from fastrl_lite.errors import StorageError, StoreClosed
+from fastrl_lite.data.convert import RowsLike, to_rows
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.errors import StorageError
+from fastrl_lite.locations import Backend, backend_of_scheme, backend_of_suffix
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.base import Storage, deadline_of, is_database_url, is_json_file, joined, pack
+from fastrl_lite.stores.base import Storage, deadline_of
+from fastrl_lite.stores.fields import check_min_version
 from fastrl_lite.stores.file import FileStorage
-from fastrl_lite.stores.queues import QueueBuffer
-from fastrl_lite.stores.ranking import Item
+from fastrl_lite.stores.priority import PriorityLike
+from fastrl_lite.stores.queue_core import PriorityPolicy, QueueCore, refuse_priority_options
 from fastrl_lite.stores.sql import SQLExperienceStorage
 
 _STAYS_HERE = (
@@ -24,7 +25,7 @@ _STAYS_HERE = (
 )
 
 
-class QueueStorage(Storage):
+class QueueStorage(Storage[StepBatch]):
     """Holds up to `capacity` batches: first in, first out, or ranked by `priority_fn`.
 
     With `path`, a JSON Lines file or a database URL, every write is also recorded there.
@@ -38,83 +39,38 @@ class QueueStorage(Storage):
         self,
         capacity: int,
         path: str | os.PathLike[str] | None = None,
-        priority_fn: Any = None,
-        priority_fn_args: Mapping[str, Any] | None = None,
+        priority_fn: PriorityLike | None = None,
+        priority_fn_args: Mapping[str, object] | None = None,
         reuse_cooldown_time: float | None = None,
     ) -> None:
         super().__init__()
-        self._queue = QueueBuffer.get_queue(capacity, priority_fn, priority_fn_args, reuse_cooldown_time)
+        if priority_fn is None:
+            refuse_priority_options(priority_fn_args, reuse_cooldown_time)
+            policy = None
+        else:
+            policy = PriorityPolicy.from_arguments(priority_fn, priority_fn_args, reuse_cooldown_time)
+        self._core = QueueCore(capacity, policy)
         self._record = None if path is None else _open_record(path)
         self._pid = os.getpid()
         self._one_writer = threading.RLock()  # keeps the record in the queue's order; readers never take it
-        self._recording = False
 
-    def put_batch(self, rows: Any) -> None:
+    def put_batch(self, rows: RowsLike) -> None:
         """Add rows as one batch. A first-in, first-out queue waits for room."""
-        queue = self._own_queue()
-        item = queue._new_item(pack(rows))
+        self._check_process()
+        item = self._core.new_item(to_rows(rows))
+        record = None if self._record is None else self._record.write
         with self._one_writer:
-            with queue._changed:
-                queue._changed.wait_for(lambda: queue._accepts(item))
-                queue._return_cooled()
-                if self._record is None or item is None:
-                    return queue._insert(item)
-                self._recording = True
-            recorded = None
-            try:
-                self._record.write(StepBatch._wrap(item.packed))
-                recorded = item
-            finally:
-                with queue._changed:
-                    self._recording = False
-                    queue._insert(recorded)
-                    queue._wake()
+            self._core.put(item, record)
 
     def get_batch(self, batch_size: int, timeout: float | None, min_model_version: int = 0) -> StepBatch:
         """Up to `batch_size` rows, waiting `timeout` seconds for that many. Older batches are discarded."""
-        wanted, deadline = check_int("batch_size", batch_size), deadline_of(timeout)
-        oldest = check_int("min_model_version", min_model_version, least=-(2**63))
-        queue, taken = self._own_queue(), list[Item]()
-        with queue._changed:
-            try:
-                parts = self._gather(wanted, deadline, oldest, taken)
-            except BaseException:  # Ctrl-C while waiting loses no rows
-                for item in taken:
-                    queue._ranking.add(dataclasses.replace(item, reusable=False))
-                queue._wake()
-                raise
-        return self._batch(joined(parts))
+        size = check_int("batch_size", batch_size)
+        deadline = deadline_of(timeout)
+        min_version = check_min_version(min_model_version)
+        self._check_process()
+        return self._to_batch(self._core.take_rows(size, deadline, min_version))
 
-    def _gather(self, wanted: int, deadline: float, oldest: int, taken: list[Item]) -> list[Packed]:
-        # Whole batches leave the queue at once, so that a read larger than the queue can still be filled.
-        queue, parts = self._queue, list[Packed]()
-        while wanted:
-            queue._return_cooled()
-            queue._discard_older(oldest)
-            if queue._ranking:
-                item = queue._ranking.best()
-                schema, rows = item.packed
-                if parts and not schema.same_fields(parts[0][0]):
-                    break
-                part = rows[item.start : item.start + wanted]
-                if item.start + len(part) < len(rows):
-                    item.start += len(part)
-                else:
-                    queue._finish(item)
-                    taken.append(item)
-                parts.append((schema, part))
-                wanted -= len(part)
-            elif queue._closed and not self._recording:
-                if not parts:
-                    raise StoreClosed("the queue is closed, and all of it has been read")
-                break
-            elif (left := deadline - time.monotonic()) > 0:
-                queue._changed.wait(min(left, queue._longest_sleep()))
-            else:
-                break
-        return parts
-
-    def write(self, rows: Any) -> None:
+    def write(self, rows: RowsLike) -> None:
         """The same as `put_batch`."""
         self.put_batch(rows)
 
@@ -124,65 +80,70 @@ class QueueStorage(Storage):
 
     def scan(self, batch_size: int) -> Iterator[StepBatch]:
         """The rows that are queued now, in the order that reads would give them. They stay queued."""
-        size, queue = check_int("batch_size", batch_size), self._own_queue()
-        with queue._changed:
-            queue._return_cooled()
-            parts = [(item.packed[0], item.packed[1][item.start :]) for item in queue._ranking.best_first()]
-        return map(StepBatch._wrap, _recut(parts, size))
+        size = check_int("batch_size", batch_size)
+        self._check_process()
+        queued = [rows for _, rows in self._core.snapshot()]
+        return map(StepBatch.from_rows, _rebatch(queued, size))
 
     def length(self) -> int:
         """The number of batches queued, counting one that is partly read."""
-        return self._own_queue().qsize()
+        self._check_process()
+        return self._core.size()
 
     @property
     def dropped(self) -> int:
         """The number of batches that were discarded."""
-        return self._queue.dropped
+        return sum(self.drop_counts().values())
 
     def drop_counts(self) -> dict[str, int]:
         """Discarded batches by cause: the queue was `full`, they were `stale`, or `refused` by `priority_fn`."""
-        return self._queue.drop_counts()
+        return self._core.drop_counts()
 
     def close(self) -> None:
         """Refuse more batches and wake all waiters. What is queued can still be read."""
         super().close()
-        if os.getpid() == self._pid:
-            self._queue.close()
-            if self._record is not None:
-                with self._one_writer:
-                    self._record.close()
+        if os.getpid() != self._pid:
+            return  # the queue and its record are the parent's
+        self._core.close()
+        if self._record is not None:
+            with self._one_writer:
+                self._record.close()
 
     def __repr__(self) -> str:
-        return f"QueueStorage({self._queue!r})"
+        kind = "AsyncQueue" if self._core.policy is None else "AsyncPriorityQueue"
+        return f"QueueStorage({kind}({self._core.summary()}))"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(_STAYS_HERE)
 
-    def _own_queue(self) -> QueueBuffer:
+    def _check_process(self) -> None:
         if os.getpid() != self._pid:
             raise StorageError(_STAYS_HERE)
-        return self._queue
 
 
-def _open_record(path: str | os.PathLike[str]) -> Storage:
+def _open_record(path: str | os.PathLike[str]) -> Storage[StepBatch]:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file's path or a database URL, not a {type(path).__name__}")
-    if is_database_url(path) or os.fspath(path).lower().endswith((".db", ".sqlite", ".sqlite3")):
+    text = os.fspath(path)
+    backend = backend_of_scheme(text) or backend_of_suffix(text)
+    if backend is Backend.SQL:
         return SQLExperienceStorage(path)
-    if is_json_file(path):
+    if backend is Backend.JSON:
         return FileStorage(path)
     raise ValueError("path must be a .jsonl or .json file, an SQLite .db file, or a sqlite:// or postgresql:// URL")
 
 
-def _recut(parts: list[Packed], size: int) -> Iterator[Packed | None]:
-    held, count = list[Packed](), 0
-    for schema, rows in parts:
+def _rebatch(parts: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """The same rows, `size` at a time, or fewer where the fields change."""
+    held: list[Rows] = []
+    room = size
+    for rows in parts:
         while len(rows):
-            if held and (count == size or not schema.same_fields(held[0][0])):
-                yield joined(held)
-                held, count = [], 0
-            part, rows = rows[: size - count], rows[size - count :]
-            held.append((schema, part))
-            count += len(part)
+            if held and (not room or not rows.schema.same_fields(held[0].schema)):
+                yield Rows.join(held)
+                held, room = [], size
+            part, rows = rows[:room], rows[room:]
+            held.append(part)
+            room -= len(part)
     if held:
-        yield joined(held)
+        yield Rows.join(held)

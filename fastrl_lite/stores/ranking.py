@@ -1,21 +1,30 @@
-"""The items of a queue, in three orders at once."""
+"""The items of a queue, in three orders at once.
+
+Each order is a heap of `(key, serial)`. Removing an item leaves its entries in the heaps: they are skipped when they
+come to the top, and swept out once they are the majority.
+"""
 
 import heapq
 from dataclasses import dataclass
 
-from fastrl_lite.data.packing import Packed
+from fastrl_lite.data.rows import Rows
+
+Heap = list[tuple[float, int]]
+
+_SWEEP_MARGIN = 64  # so that a small heap is not swept at every turn
 
 
 @dataclass(slots=True)
 class Item:
     """One batch in a queue."""
 
-    packed: Packed
+    rows: Rows
     version: float
     priority: float = 0.0
     use_count: int = 0
     serial: int = 0  # rises with each arrival
-    start: int = 0  # rows before this one have been read
+    rows_read: int = 0
+    wanted: bool = True  # what the priority function said: whether to queue it
     reusable: bool = True
 
 
@@ -23,37 +32,44 @@ class Ranking:
     """Finds the best, the worst and the stalest item in logarithmic time. Ties go to the oldest."""
 
     def __init__(self) -> None:
-        self.items: dict[int, Item] = {}
-        # Removing an item leaves its entries in the heaps; they are skipped, and swept once they are the majority.
-        self._heaps: tuple[list[tuple[float, int]], ...] = ([], [], [])
+        self._items: dict[int, Item] = {}  # by serial
+        self._best: Heap = []
+        self._worst: Heap = []
+        self._stalest: Heap = []
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._items)
 
     def add(self, item: Item) -> None:
-        self.items[item.serial] = item
-        for heap, key in zip(self._heaps, (-item.priority, item.priority, item.version)):
-            heapq.heappush(heap, (key, item.serial))
-            if len(heap) > 2 * len(self.items) + 64:
-                heap[:] = [entry for entry in heap if entry[1] in self.items]
-                heapq.heapify(heap)
+        self._items[item.serial] = item
+        self._push(self._best, -item.priority, item.serial)
+        self._push(self._worst, item.priority, item.serial)
+        self._push(self._stalest, item.version, item.serial)
 
     def remove(self, item: Item) -> None:
-        del self.items[item.serial]
+        del self._items[item.serial]
 
     def best(self) -> Item:
-        return self._top(self._heaps[0])
+        return self._top(self._best)
 
     def worst(self) -> Item:
-        return self._top(self._heaps[1])
+        return self._top(self._worst)
 
     def stalest(self) -> Item:
-        return self._top(self._heaps[2])
+        return self._top(self._stalest)
 
     def best_first(self) -> list[Item]:
-        return sorted(self.items.values(), key=lambda item: (-item.priority, item.serial))
+        return sorted(self._items.values(), key=lambda item: (-item.priority, item.serial))
 
-    def _top(self, heap: list[tuple[float, int]]) -> Item:
-        while heap[0][1] not in self.items:
+    def _push(self, heap: Heap, key: float, serial: int) -> None:
+        heapq.heappush(heap, (key, serial))
+        if len(heap) > 2 * len(self._items) + _SWEEP_MARGIN:
+            heap[:] = [entry for entry in heap if entry[1] in self._items]
+            heapq.heapify(heap)
+
+    def _top(self, heap: Heap) -> Item:
+        while True:
+            _, serial = heap[0]
+            if serial in self._items:
+                return self._items[serial]
             heapq.heappop(heap)
-        return self.items[heap[0][1]]

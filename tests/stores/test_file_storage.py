@@ -3,6 +3,7 @@ import os
 import resource
 import signal
 import time
+import tracemalloc
 import warnings
 
 import pytest
@@ -11,7 +12,7 @@ from servers import wait_until
 from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numbers, same
 
 from fastrl_lite import StepBatch, StorageError
-from fastrl_lite.stores import FileStorage, json_text
+from fastrl_lite.stores import FileStorage, json_entries, json_text
 
 
 @pytest.fixture
@@ -54,16 +55,17 @@ TEXTS = {
     "blank lines, no final newline": "\n \n" + "\n\n".join(LINES),
     "joined files": "".join(f"\ufeff{line}\n" for line in LINES),
     "array": json.dumps(ROWS),
+    "array with a last comma": "[\n" + "".join(f"{line},\n" for line in LINES) + "]",
     "indented array": "\ufeff" + json.dumps(ROWS, indent=2) + "\n",
     "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"])
 @pytest.mark.parametrize("form", TEXTS)
 @pytest.mark.parametrize("chunk", [12, 1 << 18])
 def test_files_that_people_made(path, form, encoding, chunk, monkeypatch):
-    monkeypatch.setattr(json_text, "_CHUNK_BYTES", chunk)
+    monkeypatch.setattr(json_entries, "_CHUNK_LENGTH", chunk)
     store = holding(path, TEXTS[form], encoding)
     assert same(StepBatch.cat(drain(store, 1)), numbered(0, 3))
     if "array" in form or "objects" in form:
@@ -89,7 +91,7 @@ def test_files_that_people_made(path, form, encoding, chunk, monkeypatch):
     ],
 )
 def test_a_field_has_one_dtype_wherever_reads_are_cut(path, first, last, dtype, monkeypatch):
-    monkeypatch.setattr(json_text, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(json_entries, "_CHUNK_LENGTH", 64)
     store = holding(path, "".join(json.dumps({"x": x}) + "\n" for x in [first] * 30 + [last]))
     batch = StepBatch.cat(drain(store, 4))
     assert batch.x.dtype == dtype and batch.x.tolist() == [first] * 30 + [last]
@@ -156,6 +158,34 @@ def test_a_cut_anywhere_is_reported_and_the_next_append_is_clean(path):
         assert all(json.loads(line) for line in path.read_text().splitlines())
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-be"])
+def test_a_cut_line_after_wide_characters_is_mended_in_the_files_encoding(path, encoding):
+    store = holding(path, '\ufeff{"é𝄞": 1}\n{"é𝄞', encoding)
+    with pytest.warns(UserWarning, match="line 2"):
+        assert store.read(9)["é𝄞"].tolist() == [1]
+    store.write(numbered(0, 1))
+    assert same(store.read(9), numbered(0, 1))
+    first, note, _, _ = path.read_bytes().decode(encoding).splitlines()
+    assert first == '\ufeff{"é𝄞": 1}' and json.loads(note)["cut"] == '{"é𝄞'
+
+
+def test_json_lines_stream_in_less_memory_than_the_file(path):
+    store = holding(path, f'{{"x": 1{" " * 10_000}}}\n' * 1000)
+    tracemalloc.start()
+    try:
+        assert sum(map(len, store.scan(10))) == 1000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_array_that_is_cut_short_gives_its_rows_before_the_error(path):
+    store = holding(path, '[{"x": 1},\n{"x": 2},\n')
+    assert store.read(2).x.tolist() == [1, 2]
+    with pytest.raises(StorageError, match="line 3: the array has no closing bracket"):
+        store.read(1)
+
+
 @pytest.mark.parametrize("content", [b"a,b\n1,2\n", bytes(64), b'{"fastrl_lite": 2}\n'])
 def test_a_foreign_file_is_left_alone(path, content):
     path.write_bytes(content)
@@ -167,7 +197,7 @@ def test_a_foreign_file_is_left_alone(path, content):
 
 
 def test_a_line_past_the_limit_is_refused(path, monkeypatch):
-    monkeypatch.setattr(json_text, "MAX_LINE_BYTES", 1 << 18)
+    monkeypatch.setattr(json_entries, "MAX_LINE_BYTES", 1 << 18)
     with pytest.raises(StorageError, match=r"line 1.*limit"):
         holding(path, json.dumps({"x": [0] * 100_000})).read(1)
 
@@ -189,16 +219,18 @@ def test_a_write_that_runs_out_of_space_stores_nothing(path):
 def test_a_killed_writers_child_does_not_keep_the_lock(path):
     ready, done = path.with_name("ready"), path.with_name("done")
 
+    def fork_and_wait(file):
+        if os.fork() == 0:
+            ready.touch()
+            try:
+                wait_until(done.exists, "the test's end", seconds=20)
+            finally:
+                ready.unlink()
+                os._exit(0)
+        time.sleep(60)
+
     def writer():
-        with json_text.locked(str(path), writing=True):
-            if os.fork() == 0:
-                ready.touch()
-                try:
-                    wait_until(done.exists, "the test's end", seconds=20)
-                finally:
-                    ready.unlink()
-                    os._exit(0)
-            time.sleep(60)
+        json_text.under_lock(str(path), fork_and_wait, writing=True)
 
     store, process = FileStorage(path), forked(writer)
     wait_until(ready.exists, "the child")

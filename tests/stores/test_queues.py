@@ -82,7 +82,8 @@ def test_the_priority_queue_agrees_with_a_sorted_list():
             model = model[-8:]
             assert (queue.qsize(), queue.drop_counts()) == (len(model), drops)
         assert [(key, n) for key, group in queue.priority_groups.items() for n in numbers(group)] == model
-        assert max(map(len, queue._ranking._heaps)) < 100
+        ranking = queue._core._ranking
+        assert max(map(len, (ranking._best, ranking._worst, ranking._stalest))) < 100
 
     asyncio.run(main())
 

@@ -39,13 +39,32 @@ def query(url, sql):
 
 
 def before_commit(store, action):
-    sqlalchemy.event.listen(store._database._engine, "commit", lambda connection: action(), once=True)
+    sqlalchemy.event.listen(store._database.engine, "commit", lambda connection: action(), once=True)
 
 
 def test_version_1_opens(tmp_path):
     path = shutil.copy(FIXTURES / "stores-v1.db", tmp_path)
     assert same(SQLExperienceStorage(path).read(9), awkward()[1:])
     assert SQLTaskStorage(path).read(9) == TASKS
+
+
+@pytest.mark.parametrize("made_by", ["version 1", "this code"])
+def test_a_read_finds_unread_rows_by_their_index(made_by, tmp_path):
+    def explain(connection, cursor, statement, parameters, context, is_many):
+        if "LIMIT" in statement and "consumed" in statement:
+            plans.extend(cursor.execute(f"EXPLAIN QUERY PLAN {statement}", parameters))
+
+    path = shutil.copy(FIXTURES / "stores-v1.db", tmp_path) if made_by == "version 1" else tmp_path / "new.db"
+    store, plans = SQLExperienceStorage(path), []
+    sqlalchemy.event.listen(store._database.engine, "before_cursor_execute", explain)
+    store.read(1)
+    assert "fastrl_lite_unread_" in str(plans)
+
+
+def test_a_read_of_more_rows_than_a_statement_has_parameters(url):
+    store = SQLExperienceStorage(url)
+    store.write(numbered(0, 70_000))
+    assert numbers([store.read(2**70)]) == list(range(70_000)) and len(store.read(1)) == 0
 
 
 def test_people_can_query_copies_and_reading_only_marks(url):
@@ -78,7 +97,7 @@ def test_names_are_text(url):
     assert [numbers(drain(SQLExperienceStorage(url, name))) for name in ["experience", *names]] == [
         [n] for n in range(5)
     ]
-    for name in ("", "x" * 64, "a\0", "fastrl_lite_tables"):
+    for name in ("", "x" * 64, "a\0", "fastrl_lite_tables", "__[POSTCOMPILE_ids]"):
         with pytest.raises(ValueError, match="name"):
             SQLExperienceStorage(url, name)
 
@@ -153,7 +172,7 @@ def test_a_write_retried_after_an_unanswered_commit_is_stored_once(url, monkeypa
         raise dialect.loaded_dbapi.OperationalError("the connection broke")
 
     store = SQLExperienceStorage(url)
-    dialect = store._database._engine.dialect
+    dialect = store._database.engine.dialect
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="broke"):
         patch.setattr(dialect, "do_commit", commit_and_break)
         store.write(numbered(0, 2))

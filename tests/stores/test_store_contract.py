@@ -10,7 +10,7 @@ import torch
 from store_samples import awkward, drain, forked, join, numbered, numbers, random_bits, same
 
 from fastrl_lite import StepBatch, StorageError, StoreClosed
-from fastrl_lite.places import Reach
+from fastrl_lite.places import DescribedStream, HasReach, Reach, RowSink, RowSource
 from fastrl_lite.stores import FileStorage, QueueStorage, SQLExperienceStorage, is_database_url, is_json_file
 
 SHARED = ["file", "sqlite", "postgres"]
@@ -40,6 +40,12 @@ def test_rows_come_back_bit_for_bit(store, rows):
     store.write(rows())
     batch = store.read(1000)
     assert same(batch, rows()) and batch.fields == rows().fields
+
+
+def test_a_store_says_what_kind_of_place_it_is(store):
+    assert all(isinstance(store, protocol) for protocol in (HasReach, RowSink, RowSource, DescribedStream))
+    assert store.shares_reads != isinstance(store, FileStorage)
+    assert store.ends_when_closed == isinstance(store, QueueStorage)
 
 
 def test_every_form_of_rows_is_taken(store):
@@ -97,7 +103,7 @@ def test_the_last_release_closes_and_wakes_readers(store):
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(store.read, 1, None)
         time.sleep(0.02)
-        assert store.release() == 0
+        assert not store.is_closed and store.release() == 0 and store.is_closed
         assert isinstance(waiting.exception(30), StoreClosed)
     with pytest.raises(StoreClosed):
         store.write(numbered(0, 1))

@@ -1,0 +1,39 @@
+"""The few fields that stores look into, such as `model_version`. Users may give them any dtype or shape."""
+
+import math
+
+import numpy as np
+
+from fastrl_lite._arguments import check_int
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.values import cast
+
+INT64_MIN = -(2**63)
+INT64_MAX = 2**63 - 1
+
+
+def real_numbers(rows: Rows, name: str) -> np.ndarray | None:
+    """A top-level field, shaped [rows, numbers in a row]. None if it is missing, nested, complex or empty."""
+    position = rows.schema.positions.get((name,))
+    if position is None:
+        return None
+    leaf = rows.schema.leaves[position]
+    if "complex" in leaf.dtype or 0 in leaf.shape:
+        return None
+    array = rows.schema.view(rows.records, position).reshape(len(rows.records), math.prod(leaf.shape))
+    if leaf.dtype == "bfloat16":
+        return cast(array, leaf.dtype, "float32", leaf.path)
+    return array
+
+
+def lowest_version(rows: Rows) -> float:
+    """The lowest `model_version` of these rows, or 0 without one."""
+    versions = real_numbers(rows, "model_version")
+    if versions is None or not len(versions):
+        return 0
+    lowest = versions.min().item()
+    return lowest if math.isfinite(lowest) else 0
+
+
+def check_min_version(min_model_version: object) -> int:
+    return check_int("min_model_version", min_model_version, least=INT64_MIN)

@@ -1,0 +1,156 @@
+"""Batches from a JSON file.
+
+Entries move through two queues: parsed, then decoded to rows, and then they are handed on. An entry leaves a queue
+only once its next step has succeeded, so an error leaves the reader where it was, and no row before it is lost.
+"""
+
+import copy
+import itertools
+import math
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from fastrl_lite.data import codec
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.errors import StorageError
+from fastrl_lite.stores import json_values
+from fastrl_lite.stores.json_dtypes import DtypeSurvey
+from fastrl_lite.stores.json_entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
+
+MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
+VERSION = 1
+
+
+class _DecodedRow(NamedTuple):
+    line: int
+    schema: Schema
+    values: json_values.LeafValues
+
+
+def check_first_entry(path: str) -> None:
+    """Refuse a file that does not begin as rows do."""
+    entries = EntryCursor(path).advance()
+    if not entries:
+        return
+    line, value = entries[0]
+    if isinstance(value, Unreadable):
+        raise _error_at(path, line, value.cause)
+    if isinstance(value, dict) and MARK in value:
+        codec.check_version(value[MARK], VERSION, path)
+
+
+class JsonReader:
+    """Reads a file from its first row, and starts no chunk at or past `stop_offset`."""
+
+    def __init__(self, path: str, stop_offset: float = math.inf) -> None:
+        self._path = path
+        self._stop_offset = stop_offset
+        self._cursor = EntryCursor(path)
+        self._entries: deque[Entry] = deque()
+        self._rows: deque[_DecodedRow] = deque()
+        self._header: Schema | None = None
+        self._survey = DtypeSurvey()  # of the rows that come before any header
+        self._last_surveyed_line = 0
+        self._last_reported_cut = 0
+
+    def take(self, size: int, allow_short: bool) -> Rows | None:
+        """The next `size` rows, or fewer where the fields change. At the file's end, fewer only if `allow_short`."""
+        is_whole = self._decode_batch(size)
+        if not self._rows or not (is_whole or allow_short):
+            return None
+        schema = self._rows[0].schema
+        candidates = itertools.islice(self._rows, min(size, len(self._rows)))
+        batch = list(itertools.takewhile(lambda row: row.schema.same_fields(schema), candidates))
+        rows = self._pack_batch(batch, schema)
+        for _ in batch:
+            self._rows.popleft()
+        return rows
+
+    def _decode_batch(self, size: int) -> bool:
+        """Decode until there are `size` rows or the fields change. False if the file ends first."""
+        rows = self._rows
+        while len(rows) < size:
+            if rows and not rows[-1].schema.same_fields(rows[0].schema):
+                break
+            if not self._decode_next():
+                return False
+        return True
+
+    def _decode_next(self) -> bool:
+        """Deal with one more entry. False at the file's present end."""
+        if not self._entries and self._cursor.offset < self._stop_offset:
+            self._entries.extend(self._cursor.advance())
+        if not self._entries:
+            return False
+        line, value = self._entries[0]
+        if isinstance(value, Unreadable):
+            raise _error_at(self._path, line, value.cause)
+        if isinstance(value, CutLine):
+            self._report_cut(line)
+            self._entries.popleft()
+            return False
+        try:
+            if MARK in value:
+                self._read_marked(line, value)
+            else:
+                self._rows.append(self._decode_row(line, value))
+        except (ValueError, RecursionError) as error:
+            raise _error_at(self._path, line, error) from error
+        self._entries.popleft()
+        return True
+
+    def _read_marked(self, line: int, marked: JsonObject) -> None:
+        codec.check_version(marked[MARK], VERSION, f"{self._path}, line {line},")
+        if "cut" in marked:
+            self._report_cut(line)
+        else:
+            self._header = Schema.from_json(marked.get("fields"))
+
+    def _report_cut(self, line: int) -> None:
+        if line != self._last_reported_cut:  # a cut line is met at each read, and again as the note that replaces it
+            self._last_reported_cut = line
+            warnings.warn(f"{self._path}, line {line}: it was cut short, and is skipped", stacklevel=2)
+
+    def _decode_row(self, line: int, row: JsonObject) -> _DecodedRow:
+        if self._header is not None:
+            return _DecodedRow(line, self._header, json_values.declared_values(row, self._header))
+        if line > self._last_surveyed_line:
+            self._survey_ahead()
+        schema, values = self._survey.describe(row)
+        return _DecodedRow(line, schema, values)
+
+    def _survey_ahead(self) -> None:
+        """See all rows up to the first header, so that dtypes do not depend on where reads are cut."""
+        last_line = self._last_surveyed_line
+        for line, value in self._entries_ahead():
+            if not isinstance(value, dict) or MARK in value:
+                break
+            with suppress(ValueError):  # reported when a read gets there
+                self._survey.observe(value)
+            last_line = line
+        self._last_surveyed_line = last_line
+
+    def _entries_ahead(self) -> Iterator[Entry]:
+        yield from self._entries
+        cursor = copy.copy(self._cursor)
+        for entries in iter(cursor.advance, []):
+            yield from entries
+
+    def _pack_batch(self, batch: list[_DecodedRow], schema: Schema) -> Rows:
+        try:
+            return json_values.from_values([row.values for row in batch], schema)
+        except ValueError:
+            for row in batch:  # one at a time, to find the line that does not fit
+                try:
+                    json_values.from_values([row.values], schema)
+                except (ValueError, RecursionError) as error:
+                    raise _error_at(self._path, row.line, error) from error
+            raise
+
+
+def _error_at(path: str, line: int, cause: object) -> StorageError:
+    return StorageError(f"{path}, line {line}: {cause}")

@@ -1,0 +1,203 @@
+"""Format version 1 of a store's table, and every statement that is run on it.
+
+`fastrl_lite_tables` lists our tables, each with its kind and format version. `fastrl_lite_layouts` holds the codec's
+headers; a row's `layout` names the one that describes its `data`. This module imports SQLAlchemy, so it is itself
+imported late.
+"""
+
+import functools
+import hashlib
+import itertools
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+
+import sqlalchemy as sa
+
+from fastrl_lite.data import codec
+from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.database import ID_BLOCK, Database
+from fastrl_lite.stores.sql_columns import Part
+
+VERSION = 1
+
+RowHead = tuple[int, int]  # a row's id and layout
+StoredRow = tuple[int, int, object]  # with its data, which others may have damaged
+
+_CATALOG = sa.MetaData()
+_TABLES = sa.Table(
+    "fastrl_lite_tables",
+    _CATALOG,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("kind", sa.Text),
+    sa.Column("version", sa.Integer),
+)
+_LAYOUTS = sa.Table(
+    "fastrl_lite_layouts",
+    _CATALOG,
+    sa.Column("id", sa.BigInteger, nullable=False),
+    sa.Column("header", sa.Text, nullable=False),
+    # Not unique: a writer would wait for another's uncommitted copy of the same layout, and copies do no harm.
+    sa.Index("fastrl_lite_layouts_id", "id"),
+)
+_FIND_HEADER = sa.select(_LAYOUTS.c.header).where(_LAYOUTS.c.id == sa.bindparam("layout")).limit(1)
+
+_SQL_TYPES = {int: sa.BigInteger, float: sa.DOUBLE_PRECISION, bool: sa.Boolean, bytes: sa.LargeBinary, str: sa.Text}
+_ID_TYPE = sa.BigInteger().with_variant(sa.Integer(), "sqlite")  # only an INTEGER key is SQLite's own row id
+# SQLite uses a partial index only if a query spells the condition alike. A Boolean column would give `consumed = 0`.
+_IS_UNREAD: sa.ColumnElement[bool] = sa.not_(sa.column("consumed"))
+_COUNT = sa.bindparam("count", type_=sa.BigInteger)
+_STAND_IN_NAME = "fastrl_lite_stand_in"
+
+
+class _IdList(sa.types.UserDefinedType[Sequence[int]]):
+    """Ids that are written into a statement, since there may be more of them than it can have parameters."""
+
+    cache_ok = True
+
+    def literal_processor(self, dialect: sa.Dialect) -> Callable[[Sequence[int]], str]:
+        return lambda ids: ",".join(f"{row_id:d}" for row_id in ids)
+
+
+class StoreTable:
+    """One table of a kind. `own_columns` gives the Python type of each column that its kind adds, `data` included."""
+
+    def __init__(self, database: Database, name: str, kind: str, own_columns: Mapping[str, type]) -> None:
+        self.place = f"table {name!r} of {database.location}"
+        self._database = database
+        self._name = name
+        self._kind = kind
+        self._table = table = _define_table(name, own_columns)
+        self._inserts: dict[tuple[str, ...], str] = {}  # compiled, by their columns
+
+        # The statements of a read are built once, since building one takes longer than running it.
+        column = table.c
+        data: sa.ColumnClause[object] = sa.column("data")  # untyped, so that damaged data comes back as it is
+        select_rows = sa.select(column.id, column.layout, data).order_by(column.id)
+        is_chosen = column.id.in_([sa.bindparam("ids", type_=_IdList(), literal_execute=True)])
+        self._fetch = select_rows.where(is_chosen)
+        self._mark_consumed = sa.update(table).where(is_chosen).values(consumed=sa.true())
+        self._page = select_rows.where(column.id.between(sa.bindparam("first"), sa.bindparam("last"))).limit(_COUNT)
+
+    def open(self) -> None:
+        """Check that the table is ours and of this kind, or create it if there is none."""
+        with self._database.transaction() as connection:
+            if self._exists(connection):
+                return
+        if self._database.read_only:
+            raise StorageError(f"{self.place} does not exist")
+        with self._database.transaction(writing=True) as connection:
+            self._database.lock_for_creation(connection)
+            if not self._exists(connection):
+                self._create(connection)
+
+    def insert(self, connection: sa.Connection, part: Part, write_id: int) -> None:
+        count = len(part.columns["data"])
+        columns = {"write_id": itertools.repeat(write_id, count), **part.columns}
+        if part.header is not None:
+            columns["layout"] = itertools.repeat(_store_header(connection, part.header), count)
+        ids = self._database.reserve_ids(connection, self._name, count)
+        if ids is not None:
+            columns["id"] = ids
+        connection.exec_driver_sql(self._compiled_insert(tuple(columns)), list(zip(*columns.values())))
+
+    def has_write(self, connection: sa.Connection, write_id: int) -> bool:
+        query = sa.select(self._table.c.id).where(self._table.c.write_id == write_id).limit(1)
+        return connection.execute(query).first() is not None
+
+    def find_unread(self, connection: sa.Connection, count: int, min_version: int, lock: bool) -> Sequence[RowHead]:
+        """The oldest unread rows. With `lock`, they are kept from other readers, and theirs are passed over."""
+        query = _select_unread(self._table, by_version=min_version > 0, lock=lock)
+        return connection.execute(query, {"count": count, "min_version": min_version}).all()
+
+    def fetch(self, connection: sa.Connection, ids: Sequence[int]) -> Sequence[StoredRow]:
+        return connection.execute(self._fetch, {"ids": ids}).all()
+
+    def mark_consumed(self, connection: sa.Connection, ids: Sequence[int]) -> None:
+        connection.execute(self._mark_consumed, {"ids": ids})
+
+    def id_range(self, connection: sa.Connection) -> range:
+        # Two queries: SQLite answers each from the key, but would scan the table for both at once.
+        first = connection.scalar(sa.select(sa.func.min(self._table.c.id)))
+        last = connection.scalar(sa.select(sa.func.max(self._table.c.id)))
+        if first is None or last is None:
+            return range(0)
+        return range(first, last + 1)
+
+    def page(self, connection: sa.Connection, ids: range, count: int) -> Sequence[StoredRow]:
+        """The first `count` rows with these ids, read or not."""
+        return connection.execute(self._page, {"first": ids[0], "last": ids[-1], "count": count}).all()
+
+    def header_of(self, connection: sa.Connection, layout: int) -> str:
+        header = connection.scalar(_FIND_HEADER, {"layout": layout})
+        if not isinstance(header, str):
+            raise StorageError(f"{self.place} is damaged: layout {layout!r:.40} is not in fastrl_lite_layouts")
+        return header
+
+    def _exists(self, connection: sa.Connection) -> bool:
+        """Whether there is a table of this name. One that this store cannot use is an error."""
+        inspector = sa.inspect(connection)
+        if not inspector.has_table(self._name):
+            return False
+        foreign = StorageError(f"{self.place} was not made by fastrl_lite: choose another name")
+        if not inspector.has_table(_TABLES.name):
+            raise foreign
+        listed = connection.execute(sa.select(_TABLES).where(_TABLES.c.name == self._name)).first()
+        if listed is None:
+            raise foreign
+        codec.check_version(listed.version, VERSION, self.place)
+        if listed.kind != self._kind:
+            raise StorageError(f"{self.place} holds {listed.kind}, not {self._kind}")
+        found_columns = {column["name"] for column in inspector.get_columns(self._name)}
+        if not found_columns.issuperset(self._table.c.keys()):
+            raise foreign
+        return True
+
+    def _create(self, connection: sa.Connection) -> None:
+        _CATALOG.create_all(connection)
+        self._table.create(connection)
+        connection.execute(sa.delete(_TABLES).where(_TABLES.c.name == self._name))  # left by a table that was dropped
+        connection.execute(sa.insert(_TABLES).values(name=self._name, kind=self._kind, version=VERSION))
+
+    def _compiled_insert(self, names: tuple[str, ...]) -> str:
+        """An INSERT that takes tuples, which a driver binds much sooner than SQLAlchemy's dicts."""
+        if names not in self._inserts:
+            dialect = self._database.positional_dialect()
+            # The table's name goes in last, since SQLAlchemy would take a "%(x)s" in it for a parameter.
+            stand_in = sa.table(_STAND_IN_NAME, *map(sa.column, names))
+            statement = str(sa.insert(stand_in).compile(dialect=dialect))
+            quoted_name = dialect.identifier_preparer.format_table(self._table)
+            self._inserts[names] = statement.replace(_STAND_IN_NAME, quoted_name)
+        return self._inserts[names]
+
+
+def _define_table(name: str, own_columns: Mapping[str, type]) -> sa.Table:
+    index_name = f"fastrl_lite_unread_{secrets.token_hex(8)}"  # the table's own name may leave no room for a suffix
+    return sa.Table(
+        name,
+        sa.MetaData(),
+        sa.Column("id", _ID_TYPE, sa.Identity(increment=ID_BLOCK), primary_key=True),
+        sa.Column("consumed", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("write_id", sa.BigInteger),
+        sa.Column("layout", sa.BigInteger),
+        *(sa.Column(column, _SQL_TYPES[kind], nullable=column != "data") for column, kind in own_columns.items()),
+        sa.Index(index_name, "id", "model_version", sqlite_where=_IS_UNREAD, postgresql_where=_IS_UNREAD),
+        quote=True,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _select_unread(table: sa.Table, by_version: bool, lock: bool) -> sa.Select:
+    query = sa.select(table.c.id, table.c.layout).where(_IS_UNREAD).order_by(table.c.id).limit(_COUNT)
+    if by_version:
+        query = query.where(table.c.model_version >= sa.bindparam("min_version"))
+    if lock:
+        query = query.with_for_update(skip_locked=True)
+    return query
+
+
+def _store_header(connection: sa.Connection, header: str) -> int:
+    """The id of a layout, which is 63 bits of its header's hash."""
+    layout = int.from_bytes(hashlib.sha256(header.encode()).digest()[:8]) >> 1
+    if connection.scalar(_FIND_HEADER, {"layout": layout}) is None:
+        connection.execute(sa.insert(_LAYOUTS), {"id": layout, "header": header})
+    return layout
