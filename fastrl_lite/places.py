@@ -70,6 +70,13 @@ class DescribedStream(RowStream, Protocol):
         """Whether an empty read only means that the writers are behind, as in a queue."""
 
 
+@runtime_checkable
+class PositionedStream(RowStream, Protocol):
+    """A stream that each handle reads from the first row, so that a resumed reader has to skip ahead."""
+
+    def tell(self) -> int: ...
+
+
 def reach_of(place: object) -> Reach:
     """A user's own place is trusted to work wherever it is sent."""
     return place.reach if isinstance(place, HasReach) and isinstance(place.reach, Reach) else Reach.NETWORK

@@ -20,6 +20,7 @@ from fastrl_lite.envs import atari
 from fastrl_lite.envs.factory import AnyEnv
 from fastrl_lite.envs.random_actions import RandomActions
 
+_OLD_MODULE = "fastrl_lite.envs.random_actions"
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
 
 
@@ -38,6 +39,11 @@ def restore(captured: bytes, into: AnyEnv | None) -> tuple[AnyEnv, RandomActions
         case env, actions:  # from a loader's state of version 1
             return env, RandomActions(actions.space, vars(actions)["_drawn"])
     raise pickle.UnpicklingError("this is not a captured env")
+
+
+def upgrade(captured: bytes) -> bytes:
+    """A capture in today's form. One from a loader's state of version 1 names private parts of that release."""
+    return capture(*restore(captured, into=None)) if _OLD_MODULE.encode() in captured else captured
 
 
 def _blank(kind: type) -> object:
@@ -84,7 +90,9 @@ class _Pickler(cloudpickle.Pickler):
         if atari.is_atari(obj):
             return _blank, (kind,), atari.save(obj), None, None, atari.restore
         if isinstance(obj, AnyEnv | RunningMeanStd):
-            _blank(kind)  # raises for a class whose state is in compiled code
+            probe = _blank(kind)  # raises for a class whose state is in compiled code
+            if isinstance(probe, gym.vector.VectorEnv):
+                probe.closed = True  # or Gymnasium 1.1 closes this empty env as it is collected, with a traceback
             if _pickles_whole(obj):
                 return _blank, (kind,), obj.__getstate__()
             # Such an env, like any EzPickle, would come back as new without an error. Take its attributes instead.
@@ -110,7 +118,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if module in ("fastrl_lite.envs.capture", "fastrl_lite.envs.atari"):
             return self._functions[name]
-        if module == "fastrl_lite.envs.random_actions":
+        if module == _OLD_MODULE:
             return types.SimpleNamespace
         return super().find_class(module, name)
 

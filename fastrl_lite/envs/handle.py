@@ -8,7 +8,7 @@ import gymnasium as gym
 from fastrl_lite._process import after_fork
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.capture import capture, restore
+from fastrl_lite.envs.capture import capture, restore, upgrade
 from fastrl_lite.envs.factory import AnyEnv, make_env
 from fastrl_lite.envs.fields import RawInfo
 from fastrl_lite.envs.random_actions import RandomActions
@@ -88,7 +88,7 @@ class EnvHandle:
     def save(self) -> EnvState:
         state = self._state
         if not self.is_open:
-            return dataclasses.replace(state)
+            return dataclasses.replace(state, captured=state.captured and upgrade(state.captured))
         try:
             return dataclasses.replace(state, captured=capture(self.env, self.actions))
         except Exception as error:

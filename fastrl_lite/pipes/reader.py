@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections import deque
 from collections.abc import Iterator
 
@@ -13,7 +12,7 @@ from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.errors import StoreClosed
-from fastrl_lite.places import DescribedStream, RowSource, RowStream, Tasks
+from fastrl_lite.places import DescribedStream, PositionedStream, RowSource, RowStream, Tasks
 from fastrl_lite.runtime.node import END, Setting, State
 from fastrl_lite.runtime.node_pipe import Source
 from fastrl_lite.runtime.sharding import Shard
@@ -24,12 +23,8 @@ Part = StepBatch | Tasks
 
 
 @dataclasses.dataclass
-class _Handle:
-    """How far this process's handle of the store has got. A copy of a handle starts from the first row."""
-
-    scan: Iterator[Part] | None = None
-    rows_read: int = 0
-    process: int = dataclasses.field(default_factory=os.getpid)
+class _Scan:
+    parts: Iterator[Part] | None = None
 
 
 class StoreReader(Source):
@@ -52,25 +47,15 @@ class StoreReader(Source):
         self._seen = 0
         self._has_ended = False
         self._ready: deque[object] = deque()
-        self._handle = Local(_Handle)
-        self._look_at_store()
-
-    def _look_at_store(self) -> None:
-        store = self.store
-        self._consumes = self.consume and isinstance(store, RowStream)
-        self._competes = self._consumes and (store.shares_reads if isinstance(store, DescribedStream) else True)
-        self._waits_for_close = self.timeout is None and isinstance(store, DescribedStream) and store.ends_when_closed
-
-    def prepare_pass(self) -> None:
-        self._look_at_store()
-        if self._handle.value.process != os.getpid():
-            self._handle.value = _Handle()
-        super().prepare_pass()
+        self._scan = Local(_Scan)
+        self._resume_at: int | None = None  # the row of a file that a resumed run must skip to
+        self._stream: RowStream | None = None  # the store, if it is consumed and not scanned
+        self._competes = self._waits_for_close = False
 
     def begin_pass(self, restart: bool) -> None:
         if restart and self._has_ended:
             self._has_ended = False
-            if not self._consumes:
+            if self._stream is None:
                 self._seen = 0
 
     def next_item(self) -> object:
@@ -78,7 +63,7 @@ class StoreReader(Source):
             return self._ready.popleft()
         while not self._has_ended:
             _interrupts.check_overdue()
-            part = self._read() if self._consumes else self._scan_on()
+            part = self._scan_on() if self._stream is None else self._read(self._stream)
             if part is None:
                 self._has_ended = True
             elif len(own := self._own_rows(part)):
@@ -88,6 +73,15 @@ class StoreReader(Source):
     def put_back(self, item: object) -> None:
         self._ready.appendleft(item)
 
+    def prepare_pass(self) -> None:
+        store = self.store
+        self._stream = store if self.consume and isinstance(store, RowStream) else None
+        self._competes, self._waits_for_close = self._stream is not None, False
+        if isinstance(store, DescribedStream):
+            self._competes &= store.shares_reads
+            self._waits_for_close = self.timeout is None and store.ends_when_closed
+        super().prepare_pass()
+
     def _own_rows(self, part: Part) -> Part:
         """Workers that each see every row take turns by row; those that compete for rows need not."""
         first, self._seen = self._seen, self._seen + len(part)
@@ -96,29 +90,36 @@ class StoreReader(Source):
         is_own = np.asarray(self._shard.owns(np.arange(first, self._seen)))
         return list(itertools.compress(part, is_own)) if isinstance(part, list) else part[is_own]
 
-    def _read(self) -> Part | None:
-        """None at the end. An empty part means that there is nothing new yet."""
-        store: RowStream = self.store  # type: ignore[assignment]
-        handle = self._handle.value
-        # A file's new handle gives again what was read before a resume, or before the workers started.
-        repeated = 0 if self._competes else max(0, self._seen - handle.rows_read)
+    def _read(self, stream: RowStream) -> Part | None:
+        """None at the end. An empty part means that a queue has nothing yet."""
         timeout = _QUEUE_WAIT_SECONDS if self._waits_for_close else self.timeout or 0
         try:
-            part = store.read(min(repeated, self.batch_size) or self.batch_size, timeout=timeout)
+            self._skip_what_was_read()
+            part = stream.read(self.batch_size, timeout=timeout)
         except StoreClosed:
             return None
-        handle.rows_read += len(part)
-        if not len(part):
-            return part if self._waits_for_close else None
-        return part[:0] if repeated else part
+        return part if len(part) or self._waits_for_close else None
+
+    def _position(self) -> int | None:
+        stream = self._stream
+        if self._resume_at is not None or self._competes or not isinstance(stream, PositionedStream):
+            return self._resume_at
+        return stream.tell()
+
+    def _skip_what_was_read(self) -> None:
+        stream, position = self._stream, self._resume_at
+        if position is not None and not self._competes and isinstance(stream, PositionedStream):
+            while stream.tell() < position and len(stream.read(min(position - stream.tell(), self.batch_size))):
+                _interrupts.check_overdue()
+        self._resume_at = None
 
     def _scan_on(self) -> Part | None:
-        handle = self._handle.value
-        scan = handle.scan or self._scan_from(self._seen)
-        handle.scan = None  # a scan that raised would only seem to have ended
-        part = next(scan, None)
+        scan = self._scan.value
+        parts = scan.parts or self._scan_from(self._seen)
+        scan.parts = None  # a scan that raised would only seem to have ended
+        part = next(parts, None)
         if part is not None:
-            handle.scan = scan
+            scan.parts = parts
         return part
 
     def _scan_from(self, skip: int) -> Iterator[Part]:
@@ -135,7 +136,7 @@ class StoreReader(Source):
 
     def load_state(self, state: State) -> None:
         self._seen, self._has_ended, self._ready = state["seen"], state["has_ended"], deque(state["ready"])
-        self._handle.value.scan = None
+        self._scan.value.parts, self._resume_at = None, state["position"]
 
     def restrict_to(self, shard: Shard) -> None:
         self._ready = deque(shard.keep(self._ready))
@@ -147,7 +148,7 @@ class StoreReader(Source):
         return True
 
     def save_progress(self, owed_rows: int) -> State:
-        return {"seen": self._seen, "has_ended": self._has_ended}
+        return {"seen": self._seen, "has_ended": self._has_ended, "position": self._position()}
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
         self._ready.clear()

@@ -229,7 +229,7 @@ class Migration:
         if kind in ("RowLimit", "Transform"):
             return _relay_state({}) | {"given": _limit(entry)}, None
         if kind == "StoreReader":
-            return {"seen": entry["seen"], "has_ended": entry["ended"], "ready": []}, None
+            return {"seen": entry["seen"], "has_ended": entry["ended"], "position": entry["seen"], "ready": []}, None
         if kind == "VectorStepper":
             return _vector_stepper_state(entry), None
         if kind == "GymStepper":

@@ -162,4 +162,4 @@ def _error_message(worker: int, kind: Kind) -> Message:
 def _class_with_id(copy: type[BaseException], class_id: int | None) -> type[BaseException]:
     """A local class arrives as a copy, which no `except` matches. After a fork, the original is in this process."""
     siblings: Sequence[type[BaseException]] = copy.__bases__[0].__subclasses__()
-    return next((kind for kind in siblings if id(kind) == class_id and kind.__qualname__ == copy.__qualname__), copy)
+    return next((kind for kind in siblings if id(kind) == class_id and kind.__name__ == copy.__name__), copy)

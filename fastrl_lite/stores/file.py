@@ -45,6 +45,10 @@ class FileStorage(Storage[StepBatch]):
         self._reader = JsonReader(self.location)
         self._writer = JsonWriter(self.location)
 
+    def tell(self) -> int:
+        """The number of rows that this handle has read."""
+        return self._reader.rows_taken
+
     def __reduce__(self) -> tuple[object, ...]:
         return functools.partial(type(self), read_only=self._read_only), (self.location,)
 

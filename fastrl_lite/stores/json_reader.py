@@ -47,6 +47,7 @@ class JsonReader:
     """Reads a file from its first row, and starts no chunk at or past `stop_offset`."""
 
     def __init__(self, path: str, stop_offset: float = math.inf) -> None:
+        self.rows_taken = 0
         self._path = path
         self._stop_offset = stop_offset
         self._cursor = EntryCursor(path)
@@ -68,6 +69,7 @@ class JsonReader:
         rows = self._pack_batch(batch, schema)
         for _ in batch:
             self._rows.popleft()
+        self.rows_taken += len(batch)
         return rows
 
     def _decode_batch(self, size: int) -> bool:

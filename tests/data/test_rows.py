@@ -126,3 +126,26 @@ def test_rows_move_to_and_from_a_gpu():
     buffer.extend(built_batch().to("cuda"))
     assert buffer.sample(2).x.is_cuda
     assert_same_rows(buffer[:], built_batch())
+
+
+@pytest.mark.parametrize("was_read", [False, True])
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda batch: batch.replace(x=[0, 0]),
+        lambda batch: batch[:],
+        lambda batch: batch[[0, 1]],
+        lambda batch: batch[0],
+        lambda batch: next(iter(batch)),
+        lambda batch: StepBatch.cat([batch]),
+    ],
+)
+def test_rows_made_from_others_share_no_memory_with_them(derive, is_packed, was_read):
+    batch = StepBatch.stack([{"reward": 1.0}, {"reward": 2.0}]) if is_packed else StepBatch({"reward": [1.0, 2.0]})
+    step = batch[0]
+    if was_read:
+        assert batch.reward[0] == step.reward == 1
+    derive(batch).reward.mul_(10)
+    step.replace(x=0).reward.mul_(10)
+    assert batch.reward.tolist() == [1, 2] and step.reward == 1

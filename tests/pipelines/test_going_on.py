@@ -9,7 +9,7 @@ import pytest
 import torch
 from processes import run_together
 from torch.utils.data import DataLoader
-from toy_envs import Count, collect, count, single_stepper, table, vector_stepper
+from toy_envs import Count, by_env, collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite as fl
 import fastrl_lite.datapipes as dp
@@ -132,3 +132,80 @@ def test_an_observation_of_the_wrong_shape_is_not_broadcast():
     )
     with pytest.raises(ValueError, match="shape"):
         list(vector_stepper([env], 2))
+
+
+@pytest.mark.parametrize("n", [1, 3])
+@pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+def test_ctrl_c_at_any_moment_leaves_no_hole_in_an_episode(stepper, n, tmp_path):
+    buffer = fl.ReplayBuffer(10**6, tmp_path)
+    pipe = stepper([count(7), count(11)]).nstep(n).firstlast(0.5).sink(buffer)
+    list(pipe.header(5))
+    run_together(lambda: interrupt_often(pipe.run, 300))
+    rows = by_env(buffer[:], "step_n", "state", "next_state")
+    for env, length in enumerate([7, 11]):
+        assert len(rows[env]) > 50
+        assert [step_n for step_n, _, _ in rows[env]] == [at % length + 1 for at in range(len(rows[env]))]
+        assert all(after - before == min(n, length - step_n + 1) for step_n, before, after in rows[env])
+
+
+def test_ctrl_c_in_a_finalizer_is_not_swallowed():
+    class Pressing:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def agent(observations):
+        Pressing()
+        return 0
+
+    def check():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            vector_stepper([count(9)], 99, agent).sink(fl.ReplayBuffer(99)).run()
+
+    run_together(check)
+
+
+def two_states(step):
+    return {"state": step.state, "next_state": step.next_state}
+
+
+class TwoStates(dp.iter.IterDataPipe):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return map(two_states, self.source)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda steps: steps.map(two_states),
+        lambda steps: steps.nstep(2).firstlast().header(9).map(two_states),
+        lambda steps: dp.iter.IterableWrapper(list(steps)).map(two_states),
+        lambda steps: fl.data_loader(steps.map(two_states), 1),
+        lambda steps: steps.batch_steps(2).map(two_states),
+        lambda steps: steps.batch(2).collate().map(two_states),
+        TwoStates,
+    ],
+)
+def test_a_dict_of_arrays_is_as_many_rows_as_it_was_made_from(shape):
+    buffer = fl.ReplayBuffer(99)
+    assert fl.StorageSink(shape(single_stepper(["CartPole-v1"], 3)), buffer).run() == 3
+    assert buffer["state"].shape == (3, 4)
+
+
+def test_collated_steps_are_counted_by_row():
+    def collated():
+        return single_stepper([count(99)], 10).batch(4).collate()
+
+    assert [batch.state.tolist() for batch in collated().batch_steps(6)] == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9]]
+    assert collect(collated().nskip(4)).step_n.tolist() == [1, 4, 8]
+    assert table(collated().nstep(3).firstlast(0.5)) == table(single_stepper([count(99)], 10).nstep(3).firstlast(0.5))
+
+
+def test_tasks_are_copied_from_one_store_to_another(tmp_path):
+    tasks = [{"id": "CartPole-v1", "kwargs": {}}, {"id": "Taxi-v4"}, {"seeds": [1, 2]}]
+    source, target = fl.SQLTaskStorage(tmp_path / "a.db"), fl.SQLTaskStorage(tmp_path / "b.db")
+    source.write(tasks)
+    assert fl.StoreReader(source, 2).sink(target).run() == 3 and target.read(9) == tasks

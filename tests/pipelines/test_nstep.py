@@ -284,3 +284,29 @@ def steps():
 def test_bad_pipelines_are_refused(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize("form", ["steps", "batches"])
+def test_a_window_ends_at_a_gap_and_goes_on_over_merged_steps(form):
+    def windows(rows):
+        source = list(rows) if form == "steps" else [rows[:3], rows[3:]]
+        return table(NStepper(source, 2).firstlast(0.5))
+
+    steps = collect(single_stepper([count(6)], 6))
+    assert windows(steps[steps.step_n != 3]) == [
+        (0, 2, 2, 0.5),
+        (1, 2, 2, 1),
+        (3, 6.5, 5, 0.5),
+        (4, 8, 6, 0.5),
+        (5, 6, 6, 1),
+    ]
+    merged = collect(single_stepper([count(6)], 6).nskip(4, accumulate=True, gamma=0.5))
+    assert windows(merged) == [(0, 3.25, 4, 0.125), (1, 5.5, 6, 0.0625), (4, 8, 6, 0.5)]
+
+
+@pytest.mark.parametrize("form", [list, lambda rows: [rows]])
+def test_episodes_with_neighbouring_ids_and_no_env_id_do_not_cut_each_other(form):
+    rows = StepBatch(
+        {"episode_id": [0, 1, 2] * 2, "step_n": [1] * 3 + [2] * 3, "reward": [1.0] * 6, "discount": [1.0] * 6}
+    )
+    assert collect(NStepper(form(rows), 2).firstlast(1)).reward.tolist() == [2, 2, 2, 1, 1, 1]

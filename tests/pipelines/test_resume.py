@@ -15,6 +15,7 @@ from fastrl_lite import (
     AgentHead,
     ArgMaxer,
     EpsilonSelector,
+    GymStepper,
     GymTransformBlock,
     NStepper,
     ReplayBuffer,
@@ -219,3 +220,101 @@ def test_a_state_from_another_loader_is_refused():
         data_loader(vector_stepper(CARTPOLES), 2).load_state_dict(state)
     with pytest.raises(ValueError, match="NStepper"):
         data_loader(vector_stepper(CARTPOLES).nstep(2)).load_state_dict(state)
+
+
+def chain(envs=CARTPOLES, seed=0, n=3, gamma=0.5, bs=4, size=2, stepper=vector_stepper, **options):
+    pipe = stepper(envs, 30, seed=seed, **options).nstep(n).firstlast(gamma).batch_steps(bs)
+    return pipe.batch(size).unbatch()
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        ({"n": 5}, "n=3 in NStepper, but this loader has n=5"),
+        ({"gamma": 0.9}, r"gamma=0\.5 in FirstLastMerger"),
+        ({"bs": 5}, "bs=4 in StepBatcher"),
+        ({"size": 3}, "batch_size=2 in Batcher"),
+        ({"seed": 1}, "seed=0"),
+        ({"envs": ["Acrobot-v1"] * 3}, "CartPole.*Acrobot"),
+        ({"envs": CARTPOLES[:2]}, "envs="),
+        ({"terminate_on_truncation": True}, "terminate_on_truncation"),
+    ],
+)
+@pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+def test_a_state_with_other_settings_is_refused_and_changes_nothing(stepper, other, named):
+    source = data_loader(chain(stepper=stepper))
+    next(iter(source))
+    loader = data_loader(chain(stepper=stepper, **other))
+    items = iter(loader)
+    first = next(items)
+    with pytest.raises(ValueError, match=named):
+        loader.load_state_dict(source.state_dict())
+    assert table([first, *items]) == table(chain(stepper=stepper, **other))
+
+
+def flipped(data):
+    return data[:99] + bytes([data[99] ^ 1]) + data[100:]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda state: state | {"workers": [state["workers"][0][:-9], state["workers"][1]]}, "damaged"),
+        (lambda state: state | {"workers": [state["workers"][0], flipped(state["workers"][1])]}, "damaged"),
+        (lambda state: state | {"workers": state["workers"][:1]}, "damaged"),
+        (lambda state: state | {"turn": 7}, "damaged"),
+        (lambda state: state | {"pipeline": None}, "damaged"),
+        (
+            lambda state: {key: value for key, value in state.items() if key != "undelivered"},
+            "'undelivered' is missing",
+        ),
+        (lambda state: state | {"version": 3}, "newer"),
+        (lambda state: {"model": 1}, "not from data_loader"),
+        (lambda state: None, "not from data_loader"),
+    ],
+)
+def test_a_damaged_state_is_refused_and_the_workers_go_on(damage, cause):
+    loader = data_loader(chain(), 2)
+    items = iter(loader)
+    first = next(items)
+    with pytest.raises(ValueError, match=cause):
+        loader.load_state_dict(damage(loader.state_dict()))
+    assert by_env([first, *items]) == by_env(chain())
+
+
+@pytest.mark.parametrize("source", [single_stepper, vector_stepper])
+def test_a_live_env_gets_the_state_and_goes_on(source):
+    envs = [gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")) for _ in range(2)]
+    statistics = envs[1].obs_rms
+    loader, resumed = (data_loader(source([env], 40, seed=0)) for env in envs)
+    items = iter(loader)
+    list(itertools.islice(items, 9))
+    resumed.load_state_dict(loader.state_dict())
+    assert_same_rows(collect(resumed), collect(items))
+    assert envs[1].obs_rms is statistics and statistics.count == envs[0].obs_rms.count > 40
+    assert (envs[1].unwrapped.state == envs[0].unwrapped.state).all()
+
+
+def test_a_live_vector_env_gets_the_state_too():
+    envs = [gym.make_vec("CartPole-v1", 3, "sync") for _ in range(2)]
+    inner = list(envs[1].envs)
+    loader, resumed = (data_loader(VectorStepper(env, seed=0, n=60, rollout_len=4)) for env in envs)
+    items = iter(loader)
+    next(items)
+    resumed.load_state_dict(loader.state_dict())
+    assert table(resumed, "state") == table(items, "state")
+    assert [env.unwrapped.state.tolist() for env in inner] == [env.unwrapped.state.tolist() for env in envs[0].envs]
+
+
+def test_a_long_run_resumes_without_going_round_its_envs_again():
+    visits = []
+
+    def build():
+        envs = dp.iter.IterableWrapper([Count(9), Count(9)]).map(lambda env: visits.append(env) or env)
+        return data_loader(GymStepper(envs.cycle()))
+
+    loader, resumed = build(), build()
+    list(itertools.islice(loader, 1001))
+    visits.clear()
+    resumed.load_state_dict(loader.state_dict())
+    assert table(itertools.islice(resumed, 2), "env_id", "step_n") == [(1, 6), (0, 7)] and len(visits) < 9

@@ -1,0 +1,220 @@
+"""torch's pipes, users' own and plain loaders run as they would alone, and resume or say why they cannot."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from toy_envs import collect, count, single_stepper
+from user_pipes import Counting, Delay, Lagging, Passing
+
+import fastrl_lite as fl
+import fastrl_lite.datapipes as dp
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Lambda|.*Local function|Some child DataPipes")
+
+
+def numbers(length=6, start=0):
+    return dp.iter.IterableWrapper(range(start, start + length))
+
+
+def state_of(step):
+    return int(step.state)
+
+
+def states(steps=6):
+    """Numbers from a stepper, which cannot be replayed."""
+    return single_stepper([count(99)], steps).map(state_of)
+
+
+class Skipping(Counting):
+    """Finds its own place in its source."""
+
+    def __iter__(self):
+        for item in itertools.islice(self.source, self.count, None):
+            self.count += 1
+            yield item
+        self.count = 0
+
+
+class Positioned(dp.iter.IterDataPipe):
+    position = 0
+
+    def __iter__(self):
+        while self.position < 6:
+            self.position += 1
+            yield self.position
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Twice(Passing):
+    def __iter__(self):
+        yield from self.source
+        yield from self.source
+
+
+def fork_and(join, source):
+    left, right = source.fork(2)
+    return getattr(left.map(lambda x: -x), join)(right)
+
+
+def demux_and_concat(source):
+    even, odd = source.demux(2, lambda x: x % 2)
+    return even.concat(odd)
+
+
+CHAINS = {
+    "own state": lambda: Counting(numbers()),
+    "own state, over a stepper": lambda: Counting(states()),
+    "own place": lambda: Skipping(numbers()),
+    "own source": lambda: Positioned().zip(numbers()),
+    "holding": lambda: Lagging(numbers()).zip(Lagging(states())),
+    "zip": lambda: states().zip(numbers()),
+    "zip, cut short": lambda: states().zip(numbers(4)),
+    "zip behind a user's pipe": lambda: Passing(states().zip(numbers().map(str))),
+    "mux": lambda: states().mux(numbers(6, 10), states()),
+    "concat": lambda: numbers(2).concat(states(3), numbers(2, 10), states(2)),
+    "fork and zip": lambda: fork_and("zip", states()),
+    "fork and concat": lambda: fork_and("concat", states(4)),
+    "fork of a list": lambda: fork_and("mux", numbers(4)),
+    "demux": lambda: demux_and_concat(states()),
+    "batch": lambda: states(9).batch(4),
+    "unbatch": lambda: states(9).batch(2).batch(2, drop_last=True).unbatch(-1),
+    "filter": lambda: states(9).filter(lambda x: x % 3 > 0),
+    "cycle": lambda: states(2).cycle(3).zip(numbers(4).cycle()),
+    "header": lambda: states(None).header(5).zip(numbers(9).header(7)),
+    "plain loader": lambda: Counting(DataLoader(states(), batch_size=None)),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_loader_gives_what_torch_alone_would(name):
+    alone, loader = CHAINS[name](), fl.data_loader(CHAINS[name]())
+    assert [list(loader), list(loader)] == [list(alone), list(alone)]
+
+
+def test_a_pipe_may_iterate_its_source_twice():
+    assert list(fl.data_loader(Twice(states(2).zip(numbers())))) == list(Twice(states(2).zip(numbers())))
+
+
+SHUFFLED = {
+    "shuffle": lambda: numbers(9).shuffle(buffer_size=4),
+    "shuffle, over a stepper": lambda: states(9).shuffle(buffer_size=4),
+    "shuffled cycles": lambda: numbers(4).shuffle().cycle(3),
+}
+
+
+@pytest.mark.parametrize("name", SHUFFLED)
+def test_the_same_seed_shuffles_as_torch_does(name):
+    def seeded():
+        torch.manual_seed(0)
+        return SHUFFLED[name]()
+
+    assert list(fl.Stage(seeded())) == list(seeded())
+
+
+@pytest.mark.filterwarnings("error::UserWarning:fastrl_lite")
+@pytest.mark.parametrize("name", CHAINS | SHUFFLED)
+def test_a_resume_at_any_item_gives_the_rest_and_the_next_pass(name):
+    build = (CHAINS | SHUFFLED)[name]
+    for taken in range(len(list(build())) + 1):
+        loader = fl.data_loader(build())
+        items = iter(loader)
+        list(itertools.islice(items, taken))
+        state = loader.state_dict()
+        expected = [list(items), list(loader)]
+        resumed = fl.data_loader(build())
+        resumed.load_state_dict(state)
+        assert [list(resumed), list(resumed)] == expected, taken
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pipe_with_state_gets_it_back_and_its_source_goes_on(workers):
+    loader, resumed = (fl.data_loader(Counting(numbers().sharding_filter()), workers) for _ in range(2))
+    assert list(itertools.islice(loader, 3)) == [0, 1, 2]
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [3, 4, 5]
+    assert workers or resumed.inner_pipeline().count == 6
+
+
+class Pairing(Passing):
+    def __iter__(self):
+        items = iter(self.source)
+        for pair in zip(items, items):
+            yield from pair
+
+
+def half_of_a_fork():
+    return states().fork(2)[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (lambda: Pairing(states()), "Pairing"),
+        (lambda: states().groupby(lambda x: x % 2, group_size=2), "Grouper"),
+        (lambda: Delay(x for x in range(9)), "generator"),
+        (half_of_a_fork, "fork"),
+        (lambda: Delay(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)), "DataLoader"),
+        (lambda: Passing(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)), "DataLoader"),
+        (lambda: Delay(DataLoader(states(), batch_size=None, num_workers=1)), "DataLoader"),
+    ],
+)
+def test_what_cannot_resume_says_so_by_name(build, named):
+    loader, resumed = fl.data_loader(build()), fl.data_loader(build())
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match=named):
+        next(iter(resumed))
+
+
+def test_the_outputs_of_a_fork_may_be_read_apart():
+    left, right = states().fork(2)
+    assert list(zip(Delay(left), right)) == [(k, k) for k in range(6)]
+
+
+@pytest.mark.parametrize("after", [fl.Stage, fl.data_loader])
+def test_editing_another_pipeline_changes_nothing(after):
+    pipe, other = after(Pairing(states(99).batch(4).unbatch())), numbers().map(str)
+    assert list(itertools.islice(pipe, 1)) == [0]
+    fl.insert_dp(other, other.datapipe, other.datapipe.map(abs))
+    assert list(itertools.islice(pipe, 4)) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("source", [lambda: numbers(99), lambda: states(99).batch(4).unbatch()])
+@pytest.mark.parametrize("inserted", [fl.Stage, Passing, lambda pipe: pipe.map(abs)])
+def test_editing_this_pipeline_loses_nothing(source, inserted):
+    pipe = Delay(source())
+    assert list(itertools.islice(pipe, 2)) == [0, 1]
+    fl.insert_dp(pipe, pipe.source_datapipe, added := inserted(pipe.source_datapipe))
+    assert list(itertools.islice(pipe, 3)) == [2, 3, 4]
+    fl.remove_dp(pipe, added)
+    assert list(itertools.islice(pipe, 3)) == [5, 6, 7]
+
+
+def test_no_trace_is_left_on_the_users_pipes():
+    envs = dp.iter.IterableWrapper([count(9)()])
+    inner = fl.GymStepper(envs.cycle(3)).map(state_of)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert list(fl.Stage(Passing(inner))) == [0, 1, 2]
+    assert envs.deepcopy and list(inner) == [3, 4, 5]
+
+
+def test_a_file_is_not_read_again_after_a_resume(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    fl.FileStorage(path).write({"x": list(range(10))})
+    for same_handle in (False, True):
+        store = fl.FileStorage(path)
+        loader = fl.data_loader(fl.StoreReader(store, 3))
+        before = next(iter(loader))
+        resumed = fl.data_loader(fl.StoreReader(store if same_handle else fl.FileStorage(path), 3))
+        resumed.load_state_dict(loader.state_dict())
+        assert collect([before, *resumed]).x.tolist() == list(range(10))

@@ -1,0 +1,205 @@
+"""A user's `Stage`."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
+from user_pipes import CarefulDelay, Delay, Lagging
+
+import fastrl_lite.datapipes as dp
+from fastrl_lite import AgentBase, AgentHead, NStepper, ReplayBuffer, Stage, StepFieldSelector, data_loader
+from fastrl_lite.datapipes.workarounds import end_workers
+from fastrl_lite.pipes import stage as released
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+steppers = pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+
+
+def plain_loader(pipe, workers):
+    return DataLoader(pipe, batch_size=None, num_workers=workers)
+
+
+def resumed(build, taken, workers=0):
+    loader, other = data_loader(build(), workers), data_loader(build(), workers)
+    before = list(itertools.islice(loader, taken))
+    other.load_state_dict(loader.state_dict())
+    return before, other
+
+
+@pytest.mark.parametrize("delay", [Delay, CarefulDelay])
+def test_it_goes_on_after_a_break_and_starts_a_list_again_after_its_end(delay):
+    pipe = delay([0, 1, 2, 3, 4])
+    assert [list(itertools.islice(pipe, 2)), list(pipe), list(pipe)] == [[0, 1], [2, 3, 4], [0, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("delay", [Delay, CarefulDelay])
+@pytest.mark.parametrize("taken", range(7))
+def test_it_resumes_at_any_item(delay, taken):
+    before, rest = resumed(lambda: delay(range(6)), taken)
+    assert before + list(rest) == list(range(6))
+
+
+class Noisy(Stage):
+    def __init__(self, source, scale, log):
+        super().__init__(source)
+        self.strength, self.seen, self.rng = scale, log, np.random.default_rng(0)
+
+    def push(self, item):
+        self.seen.append(item)
+        return [item + self.strength * self.rng.random()]
+
+
+def test_its_attributes_are_its_state_and_its_arguments_its_settings():
+    log = []
+    before, rest = resumed(lambda: Noisy(range(6), 0.5, []), 3)
+    state = rest.state_dict()
+    assert before + list(rest) == list(Noisy(range(6), 0.5, []))
+    loader = data_loader(Noisy(range(6), 0.5, log))
+    loader.load_state_dict(state)
+    assert len(list(loader)) == 3 and log == list(range(6))
+    with pytest.raises(ValueError, match=r"scale=0\.5 in Noisy.*scale=2"):
+        data_loader(Noisy(range(6), 2, [])).load_state_dict(state)
+
+
+def test_an_attribute_that_cannot_resume_is_named():
+    class Locking(Stage):
+        def __init__(self, source):
+            super().__init__(source)
+            self.guard = threading.Lock()
+
+    _, rest = resumed(lambda: Locking(range(4)), 2)
+    with pytest.warns(UserWarning, match=r"Locking\.guard"):
+        assert list(rest) == [2, 3]
+
+
+@steppers
+@pytest.mark.parametrize("loader", [plain_loader, data_loader])
+def test_held_rows_come_out_of_one_worker_if_it_says_how(stepper, loader):
+    pipe = CarefulDelay(stepper([count(500)] * 3, 9))
+    rows = by_env([next(iter(pipe)), *loader(pipe, 2)], "state")
+    assert all(states == [(k,) for k in range(len(states))] and len(states) >= 9 for states in rows.values())
+
+
+class Holding(released.Logic):
+    def __init__(self):
+        self.held = []
+
+    def push(self, item):
+        out, self.held = self.held, [item]
+        return out
+
+
+@steppers
+@pytest.mark.parametrize(
+    ("holder", "name"),
+    [(Delay, "Delay"), (Lagging, "Lagging"), (lambda pipe: released.Stage(pipe, Holding()), "Logic")],
+)
+def test_held_rows_are_refused_if_it_does_not(stepper, holder, name):
+    pipe = holder(stepper([count(500)] * 2, 9))
+    assert len(list(data_loader(pipe, 2))) > 0  # it has held nothing yet
+    next(iter(pipe))
+    with pytest.raises(ValueError, match=f"holds items.*{name}|{name} holds items"):
+        data_loader(pipe, 2)
+    plain = DataLoader(Stage(pipe), batch_size=None, num_workers=2, persistent_workers=True)
+    with pytest.raises(ValueError, match="holds items"):
+        list(plain)
+    end_workers(plain)
+
+
+def test_held_items_that_are_not_rows_are_refused_too():
+    pipe = Delay(dp.iter.IterableWrapper(range(9)).sharding_filter())
+    next(iter(pipe))
+    with pytest.raises(ValueError, match="Delay holds items"):
+        data_loader(pipe, 2)
+    list(pipe)
+    assert sorted(data_loader(pipe, 2)) == list(range(9))
+
+
+def test_a_list_that_was_begun_in_the_parent_is_divided_from_there():
+    pipe = CarefulDelay(dp.iter.IterableWrapper(range(9)).sharding_filter())
+    assert list(itertools.islice(pipe, 2)) == [0, 1]
+    assert sorted(data_loader(pipe, 2)) == list(range(2, 9))
+
+
+@pytest.mark.parametrize("answer", [lambda item: item, lambda item: None])
+@steppers
+def test_returning_no_list_is_an_error(stepper, answer):
+    class Careless(Stage):
+        def push(self, item):
+            return answer(item)
+
+    with pytest.raises(TypeError, match=r"Careless must return a list.*\[item\]"):
+        list(Careless(stepper([count(3)], 3)))
+
+
+def test_forgetting_the_base_constructor_is_an_error():
+    class Forgetful(Stage):
+        def __init__(self, source):
+            self.source = source
+
+    with pytest.raises(TypeError, match=r"super\(\).__init__"):
+        list(Forgetful([1]))
+
+
+def test_an_error_costs_its_item_and_ctrl_c_does_not():
+    class Failing(Stage):
+        def push(self, item):
+            if item in errors:
+                raise errors.pop(item)
+            return [item]
+
+    errors, seen = {1: ValueError, 3: KeyboardInterrupt}, []
+    pipe = Failing(range(5))
+    for error in (ValueError, KeyboardInterrupt):
+        with pytest.raises(error):
+            seen.extend(pipe)
+    assert [*seen, *pipe] == [0, 2, 3, 4]
+
+
+def test_a_limit_of_its_own_is_fresh_at_each_pass_also_under_workers():
+    class Three(Stage):
+        def items_per_pass(self):
+            return 3
+
+    for workers in (0, 1):
+        loader = data_loader(Three(single_stepper([count(99)])), workers)
+        passes = [list(loader), list(itertools.islice(loader, 1)), list(loader)]
+        assert [collect(items).state.tolist() for items in passes] == [[0, 1, 2], [3], [4, 5, 6]]
+
+
+def test_a_subclass_of_ours_with_its_own_iter_is_not_bypassed():
+    class Logged(NStepper):
+        def __iter__(self):
+            for window in super().__iter__():
+                lengths.append(len(window))
+                yield window
+
+    lengths = []
+    before, rest = resumed(lambda: Logged(single_stepper([count(3)], 3), 3).firstlast(0.5), 1)
+    assert table([*before, *rest]) == [(0, 2.75, 3, 0.25), (1, 3.5, 3, 0.5), (2, 3, 3, 1)] and lengths == [3, 2, 1]
+
+
+def test_it_can_stand_in_an_agent():
+
+    class Calls(Stage):
+        calls = 0
+
+        def push(self, observations):
+            self.calls += 1
+            return [self.calls]
+
+    before, rest = resumed(
+        lambda: single_stepper([count(9)], 5, AgentHead(Calls(StepFieldSelector(AgentBase(None))))), 2
+    )
+    assert collect([*before, *rest]).action.tolist() == [1, 2, 3, 4, 5]
+
+
+@steppers
+def test_it_feeds_a_sink_in_workers(stepper):
+    buffer = ReplayBuffer(99, shared=True)
+    list(data_loader(Delay(stepper([count(50)] * 2, 7)).sink(buffer), 2))
+    assert by_env(buffer[:], "state") == {env: [(k,) for k in range(7)] for env in (0, 1)}
