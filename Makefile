@@ -4,7 +4,7 @@ BIN := .venv/bin
 OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
 EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,envpool
 
-.PHONY: demo test lint docs bench soak
+.PHONY: demo test lint docs bench soak versions
 
 demo: .venv/.runtime
 	$(BIN)/fastrl-lite collect CartPole-v1 --steps 1000000 --num-envs 256 --nsteps 3 --seed 0 --out runs/cartpole --evict
@@ -30,6 +30,9 @@ bench: .venv/.bench
 
 soak: .venv/.dev
 	$(BIN)/python tests/soak.py
+
+versions:
+	$(PYTHON) tools/versions $(if $(ONLY),--only $(ONLY))
 
 .venv/.runtime: settings.ini
 	$(PYTHON) -m venv .venv
