@@ -5,10 +5,10 @@ import importlib.metadata
 import json
 import shlex
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or say how to install the extra that brings it."""
     try:
         return importlib.import_module(module)
@@ -21,9 +21,17 @@ def _install_command(extra: str) -> str:
     checkout = Path(__file__).resolve().parent.parent
     if (checkout / "settings.ini").exists():
         return f"pip install -e {shlex.quote(f'{checkout}[{extra}]')}"
-    try:
-        origin = json.loads(importlib.metadata.distribution("fastrl_lite").read_text("direct_url.json") or "")
-    except (importlib.metadata.PackageNotFoundError, ValueError):
+    origin = _installed_from()
+    if origin is None:
         return f"pip install '.[{extra}]' (in a checkout of fastrl_lite)"
-    url = f"git+{origin['url']}" if "vcs_info" in origin else origin["url"]
-    return f"pip install {shlex.quote(f'fastrl_lite[{extra}] @ {url}')}"
+    return f"pip install {shlex.quote(f'fastrl_lite[{extra}] @ {origin}')}"
+
+
+def _installed_from() -> str | None:
+    """The URL that pip recorded for this copy, if any."""
+    try:
+        recorded = importlib.metadata.distribution("fastrl_lite").read_text("direct_url.json")
+        origin = json.loads(recorded or "")
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        return None
+    return f"git+{origin['url']}" if "vcs_info" in origin else origin["url"]

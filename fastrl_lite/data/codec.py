@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
 
 VERSION = 1
@@ -25,21 +25,22 @@ _PREFIX = struct.Struct("<4sII")
 
 def encode(rows: Rows) -> bytes:
     header = encode_schema(rows.schema).encode()
-    header += b" " * (-(_PREFIX.size + len(header)) % 8)  # keeps the records aligned
+    padding = -(_PREFIX.size + len(header)) % ALIGNMENT  # keeps the records aligned
+    header += b" " * padding
     return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, rows.records.tobytes()])
 
 
 def decode(data: bytes, place: str) -> Rows:
     """The inverse of `encode`. `place` says where the bytes came from, for errors."""
-    if len(data) < _PREFIX.size or data[:4] != _MAGIC:
+    if len(data) < _PREFIX.size or data[: len(_MAGIC)] != _MAGIC:
         raise StorageError(f"{place} does not hold fastrl_lite rows")
     _, version, header_bytes = _PREFIX.unpack_from(data)
     check_version(version, VERSION, place)
-    start = _PREFIX.size + header_bytes
-    if start > len(data):
+    records_start = _PREFIX.size + header_bytes
+    if records_start > len(data):
         raise StorageError(f"{place} is cut short")
-    schema = decode_schema(data[_PREFIX.size : start], place)
-    return Rows(schema, decode_records(schema, memoryview(data)[start:], place))
+    schema = decode_schema(data[_PREFIX.size : records_start], place)
+    return Rows(schema, decode_records(schema, memoryview(data)[records_start:], place))
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,14 +1,14 @@
 """Rows as text and HTML."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
 
 import numpy as np
+import torch
 
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import FieldPath, flatten, label, pick
-from fastrl_lite.data.values import cast, to_array
+from fastrl_lite.data.values import to_array, widen_bfloat16
 
 _VALUES_SHOWN = 4
 
@@ -25,40 +25,60 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:,.0f} PB"
 
 
-def step_text(values: Mapping[str, Any]) -> str:
-    return f"SimpleStep({', '.join(f'{label(path)}={_brief(value, path)}' for path, value in flatten(values))})"
+def step_text(values: Mapping[str, object]) -> str:
+    fields = [f"{label(path)}={_brief(value, path)}" for path, value in flatten(values)]
+    return f"SimpleStep({', '.join(fields)})"
 
 
-def table_text(title: str, leaves: Sequence[Leaf], first_rows: Any) -> str:
+def table_text(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[str, object]]) -> str:
     """A line for each leaf: its name, dtype and shape, and its value in each of `first_rows`."""
-    lines = _cells(leaves, first_rows)
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join([title, *("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)])
+    table = _cells(leaves, list(first_rows))
+    widths = [max(map(len, column)) for column in zip(*table)]
+    lines = [title]
+    for cells in table:
+        padded = [cell.ljust(width) for cell, width in zip(cells, widths)]
+        lines.append("  " + "  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
-def table_html(title: str, leaves: Sequence[Leaf], first_rows: Any) -> str:
-    headings = ["field", "type", *(f"row {at}" for at in range(len(first_rows)))]
-    return html_table(title, headings, _cells(leaves, first_rows))
+def table_html(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[str, object]]) -> str:
+    """What `table_text` shows, for a notebook."""
+    rows = list(first_rows)
+    headings = ["field", "type", *(f"row {number}" for number in range(len(rows)))]
+    return html_table(title, headings, _cells(leaves, rows))
 
 
 def html_table(title: str, headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells) + "</tr>"
-
-    table = f"<table><thead>{row('th', headings)}</thead><tbody>{''.join(row('td', line) for line in lines)}</tbody>"
-    return f"<div><p><strong>{escape(title)}</strong></p>{table + '</table>' if lines else ''}</div>"
-
-
-def _cells(leaves: Sequence[Leaf], rows: Any) -> list[list[str]]:
-    steps = list(rows)
-    return [[leaf.name, str(leaf), *(_brief(pick(step, leaf.path), leaf.path) for step in steps)] for leaf in leaves]
+    caption = f"<p><strong>{escape(title)}</strong></p>"
+    if not lines:
+        return f"<div>{caption}</div>"
+    head = _html_row("th", headings)
+    body = "".join(_html_row("td", line) for line in lines)
+    return f"<div>{caption}<table><thead>{head}</thead><tbody>{body}</tbody></table></div>"
 
 
-def _brief(value: Any, path: FieldPath) -> str:
-    if getattr(value, "is_meta", False):
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    tagged = [f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells]
+    return f"<tr>{''.join(tagged)}</tr>"
+
+
+def _cells(leaves: Sequence[Leaf], rows: Sequence[Mapping[str, object]]) -> list[list[str]]:
+    table = []
+    for leaf in leaves:
+        values = [_brief(pick(row, leaf.path), leaf.path) for row in rows]
+        table.append([leaf.name, str(leaf), *values])
+    return table
+
+
+def _brief(value: object, path: FieldPath) -> str:
+    """A number, or the first few of an array."""
+    if isinstance(value, torch.Tensor) and value.is_meta:
         return "?"
     array, dtype = to_array(value, path)
     shown = np.asarray(array.flat[:_VALUES_SHOWN])
-    shown = cast(shown, dtype, "float32", path) if dtype == "bfloat16" else shown
+    if dtype == "bfloat16":
+        shown = widen_bfloat16(shown)
     text = " ".join(f"{number:.3g}" if isinstance(number, float) else str(number) for number in shown.tolist())
-    return f"[{text}{' ...' if array.size > _VALUES_SHOWN else ''}]" if array.ndim else text
+    if not array.ndim:
+        return text
+    return f"[{text} ...]" if array.size > _VALUES_SHOWN else f"[{text}]"

@@ -1,4 +1,9 @@
-"""The names, dtypes and shapes of a row, and its layout as one packed record."""
+"""The names, dtypes and shapes of a row, and its layout as one packed record.
+
+A record holds its leaves with the widest dtypes first, which aligns each of them with no gaps, and is padded to a
+multiple of `ALIGNMENT`. So the layout follows from the leaves alone, and `Schema.of` gives equal leaves the same
+object: hot paths compare schemas with `is`.
+"""
 
 import math
 import operator
@@ -11,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, label, unflatten
+from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 
 MAX_LEAVES = 4096
@@ -51,34 +56,28 @@ class Schema:
         for position, leaf in enumerate(leaves):
             self.fields.setdefault(str(leaf.path[0]), []).append(position)
         self.flat = all(len(leaf.path) == 1 for leaf in leaves)
-        self.offsets, end = [0] * len(leaves), 0
-        # Widest dtypes first, which aligns every leaf with no gaps.
-        for position in sorted(range(len(leaves)), key=lambda at: -NUMPY_DTYPES[leaves[at].dtype].itemsize):
-            self.offsets[position] = end
-            end += leaves[position].nbytes
-        self.row_bytes = max(ALIGNMENT, -(-end // ALIGNMENT) * ALIGNMENT)
-        if self.row_bytes > MAX_ROW_BYTES:
-            raise ValueError(f"a row of {end:,} bytes is past the limit of {MAX_ROW_BYTES:,}")
-        formats = [(NUMPY_DTYPES[leaf.dtype], leaf.shape) for leaf in leaves]
-        self._views = [
-            (dtype, shape, tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))), offset)
-            for (dtype, shape), offset in zip(formats, self.offsets)
-        ]
-        self._plain = {
-            leaf.path[0]: (np.dtype(f"V{leaf.nbytes}"), np.dtype((dtype, shape)), offset)
-            if shape
-            else (dtype, None, offset)
-            for leaf, (dtype, shape, _, offset) in zip(leaves, self._views)
-            if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and 0 < leaf.nbytes <= MAX_ROW_BYTES
-        }
+        self.offsets, self.row_bytes = _lay_out(leaves)
+
+        # What `view` and `column` need, worked out once. Plain tuples unpack faster than named ones.
+        self._views: list[tuple[np.dtype, tuple[int, ...], tuple[int, ...], int]] = []
+        self._whole_fields: dict[str | int, tuple[np.dtype, np.dtype | None, int]] = {}
+        for leaf, offset in zip(leaves, self.offsets):
+            self._views.append((NUMPY_DTYPES[leaf.dtype], leaf.shape, _strides(leaf), offset))
+            if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and leaf.nbytes:
+                copied_as, read_as = _copy_dtypes(leaf)
+                self._whole_fields[leaf.path[0]] = copied_as, read_as, offset
 
     @staticmethod
     def of(leaves: Iterable[Leaf]) -> "Schema":
         """The one schema of these leaves. Equal schemas are the same object, so they compare and hash quickly."""
         leaves = tuple(leaves)
-        return _living.get(leaves) or _keep(Schema(leaves))
+        schema = _interned.get(leaves)
+        if schema is None:
+            schema = _interned.setdefault(leaves, Schema(leaves))  # another thread may have been first
+            _recently_made.append(schema)
+        return schema
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Schema.of, (self.leaves,)
 
     def __repr__(self) -> str:
@@ -101,102 +100,157 @@ class Schema:
             return np.empty(rows.shape[:-1] + shape, dtype)
         return np.ndarray(rows.shape[:-1] + shape, dtype, rows, offset, rows.strides[:-1] + strides)
 
-    def column(self, rows: np.ndarray, name: str) -> Any:
+    def column(self, rows: np.ndarray, name: str) -> Tree:
         """A top-level field of packed rows, copied out as tensors."""
-        if name in self._plain and rows.size:  # the usual case, which sampling is timed by
-            as_bytes, as_values, offset = self._plain[name]
-            # As one opaque value a row, which NumPy copies sooner than many short axes.
-            copied = np.ndarray(rows.shape[:-1], as_bytes, rows, offset, rows.strides[:-1]).copy()
-            return torch.from_numpy(copied if as_values is None else np.ndarray(copied.shape, as_values, copied))
-        leaves = ((at, self.leaves[at]) for at in self.fields[name])
-        return unflatten((leaf.path[1:], to_tensor(self.view(rows, at).copy(), leaf.dtype)) for at, leaf in leaves)
+        if name in self._whole_fields and rows.size:  # the usual case, which sampling is timed by
+            copied_as, read_as, offset = self._whole_fields[name]
+            copied = np.ndarray(rows.shape[:-1], copied_as, rows, offset, rows.strides[:-1]).copy()
+            if read_as is not None:
+                copied = np.ndarray(copied.shape, read_as, copied)
+            return torch.from_numpy(copied)
+        tensors = []
+        for position in self.fields[name]:
+            leaf = self.leaves[position]
+            tensors.append((leaf.path[1:], to_tensor(self.view(rows, position).copy(), leaf.dtype)))
+        return unflatten(tensors)
 
     def scalar(self, rows: np.ndarray, name: str) -> np.ndarray | None:
         """The field `name` of packed rows, in place, if it is there and is one number a row."""
         position = self.positions.get((name,))
-        return None if position is None or self.leaves[position].shape else self.view(rows, position)
+        if position is None or self.leaves[position].shape:
+            return None
+        return self.view(rows, position)
 
-    def reader(self, *names: str) -> Callable[[Any], tuple[Any, ...]]:
+    def reader(self, *names: str) -> Callable[[bytes | bytearray], tuple[Any, ...]]:
         """A function from one record to the Python numbers in these fields; a field that is not there reads 0."""
-        present = [name for name in names if name in self.fields]
-        for name in present:
-            leaf = self.leaves[self.fields[name][0]]
-            if leaf.shape or len(leaf.path) > 1 or leaf.dtype not in _STRUCT_CODES:
-                raise ValueError(f"field {name!r} must be one number a row")
-        layout, order = self._struct({self.fields[name][0] for name in present}, ())
+        positions = [self._number_position(name) for name in names]
+        layout, order = self._struct(numbers={position for position in positions if position is not None}, raw=())
         unpack = layout.unpack_from
-        if order == [self.positions.get((name,)) for name in names]:
+        if order == positions:
             return unpack
-        arrange = operator.itemgetter(*(order.index(self.fields[n][0]) if n in present else -1 for n in names))
+        appended_zero = len(order)
+        arrange = operator.itemgetter(*(appended_zero if at is None else order.index(at) for at in positions))
         return lambda record: arrange((*unpack(record), 0))
 
-    def writer(self, numbers: Collection[int]) -> Callable[[Sequence[Any]], bytes]:
+    def writer(self, numbers: Collection[int]) -> Callable[[Sequence[object]], bytes]:
         """A function from a value for each leaf to a record: numbers at the positions `numbers`, else raw bytes."""
-        layout, order = self._struct(numbers, set(range(len(self.leaves))).difference(numbers))
-        pack, arrange = layout.pack, operator.itemgetter(*order)
+        raw = set(range(len(self.leaves))).difference(numbers)
+        layout, order = self._struct(numbers, raw)
+        pack = layout.pack
+        arrange = operator.itemgetter(*order)
         return lambda values: pack(*arrange(values))
 
-    def _struct(self, numbers: Collection[int], raw: Collection[int]) -> tuple[struct.Struct, list[int]]:
-        order, codes, end = sorted([*numbers, *raw], key=lambda at: (self.offsets[at], self.leaves[at].nbytes)), "=", 0
-        for at in order:
-            leaf = self.leaves[at]
-            codes += f"{self.offsets[at] - end}x" + (f"{leaf.nbytes}s" if at in raw else _STRUCT_CODES[leaf.dtype])
-            end = self.offsets[at] + leaf.nbytes
-        return struct.Struct(f"{codes}{self.row_bytes - end}x"), order
+    def _number_position(self, name: str) -> int | None:
+        if name not in self.fields:
+            return None
+        position = self.fields[name][0]
+        leaf = self.leaves[position]
+        if leaf.shape or len(leaf.path) > 1 or leaf.dtype not in _STRUCT_CODES:
+            raise ValueError(f"field {name!r} must be one number a row")
+        return position
 
-    def to_json(self) -> list[dict[str, Any]]:
+    def _struct(self, numbers: Collection[int], raw: Collection[int]) -> tuple[struct.Struct, list[int]]:
+        """A struct of a whole record that skips all other leaves, and the positions of its items in their order."""
+        # An empty leaf shares its offset with the next one, and must come before it.
+        order = sorted([*numbers, *raw], key=lambda position: (self.offsets[position], self.leaves[position].nbytes))
+        codes = "="
+        end = 0
+        for position in order:
+            leaf, offset = self.leaves[position], self.offsets[position]
+            codes += f"{offset - end}x"
+            codes += f"{leaf.nbytes}s" if position in raw else _STRUCT_CODES[leaf.dtype]
+            end = offset + leaf.nbytes
+        codes += f"{self.row_bytes - end}x"
+        return struct.Struct(codes), order
+
+    def to_json(self) -> list[dict[str, object]]:
         return [
             {"path": list(leaf.path), "dtype": leaf.dtype, "shape": list(leaf.shape), "offset": offset}
             for leaf, offset in zip(self.leaves, self.offsets)
         ]
 
     @staticmethod
-    def from_json(entries: Any) -> "Schema":
+    def from_json(entries: object) -> "Schema":
         """The inverse of `to_json`, for untrusted input: anything else is a ValueError."""
         if not isinstance(entries, list):
             raise ValueError("the fields are not a list")
-        leaves = []
-        for entry in entries:
-            match entry:
-                case {"path": [*path], "dtype": str(dtype), "shape": [*shape]} if all(
-                    type(key) in (str, int) for key in path
-                ) and all(type(size) is int for size in shape):
-                    leaves.append(Leaf(tuple(path), dtype, tuple(shape)))
-                case _:
-                    raise ValueError(f"a field is not described by its path, dtype and shape: {str(entry)[:80]}")
-        schema = Schema.of(leaves)
+        schema = Schema.of(map(_leaf_from_json, entries))
         if [entry.get("offset") for entry in entries] != schema.offsets:
             raise ValueError("the offsets of the fields do not match their sizes")
         return schema
 
 
-_living: "weakref.WeakValueDictionary[tuple[Leaf, ...], Schema]" = weakref.WeakValueDictionary()
-_latest: deque[Schema] = deque(maxlen=64)  # so that a schema in use is not built again for each row
+_interned: "weakref.WeakValueDictionary[tuple[Leaf, ...], Schema]" = weakref.WeakValueDictionary()
+_recently_made: deque[Schema] = deque(maxlen=64)  # kept alive, so that a schema in use is not built again for each row
 
 
-def _keep(schema: Schema) -> Schema:
-    _latest.append(schema := _living.setdefault(schema.leaves, schema))
-    return schema
+def _lay_out(leaves: tuple[Leaf, ...]) -> tuple[list[int], int]:
+    """The offset of each leaf in a record, and the record's size."""
+    widest_first = sorted(range(len(leaves)), key=lambda position: -NUMPY_DTYPES[leaves[position].dtype].itemsize)
+    offsets = [0] * len(leaves)
+    end = 0
+    for position in widest_first:
+        offsets[position] = end
+        end += leaves[position].nbytes
+    padding = -end % ALIGNMENT
+    row_bytes = max(ALIGNMENT, end + padding)
+    if row_bytes > MAX_ROW_BYTES:
+        raise ValueError(f"a row of {end:,} bytes is past the limit of {MAX_ROW_BYTES:,}")
+    return offsets, row_bytes
+
+
+def _strides(leaf: Leaf) -> tuple[int, ...]:
+    itemsize = NUMPY_DTYPES[leaf.dtype].itemsize
+    return tuple(math.prod(leaf.shape[axis + 1 :]) * itemsize for axis in range(len(leaf.shape)))
+
+
+def _copy_dtypes(leaf: Leaf) -> tuple[np.dtype, np.dtype | None]:
+    """The dtype in which to copy a leaf out of records, and the one in which to read the copy if that differs."""
+    dtype = NUMPY_DTYPES[leaf.dtype]
+    if not leaf.shape:
+        return dtype, None
+    # As one opaque value a row, which NumPy copies sooner than many short axes.
+    return np.dtype(f"V{leaf.nbytes}"), np.dtype((dtype, leaf.shape))
+
+
+def _leaf_from_json(entry: object) -> Leaf:
+    match entry:
+        case {"path": [*path], "dtype": str(dtype), "shape": [*shape]}:
+            # Exact types, since a bool would pass for an int.
+            if all(type(key) in (str, int) for key in path) and all(type(size) is int for size in shape):
+                return Leaf(tuple(path), dtype, tuple(shape))
+    raise ValueError(f"a field is not described by its path, dtype and shape: {str(entry)[:80]}")
 
 
 def _check_leaves(leaves: tuple[Leaf, ...]) -> None:
     if not 1 <= len(leaves) <= MAX_LEAVES:
         raise ValueError(f"a row needs 1 to {MAX_LEAVES} fields, not {len(leaves)}")
+    for leaf in leaves:
+        _check_leaf(leaf)
+    _check_nesting(leaves)
+
+
+def _check_leaf(leaf: Leaf) -> None:
+    if not 1 <= len(leaf.path) <= MAX_DEPTH or not isinstance(leaf.path[0], str):
+        raise ValueError(f"field {leaf.name!r} needs a name, and at most {MAX_DEPTH} levels")
+    if leaf.dtype not in NUMPY_DTYPES:
+        raise ValueError(f"field {leaf.name!r} has the unknown dtype {leaf.dtype!r}")
+    if len(leaf.shape) > MAX_AXES or min(leaf.shape, default=0) < 0:
+        raise ValueError(f"field {leaf.name!r} needs at most {MAX_AXES} axes, none negative, not {leaf.shape}")
+    if math.prod(size or 1 for size in leaf.shape) > MAX_ROW_BYTES:  # an empty axis does not excuse the others
+        raise ValueError(f"field {leaf.name!r} of shape {leaf.shape} is past the limit of {MAX_ROW_BYTES:,} bytes")
+
+
+def _check_nesting(leaves: tuple[Leaf, ...]) -> None:
+    """The paths must be those of one tree of dicts and tuples."""
     children: dict[FieldPath, set[str | int]] = {}
     for leaf in leaves:
-        if not 1 <= len(leaf.path) <= MAX_DEPTH or not isinstance(leaf.path[0], str):
-            raise ValueError(f"field {leaf.name!r} needs a name, and at most {MAX_DEPTH} levels")
-        if leaf.dtype not in NUMPY_DTYPES:
-            raise ValueError(f"field {leaf.name!r} has the unknown dtype {leaf.dtype!r}")
-        if len(leaf.shape) > MAX_AXES or min(leaf.shape, default=0) < 0:
-            raise ValueError(f"field {leaf.name!r} needs at most {MAX_AXES} axes, none negative, not {leaf.shape}")
-        if math.prod(size or 1 for size in leaf.shape) > MAX_ROW_BYTES:
-            raise ValueError(f"field {leaf.name!r} of shape {leaf.shape} is past the limit of {MAX_ROW_BYTES:,} bytes")
         for depth, key in enumerate(leaf.path):
             children.setdefault(leaf.path[:depth], set()).add(key)
     paths = {leaf.path for leaf in leaves}
     if len(paths) < len(leaves) or not paths.isdisjoint(children):
         raise ValueError("two fields share a name")
     for path, keys in children.items():
-        if any(isinstance(key, int) for key in keys) and keys != set(range(len(keys))):
+        is_tuple = any(isinstance(key, int) for key in keys)
+        if is_tuple and keys != set(range(len(keys))):
             raise ValueError(f"field {label(path)!r} is neither a dict nor a whole tuple")

@@ -14,13 +14,16 @@ def label(path: FieldPath) -> str:
     return ".".join(map(str, path))
 
 
-def flatten(tree: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
+def flatten(tree: object, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Tree]]:
+    """Each leaf with its path, which starts with `path`. A tree that could not be stored is an error."""
+    children: Iterable[tuple[str | int, object]]
     if isinstance(tree, tuple):
-        children: Iterable[tuple[Any, Any]] = enumerate(tree)
+        children = enumerate(tree)
     elif isinstance(tree, Mapping):
         for key in tree:
             if not isinstance(key, str):
-                raise TypeError(f"field names must be strings, not {key!r}" + (f" in {label(path)!r}" if path else ""))
+                where = f" in {label(path)!r}" if path else ""
+                raise TypeError(f"field names must be strings, not {key!r}{where}")
         children = tree.items()
     else:
         yield path, tree
@@ -33,8 +36,9 @@ def flatten(tree: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Any]]:
         yield from flatten(child, (*path, key))
 
 
-def unflatten(leaves: Iterable[tuple[FieldPath, Any]]) -> Any:
-    root: dict[Any, Any] = {}
+def unflatten(leaves: Iterable[tuple[FieldPath, object]]) -> Tree:
+    """The inverse of `flatten`."""
+    root: dict[str | int, Tree] = {}
     for path, value in leaves:
         if not path:
             return value
@@ -45,7 +49,8 @@ def unflatten(leaves: Iterable[tuple[FieldPath, Any]]) -> Any:
     return _restore_tuples(root)
 
 
-def _restore_tuples(node: Any) -> Any:
+def _restore_tuples(node: object) -> object:
+    """Turn each dict whose keys are positions into a tuple."""
     if type(node) is not dict:
         return node
     if 0 in node:
@@ -53,7 +58,7 @@ def _restore_tuples(node: Any) -> Any:
     return {key: _restore_tuples(child) for key, child in node.items()}
 
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+def tree_map(function: Callable[[Any], object], tree: object) -> Tree:
     """Map over a tree of plain dicts and tuples."""
     if type(tree) is dict:
         return {key: tree_map(function, child) for key, child in tree.items()}
@@ -62,7 +67,8 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def pick(tree: Any, path: FieldPath) -> Any:
+def pick(tree: Tree, path: FieldPath) -> Tree:
+    """The part of `tree` at `path`."""
     for key in path:
         tree = tree[key]
     return tree

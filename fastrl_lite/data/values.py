@@ -1,36 +1,45 @@
 """Single values: moving between Python, NumPy and torch without changing them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from fastrl_lite.data.tree import FieldPath, label
 
-_SHARED = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+_IN_BOTH = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 # Dtypes go by name. NumPy has no bfloat16, so arrays hold its bits as uint16.
-NUMPY_DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in _SHARED.split()} | {"bfloat16": np.dtype("u2")}
+NUMPY_DTYPES: dict[str, np.dtype] = {name: np.dtype(name) for name in _IN_BOTH.split()}
+NUMPY_DTYPES["bfloat16"] = np.dtype(np.uint16)
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_DTYPES}
-_NAMES: dict[Any, str] = {np.dtype(name): name for name in _SHARED.split()} | {t: n for n, t in TORCH_DTYPES.items()}
+_NAMES: dict[object, str] = {np.dtype(name): name for name in _IN_BOTH.split()}
+_NAMES.update({dtype: name for name, dtype in TORCH_DTYPES.items()})
+_NUMPY_VALUES = (np.ndarray, np.generic)
+_TYPED_VALUES = (torch.Tensor, np.ndarray, np.generic)
 
 
-def dtype_name(dtype: Any, path: FieldPath) -> str:
+def dtype_name(dtype: object, path: FieldPath) -> str:
+    """The name of a dtype of NumPy or torch, if the field `path` can be stored in it."""
     if dtype not in _NAMES:
-        kind = "text" if getattr(dtype, "kind", None) in ("U", "S") else f"values of type {dtype}"
+        is_text = isinstance(dtype, np.dtype) and dtype.kind in ("U", "S")
+        kind = "text" if is_text else f"values of type {dtype}"
         raise TypeError(f"field {label(path)!r} holds {kind}; only numbers, booleans and arrays of them can be stored")
     return _NAMES[dtype]
 
 
-def to_array(value: Any, path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
+def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
     """`value` as an array, perhaps sharing its memory, and the name of its dtype; with `dtype`, cast by `cast`."""
     if isinstance(value, torch.Tensor):
         found = dtype_name(value.dtype, path)
-        array = (value.detach().view(torch.uint16) if found == "bfloat16" else value).numpy(force=True)
-    elif isinstance(value, np.ndarray | np.generic):
+        if found == "bfloat16":
+            value = value.detach().view(torch.uint16)
+        array = value.numpy(force=True)
+    elif isinstance(value, _NUMPY_VALUES):
         array = np.asarray(value)
-        array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
         found = dtype_name(array.dtype, path)
-    elif isinstance(value, list) and value and isinstance(value[0], torch.Tensor | np.ndarray | np.generic):
+    elif isinstance(value, list) and value and isinstance(value[0], _TYPED_VALUES):
         array, found = stack(value, path, dtype)
     else:
         try:
@@ -43,25 +52,35 @@ def to_array(value: Any, path: FieldPath, dtype: str | None = None) -> tuple[np.
         elif dtype is not None and found == "float64" and "int" in dtype:
             cast(array, found, dtype, path)  # checks the floats; large integers beside them must not pass through one
             return np.array(value, dtype), dtype
-    return (array, found) if dtype in (None, found) else (cast(array, found, dtype, path), dtype)
+    if dtype is None or dtype == found:
+        return array, found
+    return cast(array, found, dtype, path), dtype
 
 
-def stack(values: list[Any], path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
+def stack(values: Sequence[object], path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
     """Stack values along a new first axis, in `dtype` or else one that suits them all."""
     parts = [to_array(value, path, dtype) for value in values]
-    if len(shapes := {array.shape for array, _ in parts}) > 1:
+    shapes = {array.shape for array, _ in parts}
+    if len(shapes) > 1:
         raise ValueError(f"field {label(path)!r} has rows of different shapes: {sorted(shapes)}")
-    if len(found := {name for _, name in parts}) > 1:
-        return stack(values, path, common_dtype(found))
-    return np.stack([array for array, _ in parts]), parts[0][1]
+    dtypes = {name for _, name in parts}
+    if len(dtypes) > 1:
+        return stack(values, path, common_dtype(dtypes))
+    return np.stack([array for array, _ in parts]), dtypes.pop()
 
 
 def common_dtype(names: set[str]) -> str:
     """The dtype for a mix. As in torch, integers do not widen floats."""
-    names = {name for name in names if is_inexact(name)} or names
-    if len(names) == 1:
-        return next(iter(names))
-    return np.result_type(*("float32" if name == "bfloat16" else name for name in names)).name
+    inexact = {name for name in names if is_inexact(name)}
+    deciding = inexact or names
+    if len(deciding) == 1:
+        return next(iter(deciding))
+    return np.result_type(*map(widened_dtype, deciding)).name
+
+
+def widened_dtype(dtype: str) -> str:
+    """The dtype of NumPy's own that holds every value of this one."""
+    return "float32" if dtype == "bfloat16" else dtype
 
 
 def is_inexact(dtype: str) -> bool:
@@ -80,9 +99,11 @@ def cast(array: np.ndarray, source: str, target: str, path: FieldPath) -> np.nda
         else:
             stored = result = usable.astype(target)
         if is_inexact(source) and is_inexact(target):
-            changed = np.isfinite(array) != np.isfinite(result)
+            changed = np.isfinite(array) != np.isfinite(result)  # by overflow
         else:
-            changed = (result.real.astype(usable.dtype) != usable) | ((result.real < 0) != (usable.real < 0))
+            differs_on_return = result.real.astype(usable.dtype) != usable
+            wrapped_around = (result.real < 0) != (usable.real < 0)
+            changed = differs_on_return | wrapped_around
         if "complex" in source and "complex" not in target:
             changed = changed | (array.imag != 0)
     if changed.any():
@@ -91,7 +112,13 @@ def cast(array: np.ndarray, source: str, target: str, path: FieldPath) -> np.nda
 
 
 def widen_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """The bits of bfloat16 values as float32, which holds them exactly."""
     return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def narrow_bfloat16(widened: np.ndarray) -> np.ndarray:
+    """The inverse of `widen_bfloat16`."""
+    return (widened.view(np.uint32) >> 16).astype(np.uint16)
 
 
 def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
@@ -100,7 +127,7 @@ def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
 
 
-def as_tensor(value: Any, path: FieldPath) -> torch.Tensor:
+def as_tensor(value: object, path: FieldPath) -> torch.Tensor:
     """A contiguous tensor, sharing memory with `value` where it can."""
     if isinstance(value, torch.Tensor):
         dtype_name(value.dtype, path)
