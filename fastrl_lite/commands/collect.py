@@ -6,18 +6,23 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import closing
-from typing import Annotated, Any
+from typing import Annotated
 
+from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
-from fastrl_lite.commands.places import open_target, progress_bar
+from fastrl_lite.commands.progress import progress_bar
+from fastrl_lite.commands.targets import open_target
 from fastrl_lite.envs import VectorStepper
 from fastrl_lite.loader import data_loader
 
 _REQUIRED = {"opt": True, "required": True}
 _RUNS_KEPT = 1000
+
+Run = dict[str, object]  # the settings of one run of this command, as a buffer's notes keep them
 
 
 def collect(
@@ -41,24 +46,30 @@ def collect(
     check_int("--workers", workers, 0)
     check_optional_int("--capacity", capacity)
     sys.path.insert(0, os.getcwd())  # for the user's own policy or env, as under `python -m`
-    stepper = VectorStepper(env, policy and _load_policy(policy), num_envs=num_envs, seed=seed, n=steps)
-    pipe = stepper.nskip(nskips, accumulate=True, gamma=gamma) if nskips > 1 else stepper
-    pipe = pipe.nstep(nsteps).firstlast(gamma)
-    run = {"env": env, "seed": seed, "gamma": gamma, "nsteps": nsteps, "nskips": nskips}
-    started, written = time.perf_counter(), 0
-    with closing(stepper), open_target(out, steps, capacity, frames, evict) as target:
-        earlier = _earlier_runs(target, run)
-        counts = data_loader(pipe.sink(target).map(len), workers)
-        with closing(counts), progress_bar(steps if nskips == 1 else None) as bar:
+    agent = None if policy is None else _load_policy(policy)
+    stepper = VectorStepper(env, agent, num_envs=num_envs, seed=seed, n=steps)
+    kept_steps = stepper.nskip(nskips, accumulate=True, gamma=gamma) if nskips > 1 else stepper
+    rows = kept_steps.nstep(nsteps).firstlast(gamma)
+    expected_rows = steps if nskips == 1 else None
+    run: Run = {"env": env, "seed": seed, "gamma": gamma, "nsteps": nsteps, "nskips": nskips}
+
+    started = time.perf_counter()
+    written = 0
+    with closing(stepper), open_target(out, steps, capacity=capacity, frames=frames, evict=evict) as target:
+        earlier_runs = _noted_runs(target) if isinstance(target, ReplayBuffer) else []
+        _warn_if_unsuited(run, earlier_runs, str(target.location))
+        counts = data_loader(rows.sink(target).map(len), workers)
+        with closing(counts), progress_bar(expected_rows) as bar:
             for count in counts:
-                if not written and isinstance(target, ReplayBuffer):
-                    target._ring.notes(runs=[*earlier, run][-_RUNS_KEPT:])
+                if not written and isinstance(target, ReplayBuffer):  # a run that writes nothing leaves no note
+                    target.write_notes({"runs": [*earlier_runs, run][-_RUNS_KEPT:]})
                 written += count
                 bar.update(count)
+                _interrupts.check()
     print(f"wrote {written:,} rows to {target.location} in {time.perf_counter() - started:.1f} s")
 
 
-def _load_policy(name: str) -> Any:
+def _load_policy(name: str) -> Callable[..., object]:
     module, _, attribute = name.partition(":")
     if not module or not attribute:
         raise ValueError(f"--policy must be module:callable, not {name!r}")
@@ -71,13 +82,21 @@ def _load_policy(name: str) -> Any:
     return policy
 
 
-def _earlier_runs(target: Any, run: dict[str, Any]) -> list[dict[str, Any]]:
-    """The runs that filled a buffer before, with a warning where this one does not suit them."""
-    noted = target._ring.notes().get("runs") if isinstance(target, ReplayBuffer) else None
-    runs = [earlier for earlier in noted if isinstance(earlier, dict)] if isinstance(noted, list) else []
-    if run["seed"] is not None and any(earlier.get("seed") == run["seed"] for earlier in runs):
-        warnings.warn(f"seed {run['seed']} was used for {target.location} before, so rows may repeat", stacklevel=2)
-    for key in ("env", "gamma"):
-        if runs and runs[-1].get(key) != run[key]:
-            warnings.warn(f"{target.location} was filled with {key} {runs[-1].get(key)}, not {run[key]}", stacklevel=2)
-    return runs
+def _noted_runs(buffer: ReplayBuffer) -> list[Run]:
+    """The runs that filled this buffer before. Notes of any other form are ignored."""
+    noted = buffer.read_notes().get("runs")
+    if not isinstance(noted, list):
+        return []
+    return [run for run in noted if isinstance(run, dict)]
+
+
+def _warn_if_unsuited(run: Run, earlier_runs: list[Run], location: str) -> None:
+    if not earlier_runs:
+        return
+    seed = run["seed"]
+    if seed is not None and any(earlier.get("seed") == seed for earlier in earlier_runs):
+        warnings.warn(f"seed {seed} was used for {location} before, so rows may repeat", stacklevel=2)
+    for setting in ("env", "gamma"):
+        before = earlier_runs[-1].get(setting)
+        if before != run[setting]:
+            warnings.warn(f"{location} was filled with {setting} {before}, not {run[setting]}", stacklevel=2)

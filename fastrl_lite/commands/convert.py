@@ -2,13 +2,18 @@
 
 import os
 from contextlib import closing
-from typing import Annotated, Any
+from typing import Annotated
+
+from tqdm import tqdm
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
-from fastrl_lite.buffers.redis_server import is_redis_url
-from fastrl_lite.commands.places import MINARI, open_source, open_target, progress_bar, scan
-from fastrl_lite.opening import is_buffer_location
+from fastrl_lite.commands.progress import progress_bar
+from fastrl_lite.commands.sources import Place, minari_id, open_source
+from fastrl_lite.commands.targets import Target, open_target
+from fastrl_lite.interop.minari_export import export
+from fastrl_lite.interop.sources import count_rows, frames_of, notes_of, scan
+from fastrl_lite.locations import Backend, parse_location
 
 
 def convert(
@@ -18,42 +23,55 @@ def convert(
     evict: bool = False,  # Allow evicting the target's earlier rows
 ) -> None:
     """Copy all rows from one place to another, leaving the source as it is."""
+    dataset_id = minari_id(target)
     with closing(open_source(source)) as reader:
         # Counting a store also reads all of it, so a bad row shows before anything is written.
-        total = len(reader) if hasattr(reader, "__len__") else sum(map(len, scan(reader)))
+        total = count_rows(reader)
         with progress_bar(total) as bar:
-            if target.startswith(MINARI):
-                from fastrl_lite.interop.minari_export import export
-
-                written, place = export(reader, target.removeprefix(MINARI), bar.update), target
+            if dataset_id is not None:
+                written = export(reader, dataset_id, bar.update)
+                written_to = target
             else:
-                if is_buffer_location(target) and not is_redis_url(target) and not os.path.exists(target):
-                    frames = frames or getattr(reader, "frames", None)
-                with open_target(target, total, None, frames, evict, discard_on_error=True) as writer:
-                    written, place = _copy(reader, writer, total, evict, bar.update), writer.location
-    print(f"copied {written:,} rows from {reader.location} to {place}")
+                if frames is None and _is_new_directory(target):
+                    frames = frames_of(reader)
+                with open_target(target, total, frames=frames, evict=evict, discard_on_error=True) as writer:
+                    _check_can_copy(reader, writer, total, evict)
+                    written = _copy(reader, writer, total, bar)
+                    written_to = str(writer.location)  # with no password
+    print(f"copied {written:,} rows from {reader.location} to {written_to}")
 
 
-def _copy(reader: Any, writer: Any, total: int, evict: bool, advance: Any) -> int:
+def _is_new_directory(location: str) -> bool:
+    parsed = parse_location(location)
+    return parsed.backend is Backend.DIRECTORY and parsed.path is not None and not parsed.path.exists()
+
+
+def _check_can_copy(reader: Place, writer: Target, total: int, evict: bool) -> None:
     if _identity(reader) == _identity(writer):
         raise ValueError("source and target are the same place")
-    is_buffer, written = isinstance(writer, ReplayBuffer), 0
-    if is_buffer and total > writer.capacity and not evict:
+    if isinstance(writer, ReplayBuffer) and total > writer.capacity and not evict:
         raise ValueError(f"{writer.location} has room for {writer.capacity:,} of {total:,} rows; pass --evict to go on")
-    if is_buffer and not writer.total_added:
-        writer._ring.notes(
-            **(reader._ring.notes() if isinstance(reader, ReplayBuffer) else getattr(reader, "notes", {}))
-        )
+
+
+def _identity(place: Place) -> str:
+    """Equal for two handles of one place, however each was spelled."""
+    if isinstance(place, ReplayBuffer):
+        return place.identity
+    location = parse_location(str(place.location))
+    return location.text if location.path is None else os.path.realpath(location.path)
+
+
+def _copy(reader: Place, writer: Target, total: int, bar: tqdm) -> int:
+    """Copy the first `total` rows, since the source may have grown after it was counted."""
+    if isinstance(writer, ReplayBuffer) and not writer.total_added:
+        writer.write_notes(notes_of(reader))
+    write = writer.extend if isinstance(writer, ReplayBuffer) else writer.write
+    written = 0
     for batch in scan(reader):
-        batch = batch[: total - written]  # the source may have grown since it was counted
-        writer.extend(batch) if is_buffer else writer.write(batch)
-        advance(len(batch))
-        if (written := written + len(batch)) == total:
+        batch = batch[: total - written]
+        write(batch)
+        written += len(batch)
+        bar.update(len(batch))
+        if written == total:
             break
     return written
-
-
-def _identity(place: Any) -> Any:
-    if is_redis_url(place.location):
-        return place._ring._id
-    return os.path.realpath(os.path.expanduser(place.location.removeprefix("sqlite:///")))

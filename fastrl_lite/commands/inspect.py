@@ -1,18 +1,37 @@
 """`fastrl-lite inspect`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from json import dumps
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
-from fastrl_lite.commands.places import open_source, scan
+from fastrl_lite.commands.sources import Place, open_source
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import size_text
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
-from fastrl_lite.interop import episodes
+from fastrl_lite.interop import episodes, plots
+from fastrl_lite.interop.sources import scan
+from fastrl_lite.locations import parse_location
+
+
+class _BufferFacts(NamedTuple):
+    """What a buffer has, and a store has not."""
+
+    capacity: int
+    total_added: int
+    frames: str | None
+    sampler: str
+
+
+class _Report(NamedTuple):
+    location: str
+    statistics: episodes.Statistics
+    fields: dict[str, Leaf]
+    bytes_on_disk: int | None
+    buffer: _BufferFacts | None
 
 
 def inspect(
@@ -24,56 +43,94 @@ def inspect(
     with closing(open_source(location)) as source:
         report = _report(source)
         if plot is not None:
-            from fastrl_lite.interop import plots
-
             plots.plot(source, plot)
-    print(dumps(report, indent=2) if json else _text(report))
+    _interrupts.check()
+    print(_as_json(report) if json else _as_text(report))
 
 
-def _report(source: Any) -> dict[str, Any]:
-    leaves: dict[Leaf, None] = {}  # a store's rows may differ in their fields
+def _report(source: Place) -> _Report:
+    if isinstance(source, ReplayBuffer):
+        statistics, leaves = _survey_buffer(source)
+        buffer = _BufferFacts(source.capacity, source.total_added, source.frames, repr(source.sampler))
+    else:
+        statistics, leaves = _survey_store(source)
+        buffer = None
+    location = str(source.location)
+    fields = {leaf.name: leaf for leaf in leaves}
+    return _Report(location, statistics, fields, _bytes_on_disk(location), buffer)
 
-    def noting(batches: Iterator[StepBatch]) -> Iterator[StepBatch]:
-        for batch in batches:
-            leaves.update(dict.fromkeys(batch._leaves() if len(leaves) < MAX_LEAVES else ()))
+
+def _survey_buffer(buffer: ReplayBuffer) -> tuple[episodes.Statistics, Sequence[Leaf]]:
+    schema = buffer.schema
+    rows = len(buffer)
+    statistics = episodes.statistics(scan(buffer, episodes.FIELDS))
+    statistics["rows"] = rows  # the scan counts none if the rows have none of those fields
+    return statistics, () if schema is None else schema.leaves
+
+
+def _survey_store(store: Place) -> tuple[episodes.Statistics, Sequence[Leaf]]:
+    """A store's rows may differ in their fields, so these are gathered in the same pass as the statistics."""
+    leaves: dict[Leaf, None] = {}  # an ordered set
+
+    def batches() -> Iterator[StepBatch]:
+        for batch in scan(store):
+            if len(leaves) < MAX_LEAVES:
+                leaves.update(dict.fromkeys(batch.list_leaves()))
             yield batch
 
-    report: dict[str, Any] = {"location": source.location, "capacity": None}
-    if isinstance(source, ReplayBuffer):
-        leaves = dict.fromkeys(source[:0]._leaves())
-        report |= {"rows": len(source), "capacity": source.capacity, "total_added": source.total_added}
-        counts = episodes.statistics(source.scan(fields=episodes.FIELDS))
-        report = counts | report | {"frames": source.frames, "sampler": repr(source.sampler)}
-    else:
-        report |= episodes.statistics(noting(scan(source)))
-    report = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in report.items()
-    }
-    fields = {leaf.name: {"dtype": leaf.dtype, "shape": list(leaf.shape)} for leaf in leaves}
-    return report | {"bytes_on_disk": _bytes_on_disk(source.location), "fields": fields}
+    statistics = episodes.statistics(batches())
+    return statistics, list(leaves)
 
 
 def _bytes_on_disk(location: str) -> int | None:
-    path = Path(location.removeprefix("sqlite:///")).expanduser()
+    path = parse_location(location).path
+    if path is None:
+        return None
     try:
-        return sum(part.stat().st_size for part in (path.iterdir() if path.is_dir() else [path]))
+        files = path.iterdir() if path.is_dir() else [path]
+        return sum(file.stat().st_size for file in files)
     except OSError:
         return None
 
 
-def _text(report: dict[str, Any]) -> str:
-    lines = {"location": report["location"], "rows": f"{report['rows']:,}"}
-    if report["capacity"] is not None:
-        lines["rows"] += f" of {report['capacity']:,} ({report['total_added']:,} added in all)"
-    if report["bytes_on_disk"] is not None:
-        frames = f", frames={report['frames']}" if report.get("frames") else ""
-        lines["size"] = f"{size_text(report['bytes_on_disk'])} on disk{frames}"
-    lines["episodes"] = "{episodes:,} finished ({terminated:,} terminated, {truncated:,} truncated)".format(**report)
-    lines["episodes"] += f", {report['unfinished']:,} unfinished"
-    if None not in (report["mean_return"], report["min_return"], report["max_return"]):
-        lines["return"] = "mean {mean_return:.2f}, from {min_return:g} to {max_return:g}".format(**report)
-    if report["mean_length"] is not None:
-        lines["length"] = f"mean {report['mean_length']:.1f}"
-    width = max(map(len, report["fields"]), default=0)
-    fields = [f"  {name:{width}}  {field['dtype']}{field['shape'] or ''}" for name, field in report["fields"].items()]
-    return "\n".join([*(f"{name:10}{text}" for name, text in lines.items()), "fields", *fields])
+def _as_json(report: _Report) -> str:
+    statistics = {name: value if _is_finite(value) else None for name, value in report.statistics.items()}
+    facts: dict[str, object]
+    if report.buffer is None:
+        facts = {"location": report.location, "capacity": None, **statistics}
+    else:
+        facts = {**statistics, "location": report.location, **report.buffer._asdict()}
+    facts["bytes_on_disk"] = report.bytes_on_disk
+    facts["fields"] = {name: {"dtype": leaf.dtype, "shape": leaf.shape} for name, leaf in report.fields.items()}
+    return dumps(facts, indent=2)
+
+
+def _as_text(report: _Report) -> str:
+    statistics, buffer = report.statistics, report.buffer
+    facts = {"location": report.location, "rows": f"{statistics['rows']:,}"}
+    if buffer is not None:
+        facts["rows"] += f" of {buffer.capacity:,} ({buffer.total_added:,} added in all)"
+    if report.bytes_on_disk is not None:
+        facts["size"] = f"{size_text(report.bytes_on_disk)} on disk"
+        if buffer is not None and buffer.frames:
+            facts["size"] += f", frames={buffer.frames}"
+    facts["episodes"] = (
+        f"{statistics['episodes']:,} finished "
+        f"({statistics['terminated']:,} terminated, {statistics['truncated']:,} truncated), "
+        f"{statistics['unfinished']:,} unfinished"
+    )
+    mean, lowest, highest = statistics["mean_return"], statistics["min_return"], statistics["max_return"]
+    if all(map(_is_finite, (mean, lowest, highest))):
+        facts["return"] = f"mean {mean:.2f}, from {lowest:g} to {highest:g}"
+    if _is_finite(statistics["mean_length"]):
+        facts["length"] = f"mean {statistics['mean_length']:.1f}"
+
+    lines = [f"{name:10}{text}" for name, text in facts.items()]
+    lines.append("fields")
+    width = max(map(len, report.fields), default=0)
+    lines += [f"  {name:{width}}  {leaf}" for name, leaf in report.fields.items()]
+    return "\n".join(lines)
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

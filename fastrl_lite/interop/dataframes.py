@@ -1,20 +1,29 @@
 """Rows as a pandas DataFrame."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import label
-from fastrl_lite.interop.reading import arrays
+from fastrl_lite.interop.reading import numpy_leaves
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-def to_pandas(batch: StepBatch) -> Any:
+def to_pandas(batch: StepBatch) -> "pd.DataFrame":
     """A copy with a row for each row. Scalars keep their dtype (bfloat16 becomes float32); an array is one cell."""
     import pandas as pd
 
-    found = arrays(batch)
-    columns = (np.array(array, order="C") for array in found.values())
-    cells = (column if column.ndim == 1 else np.fromiter(column, object, len(column)) for column in columns)
-    # Named afterwards, since a field "a.b" and a nested field may share a label.
-    return pd.DataFrame(dict(enumerate(cells)), copy=False).set_axis([label(path) for path in found], axis="columns")
+    leaves = numpy_leaves(batch)
+    # Numbered first and named afterwards, since a field "a.b" and a nested field may share a label.
+    numbered = {number: _cells(array) for number, array in enumerate(leaves.values())}
+    return pd.DataFrame(numbered, copy=False).set_axis([label(path) for path in leaves], axis="columns")
+
+
+def _cells(array: np.ndarray) -> np.ndarray:
+    column = np.array(array, order="C")
+    if column.ndim == 1:
+        return column
+    return np.fromiter(column, object, len(column))

@@ -63,7 +63,7 @@ def test_the_command_line_goes_there_and_back(tmp_path, capsys):
     assert main(["convert", "minari:cartpole/random-v0", back]) == 0
     with ReplayBuffer.open(run) as first, ReplayBuffer.open(back) as second:
         assert_same_rows(second[:], first[:], ignore=())
-        assert second._ring.notes() == first._ring.notes()
+        assert second.read_notes() == first.read_notes()
         lengths = first.episodes().length
     dataset = minari.load_dataset("cartpole/random-v0")
     env = dataset.recover_environment()
@@ -248,7 +248,7 @@ def test_notes_do_not_choose_a_module_to_import(tmp_path, monkeypatch):
     (tmp_path / "noted_env.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)
     buffer = buffer_of(vector_stepper([count(3)], 3))
-    buffer._ring.notes(runs=[{"env": "noted_env:CartPole-v1"}])
+    buffer.write_notes({"runs": [{"env": "noted_env:CartPole-v1"}]})
     dataset = assert_lossless(buffer)
     assert (dataset.env_spec, dataset.observation_space.shape) == (None, ())  # nor are these CartPole's rows
     assert not (tmp_path / "imported").exists()
@@ -273,7 +273,7 @@ def test_a_dataset_from_minaris_data_collector_matches_its_env(root):
     shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
     rows, env = imported("foreign/taxi-v0"), minari.load_dataset("foreign/taxi-v0").recover_environment()
     ours = collect(VectorStepper([lambda: env], n=1, info_keys=["action_mask", "prob"]))
-    assert {leaf for leaf in rows._leaves() if "prob" not in leaf.name} <= set(ours._leaves())
+    assert {leaf for leaf in rows.list_leaves() if "prob" not in leaf.name} <= set(ours.list_leaves())
     assert set(rows.fields) == set(ours.fields)
     assert table(rows, "episode_n", "step_n") == [(episode, step) for episode in (1, 2) for step in range(1, 6)]
     assert len(rows.episode_id.unique()) == 2

@@ -1,0 +1,52 @@
+"""What can be read from start to end: a buffer, a store or a Minari dataset, through one set of functions."""
+
+from collections.abc import Collection, Iterator, Mapping, Sized
+from typing import Protocol, runtime_checkable
+
+from fastrl_lite import _interrupts
+from fastrl_lite.buffers import ReplayBuffer
+from fastrl_lite.data import StepBatch
+
+_STORE_BATCH = 256  # a store's rows can be of any size, so few at a time
+
+
+class BatchSource(Protocol):
+    """A `RowSource` that holds rows, not tasks."""
+
+    def scan(self, batch_size: int) -> Iterator[StepBatch]: ...
+
+
+@runtime_checkable
+class HasNotes(Protocol):
+    """A source that knows how its rows were made and kept, which a copy of them inherits."""
+
+    @property
+    def frames(self) -> str | None: ...
+
+    def read_notes(self) -> Mapping[str, object]: ...
+
+
+def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator[StepBatch]:
+    """Every row, in bounded memory. A buffer reads only `fields`; any other source gives them all.
+
+    A Ctrl-C that is waiting is raised between two batches.
+    """
+    batches = source.scan(fields=fields) if isinstance(source, ReplayBuffer) else source.scan(_STORE_BATCH)
+    for batch in batches:
+        _interrupts.check()
+        yield batch
+
+
+def count_rows(source: BatchSource) -> int:
+    """A store does not know its length, and is read through."""
+    if isinstance(source, Sized):
+        return len(source)
+    return sum(map(len, scan(source)))
+
+
+def notes_of(source: BatchSource) -> dict[str, object]:
+    return dict(source.read_notes()) if isinstance(source, HasNotes) else {}
+
+
+def frames_of(source: BatchSource) -> str | None:
+    return source.frames if isinstance(source, HasNotes) else None
