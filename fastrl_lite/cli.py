@@ -4,31 +4,43 @@ import inspect
 import os
 import sys
 import warnings
-from typing import Any
 
 from fastcore.script import anno_parser
 
 from fastrl_lite import __version__
+from fastrl_lite._interrupts import deferred
 from fastrl_lite.commands import COMMANDS
 from fastrl_lite.errors import StorageError
 
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if arguments is None:
+        arguments = sys.argv[1:]
+    name = arguments[0] if arguments else ""
     if name == "--version":
         print(f"fastrl-lite {__version__}")
         return 0
+    if name in ("-h", "--help"):
+        print(_usage())
+        return 0
     if name not in COMMANDS:
-        asked = name in ("-h", "--help")
-        print(_usage(name if name and not asked else None), file=sys.stdout if asked else sys.stderr)
-        return 0 if asked else 2
+        if name:
+            print(f"fastrl-lite: error: unknown command {name!r}", file=sys.stderr)
+        print(_usage(), file=sys.stderr)
+        return 2
+    return _run(name, arguments[1:])
+
+
+def _run(name: str, arguments: list[str]) -> int:
     command = COMMANDS[name]
-    parsed = vars(anno_parser(command, prog=f"fastrl-lite {name}").parse_args(rest))
+    parsed = vars(anno_parser(command, prog=f"fastrl-lite {name}").parse_args(arguments))
+    options = {key: parsed[key] for key in inspect.signature(command).parameters}  # fastcore adds flags of its own
     try:
-        with warnings.catch_warnings():
+        # A Ctrl-C that was raised at once could land in a finalizer, as h5py has many, and be swallowed there.
+        with deferred, warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            command(**{key: parsed[key] for key in inspect.signature(command).parameters})
+            command(**options)
     except KeyboardInterrupt:
         print("fastrl-lite: interrupted", file=sys.stderr)
         return 130
@@ -43,17 +55,17 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _usage(unknown: str | None) -> str:
-    lines = [f"fastrl-lite: error: unknown command {unknown!r}"] if unknown else []
-    lines += ["usage: fastrl-lite COMMAND [--help]", ""]
-    return "\n".join(lines + [f"  {name:9}{command.__doc__}" for name, command in COMMANDS.items()])
+def _usage() -> str:
+    commands = [f"  {name:9}{command.__doc__}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: fastrl-lite COMMAND [--help]", "", *commands])
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     print(f"fastrl-lite: warning: {message}", file=sys.stderr)
 
 
 def _cause(error: Exception) -> str:
+    """What went wrong, without the traceback. An error that we do not raise on purpose also gets its type."""
     text = str(error).partition("\nThis exception is thrown by")[0]  # torch's addition
     if "Original Traceback" in text:  # from a worker
         text = text.rpartition(f"{type(error).__name__}: ")[2].strip()

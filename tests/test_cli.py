@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import termios
+import weakref
 
+import gymnasium as gym
+import h5py
 import pytest
 from servers import wait_until
 from toy_envs import assert_same_rows, collect
 
-from fastrl_lite import ReplayBuffer, VectorStepper, open_store
+from fastrl_lite import FileStorage, ReplayBuffer, StepBatch, VectorStepper, open_store
 from fastrl_lite.cli import main
 
 POLICIES = """
@@ -155,6 +158,77 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, tmp_path, line, cause)
     before, error = files(), run(line, 1).err.rpartition("fastrl-lite: error: ")[2]
     assert cause in error and error.count("\n") == 1
     assert files() == before
+
+
+class Garbage:
+    pass
+
+
+class PressesCtrlC:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+
+def press_in_weakref_callback():
+    weakref.finalize(Garbage(), signal.raise_signal, signal.SIGINT)
+
+
+@pytest.fixture(params=[PressesCtrlC, press_in_weakref_callback])
+def ctrl_c_in_a_finalizer(request, run, monkeypatch, tmp_path):
+    """Makes the first call of a method run a finalizer that gets a real SIGINT, and lists all calls of that method."""
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "work" / "minari"))
+    os.makedirs(tmp_path / "work" / "minari")
+
+    def arm(owner, name):
+        calls, method = [], getattr(owner, name)
+
+        def pressing(*args, **kwargs):
+            calls.append(name)
+            if len(calls) == 1:
+                request.param()
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, pressing)
+        return calls
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    yield arm
+    signal.signal(signal.SIGINT, usual)
+
+
+@pytest.mark.parametrize("moment", ["create_dataset", "close"])
+def test_ctrl_c_in_a_finalizer_stops_an_export_and_leaves_no_dataset(run, ctrl_c_in_a_finalizer, moment):
+    run("collect CartPole-v1 --steps 2000 --seed 0 --out a")
+    before, calls = files(), ctrl_c_in_a_finalizer(h5py.File if moment == "close" else h5py.Group, moment)
+    shown = run("convert a minari:cartpole/random-v0", 130)
+    assert (shown.out, shown.err) == ("", "fastrl-lite: interrupted\n")
+    assert 1 <= len(calls) < 10 and files() == before  # an episode has six arrays
+
+
+@pytest.mark.parametrize(
+    ("line", "owner", "method"),
+    [
+        ("convert a.jsonl b.jsonl", FileStorage, "write"),
+        ("convert a.jsonl b", ReplayBuffer, "extend"),
+        ("convert a.jsonl minari:new-v0", ReplayBuffer, "extend"),
+        ("inspect a.jsonl", StepBatch, "list_leaves"),
+        ("inspect minari:old-v0", ReplayBuffer, "extend"),
+    ],
+)
+def test_ctrl_c_in_a_finalizer_stops_a_command_at_that_batch(run, ctrl_c_in_a_finalizer, line, owner, method):
+    run("collect CartPole-v1 --steps 2000 --num-envs 2 --seed 0 --out a")
+    run("convert a a.jsonl"), run("convert a minari:old-v0")
+    calls = ctrl_c_in_a_finalizer(owner, method)
+    shown = run(line, 130)
+    assert (shown.out, shown.err, len(calls)) == ("", "fastrl-lite: interrupted\n", 1)
+    assert os.listdir("minari") == ["old-v0"]
+
+
+def test_ctrl_c_in_a_finalizer_stops_collecting(run, ctrl_c_in_a_finalizer):
+    calls = ctrl_c_in_a_finalizer(gym.wrappers.TimeLimit, "step")
+    shown = run("collect Pendulum-v1 --steps 20000 --out a", 130)
+    assert (shown.out, shown.err) == ("", "fastrl-lite: interrupted\n")
+    assert len(ReplayBuffer.open("a")) <= len(calls) < 1000
 
 
 def test_help(run):
