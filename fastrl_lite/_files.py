@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
+
+import numpy as np
 
 from fastrl_lite._process import after_fork
 from fastrl_lite.data.display import size_text
@@ -18,7 +20,7 @@ Result = TypeVar("Result")
 
 
 @contextmanager
-def reported(path: Any) -> Iterator[None]:
+def reported(path: Path | str) -> Iterator[None]:
     """Turn the system's errors into a `StorageError` that names the file."""
     try:
         yield
@@ -26,11 +28,13 @@ def reported(path: Any) -> Iterator[None]:
         raise failure(path, error) from error
 
 
-def failure(path: Any, error: OSError) -> StorageError:
+def failure(path: Path | str, error: OSError) -> StorageError:
     if error.errno == errno.ENOENT:
         return StorageError(f"{error.filename or path} is missing")
-    full = " (the disk is full)" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-    return StorageError(f"cannot use {path}: {error.strerror or error}{full}")
+    message = f"cannot use {path}: {error.strerror or error}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        message += " (the disk is full)"
+    return StorageError(message)
 
 
 class File:
@@ -46,38 +50,50 @@ class File:
     def size(self) -> int:
         return os.lseek(self.descriptor, 0, os.SEEK_END)
 
-    def read(self, offset: int, into: Any) -> None:
-        view = memoryview(into).cast("B")
+    def read(self, offset: int, into: bytearray | memoryview | np.ndarray) -> None:
+        """Fill all of `into`."""
+        unfilled = _as_bytes(into)
         with reported(self.path):
-            while view:
-                if not (count := os.preadv(self.descriptor, [view], offset)):
+            while unfilled:
+                count = os.preadv(self.descriptor, [unfilled], offset)
+                if not count:
                     raise StorageError(f"{self.path} is cut short")
-                view, offset = view[count:], offset + count
+                unfilled = unfilled[count:]
+                offset += count
 
-    def write(self, offset: int, data: Any) -> None:
+    def write(self, offset: int, data: bytes | memoryview | np.ndarray) -> None:
         """Write bytes or a contiguous array."""
-        try:
+        if isinstance(data, np.ndarray):
+            data = data.data
+        size = len(data) if isinstance(data, bytes) else data.nbytes
+        try:  # not `reported`, which would cost as much as a small write
             written = os.pwrite(self.descriptor, data, offset)
-            while written < (len(data) if type(data) is bytes else data.nbytes):
-                written += os.pwrite(self.descriptor, memoryview(data).cast("B")[written:], offset + written)
+            while written < size:
+                written += os.pwrite(self.descriptor, _as_bytes(data)[written:], offset + written)
         except OSError as error:
             raise failure(self.path, error) from error
 
     def grow(self, size: int, reserve: bool = True) -> None:
         """Make the file at least `size` bytes long. With `reserve`, the disk must have room for all of them."""
-        if (before := self.size()) >= size:
+        old_size = self.size()
+        if old_size >= size:
             return
-        if reserve:
-            check_disk(self.path, size - before)
         with reported(self.path):
-            try:
-                if reserve and hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(self.descriptor, before, size - before)
-            except OSError as error:
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                    os.ftruncate(self.descriptor, before)
-                    raise
+            if reserve:
+                check_disk(self.path, size - old_size)
+                self._reserve(old_size, size)
             os.ftruncate(self.descriptor, size)
+
+    def _reserve(self, old_size: int, size: int) -> None:
+        if not hasattr(os, "posix_fallocate"):  # macOS
+            return
+        try:
+            os.posix_fallocate(self.descriptor, old_size, size - old_size)
+        except OSError as error:
+            is_unsupported = error.errno in (errno.EOPNOTSUPP, errno.EINVAL)
+            if not is_unsupported:
+                os.ftruncate(self.descriptor, old_size)  # gives back what it did get
+                raise
 
     def sync(self) -> None:
         with reported(self.path):
@@ -87,7 +103,8 @@ class File:
                 fcntl.fcntl(self.descriptor, fcntl.F_FULLFSYNC)
 
     def close(self) -> None:
-        descriptor, self.descriptor = self.descriptor, -1
+        descriptor = self.descriptor
+        self.descriptor = -1  # first, so that an interruption cannot lead to closing it twice
         if descriptor >= 0:
             os.close(descriptor)
 
@@ -102,11 +119,17 @@ class File:
             self.close()
 
 
+def _as_bytes(data: bytes | bytearray | memoryview | np.ndarray) -> memoryview:
+    view = data.data if isinstance(data, np.ndarray) else memoryview(data)
+    return view.cast("B")
+
+
 class LockedFile:
     """A file that threads and processes take turns on. The kernel frees the lock when its holder dies."""
 
     def __init__(self, path: Path | str, flags: int) -> None:
-        self.path, self._flags = Path(path), flags
+        self.path = Path(path)
+        self._flags = flags
         self._file: File | None = None
         self._start_afresh()
         after_fork(self, LockedFile._start_afresh)
@@ -114,23 +137,26 @@ class LockedFile:
     def _start_afresh(self) -> None:
         # A forked child shares the lock of an inherited descriptor, and would keep it alive for a killed parent.
         self.close()
-        self._threads, self._held = threading.RLock(), False
+        self._thread_lock = threading.RLock()
+        self._is_held = False
 
-    def hold(self, exclusive: bool, action: Callable[..., Result], *arguments: Any) -> Result:
+    def hold(self, exclusive: bool, action: Callable[..., Result], *arguments: object) -> Result:
         """Call `action(file, *arguments)` under the lock.
 
         A context manager would cost more than the lock does, and Ctrl-C could slip past its exit.
         """
-        with self._threads:
-            file = self._file = self._file or File(self.path, self._flags)
-            if self._held:
+        with self._thread_lock:
+            if self._file is None:
+                self._file = File(self.path, self._flags)
+            file = self._file
+            if self._is_held:  # by this thread, further up the stack
                 return action(file, *arguments)
             try:
-                self._held = True
+                self._is_held = True
                 fcntl.flock(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
                 return action(file, *arguments)
             finally:
-                self._held = False
+                self._is_held = False
                 if file.descriptor >= 0:
                     fcntl.flock(file.descriptor, fcntl.LOCK_UN)
 
@@ -165,18 +191,25 @@ def sync_path(path: Path) -> None:
 
 def check_disk(path: Path, nbytes: int) -> None:
     existing = next(place for place in (path, *path.absolute().parents) if place.exists())
-    if nbytes > (free := shutil.disk_usage(existing).free):
+    free = shutil.disk_usage(existing).free
+    if nbytes > free:
         raise StorageError(
             f"{path} needs {size_text(nbytes)} for its capacity, but the disk has only {size_text(free)} of free space"
         )
 
 
-def check_memory(nbytes: int) -> None:
+def _free_memory() -> int:
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, IndexError):
-        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
+        kibibytes = Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]
+        free = int(kibibytes) * 1024
     with suppress(OSError, ValueError):
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's limit
+    return free
+
+
+def check_memory(nbytes: int) -> None:
+    free = _free_memory()
     if nbytes > free:
         raise StorageError(
             f"this capacity needs {size_text(nbytes)} of memory, but only {size_text(free)} is free; "
