@@ -1,41 +1,49 @@
-"""The replay buffer: one class over every back end and sampler."""
+"""The replay buffer: one class over every back end and sampler.
+
+A `ReplayBuffer` is a handle. Its ring holds the rows, which other handles and processes may share; its `DrawState`
+holds the sampler and the random generator, which are its own. Whatever reads rows is a function of a `Span`, and runs
+through `_held`, so that it sees the ring at one moment.
+"""
 
 import copy
-import functools
 import itertools
-import numbers
 import os
-import re
-from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
-from fastrl_lite._arguments import check_choice, check_int
+from fastrl_lite._arguments import check_choice, check_int, check_optional_int
 from fastrl_lite._files import Result
 from fastrl_lite._optional import require
 from fastrl_lite._process import scratch_directory
 from fastrl_lite.buffers import snapshot
-from fastrl_lite.buffers.directory import DirectoryRing
+from fastrl_lite.buffers.draw_state import DrawState
 from fastrl_lite.buffers.frames import FRAME_MODES
-from fastrl_lite.buffers.local import MemoryRing
-from fastrl_lite.buffers.redis_ring import RedisRing
-from fastrl_lite.buffers.redis_server import RedisServer, is_redis_url
-from fastrl_lite.buffers.ring import MAX_CAPACITY, Evicted, Ring, Span
-from fastrl_lite.buffers.sampler import RingView, Sampler
-from fastrl_lite.buffers.sampling import Sampling
+from fastrl_lite.buffers.indexing import RowIndex, is_one_position, keys_and_priorities, keys_at
+from fastrl_lite.buffers.rings.base import Evicted, Ring
+from fastrl_lite.buffers.rings.directory import DirectoryRing
+from fastrl_lite.buffers.rings.memory import MemoryRing
+from fastrl_lite.buffers.rings.opening import directory_of, open_or_create_ring, open_ring, ring_exists
+from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.data import SimpleStep, StepBatch, display
-from fastrl_lite.data.old_rows import pack_row, pack_rows
-from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.tree import tree_map
-from fastrl_lite.data.values import to_array
+from fastrl_lite.data.convert import Row, RowsLike, to_rows
+from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.step import Device
+from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.errors import NothingToSample, StorageError
+from fastrl_lite.locations import PathOrUrl
 from fastrl_lite.places import Reach
+from fastrl_lite.samplers import RingView, Sampler
 
-Location = str | os.PathLike
-Device = torch.device | str | int | None
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_TRIES_BESIDE_WRITERS = 2
 
 
 class ReplayBuffer:
@@ -45,79 +53,89 @@ class ReplayBuffer:
     a buffer is continued. `frames` is "dedupe" or "compress", for stacked observations. Reads go to `device`.
     """
 
-    _discard: Callable[[], Any] | None = None  # frees shared memory, on the handle that made it
+    _free_shared_memory: Callable[[], object] | None = None  # only on the handle that made it
 
     def __init__(
         self,
         capacity: int,
-        location: Location | None = None,
+        location: PathOrUrl | None = None,
         *,
         sampler: Sampler | None = None,
         seed: int | None = None,
-        device: Device = None,
+        device: Device | None = None,
         shared: bool = False,
         frames: str | None = None,
     ) -> None:
-        if (capacity := check_int("capacity", capacity)) > MAX_CAPACITY:
+        capacity = check_int("capacity", capacity)
+        if capacity > MAX_CAPACITY:
             raise ValueError(f"capacity must be at most {MAX_CAPACITY:,}, not {capacity:,}")
-        if check_choice("frames", frames, (None, *FRAME_MODES)) == "compress":
+        check_choice("frames", frames, (None, *FRAME_MODES))
+        if frames == "compress":
             require("lz4.block", "compress")
         if shared and location is not None:
             raise ValueError("shared=True is for memory; a buffer with a location is shared already")
         self._configure(sampler, seed, device, read_only=False)
         ring: Ring
-        if shared:
-            directory, self._discard = scratch_directory(self)
+        if location is not None:
+            ring = open_or_create_ring(location, capacity, frames)
+        elif shared:
+            directory, self._free_shared_memory = scratch_directory(self)
             ring = DirectoryRing.open_or_create(directory, capacity, frames, durable=False)
-        elif location is None:
-            ring = MemoryRing(capacity, frames)
-        elif not is_redis_url(location):
-            ring = DirectoryRing.open_or_create(_directory(location), capacity, frames)
-        elif frames is None:
-            ring = RedisRing(RedisServer(str(location)), capacity)
         else:
-            raise ValueError("frames is for local buffers, not for Redis")
-        for name, given, found in (("capacity", capacity, ring.capacity), ("frames", frames, ring.frames)):
-            if given not in (None, found):
-                ring.close()
-                raise ValueError(f"{name} is {given!r}, but the buffer at {ring.name} has {name} {found!r}")
+            ring = MemoryRing(capacity, frames)
         self._attach(ring, location)
 
     @classmethod
     def open(
         cls,
-        location: Location,
+        location: PathOrUrl,
         *,
         read_only: bool = True,
         sampler: Sampler | None = None,
         seed: int | None = None,
-        device: Device = None,
-    ) -> "ReplayBuffer":
+        device: Device | None = None,
+    ) -> Self:
         """Open a stored buffer or a snapshot, with the sampler that was saved there unless one is given."""
-        buffer = object.__new__(cls)._configure(sampler, seed, device, read_only)
-        if is_redis_url(location):
-            return buffer._attach(RedisRing(RedisServer(str(location))), location)
-        return buffer._attach(DirectoryRing.open(_directory(location), read_only), location)
+        buffer: Self = object.__new__(cls)
+        buffer._configure(sampler, seed, device, read_only)
+        buffer._attach(open_ring(location, read_only), location)
+        return buffer
 
     @classmethod
     def from_state_dict(
-        cls, state: dict[str, Any], *, sampler: Sampler | None = None, seed: int | None = None, device: Device = None
-    ) -> "ReplayBuffer":
+        cls,
+        state: Mapping[str, object],
+        *,
+        sampler: Sampler | None = None,
+        seed: int | None = None,
+        device: Device | None = None,
+    ) -> Self:
         """A buffer in memory, equal to the one that gave `state`."""
-        buffer = object.__new__(cls)._configure(sampler, seed, device, read_only=False)
+        buffer: Self = object.__new__(cls)
+        buffer._configure(sampler, seed, device, read_only=False)
         ring, stored_sampler = snapshot.from_state_dict(state)
-        return buffer._attach(ring, None, stored_sampler)
+        buffer._attach(ring, None, stored_sampler)
+        return buffer
 
-    def _configure(self, sampler: Sampler | None, seed: int | None, device: Device, read_only: bool) -> "ReplayBuffer":
-        self._sampling, self.device, self.read_only = Sampling(sampler, seed), _checked_device(device), read_only
-        self._closed, self._home = False, os.getpid()
-        return self
+    @staticmethod
+    def exists(location: PathOrUrl) -> bool:
+        """Whether a buffer is stored there."""
+        return ring_exists(location)
 
-    def _attach(self, ring: Ring, location: Location | None, stored_sampler: bytes | None = None) -> "ReplayBuffer":
+    def _configure(self, sampler: Sampler | None, seed: int | None, device: Device | None, read_only: bool) -> None:
+        """The first half of making a handle. It comes before the ring, so that a bad argument creates nothing."""
+        self._draw_state = DrawState(sampler, seed)
+        self.device = _checked_device(device)
+        self.read_only = read_only
+        self._closed = False
+        self._owner_process = os.getpid()  # a forked copy must not save the sampler
+
+    def _attach(self, ring: Ring, location: PathOrUrl | None, stored_sampler: bytes | None = None) -> None:
         self._ring = ring
-        self.location = ring.name if isinstance(ring, RedisRing) else location and os.fspath(location)
-        self._sampling.start(ring.capacity, stored_sampler or ring.load_sampler(), ring.sampler_place())
-        return self
+        self.location = None if location is None else os.fspath(location)
+        if ring.reach is Reach.NETWORK:
+            self.location = ring.name  # which has no password
+        self._draw_state.start(ring.capacity, stored_sampler or ring.load_sampler(), ring.sampler_place)
 
     @property
     def capacity(self) -> int:
@@ -131,7 +149,7 @@ class ReplayBuffer:
     @property
     def sampler(self) -> Any:
         """This handle's sampler, for changing its settings."""
-        return self._sampling.sampler
+        return self._draw_state.sampler
 
     @property
     def frames(self) -> str | None:
@@ -140,7 +158,8 @@ class ReplayBuffer:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the columns; none before the first write."""
-        return self._held(lambda span: tuple(self._ring.schema.fields) if self._ring.schema else ())
+        schema = self._load_schema()
+        return () if schema is None else tuple(schema.fields)
 
     @property
     def reach(self) -> Reach:
@@ -149,28 +168,132 @@ class ReplayBuffer:
     @property
     def schema(self) -> Schema | None:
         """The layout of the rows; None before the first write."""
-        return self._ring.schema or self._schema_now()
+        return self._ring.schema or self._load_schema()
 
     @property
     def identity(self) -> str:
         """Equal for handles of the same stored buffer, however its location was spelled."""
-        return self._ring._id.decode() if isinstance(self._ring, RedisRing) else os.path.realpath(self._ring.name)
+        return self._ring.identity
 
-    def read_notes(self) -> dict[str, Any]:
-        """A small JSON object that is kept with the rows."""
-        return self._ring.notes()
+    def __len__(self) -> int:
+        return self._held(lambda span: span.end - span.first)
 
-    def write_notes(self, changes: dict[str, Any]) -> None:
-        self._ring.notes(**changes)
+    # Writing
+
+    def add(self, row: Row) -> None:
+        """Append one step or mapping."""
+        self._check_writable()
+        rows = to_rows(row, self._ring.schema or self._load_schema(), single=True)
+        assert rows is not None
+        self._ring.append(rows)
+
+    def extend(self, rows: RowsLike) -> None:
+        """Append a batch, a mapping of columns or a list of rows: all of them, or on an error none."""
+        self._check_writable()
+        packed = to_rows(rows, self._ring.schema or self._load_schema(), single=False)
+        if packed is not None:
+            self._ring.append(packed)
+
+    def __setitem__(self, index: RowIndex | str, rows: Tree) -> None:
+        """Overwrite a row, rows or a column."""
+        self._check_writable()
+        if self.frames:
+            raise StorageError(f"a buffer with frames={self.frames!r} refuses assignment, since its rows share frames")
+
+        def write(span: Span) -> None:
+            if isinstance(index, str):
+                self._check_field(index)
+                keys = np.arange(span.first, span.end)
+                self._assign(keys, dict(self._ring.read(keys)) | {index: rows}, single=False)
+            else:
+                self._assign(keys_at(index, span), rows, single=is_one_position(index))
+
+        self._held(write, write=True)
+
+    def _assign(self, keys: np.ndarray, given: RowsLike, single: bool) -> None:
+        rows = to_rows(given, self._ring.schema, single)
+        count = 0 if rows is None else len(rows)
+        if count != len(keys):
+            raise ValueError(f"cannot assign {count} rows to {len(keys)} positions")
+        if rows is not None:
+            self._ring.assign(keys, rows.records)
+
+    def write_notes(self, changes: Mapping[str, object]) -> None:
+        """Set these keys of the notes, and keep the others."""
+        self._ring.write_notes(changes)
+
+    # Sampling
+
+    def sample(self, batch_size: int) -> StepBatch:
+        """Rows that the sampler chose, with their keys as `sample_key`."""
+        if type(batch_size) is not int or batch_size < 1:  # the full check is too slow for every draw
+            batch_size = check_int("batch_size", batch_size)
+
+        def draw(span: Span) -> StepBatch:
+            if span.first == span.end:
+                raise NothingToSample(f"cannot sample: {self._ring.name} is empty")
+            keys, sampler_columns = self._draw_state.draw(RingView(self._ring, span), batch_size)
+            batch = self._ring.read(keys)
+            batch.unpacked_fields.update(sampler_columns)
+            return batch
+
+        return self._on_device(self._held(draw))
+
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
+        """Set the priorities of sampled rows. Keys that have left the ring are ignored."""
+        flat_keys, flat_priorities = keys_and_priorities(keys, priorities)
+        sampler = self._draw_state.sampler
+        self._held(lambda span: sampler.update_priorities(RingView(self._ring, span), flat_keys, flat_priorities))
+
+    # Reading
+
+    def __getitem__(self, index: RowIndex | str) -> Any:
+        """A step, a batch or a column, as copies, oldest row first."""
+        if isinstance(index, str):
+            return self._on_device(self._held(lambda span: self._read_field(index, span)))[index]
+        batch = self._on_device(self._held(lambda span: self._read_positions(index, span)))
+        return batch[0] if is_one_position(index) else batch
+
+    def _read_field(self, name: str, span: Span) -> StepBatch:
+        self._check_field(name)
+        if span.first == span.end:
+            return self._ring.columns(np.arange(0), [name])
+        return self._read_fields([name], span)
+
+    def _read_fields(self, fields: Collection[str], span: Span) -> StepBatch:
+        return StepBatch.cat(self._ring.columns(keys, fields) for keys in self._ring.chunks(span.first, span.end))
+
+    def _read_positions(self, index: RowIndex, span: Span) -> StepBatch:
+        keys = keys_at(index, span)
+        return StepBatch({}) if self._ring.schema is None else self._ring.read(keys)
+
+    def __iter__(self) -> Iterator[SimpleStep]:
+        return itertools.chain.from_iterable(map(self._on_device, self.scan()))
+
+    def scan(self, batch_size: int | None = None, fields: Collection[str] | None = None) -> Iterator[StepBatch]:
+        """The rows that are there now, oldest first and in bounded memory, less any that are evicted meanwhile."""
+        size = check_optional_int("batch_size", batch_size)
+        start, end = self._held(lambda span: (span.first, span.end))
+
+        def read_next(span: Span) -> tuple[StepBatch | None, int]:
+            """The next batch, and the key after it."""
+            first = max(start, span.first)
+            if first >= end:
+                return None, end
+            keys = next(self._ring.chunks(first, end)) if size is None else np.arange(first, min(end, first + size))
+            batch = self._ring.read(keys, fields)
+            if fields is not None:
+                batch = StepBatch({name: batch[name] for name in fields if name in batch})
+            return batch, first + len(keys)
+
+        while start < end:
+            batch, start = self._held(read_next)
+            if batch is not None:
+                yield batch
 
     def read_columns(self, fields: Collection[str]) -> tuple[int, StepBatch]:
         """The key of the oldest row, and these fields of all rows, as they were at one moment."""
-
-        def read(span: Span) -> tuple[int, StepBatch]:
-            chunks = self._ring.chunks(span.first, span.end)
-            return span.first, StepBatch.cat(self._ring.columns(keys, fields) for keys in chunks)
-
-        return self._held(read)
+        return self._held(lambda span: (span.first, self._read_fields(fields, span)))
 
     def read_keys(self, keys: np.ndarray) -> StepBatch:
         """The rows of keys that were in the ring when they were chosen."""
@@ -182,130 +305,29 @@ class ReplayBuffer:
 
         return self._held(read)
 
-    @staticmethod
-    def exists(location: Location) -> bool:
-        """Whether a buffer is stored there."""
-        if is_redis_url(location):
-            return RedisRing.exists(RedisServer(str(location)))
-        return (Path(location).expanduser() / "manifest.json").exists()
+    def read_notes(self) -> dict[str, Any]:
+        """A small JSON object that is kept with the rows."""
+        return self._ring.read_notes()
 
-    def __len__(self) -> int:
-        return self._held(lambda span: span.end - span.first)
-
-    def add(self, row: Any) -> None:
-        """Append one step or mapping."""
-        self._check_writable()
-        self._ring.append(pack_row(row, self._ring.schema or self._schema_now()))
-
-    def extend(self, rows: Any) -> None:
-        """Append a batch, a mapping of columns or a list of rows: all of them, or on an error none."""
-        self._check_writable()
-        if (packed := pack_rows(rows, self._ring.schema or self._schema_now())) is not None:
-            self._ring.append(packed)
-
-    def sample(self, batch_size: int) -> StepBatch:
-        """Rows that the sampler chose, with their keys as `sample_key`."""
-        batch_size = batch_size if type(batch_size) is int and batch_size > 0 else check_int("batch_size", batch_size)
-
-        def draw(span: Span) -> StepBatch:
-            if span.first == span.end:
-                raise NothingToSample(f"cannot sample: {self._ring.name} is empty")
-            sampler, view = self._sampling.sampler, RingView(self._ring, span)
-            drawn = sampler.draw(view, batch_size, self._sampling.rng())
-            keys, extras = drawn if isinstance(drawn, tuple) else (drawn, {})
-            if not vars(type(sampler)).get("_trusted"):
-                keys = view._checked(keys, padding=True).copy()
-                extras = dict(StepBatch({"sample_key": keys, **extras}))
-            batch = self._ring.read(keys)
-            batch._columns["sample_key"] = torch.from_numpy(keys)
-            for name, column in extras.items():
-                batch._columns[name] = torch.from_numpy(column) if type(column) is np.ndarray else column
-            return batch
-
-        return self._on_device(self._held(draw))
-
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Set the priorities of sampled rows. Keys that have left the ring are ignored."""
-        as_sampled = type(keys) is torch.Tensor and keys.dtype is torch.int64 and keys.is_cpu
-        keys = (keys.numpy() if as_sampled else to_array(keys, ("keys",), "int64")[0]).reshape(-1)
-        if isinstance(priorities, torch.Tensor):
-            priorities = priorities.detach().cpu().double().numpy()
-        priorities = np.asarray(priorities, np.float64)
-        if priorities.ndim and priorities.size != keys.size:
-            raise ValueError(f"priorities has {priorities.size} values for {keys.size} keys")
-        priorities = priorities.reshape(-1) if priorities.ndim else np.full(keys.size, priorities)
-        self._held(lambda span: self.sampler.update_priorities(RingView(self._ring, span), keys, priorities))
-
-    def __getitem__(self, index: Any) -> Any:
-        """A step, a batch or a column, as copies, oldest row first."""
-
-        def read(span: Span) -> Any:
-            if isinstance(index, str):
-                self._check_field(index)
-                chunks = self._ring.chunks(span.first, span.end) if span.end > span.first else [np.arange(0)]
-                return StepBatch.cat(self._ring.columns(keys, [index]) for keys in chunks)
-            keys = _keys(index, span)
-            return self._ring.read(keys) if self._ring.schema else StepBatch({})
-
-        batch = self._on_device(self._held(read))
-        return batch[index] if isinstance(index, str) else batch[0] if _is_position(index) else batch
-
-    def __setitem__(self, index: Any, rows: Any) -> None:
-        """Overwrite a row, rows or a column."""
-        self._check_writable()
-        if self.frames:
-            raise StorageError(f"a buffer with frames={self.frames!r} refuses assignment, since its rows share frames")
-
-        def write(span: Span) -> None:
-            keys, given = _keys(slice(None) if isinstance(index, str) else index, span), rows
-            if isinstance(index, str):
-                self._check_field(index)
-                given = dict(self._ring.read(keys)) | {index: rows}
-            packed = (pack_row if _is_position(index) else pack_rows)(given, self._ring.schema)
-            if (count := len(packed[1]) if packed else 0) != len(keys):
-                raise ValueError(f"cannot assign {count} rows to {len(keys)} positions")
-            if packed:
-                self._ring.assign(keys, packed[1])
-
-        self._held(write, write=True)
-
-    def __iter__(self) -> Iterator[SimpleStep]:
-        return itertools.chain.from_iterable(map(self._on_device, self.scan()))
-
-    def scan(self, batch_size: int | None = None, fields: Collection[str] | None = None) -> Iterator[StepBatch]:
-        """The rows that are there now, oldest first and in bounded memory, less any that are evicted meanwhile."""
-        size = None if batch_size is None else check_int("batch_size", batch_size)
-        start, end = self._held(lambda span: span[:2])
-
-        def read(span: Span) -> tuple[int, StepBatch | None]:
-            if (first := max(start, span.first)) >= end:
-                return end, None
-            keys = np.arange(first, min(end, first + size)) if size else next(self._ring.chunks(first, end))
-            batch = self._ring.read(keys, fields)
-            return first + len(keys), batch if fields is None else StepBatch(
-                {n: batch[n] for n in fields if n in batch}
-            )
-
-        while start < end:
-            start, batch = self._held(read)
-            if batch is not None:
-                yield batch
+    # Keeping and letting go
 
     def flush(self) -> None:
         """Put the rows on the disk, and save the sampler's state if this handle has changed it."""
         self._check_open()
-        if not self.read_only:
-            if self._home == os.getpid() and self._sampling.worth_saving(lambda: self._ring.load_sampler() is None):
-                self._ring.save_sampler(self._held(lambda span: self._sampling.encode(with_rng=False)))
-                self._sampling.saved()
-            self._ring.flush()
+        if self.read_only:
+            return
+        if self._owner_process == os.getpid() and self._draw_state.is_worth_saving(self._ring.load_sampler):
+            self._save_sampler(with_rng=False)
+            self._draw_state.mark_saved()
+        self._ring.flush()
 
     def close(self) -> None:
         """Flush, and let go of the rows. Those in memory, or in shared memory that this handle made, are freed."""
         if self._closed:
             return
+        rows_outlive_handle = self._free_shared_memory is None and self.reach is not Reach.PROCESS
         try:
-            if self._discard is None and self.reach is not Reach.PROCESS:
+            if rows_outlive_handle:
                 self.flush()
         finally:
             self._release()
@@ -316,26 +338,29 @@ class ReplayBuffer:
         self._ring.delete()
         self._release()
 
-    def __enter__(self) -> "ReplayBuffer":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def save(self, directory: Location) -> None:
+    def save(self, directory: PathOrUrl) -> None:
         """Write a snapshot that `open` reads. It replaces an earlier snapshot in one step; writers wait meanwhile."""
         self._check_open()
-        path = _directory(directory)
-        if isinstance(self._ring, DirectoryRing) and path.exists() and path.samefile(self._ring.directory):
+        path = directory_of(directory)
+        ring = self._ring
+        is_own_directory = isinstance(ring, DirectoryRing) and path.exists() and path.samefile(ring.directory)
+        if is_own_directory:
             self._check_writable()
-            self._ring.save_sampler(self._held(lambda span: self._sampling.encode(with_rng=True)))
-            return self._ring.flush()
-        snapshot.save(self._ring, self._sampling, path)
+            self._save_sampler(with_rng=True)
+            ring.flush()
+        else:
+            snapshot.to_directory(ring, self._draw_state, path)
 
     def state_dict(self) -> dict[str, Any]:
         """The rows, the sampler and its random state, as tensors and plain values."""
         self._check_open()
-        return self._ring.hold(functools.partial(snapshot.to_state_dict, self._ring, self._sampling), firm=True)
+        return snapshot.to_state_dict(self._ring, self._draw_state)
 
     def to_store(
         self,
@@ -346,35 +371,57 @@ class ReplayBuffer:
         db: int = 0,
         unix_socket_path: str | None = None,
         prefix: str = "fastrl_lite",
-        device: Device = None,
-        **kwargs: Any,
-    ) -> "ReplayBuffer":
+        device: Device | None = None,
+        **kwargs: object,
+    ) -> Self:
         """Upload in chunks to a fresh name below `prefix`, and return the buffer there. `kwargs` go to redis-py."""
         self._check_open()
-        target = object.__new__(type(self))._configure(None, None, self.device if device is None else device, False)
-        server = RedisServer.fresh(backend, host, port, db, unix_socket_path, prefix, kwargs)
-        ring = self._ring.hold(functools.partial(snapshot.upload, self._ring, self._sampling, server), firm=True)
-        return target._attach(ring, ring.name)
+        uploaded: Self = object.__new__(type(self))
+        uploaded._configure(None, None, self.device if device is None else device, read_only=False)
+        server = RedisServer.with_unused_name(backend, host, port, db, unix_socket_path, prefix, kwargs)
+        uploaded._attach(snapshot.to_server(self._ring, self._draw_state, server), server.location)
+        return uploaded
 
-    def to_pandas(self) -> Any:
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # a shallow one would share this handle's sampler and files
+
+    def __getstate__(self) -> dict[str, object]:
+        self._check_open()
+        state = vars(self) | {"_free_shared_memory": None}
+        if isinstance(self._ring, MemoryRing):
+            state["_ring"] = tree_map(_tensor_to_array, self.state_dict())  # arrays cost a worker no descriptors
+        elif self.location is not None:
+            state["location"] = self._ring.name  # absolute, since the copy may have another working directory
+        return state
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._owner_process = os.getpid()
+        self._draw_state.mark_saved()  # it is for the handle that changed the sampler to save it
+        if isinstance(state["_ring"], dict):
+            self._ring, _ = snapshot.from_state_dict(tree_map(_array_to_tensor, state["_ring"]))
+
+    # Seeing
+
+    def to_pandas(self) -> "pd.DataFrame":
         """A DataFrame of all rows, oldest first."""
         from fastrl_lite.interop.dataframes import to_pandas
 
         return to_pandas(self[:])
 
-    def episodes(self) -> Any:
+    def episodes(self) -> "pd.DataFrame":
         """A DataFrame with a row for each episode: its env, length and return, and how it ended."""
         from fastrl_lite.interop.episodes import episodes
 
         return episodes(self)
 
-    def plot(self, path: Location | None = None) -> Any:
+    def plot(self, path: PathOrUrl | None = None) -> "Figure":
         """A figure of returns over time, episode lengths and actions, also saved to `path` if one is given."""
         from fastrl_lite.interop.plots import plot
 
         return plot(self, path)
 
-    def save_gif(self, path: Location, episode: int, *, fps: float = 30) -> None:
+    def save_gif(self, path: PathOrUrl, episode: int, *, fps: float = 30) -> None:
         """Animate one episode, from `image` or from pixel observations."""
         from fastrl_lite.interop.gifs import save_gif
 
@@ -386,64 +433,59 @@ class ReplayBuffer:
     def _repr_html_(self) -> str:
         return display.table_html(*self._summary(5))
 
-    def _summary(self, rows: int) -> tuple[str, Any, Any]:
-        place = f"at {self.location}" if self.location else "in memory" if self.reach is Reach.PROCESS else "shared"
+    def _summary(self, shown_rows: int) -> tuple[str, tuple[Leaf, ...], Iterable[SimpleStep]]:
+        """A title, the leaves of a row, and the first rows."""
+        title = f"ReplayBuffer {self._describe_place()}"
         try:
-            length, first_rows, schema = len(self), self[:rows], self._ring.schema
+            length = len(self)
+            first_rows = self[:shown_rows]
         except StorageError:
-            return f"ReplayBuffer {place} ({'closed' if self._closed else 'out of reach'})", (), ()
-        facts = [f"ReplayBuffer {place}: {length:,} of {display.counted(self.capacity, 'row')}"]
-        facts += (
-            [f"frames={self.frames!r}" if self.frames else display.size_text(length * schema.row_bytes)]
-            if schema
-            else []
-        )
-        return ", ".join([*facts, repr(self.sampler)]), schema.leaves if schema else (), first_rows
+            return f"{title} ({'closed' if self._closed else 'out of reach'})", (), ()
+        facts = [f"{title}: {length:,} of {display.counted(self.capacity, 'row')}"]
+        schema = self._ring.schema
+        if schema is not None:
+            facts.append(f"frames={self.frames!r}" if self.frames else display.size_text(length * schema.row_bytes))
+        facts.append(repr(self.sampler))
+        return ", ".join(facts), () if schema is None else schema.leaves, first_rows
 
-    def __copy__(self) -> "ReplayBuffer":
-        return copy.deepcopy(self)  # a shallow one would share this handle's sampler and files
+    def _describe_place(self) -> str:
+        if self.location:
+            return f"at {self.location}"
+        return "in memory" if self.reach is Reach.PROCESS else "shared"
 
-    def __getstate__(self) -> dict[str, Any]:
-        self._check_open()
-        state = vars(self) | {"_discard": None, "_home": None}
-        if isinstance(self._ring, MemoryRing):
-            # As arrays, which cost a worker no descriptors.
-            plain = tree_map(lambda v: v.numpy() if isinstance(v, torch.Tensor) else v, self.state_dict())
-            return state | {"_ring": plain}
-        return state | {"location": self.location and self._ring.name}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _home=os.getpid())
-        self._sampling.saved()  # it is for the handle that changed the sampler to save it
-        if isinstance(plain := state["_ring"], dict):
-            tensors = tree_map(lambda v: torch.tensor(v) if isinstance(v, np.ndarray) else v, plain)
-            self._ring = snapshot.from_state_dict(tensors)[0]
+    # Helpers
 
     def _held(self, action: Callable[[Span], Result], write: bool = False) -> Result:
-        """Run `action` on the ring as it stands. If writers evict its rows twice, hold them off for a third try."""
+        """Run `action` on the ring at one moment. If writers keep evicting its rows, hold them off for a last try."""
         self._check_open()
-        for _ in range(2):
+        for _ in range(_TRIES_BESIDE_WRITERS):
             try:
                 return self._ring.hold(action, write)
             except Evicted:
                 pass
-        return self._ring.hold(action, write, firm=True)
+        return self._ring.hold(action, write, exclusive=True)
 
-    def _schema_now(self) -> Any:
+    def _load_schema(self) -> Schema | None:
         """Another handle may have made the first write."""
         return self._held(lambda span: self._ring.schema)
 
+    def _save_sampler(self, with_rng: bool) -> None:
+        self._ring.save_sampler(self._held(lambda span: self._draw_state.encode(with_rng)))
+
     def _release(self) -> None:
-        self._closed, self.sampler._in_use = True, False
+        self._closed = True
+        self._draw_state.release()
         self._ring.close()
-        if self._discard is not None:
-            self._discard()
+        if self._free_shared_memory is not None:
+            self._free_shared_memory()
 
     def _on_device(self, batch: StepBatch) -> StepBatch:
         return batch if self.device is None else batch.to(self.device)
 
     def _check_field(self, name: str) -> None:
-        if name not in (fields := self._ring.schema.fields if self._ring.schema else ()):
+        schema = self._ring.schema
+        fields = () if schema is None else schema.fields
+        if name not in fields:
             raise KeyError(f"this buffer has no field {name!r}; it has {', '.join(fields) or 'none yet'}")
 
     def _check_open(self) -> None:
@@ -456,35 +498,18 @@ class ReplayBuffer:
             raise StorageError(f"{self._ring.name} is open read-only; pass read_only=False to write to it")
 
 
-def _directory(location: Location) -> Path:
-    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-        raise TypeError(f"location must be a directory or a Redis URL, not {location!r}")
-    # A mistyped URL must not become a directory with a password in its name.
-    if url := re.match(r"(?i)(rediss?|unix|postgres\w*|sqlite):/|[\w+]+://", os.fspath(location)):
-        raise ValueError(f"location must be a directory, or start with redis://, rediss:// or unix://, not {url[0]}")
-    return Path(location).expanduser().absolute()
-
-
-def _checked_device(device: Device) -> torch.device | None:
+def _checked_device(device: Device | None) -> torch.device | None:
+    if device is None:
+        return None
     try:
-        return None if device is None else torch.empty(0, device=device).device
+        return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise ValueError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from None
 
 
-def _is_position(index: Any) -> bool:
-    return isinstance(index, numbers.Integral) or getattr(index, "ndim", None) == 0
+def _tensor_to_array(value: object) -> object:
+    return value.numpy() if isinstance(value, torch.Tensor) else value
 
 
-def _keys(index: Any, span: Span) -> np.ndarray:
-    length = span.end - span.first
-    if isinstance(index, slice):
-        return span.first + np.arange(*index.indices(length))
-    positions = np.atleast_1d(np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index))
-    if positions.dtype == bool and positions.shape == (length,):
-        return span.first + np.flatnonzero(positions)
-    if positions.ndim > 1 or (positions.size and positions.dtype.kind not in "iu"):
-        raise IndexError(f"index by a position, a slice, a list of positions, a mask of {length} or a field's name")
-    if (outside := (positions < -length) | (positions >= length)).any():
-        raise IndexError(f"row {positions[outside][0]} is outside a buffer of {length}")
-    return span.first + positions.astype(np.int64) % max(1, length)
+def _array_to_tensor(value: object) -> object:
+    return torch.tensor(value) if isinstance(value, np.ndarray) else value

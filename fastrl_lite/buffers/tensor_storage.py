@@ -2,23 +2,25 @@
 
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._files import File, check_disk, check_memory, replacing, reported
 from fastrl_lite._process import scratch_directory
+from fastrl_lite.buffers.blocks import check_size, map_file, rows_in_chunk
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor
 from fastrl_lite.errors import StorageError
 
 Index = int | slice | torch.Tensor | np.ndarray
-CHUNK_BYTES = 8 << 20  # what is held at a time while streaming
 
 
 class PytorchTensorStorage:
@@ -27,30 +29,34 @@ class PytorchTensorStorage:
     backend = torch
     single_file_ext = ".memmap"
 
+    # The values are in `_array`, which maps `_file` if there is one, and `_data` is a tensor made on it when first
+    # asked for. A storage around a user's tensor has only `_data`, which may be on any device.
+    _array: np.ndarray
+    _data: torch.Tensor | None
+    _file: File | None
+
     def __init__(self, single_instance_space: spaces.Space, data: torch.Tensor, mutable: bool = True) -> None:
-        self._start(single_instance_space, mutable)
+        self._start_empty(single_instance_space, mutable=mutable, growable=False, is_memmap=False)
         if not isinstance(data, torch.Tensor):
             raise TypeError(f"data must be a tensor, not a {type(data).__name__}")
         if not data.ndim or data.shape[1:] != self._leaf.shape or data.dtype != TORCH_DTYPES[self._leaf.dtype]:
             raise ValueError(f"data must hold rows of {self._leaf}, but is {data.dtype} of shape {tuple(data.shape)}")
-        self._data: torch.Tensor | None = data
+        self._data = data
 
-    def _start(self, space: spaces.Space, mutable: bool) -> None:
+    def _start_empty(self, space: spaces.Space, *, mutable: bool, growable: bool, is_memmap: bool) -> None:
         if isinstance(space, spaces.Dict | spaces.Tuple):
             raise TypeError(f"single_instance_space must be one array, not a {type(space).__name__}; see ReplayBuffer")
         self.single_instance_space = space
-        self._leaf: Leaf = space_leaves(space, ("single_instance_space",))[0]._replace(path=("value",))
-        self._mutable, self._growable, self._is_memmap, self._closed = mutable, False, False, False
-        self._data, self._array = None, np.empty(0)
-        self._file: File | None = None
-        self._discard: Any = None
-
-    @classmethod
-    def _blank(cls, space: spaces.Space, mutable: bool, growable: bool, is_memmap: bool) -> "PytorchTensorStorage":
-        storage = object.__new__(cls)
-        storage._start(space, mutable)
-        storage._growable, storage._is_memmap = growable, is_memmap
-        return storage
+        leaf = space_leaves(space, ("single_instance_space",))[0]
+        self._leaf = Leaf(("value",), leaf.dtype, leaf.shape)
+        self._mutable = mutable
+        self._growable = growable
+        self._is_memmap = is_memmap
+        self._closed = False
+        self._array = np.empty(0)
+        self._data = None
+        self._file = None
+        self._remove_scratch: Callable[[], object] | None = None  # only on the handle that made a temporary file
 
     @classmethod
     def create(
@@ -62,30 +68,21 @@ class PytorchTensorStorage:
         cache_path: str | os.PathLike | None = None,
         multiprocessing: bool = False,
         memmap_existok: bool = True,
-    ) -> "PytorchTensorStorage":
+    ) -> Self:
         """A zeroed storage; `capacity=None` makes it growable. An existing file keeps its bytes, if it is allowed.
 
         Without `is_memmap` it is in memory, which `multiprocessing` makes shared. A memmap without a `cache_path`
         is temporary.
         """
         capacity = check_optional_int("capacity", capacity)
-        storage = cls._blank(single_instance_space, True, capacity is None, is_memmap)
-        if not is_memmap and not multiprocessing:
+        storage: Self = object.__new__(cls)
+        storage._start_empty(single_instance_space, mutable=True, growable=capacity is None, is_memmap=is_memmap)
+        if is_memmap and cache_path is not None:
+            storage._create_file(Path(cache_path).absolute(), capacity, memmap_existok)
+        elif is_memmap or multiprocessing:
+            storage._create_scratch_file(capacity)
+        else:
             storage._resize(capacity or 0)
-            return storage
-        if not is_memmap or cache_path is None:
-            directory, storage._discard = scratch_directory(storage)
-            cache_path = directory / f"values{cls.single_file_ext}"
-        path = Path(cache_path).absolute()
-        if path.exists() and not memmap_existok:
-            raise StorageError(f"{path} exists already; pass memmap_existok=True to keep its bytes and go on")
-        if not path.exists():
-            check_disk(path, (capacity or 0) * storage._leaf.nbytes)
-        with reported(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        storage._file = File(path, os.O_RDWR | os.O_CREAT)
-        storage._file.grow((capacity or 0) * storage._leaf.nbytes)
-        storage._map(capacity or storage._rows_in_file())
         return storage
 
     @classmethod
@@ -98,30 +95,56 @@ class PytorchTensorStorage:
         capacity: int | None = None,
         read_only: bool = True,
         multiprocessing: bool = False,
-        **kwargs: Any,
-    ) -> "PytorchTensorStorage":
+        **kwargs: object,
+    ) -> Self:
         """Map a file, or without `is_memmap` copy it to memory. Without a `capacity`, its size gives the length."""
         capacity = check_optional_int("capacity", capacity)
-        storage = cls._blank(single_instance_space, is_memmap and not read_only, capacity is None, True)
-        storage._file = File(Path(path).absolute(), os.O_RDWR if storage._mutable else os.O_RDONLY)
-        storage._map(capacity or storage._rows_in_file())
+        growable = capacity is None
+        mapped: Self = object.__new__(cls)
+        mapped._start_empty(
+            single_instance_space, mutable=is_memmap and not read_only, growable=growable, is_memmap=True
+        )
+        mapped._open_file(Path(path).absolute(), capacity)
         if is_memmap:
-            return storage
-        copy = cls.create(single_instance_space, capacity=None, is_memmap=False, multiprocessing=multiprocessing)
-        copy._resize(len(storage))
-        copy._array[...] = storage._array
-        copy._mutable, copy._growable = not read_only, capacity is None
+            return mapped
+        copy: Self = object.__new__(cls)
+        copy._start_empty(single_instance_space, mutable=True, growable=growable, is_memmap=False)
+        if multiprocessing:
+            copy._create_scratch_file(None)
+        copy._resize(len(mapped))
+        copy._array[...] = mapped._array
+        copy._mutable = not read_only
         return copy
+
+    def _create_file(self, path: Path, capacity: int | None, exist_ok: bool) -> None:
+        nbytes = (capacity or 0) * self._leaf.nbytes
+        if not path.exists():
+            check_disk(path, nbytes)
+        elif not exist_ok:
+            raise StorageError(f"{path} exists already; pass memmap_existok=True to keep its bytes and go on")
+        with reported(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = File(path, os.O_RDWR | os.O_CREAT)
+        self._file.grow(nbytes)
+        self._map(self._file, capacity)
+
+    def _create_scratch_file(self, capacity: int | None) -> None:
+        directory, self._remove_scratch = scratch_directory(self)
+        self._create_file(directory / f"values{self.single_file_ext}", capacity, exist_ok=False)
+
+    def _open_file(self, path: Path, length: int | None) -> None:
+        self._file = File(path, os.O_RDWR if self._mutable else os.O_RDONLY)
+        self._map(self._file, length)
 
     @property
     def data(self) -> torch.Tensor:
         """All values, in place. Writes to a read-only file's tensor stay in this process."""
         self._check_open()
         if self._data is None:
-            private = self._file is not None and not self._mutable
-            self._data = to_tensor(
-                self._mapping(len(self), mmap.ACCESS_COPY) if private else self._array, self._leaf.dtype
-            )
+            array = self._array
+            if self._file is not None and not self._mutable:  # torch has no read-only tensors
+                array = self._mapped_array(self._file, len(self), mmap.ACCESS_COPY)
+            self._data = to_tensor(array, self._leaf.dtype)
         return self._data
 
     @property
@@ -160,7 +183,7 @@ class PytorchTensorStorage:
         """A copy of the values at `index`."""
         return self.data[index].clone()
 
-    def set(self, index: Index, value: Any) -> None:
+    def set(self, index: Index, value: ArrayLike) -> None:
         """Write values. Floats may be rounded; any other change of value is an error."""
         self._check_mutable()
         array, dtype = to_array(value, self._leaf.path, self._leaf.dtype)
@@ -172,7 +195,10 @@ class PytorchTensorStorage:
     def clear(self) -> None:
         """Zero a fixed storage, or empty a growable one."""
         self._check_mutable()
-        self._resize(0) if self._growable else self.data.zero_()
+        if self._growable:
+            self._resize(0)
+        else:
+            self.data.zero_()
 
     def extend_length(self, length: int) -> None:
         """Add `length` zeroed values to a growable storage. A fixed one ignores the call."""
@@ -192,116 +218,101 @@ class PytorchTensorStorage:
         """Write the raw bytes to `path`, which changes in one step."""
         self._check_open()
         if self._file is not None and os.path.exists(path) and os.path.samefile(path, self._file.path):
-            return self._flush()
-        self._dump(Path(path), len(self))
+            self._flush()
+        else:
+            self._dump(Path(path), len(self))
 
     def close(self) -> None:
-        if not self._closed and self._discard is None:
+        if not self._closed and self._remove_scratch is None:
             self._flush()
-        self._release()
+        if self._file is not None:
+            self._file.close()
+        if self._remove_scratch is not None:
+            self._remove_scratch()
+        self._closed = True
+        self._data = None
+        self._array = np.empty(0)
 
-    def __enter__(self) -> "PytorchTensorStorage":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A mapping would be pickled as a private copy, so a file travels as its path.
+    def __getstate__(self) -> dict[str, object]:
         self._check_open()
         if self._file is None:
             return vars(self) | {"_data": self.data, "_array": np.empty(0), "_handle": None}
-        return (
-            vars(self)
-            | dict.fromkeys(["_data", "_array", "_file", "_discard"])
-            | {"_handle": (self._file.path, len(self))}
-        )
+        # A mapping would be pickled as a private copy, so a file travels as its path.
+        left_behind = dict.fromkeys(["_data", "_array", "_file", "_remove_scratch"])
+        return vars(self) | left_behind | {"_handle": (self._file.path, len(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         handle = state.pop("_handle")
-        vars(self).update(state)
+        vars(self).update(state, _remove_scratch=None)
         if handle is not None:
-            self._file = File(handle[0], os.O_RDWR if self._mutable else os.O_RDONLY)
-            self._map(handle[1])
-
-    def _read(self, start: int, into: np.ndarray) -> None:
-        if self._file is None:
-            into[...] = self._array[start : start + len(into)]
-        elif into.size:
-            self._file.read(start * self._leaf.nbytes, into)
-
-    def _write(self, start: int, values: np.ndarray) -> None:
-        """Write contiguous values that are known to fit."""
-        if self._file is None:
-            self._array[start : start + len(values)] = values
-        else:
-            self._file.write(start * self._array.strides[0], values)
+            path, length = handle
+            self._open_file(path, length)
 
     def _flush(self) -> None:
-        if self._file is not None and self._mutable:
-            if self._data is not None and self._array.size:
-                self._array.base.flush()  # type: ignore[union-attr]
-            self._file.sync()
-
-    def _release(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        if self._discard is not None:
-            self._discard()
-        self._closed, self._data, self._array = True, None, np.empty(0)
+        if self._file is None or not self._mutable:
+            return
+        mapping = self._array.base
+        if self._data is not None and isinstance(mapping, mmap.mmap):
+            mapping.flush()
+        self._file.sync()
 
     def _check_open(self) -> None:
         if self._closed:
             raise StorageError("this storage has been closed")
-        if self._growable and self._file is not None and self._mutable and not os.fstat(self._file.descriptor).st_nlink:
+        if self._file is None:
+            return
+        if self._growable and self._mutable and os.fstat(self._file.descriptor).st_nlink == 0:
             raise StorageError(f"{self._file.path} has been shrunk or removed by another handle; load it again")
-        # Touching a mapping past the end of its file would be a bus error.
-        if self._file is not None and (size := self._file.size()) < self._array.nbytes:
-            raise StorageError(f"{self._file.path} is cut short: it has {size:,} of {self._array.nbytes:,} bytes")
+        check_size(self._file, self._array.nbytes)
 
     def _check_mutable(self) -> None:
         self._check_open()
         if not self._mutable:
             raise StorageError(f"{self.cache_filename or 'this storage'} is read-only")
 
-    def _rows_in_file(self) -> int:
-        assert self._file is not None
-        rows, rest = divmod(self._file.size(), max(1, self._leaf.nbytes))
-        if rest:
-            raise StorageError(f"{self._file.path} is cut short, or does not hold values of {self._leaf}")
-        return rows
+    def _map(self, file: File, length: int | None) -> None:
+        """Map `length` values, or with None as many as the file has."""
+        if length is None:
+            length, rest = divmod(file.size(), max(1, self._leaf.nbytes))
+            if rest:
+                raise StorageError(f"{file.path} is cut short, or does not hold values of {self._leaf}")
+        self._array = self._mapped_array(file, length, mmap.ACCESS_WRITE if self._mutable else mmap.ACCESS_READ)
+        self._data = None
 
-    def _mapping(self, rows: int, access: int) -> np.ndarray:
-        assert self._file is not None
-        shape, dtype, nbytes = (rows, *self._leaf.shape), NUMPY_DTYPES[self._leaf.dtype], rows * self._leaf.nbytes
-        if (size := self._file.size()) < nbytes:
-            raise StorageError(f"{self._file.path} is cut short: it has {size:,} of {nbytes:,} bytes")
-        with reported(self._file.path):
-            return np.ndarray(shape, dtype, mmap.mmap(self._file.descriptor, nbytes, access=access) if nbytes else None)
+    def _mapped_array(self, file: File, length: int, access: int) -> np.ndarray:
+        mapping = map_file(file, length * self._leaf.nbytes, access)
+        return np.ndarray((length, *self._leaf.shape), NUMPY_DTYPES[self._leaf.dtype], mapping)
 
-    def _map(self, rows: int) -> None:
-        self._data, self._array = None, self._mapping(rows, mmap.ACCESS_WRITE if self._mutable else mmap.ACCESS_READ)
-
-    def _resize(self, rows: int) -> None:
+    def _resize(self, length: int) -> None:
         if self._file is None:
-            check_memory(rows * self._leaf.nbytes)
-            array = np.zeros((rows, *self._leaf.shape), NUMPY_DTYPES[self._leaf.dtype])
-            if self._data is not None or self._array.size:
-                array[: len(self)] = self.data[:rows].numpy()
-            self._data, self._array = None, array
+            self._resize_memory(length)
             return
-        if rows < len(self):
+        if length < len(self):
             # A new file, since cutting this one would crash whoever still holds a tensor on it.
-            self._dump(self._file.path, rows)
+            self._dump(self._file.path, length)
             self._file = File(self._file.path, os.O_RDWR)
-        self._file.grow(rows * self._leaf.nbytes)
-        self._map(rows)
+        self._file.grow(length * self._leaf.nbytes)
+        self._map(self._file, length)
 
-    def _dump(self, path: Path, rows: int) -> None:
+    def _resize_memory(self, length: int) -> None:
+        check_memory(length * self._leaf.nbytes)
+        array = np.zeros((length, *self._leaf.shape), NUMPY_DTYPES[self._leaf.dtype])
+        if self._data is not None or self._array.size:
+            array[: len(self)] = self.data[:length].numpy()
+        self._array = array
+        self._data = None
+
+    def _dump(self, path: Path, length: int) -> None:
         with reported(path):
             path.absolute().parent.mkdir(parents=True, exist_ok=True)
-        step = max(1, CHUNK_BYTES // max(1, self._leaf.nbytes))
+        size = rows_in_chunk(self._leaf.nbytes)
         with replacing(path.absolute()) as file:
-            for start in range(0, rows, step):
-                chunk = to_array(self.data[start : min(rows, start + step)], self._leaf.path)[0]
+            for start in range(0, length, size):
+                chunk, _ = to_array(self.data[start : min(length, start + size)], self._leaf.path)
                 file.write(start * self._leaf.nbytes, chunk.tobytes())

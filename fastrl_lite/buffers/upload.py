@@ -1,26 +1,30 @@
 """`StepBatch.to_store`."""
 
+from contextlib import suppress
 from typing import Any
 
-from fastrl_lite.buffers.redis_ring import RedisRing
+from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer
-from fastrl_lite.buffers.tensor_storage import CHUNK_BYTES
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.step import device_of
+from fastrl_lite.data.step import Device, device_of
+from fastrl_lite.errors import StorageError
 
 
-def upload_batch(batch: StepBatch, device: Any = None, **options: Any) -> ReplayBuffer:
+def upload_batch(batch: StepBatch, device: Device | None = None, **options: Any) -> ReplayBuffer:
+    """An upload that cannot be finished is removed, if the server still answers."""
     if not len(batch):
         raise ValueError("this batch is empty: there is nothing to upload")
-    if device is None and device_of(batch._columns) != "cpu":
-        device = device_of(batch._columns)
+    batch_device = device_of(batch.unpacked_fields)
+    if device is None and batch_device != "cpu":
+        device = batch_device
     buffer = ReplayBuffer(len(batch)).to_store(device=device, **options)
-    step = max(1, CHUNK_BYTES // max(1, sum(leaf.nbytes for leaf in batch._leaves())))
+    size = rows_in_chunk(sum(leaf.nbytes for leaf in batch.list_leaves()))
     try:
-        for start in range(0, len(batch), step):
-            buffer.extend(batch[start : start + step])
+        for start in range(0, len(batch), size):
+            buffer.extend(batch[start : start + size])
     except BaseException:
-        assert isinstance(buffer._ring, RedisRing)
-        buffer._ring.abandon()
+        with suppress(StorageError):
+            buffer.delete()
+        buffer.close()
         raise
     return buffer

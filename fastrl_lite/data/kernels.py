@@ -1,18 +1,30 @@
-"""Compiled loops over packed rows, and the primitives that they are built from."""
+"""How loops are compiled, and the few primitives that deal in raw memory.
 
-from collections.abc import Callable
+Kernels elsewhere are plain loops over typed arrays. Pointers exist only in here. No primitive checks its bounds.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic as _intrinsic
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Values = Sequence[ir.Value]
+# What an intrinsic returns: its signature for the given types, and the function that writes its code.
+Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Values], ir.Value | None]]
 
 intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out the first parameter
+
+CACHE_LINE = 64
+_ROWS_AHEAD = 16
+_BYTES_AHEAD = 512  # of each row; the hardware fetches the rest of a wide one
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,19 +44,30 @@ def shared_with_kernels(function: Function) -> Function:
     return register_jitable(function)
 
 
+def _pointer(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values, at: int) -> ir.Value:
+    """A pointer into the array that is argument `at`, as many bytes in as the next argument says."""
+    array = context.make_array(signature.args[at])(context, builder, values[at])
+    return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [values[at + 1]])
+
+
 @intrinsic
-def copy_span(context: Any, target: Any, target_start: Any, source: Any, source_start: Any, count: Any) -> Any:
+def copy_span(
+    context: Context,
+    target: types.Array,
+    target_start: types.Integer,
+    source: types.Array,
+    source_start: types.Integer,
+    count: types.Integer,
+) -> Intrinsic | None:
     """Copy `count` bytes between two contiguous arrays, at offsets in bytes. Nothing checks the bounds.
 
     Slice assignment costs several times more for a small row.
     """
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def pointer(position: int) -> Any:
-            array = context.make_array(signature.args[position])(context, builder, arguments[position])
-            return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [arguments[position + 1]])
-
-        cgutils.raw_memcpy(builder, pointer(0), pointer(2), arguments[4], 1)
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        target_pointer = _pointer(context, builder, signature, values, 0)
+        source_pointer = _pointer(context, builder, signature, values, 2)
+        cgutils.raw_memcpy(builder, target_pointer, source_pointer, values[4], 1)
 
     if target.layout != "C" or source.layout != "C":
         return None
@@ -52,59 +75,82 @@ def copy_span(context: Any, target: Any, target_start: Any, source: Any, source_
 
 
 @intrinsic
-def copy_bytes(context: Any, target: Any, source: Any, count: Any) -> Any:
-    """`memcpy` between two addresses; slice assignment costs several times more for a small row."""
+def prefetch(context: Context, array: types.Array, start: types.Integer) -> Intrinsic:
+    """Ask for the cache line `start` bytes into an array, without waiting for it. Past the end it does no harm."""
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # for reading, keep it close, data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * len(flags))
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [_pointer(context, builder, signature, values, 0), *flags])
 
-    return types.void(types.int64, types.int64, types.int64), build
-
-
-def _loader(kind: Any) -> Callable[..., Any]:
-    """A function that reads one value at an address, aligned or not."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], context.get_value_type(kind).as_pointer()), align=1)
-
-    return intrinsic(lambda context, address: (kind(types.int64), build))
+    return types.void(array, types.int64), build
 
 
-load_word, load_uint32 = _loader(types.int64), _loader(types.uint32)
-load_float, load_double = _loader(types.float32), _loader(types.float64)
+@shared_with_kernels
+def prefetch_span(array: np.ndarray, start: int, count: int) -> None:
+    """Ask for every cache line that these bytes of an array touch."""
+    for offset in range(0, count, CACHE_LINE):
+        prefetch(array, start + offset)
+    prefetch(array, start + count - 1)
 
 
 @intrinsic
-def prefetch(context: Any, address: Any) -> Any:
-    """Ask for a cache line without waiting for it."""
+def _as_pointer(context: Context, address: types.Integer) -> Intrinsic:
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        return builder.inttoptr(values[0], cgutils.voidptr_t)
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # for reading, keep it close, data
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * 3)
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), *flags])
-
-    return types.void(types.int64), build
+    return types.CPointer(types.uint8)(types.int64), build
 
 
-@kernel
-def address(array: np.ndarray) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+@shared_with_kernels
+def bytes_at(address: int, count: int) -> np.ndarray:
+    """Within a kernel, the memory at `address` as an array. The caller must keep that memory alive.
+
+    This is how a kernel sees any number of arrays, since handing it a list of them costs more than its work.
+    """
+    return numba.carray(_as_pointer(address), count)
 
 
 @kernel
 def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
     """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key."""
-    capacity, width = ring.shape
-    source, target, ahead = address(ring), address(out), 16
-    places = source + keys % capacity * width
-    for at in range(-ahead, len(keys)):
-        if at + ahead < len(keys):
-            # Random rows miss the cache; asking early lets the misses overlap.
-            for line in range(places[at + ahead] & -64, places[at + ahead] + min(width, 512), 64):
-                prefetch(line)
-        if at >= 0 and keys[at] < 0:
-            out[at] = 0
-        elif at >= 0:
-            copy_bytes(target + at * width, places[at], width)
+    capacity, row_bytes = ring.shape
+    starts = keys % capacity * row_bytes
+    # Random rows miss the cache; asking early lets the misses overlap.
+    early_bytes = min(row_bytes, _BYTES_AHEAD)
+    for row in range(min(_ROWS_AHEAD, len(keys))):
+        prefetch_span(ring, starts[row], early_bytes)
+    for row in range(len(keys)):
+        if row + _ROWS_AHEAD < len(keys):
+            prefetch_span(ring, starts[row + _ROWS_AHEAD], early_bytes)
+        if keys[row] < 0:
+            out[row] = 0
+        else:
+            copy_span(out, row * row_bytes, ring, starts[row], row_bytes)
+
+
+@kernel
+def address(array: np.ndarray) -> np.int64:
+    return np.int64(array.ctypes.data)
+
+
+@intrinsic
+def copy_bytes(context: Context, target: types.Integer, source: types.Integer, count: types.Integer) -> Intrinsic:
+    """`memcpy` between two addresses; slice assignment costs several times more for a small row."""
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, target, source, values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@intrinsic
+def load_float(context: Context, address: types.Integer) -> Intrinsic:
+    """The float32 at an address, aligned or not."""
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        return builder.load(builder.inttoptr(values[0], ir.FloatType().as_pointer()), align=1)
+
+    return types.float32(types.int64), build

@@ -1,30 +1,28 @@
 """What every back end of a buffer provides."""
 
 import abc
-from collections.abc import Callable, Collection, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastrl_lite._files import Result
-from fastrl_lite.buffers.tensor_storage import CHUNK_BYTES
+from fastrl_lite.buffers.blocks import rows_in_chunk
+from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.packing import Packed
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
-MAX_CAPACITY = 2**48
-Piece = tuple[int, int, np.ndarray]  # of a frame log: its segment, where in that it starts, and its bytes
 
+class LogPiece(NamedTuple):
+    """Some bytes of a frame log."""
 
-class Span(NamedTuple):
-    """The ring holds the rows whose keys run from `first` up to `end`. Key `k` lies in slot `k % capacity`."""
-
-    first: int = 0
-    end: int = 0
-    edits: int = 0  # assignments so far
-    log_end: int = 0  # where the next frame goes
+    segment: int
+    start: int
+    data: np.ndarray
 
 
 class Evicted(StorageError):
@@ -32,7 +30,7 @@ class Evicted(StorageError):
 
 
 class Ring(abc.ABC):
-    """Packed rows under keys that only grow."""
+    """Packed rows under keys that only grow. Rows are read and assigned only within `hold`."""
 
     capacity: int
     reach: Reach
@@ -41,11 +39,14 @@ class Ring(abc.ABC):
     frames: str | None = None
 
     @abc.abstractmethod
-    def hold(self, action: Callable[[Span], Result], write: bool = False, firm: bool = False) -> Result:
-        """Call `action`, which may `read` and, with `write`, `assign`. If `firm`, those never raise `Evicted`."""
+    def hold(self, action: Callable[[Span], Result], write: bool = False, exclusive: bool = False) -> Result:
+        """Call `action`, which may `read` and, with `write`, `assign`.
+
+        With `exclusive`, other writers wait meanwhile, so neither raises `Evicted`. In a local ring they always do.
+        """
 
     @abc.abstractmethod
-    def append(self, packed: Packed) -> None:
+    def append(self, rows: Rows) -> None:
         """Add all of these rows or none. The first call fixes the schema."""
 
     @abc.abstractmethod
@@ -53,11 +54,15 @@ class Ring(abc.ABC):
         """The stored record of each key, or zeros for a negative one."""
 
     @abc.abstractmethod
-    def assign(self, keys: np.ndarray, rows: np.ndarray) -> None: ...
+    def assign(self, keys: np.ndarray, records: np.ndarray) -> None: ...
 
     @abc.abstractmethod
-    def notes(self, **changes: Any) -> dict[str, Any]:
-        """A small JSON object kept with the rows, after these changes."""
+    def read_notes(self) -> dict[str, Any]:
+        """A small JSON object that is kept with the rows."""
+
+    @abc.abstractmethod
+    def write_notes(self, changes: Mapping[str, object]) -> None:
+        """Set these keys of the notes, and keep the others."""
 
     @abc.abstractmethod
     def load_sampler(self) -> bytes | None: ...
@@ -75,24 +80,31 @@ class Ring(abc.ABC):
     def delete(self) -> None:
         """Remove the stored rows, and nothing else."""
 
+    @property
+    def identity(self) -> str:
+        """Equal for handles of the same stored ring, however its location was spelled."""
+        return os.path.realpath(self.name)
+
+    @property
     def sampler_place(self) -> str:
+        """For messages."""
         return f"the sampler state of {self.name}"
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
         """The rows of `keys`, which may have two axes. With `fields`, others may be left out."""
         assert self.schema is not None
-        return StepBatch._wrap((self.schema, self.records(keys)))
+        return StepBatch.from_rows(Rows(self.schema, self.records(keys)))
 
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
         """Only these fields, which must exist."""
         batch = self.read(keys, fields)
         return StepBatch({name: batch[name] for name in fields})
 
-    def segments(self, span: Span) -> Iterator[Piece]:
-        """The frames that records refer to."""
+    def log_pieces(self, span: Span) -> Iterator[LogPiece]:
+        """The frames that the records of `span` refer to."""
         return iter(())
 
     def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
         """The keys of a range, few enough at a time to bound memory."""
-        step = max(1, CHUNK_BYTES // (self.schema.row_bytes if self.schema else 1))
-        return (np.arange(start, min(end, start + step)) for start in range(first, end, step))
+        size = rows_in_chunk(1 if self.schema is None else self.schema.row_bytes)
+        return (np.arange(start, min(end, start + size)) for start in range(first, end, size))

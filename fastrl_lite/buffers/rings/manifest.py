@@ -10,16 +10,16 @@ from typing import Any
 
 from fastrl_lite._files import File, replacing, reported
 from fastrl_lite.buffers.frames import FRAME_MODES, stored_schema
-from fastrl_lite.buffers.ring import MAX_CAPACITY
+from fastrl_lite.buffers.span import MAX_CAPACITY
 from fastrl_lite.data import codec
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 
-NAME = "manifest.json"
+MANIFEST_NAME = "manifest.json"
 FORMAT = "fastrl_lite.buffer"
 VERSION = 1
 # Data files start with the buffer's id, so that a snapshot can be built beside the one that it replaces.
-DATA_FILE = re.compile(r"([0-9a-f]{16})\.(cursor|rows\.memmap|sampler|frames-\d+|saving)(\.new)?")
+DATA_FILE = re.compile(r"(?P<id>[0-9a-f]{16})\.(?P<kind>cursor|rows\.memmap|sampler|frames-\d+|saving)(\.new)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +30,36 @@ class Manifest:
     schema: Schema | None = None
     has_sampler: bool = False
     is_snapshot: bool = False
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: dict[str, object] = dataclasses.field(default_factory=dict)
 
-    def to_json(self) -> dict[str, Any]:
-        stored = self.schema and (stored_schema(self.schema) if self.frames else self.schema)
+    @property
+    def stored_schema(self) -> Schema | None:
+        """The layout of the records, which hold references in place of frames."""
+        if self.schema is not None and self.frames:
+            return stored_schema(self.schema)
+        return self.schema
+
+    def file_name(self, kind: str) -> str:
+        return f"{self.id}.{kind}"
+
+    def to_json(self) -> dict[str, object]:
+        stored = self.stored_schema
+        frames = None
+        if self.frames:
+            frames = {"mode": self.frames, "fields": None if self.schema is None else self.schema.to_json()}
         return {
             "format": FORMAT,
             "version": VERSION,
             "id": self.id,
             "capacity": self.capacity,
             "files": {
-                "cursor": f"{self.id}.cursor",
-                "rows": self.schema and f"{self.id}.rows.memmap",
-                "sampler": f"{self.id}.sampler" if self.has_sampler else None,
+                "cursor": self.file_name("cursor"),
+                "rows": None if stored is None else self.file_name("rows.memmap"),
+                "sampler": self.file_name("sampler") if self.has_sampler else None,
             },
-            "row_bytes": stored and stored.row_bytes,
-            "fields": stored and stored.to_json(),
-            "frames": self.frames and {"mode": self.frames, "fields": self.schema and self.schema.to_json()},
+            "row_bytes": None if stored is None else stored.row_bytes,
+            "fields": None if stored is None else stored.to_json(),
+            "frames": frames,
             "snapshot": self.is_snapshot,
             "notes": self.notes,
         }
@@ -64,10 +77,16 @@ class Manifest:
                 raise ValueError("its id or its notes are malformed")
             if frames is not None and frames["mode"] not in FRAME_MODES:
                 raise ValueError(f"its frames are {frames['mode']!r}")
-            fields = (frames or found)["fields"]
-            schema = None if fields is None else Schema.from_json(fields)
-            flags = found["files"]["sampler"] is not None, found["snapshot"] is True
-            manifest = Manifest(capacity, frames and frames["mode"], found["id"], schema, *flags, found["notes"])
+            fields = found["fields"] if frames is None else frames["fields"]
+            manifest = Manifest(
+                capacity=capacity,
+                frames=None if frames is None else frames["mode"],
+                id=found["id"],
+                schema=None if fields is None else Schema.from_json(fields),
+                has_sampler=found["files"]["sampler"] is not None,
+                is_snapshot=found["snapshot"] is True,
+                notes=found["notes"],
+            )
             for key, value in manifest.to_json().items():
                 if found[key] != value:
                     raise ValueError(f"its {key!r} does not agree with the rest")
@@ -77,15 +96,26 @@ class Manifest:
         text = json.dumps(self.to_json(), indent=1).encode() + b"\n"
         if len(text) > codec.MAX_HEADER_BYTES:
             raise ValueError(f"the names of these fields need a manifest of more than {codec.MAX_HEADER_BYTES:,} bytes")
-        with replacing(directory / NAME, sync) as file:
+        with replacing(directory / MANIFEST_NAME, sync) as file:
             file.write(0, text)
 
     @staticmethod
+    def exists(directory: Path) -> bool:
+        return (directory / MANIFEST_NAME).exists()
+
+    @staticmethod
     def read(directory: Path) -> "Manifest":
-        path = directory / NAME
-        if not path.exists():
-            state = "is not a directory" if directory.is_file() else f"has no {NAME}"
-            raise StorageError(f"no buffer at {directory}: it {state if directory.exists() else 'does not exist'}")
+        if not Manifest.exists(directory):
+            raise StorageError(f"no buffer at {directory}: it {_why_no_buffer(directory)}")
+        path = directory / MANIFEST_NAME
         with File(path, os.O_RDONLY | os.O_NONBLOCK) as file, reported(path):
             text = os.read(file.descriptor, codec.MAX_HEADER_BYTES + 1)
         return Manifest.from_json(codec.parse_json(text, str(path)), str(path))
+
+
+def _why_no_buffer(directory: Path) -> str:
+    if not directory.exists():
+        return "does not exist"
+    if directory.is_file():
+        return "is not a directory"
+    return f"has no {MANIFEST_NAME}"

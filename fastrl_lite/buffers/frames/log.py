@@ -1,0 +1,263 @@
+"""Where frames lie: a log that only grows, in segments that are removed once no row refers to them.
+
+A reference is an offset into the whole log. There lie the frame's length, as a little-endian uint32, and its bytes.
+No frame crosses from one segment into the next. The reference -1 is padding, and reads as zeros.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from fastrl_lite._files import File, reported, sync_path
+from fastrl_lite.buffers.frames.mapping import map_ahead
+from fastrl_lite.data.kernels import bytes_at, copy_span, kernel, prefetch
+from fastrl_lite.errors import StorageError
+
+NO_FRAME = -1
+_HEADER_BYTES = 4
+_PREFETCH_STRIDE = 512  # the hardware's own prefetching stops at each page
+_LOG_START, _ADDRESS, _KNOWN_BYTES = range(3)  # the rows of a table of segments, which has a column for each
+_SEGMENT, _START, _LENGTH = range(3)  # the columns of located frames: where in that table, and where in that segment
+
+
+class FrameLog:
+    """A log in memory."""
+
+    def __init__(self, segment_bytes: int) -> None:
+        self.segment_bytes = segment_bytes
+        self._segments: dict[int, memoryview] = {}  # by number, each as far as it is known to be written
+        self._table: np.ndarray | None = None  # the same for kernels; None whenever `_segments` has changed
+
+    def frame(self, reference: int) -> memoryview:
+        number, header = divmod(reference, self.segment_bytes)
+        start = header + _HEADER_BYTES
+        segment = self._segments.get(number)
+        if segment is None or len(segment) < start:
+            segment = self._load_segment(number, start)
+        end = start + int.from_bytes(segment[header:start], "little")
+        if len(segment) < end:
+            segment = self._load_segment(number, end)
+        return segment[start:end]
+
+    def end_in_segment(self, reference: int) -> int:
+        """How much of its segment a frame needs to be there."""
+        return reference % self.segment_bytes + _HEADER_BYTES + len(self.frame(reference))
+
+    def copy_frames(self, references: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+        """Copy each frame to its start in `out`. One that is not of its size is damage."""
+        table, located = self._locate(references)
+        wrong = _copy_frames(table, located, starts, sizes, out)
+        if wrong >= 0:
+            raise self.damage(references[wrong])
+
+    def join_frames(self, references: np.ndarray) -> tuple[bytes, list[int]]:
+        """Frames of any length one after another, and the bounds between them, from 0 to the end."""
+        table, located = self._locate(references)
+        lengths = located[:, _LENGTH].copy()
+        bounds = np.zeros(len(lengths) + 1, np.int64)
+        lengths.cumsum(out=bounds[1:])
+        joined = np.empty(bounds[-1], np.uint8)
+        _copy_frames(table, located, bounds, lengths, joined)
+        return joined.tobytes(), bounds.tolist()
+
+    def read(self, number: int, start: int, end: int) -> np.ndarray:
+        return np.array(self._load_segment(number, end)[start:end], np.uint8)
+
+    def write(self, number: int, start: int, data: bytes | memoryview) -> None:
+        if number not in self._segments:
+            self._table = None
+            self._segments[number] = np.zeros(self.segment_bytes, np.uint8).data
+        self._segments[number][start : start + len(data)] = data
+
+    def segment_numbers(self) -> list[int]:
+        return sorted(self._segments)
+
+    def remove_all_but(self, kept: Collection[int]) -> None:
+        for number in set(self._segments).difference(kept):
+            self._table = None
+            del self._segments[number]
+
+    def forget_removed(self) -> None:
+        """Let go of segments that another process has removed."""
+
+    def flush(self) -> None:
+        pass
+
+    def segment_name(self, number: int) -> str:
+        return f"segment {number} of the frames"
+
+    def damage(self, reference: int) -> StorageError:
+        return StorageError(f"{self.segment_name(reference // self.segment_bytes)} is damaged")
+
+    def _load_segment(self, number: int, end: int) -> memoryview:
+        """A segment, which must have at least `end` bytes."""
+        segment = self._segments.get(number, memoryview(b""))
+        if len(segment) < end:
+            raise StorageError(f"{self.segment_name(number)} is missing, damaged or cut short")
+        return segment
+
+    def _locate(self, references: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The table of segments and each frame's place in it, good until the log is next used."""
+        located = np.empty((len(references), 3), np.int64)
+        while True:
+            if self._table is None:
+                self._table = self._build_table()
+            table = self._table
+            unknown = _locate(table, references, located)
+            if unknown < 0:
+                return table, located
+            self.frame(int(references[unknown]))  # which finds it in a segment that is new or has grown, or raises
+
+    def _build_table(self) -> np.ndarray:
+        table = np.empty((3, len(self._segments)), np.int64)
+        for index, number in enumerate(sorted(self._segments)):
+            segment = np.frombuffer(self._segments[number], np.uint8)
+            table[:, index] = number * self.segment_bytes, segment.ctypes.data, len(segment)
+        return table
+
+
+class FileFrameLog(FrameLog):
+    """A log with a file for each segment."""
+
+    def __init__(self, prefix: Path, segment_bytes: int) -> None:
+        super().__init__(segment_bytes)
+        self._prefix = prefix
+        self._mappings: dict[int, memoryview] = {}  # whole, also where the files have yet to grow
+
+    def read(self, number: int, start: int, end: int) -> np.ndarray:
+        data = np.empty(end - start, np.uint8)
+        with File(self.segment_name(number), os.O_RDONLY) as file:
+            file.read(start, data)
+        return data
+
+    def write(self, number: int, start: int, data: bytes | memoryview) -> None:
+        with File(self.segment_name(number), os.O_WRONLY | os.O_CREAT) as file:
+            file.write(start, data)
+
+    def segment_numbers(self) -> list[int]:
+        with reported(self._prefix.parent):
+            names = os.listdir(self._prefix.parent)
+        prefix = self._prefix.name
+        endings = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+        return sorted(int(ending) for ending in endings if ending.isdecimal())
+
+    def remove_all_but(self, kept: Collection[int]) -> None:
+        for number in set(self.segment_numbers()).difference(kept):
+            with suppress(OSError):  # the rows are in already, and the next sweep tries again
+                os.unlink(self.segment_name(number))
+        self._unmap_all_but(kept)
+
+    def forget_removed(self) -> None:
+        self._unmap_all_but(self.segment_numbers())
+
+    def flush(self) -> None:
+        for number in self.segment_numbers():
+            path = Path(self.segment_name(number))
+            try:
+                sync_path(path)
+            except StorageError:
+                if path.exists():  # or else another writer has just evicted it
+                    raise
+
+    def segment_name(self, number: int) -> str:
+        return f"{self._prefix}{number}"
+
+    def _load_segment(self, number: int, end: int) -> memoryview:
+        with File(self.segment_name(number), os.O_RDONLY) as file:
+            if number not in self._mappings:
+                self._mappings[number] = map_ahead(file, self.segment_bytes)
+            self._table = None
+            self._segments[number] = self._mappings[number][: file.size()]
+        return super()._load_segment(number, end)
+
+    def _unmap_all_but(self, kept: Collection[int]) -> None:
+        super().remove_all_but(kept)
+        self._mappings = {number: self._mappings[number] for number in self._segments}
+
+
+class LogAppender:
+    """Gathers frames for the end of a log, and writes them with one call for each segment."""
+
+    def __init__(self, log: FrameLog, end: int) -> None:
+        self.end = end
+        self._log = log
+        self._old_end = end
+        self._parts: dict[int, list[bytes | memoryview]] = defaultdict(list)  # by segment
+
+    def add(self, frame: bytes | memoryview) -> int:
+        """Returns the frame's reference."""
+        segment_bytes = self._log.segment_bytes
+        room = segment_bytes - self.end % segment_bytes
+        needed = _HEADER_BYTES + len(frame)
+        reference = self.end if needed <= room else self.end + room
+        self._parts[reference // segment_bytes] += [len(frame).to_bytes(_HEADER_BYTES, "little"), frame]
+        self.end = reference + needed
+        return reference
+
+    def write(self) -> None:
+        for number, parts in self._parts.items():
+            start = max(0, self._old_end - number * self._log.segment_bytes)
+            self._log.write(number, start, b"".join(parts))
+
+
+@kernel
+def _segment(table: np.ndarray, index: int) -> np.ndarray:
+    return bytes_at(table[_ADDRESS, index], table[_KNOWN_BYTES, index])
+
+
+@kernel
+def _locate(table: np.ndarray, references: np.ndarray, located: np.ndarray) -> int:
+    """Fill `located`. Returns the position of the first frame that is not wholly in a known segment, or -1."""
+    log_starts, known_bytes = table[_LOG_START], table[_KNOWN_BYTES]
+    index = -1
+    for at in range(len(references)):
+        reference = references[at]
+        if reference == NO_FRAME:
+            located[at, _SEGMENT] = NO_FRAME
+            located[at, _LENGTH] = 0
+            continue
+        # The frames of a row mostly share a segment.
+        if index < 0 or not 0 <= reference - log_starts[index] < known_bytes[index]:
+            index = int(np.searchsorted(log_starts, reference, side="right")) - 1
+        if index < 0:
+            return at
+        header = reference - log_starts[index]
+        if header > known_bytes[index] - _HEADER_BYTES:
+            return at
+        located[at, _SEGMENT] = index
+        located[at, _START] = header + _HEADER_BYTES
+        prefetch(_segment(table, index), header)
+    # The lengths in a second loop, so that their cache misses overlap.
+    for at in range(len(references)):
+        if located[at, _SEGMENT] == NO_FRAME:
+            continue
+        segment = _segment(table, located[at, _SEGMENT])
+        start = located[at, _START]
+        length = 0
+        for byte in range(_HEADER_BYTES):
+            length |= int(segment[start - _HEADER_BYTES + byte]) << (8 * byte)
+        if start + length > len(segment):
+            return at
+        located[at, _LENGTH] = length
+    return -1
+
+
+@kernel
+def _copy_frames(table: np.ndarray, located: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
+    """Returns the position of the first frame that is not of its size, or -1."""
+    for at in range(len(located)):
+        if at + 1 < len(located) and located[at + 1, _SEGMENT] != NO_FRAME:
+            next_segment = _segment(table, located[at + 1, _SEGMENT])
+            for offset in range(0, located[at + 1, _LENGTH], _PREFETCH_STRIDE):
+                prefetch(next_segment, located[at + 1, _START] + offset)
+        if located[at, _SEGMENT] == NO_FRAME:
+            out[starts[at] : starts[at] + sizes[at]] = 0
+        elif located[at, _LENGTH] == sizes[at]:
+            copy_span(out, starts[at], _segment(table, located[at, _SEGMENT]), located[at, _START], sizes[at])
+        else:
+            return at
+    return -1

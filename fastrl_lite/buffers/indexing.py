@@ -1,0 +1,52 @@
+"""From what users pass to a buffer, to keys. Positions count from the oldest row; keys count from the first ever."""
+
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from fastrl_lite.buffers.span import Span
+from fastrl_lite.data.values import to_array
+
+RowIndex = int | np.integer | slice | Sequence[int] | np.ndarray | torch.Tensor
+
+
+def is_one_position(index: object) -> bool:
+    if isinstance(index, np.ndarray | np.generic | torch.Tensor):
+        return index.ndim == 0
+    return isinstance(index, numbers.Integral)
+
+
+def keys_at(index: RowIndex, span: Span) -> np.ndarray:
+    length = span.end - span.first
+    if isinstance(index, slice):
+        return span.first + np.arange(*index.indices(length))
+    if isinstance(index, torch.Tensor):
+        index = index.cpu()
+    positions = np.atleast_1d(np.asarray(index))
+    if positions.dtype == bool and positions.shape == (length,):
+        return span.first + np.flatnonzero(positions)
+    if positions.ndim > 1 or (positions.size and positions.dtype.kind not in "iu"):
+        raise IndexError(f"index by a position, a slice, a list of positions, a mask of {length} or a field's name")
+    is_outside = (positions < -length) | (positions >= length)
+    if is_outside.any():
+        raise IndexError(f"row {positions[is_outside][0]} is outside a buffer of {length}")
+    return span.first + positions.astype(np.int64) % max(1, length)
+
+
+def keys_and_priorities(keys: ArrayLike, priorities: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Flat int64 keys, and a float64 priority for each. A single priority stands for all."""
+    if type(keys) is torch.Tensor and keys.dtype is torch.int64 and keys.is_cpu:  # as sampled, and so the usual case
+        keys = keys.numpy()
+    else:
+        keys, _ = to_array(keys, ("keys",), "int64")
+    if isinstance(priorities, torch.Tensor):
+        priorities = priorities.detach().cpu().double().numpy()
+    priorities = np.asarray(priorities, np.float64)
+    if not priorities.ndim:
+        priorities = np.full(keys.size, priorities)
+    if priorities.size != keys.size:
+        raise ValueError(f"priorities has {priorities.size} values for {keys.size} keys")
+    return keys.reshape(-1), priorities.reshape(-1)

@@ -1,0 +1,180 @@
+"""The ring beneath the memory, shared-memory and directory back ends.
+
+Only the span says which slots hold rows, and it changes in one step. An append first retires the rows whose slots it
+needs, then writes, and then publishes the new span. So a kill at any point leaves no torn row within the span.
+"""
+
+import abc
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
+from fastrl_lite.buffers.frames import FrameStore, PreparedRows
+from fastrl_lite.buffers.rings.base import LogPiece, Ring
+from fastrl_lite.buffers.span import Span
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.kernels import gather
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.tree import unflatten
+from fastrl_lite.data.values import to_tensor
+
+_SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
+
+
+class LocalRing(Ring):
+    # These are set together with `schema`.
+    _block: RecordBlock
+    _stored_schema: Schema  # of the records, which hold references in place of frames
+    _frame_store: FrameStore | None = None
+    _swept_at = 0  # the first key at the time of the last sweep
+
+    @abc.abstractmethod
+    def _publish(self, span: Span) -> None:
+        """Make this the span, in one step."""
+
+    @abc.abstractmethod
+    def _create(self, schema: Schema, reserve: bool = True) -> None:
+        """Make room for rows of `schema`, and `_attach` it."""
+
+    def _attach(self, schema: Schema, block: RecordBlock, frame_store: FrameStore | None) -> None:
+        self._block = block
+        self._frame_store = frame_store
+        self._stored_schema = schema if frame_store is None else frame_store.stored_schema
+        self.schema = schema
+
+    def append(self, rows: Rows) -> None:
+        prepared = None if self._frame_store is None else self._frame_store.prepare(rows)  # slow, so not locked
+        self.hold(lambda span: self._append(rows, prepared, span), True)
+
+    def _append(self, rows: Rows, prepared: PreparedRows | None, span: Span) -> None:
+        if self.schema is None:
+            self._create(rows.schema)
+        frame_store = self._frame_store
+        if frame_store is None:
+            if rows.schema is not self.schema:
+                rows = rows.repack(self.schema)
+            self._commit(rows.records, len(rows.records), span.log_end, span)
+            return
+        written = frame_store.write(prepared or frame_store.prepare(rows), span)
+        published = self._commit(written.records, len(rows), written.log_end, span)
+        frame_store.remember(written)
+        self._sweep(published, remove=True)
+
+    def _commit(self, records: np.ndarray, count: int, log_end: int, span: Span) -> Span:
+        """Add `count` rows, of which `records` has at least those that fit. Returns the new span."""
+        first, start, edits, old_log_end = span
+        end = start + count
+        if end - first > self.capacity:
+            first = end - self.capacity
+            self._publish(Span(min(first, start), start, edits, old_log_end))
+        if count > self.capacity:
+            records = records[-self.capacity :]
+            start = first
+        self._write_records(start, records)
+        published = Span(first, end, edits, log_end)
+        self._publish(published)
+        return published
+
+    def _write_records(self, key: int, records: np.ndarray) -> None:
+        slot = key % self.capacity
+        room = self.capacity - slot
+        if len(records) > room:
+            self._block.write(0, records[room:])
+            records = records[:room]
+        self._block.write(slot, records)
+
+    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
+        self.hold(lambda span: self._publish(span._replace(edits=span.edits + 1)), write=True)
+        breaks = (np.flatnonzero(np.diff(keys) != 1) + 1).tolist()  # between runs of successive keys
+        for start, stop in zip([0, *breaks], [*breaks, len(keys)]):
+            self._write_records(int(keys[start]), records[start:stop])
+
+    def restore(self, schema: Schema, span: Span, chunks: Iterable[np.ndarray], pieces: Iterable[LogPiece]) -> None:
+        """Fill a new ring that nobody else can see yet, with chunks of records and the frames that they refer to."""
+        self._create(schema, reserve=False)
+        key = span.first
+        for records in chunks:
+            self._write_records(key, records)
+            key += len(records)
+        if self._frame_store is not None:
+            for piece in pieces:
+                self._frame_store.log.write(piece.segment, piece.start, piece.data.data)
+        self._publish(span)
+        self._check_frames(span)
+
+    def records(self, keys: np.ndarray) -> np.ndarray:
+        row_bytes = self._stored_schema.row_bytes
+        ring = self._block.view()
+        records = np.empty((keys.size, row_bytes), np.uint8)
+        if keys.ndim > 1:
+            gather(ring, keys.reshape(-1), records)
+            return records.reshape(*keys.shape, row_bytes)
+        if _is_range(keys):
+            slot = int(keys[0]) % self.capacity
+            room = self.capacity - slot
+            self._block.read(slot, records[:room])
+            self._block.read(0, records[room:])
+        else:
+            gather(ring, keys, records)
+        return records
+
+    def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
+        rows = Rows(self._stored_schema, self.records(keys))
+        frame_store = self._frame_store
+        if frame_store is None or (fields is not None and frame_store.fields.isdisjoint(fields)):
+            return StepBatch.from_rows(rows)
+        return StepBatch.from_rows(rows, frame_store.read(rows.records, keys))
+
+    def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
+        if self._frame_store is not None and not self._frame_store.fields.isdisjoint(fields):
+            return super().columns(keys, fields)
+        # Straight from the ring, so that the other fields of wide rows are never copied.
+        schema = self._stored_schema
+        ring = self._block.view()
+        slots = keys % self.capacity
+        columns = []
+        for name in fields:
+            for position in schema.fields[name]:
+                leaf = schema.leaves[position]
+                columns.append((leaf.path, to_tensor(schema.view(ring, position)[slots], leaf.dtype)))
+        return StepBatch.from_tensors(unflatten(columns), len(keys))
+
+    def log_pieces(self, span: Span) -> Iterator[LogPiece]:
+        frame_store = self._frame_store
+        if frame_store is None:
+            return
+        for number, length in frame_store.used_segments(self._block.view(), span).items():
+            for start in range(0, length, CHUNK_BYTES):
+                yield LogPiece(number, start, frame_store.log.read(number, start, min(length, start + CHUNK_BYTES)))
+
+    def _check_frames(self, span: Span) -> None:
+        """Raise if a segment that the rows refer to is missing or cut short."""
+        if self._frame_store is not None:
+            self._frame_store.used_segments(self._block.view(), span)
+
+    def _sweep(self, span: Span, remove: bool) -> None:
+        """Now and then, let go of the segments that no row refers to any more. Only a writer may `remove` them."""
+        frame_store = self._frame_store
+        if frame_store is None or span.first - self._swept_at <= self.capacity // _SWEEPS_A_LAP:
+            return
+        self._swept_at = span.first
+        log = frame_store.log
+        if remove:
+            being_written = span.log_end // log.segment_bytes
+            log.remove_all_but([*frame_store.used_segments(self._block.view(), span), being_written])
+        else:
+            log.forget_removed()
+
+    def _detach(self) -> None:
+        if self.schema is not None:
+            self._block.close()
+        self._frame_store = None
+
+
+def _is_range(keys: np.ndarray) -> bool:
+    """Whether these are several successive keys. The first test is the one that a random draw fails."""
+    if len(keys) < 2 or keys.item(-1) - keys.item(0) != len(keys) - 1:
+        return False
+    return bool(keys[0] >= 0 and (np.diff(keys) == 1).all())

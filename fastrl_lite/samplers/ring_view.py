@@ -1,0 +1,87 @@
+"""What a sampler sees of a ring."""
+
+from collections.abc import Collection, Iterator
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.schema import Schema
+
+PADDING = -1  # the key that stands for no row, and reads as zeros
+
+
+class ReadableRing(Protocol):
+    capacity: int
+    schema: Schema | None
+
+    def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch: ...
+
+    def chunks(self, first: int, end: int) -> Iterator[np.ndarray]: ...
+
+
+class KeySpan(Protocol):
+    @property
+    def first(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    @property
+    def edits(self) -> int: ...
+
+
+class RingView:
+    """What a sampler may know: the ring holds the rows whose keys run from `first` up to `end`.
+
+    Keys are never reused, and `key % capacity` is free to index a sampler's own arrays. `edits` counts assignments.
+    """
+
+    __slots__ = ("_ring", "capacity", "edits", "end", "first")
+
+    def __init__(self, ring: ReadableRing, span: KeySpan) -> None:
+        self._ring = ring
+        self.capacity = ring.capacity
+        self.first = span.first
+        self.end = span.end
+        self.edits = span.edits
+
+    def __len__(self) -> int:
+        return self.end - self.first
+
+    def columns(self, keys: np.ndarray, *names: str) -> list[np.ndarray]:
+        """The named fields of these rows."""
+        keys = check_keys(keys, self)
+        schema = self._ring.schema
+        for name in names:
+            if schema is None or (name,) not in schema.positions:
+                raise ValueError(f"this sampler needs the field {name!r}, which the rows lack")
+        arrays = self._ring.columns(keys, names).to_arrays()
+        return [np.ascontiguousarray(arrays[(name,)][0]) for name in names]
+
+    def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
+        """The keys of a range, few enough at a time to bound memory."""
+        return self._ring.chunks(first, end)
+
+
+def check_keys(keys: ArrayLike, rows: RingView, allow_padding: bool = False) -> np.ndarray:
+    """A sampler's keys as contiguous int64, if all of them are in the ring."""
+    keys = np.asarray(keys)
+    if keys.dtype.kind not in "iu" or keys.ndim not in (1, 2):
+        raise TypeError(f"a sampler's keys must be integers with one or two axes, not {keys.dtype}{keys.shape}")
+    is_valid = (keys >= rows.first) & (keys < rows.end)
+    if allow_padding:
+        is_valid |= keys == PADDING
+    if not is_valid.all():
+        raise ValueError(f"a sampler asked for keys outside the ring, which has {rows.first} to {rows.end - 1}")
+    return np.ascontiguousarray(keys, np.int64)
+
+
+def added_and_evicted(first: int, end: int, rows: RingView) -> tuple[range, range]:
+    """The keys that have come and those that have gone, since the ring held the keys from `first` up to `end`."""
+    if end > rows.end or first > rows.first:  # the sampler's state is from a later time than the rows
+        return range(rows.first, rows.end), range(first, end)
+    added = range(max(end, rows.first), rows.end)
+    evicted = range(first, min(end, rows.first))
+    return added, evicted
