@@ -63,11 +63,10 @@ class File:
 
     def write(self, offset: int, data: bytes | memoryview | np.ndarray) -> None:
         """Write bytes or a contiguous array."""
-        if isinstance(data, np.ndarray):
-            data = data.data
         size = len(data) if isinstance(data, bytes) else data.nbytes
         try:  # not `reported`, which would cost as much as a small write
-            written = os.pwrite(self.descriptor, data, offset)
+            # An array is a buffer, though NumPy's stubs say so only from Python 3.12.
+            written = os.pwrite(self.descriptor, data, offset)  # type: ignore[arg-type, unused-ignore]
             while written < size:
                 written += os.pwrite(self.descriptor, _as_bytes(data)[written:], offset + written)
         except OSError as error:

@@ -95,6 +95,14 @@ def prefetch_span(array: np.ndarray, start: int, count: int) -> None:
     prefetch(array, start + count - 1)
 
 
+def aligned_zeros(count: int) -> np.ndarray:
+    """Float64 zeros that start on a cache line, which NumPy's own do not."""
+    nbytes = count * np.dtype(np.float64).itemsize
+    memory = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + nbytes].view(np.float64)
+
+
 @intrinsic
 def _as_pointer(context: Context, address: types.Integer) -> Intrinsic:
     def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:

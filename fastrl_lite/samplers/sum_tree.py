@@ -9,7 +9,7 @@ in two steps: which quarter of them, and then which of those four.
 
 import numpy as np
 
-from fastrl_lite.data.kernels import kernel, prefetch_span
+from fastrl_lite.data.kernels import aligned_zeros, kernel, prefetch_span
 
 _FANOUT_BITS = 4
 _FANOUT = 1 << _FANOUT_BITS  # a node's children fill two cache lines, and a million slots need five levels
@@ -23,7 +23,7 @@ class SumTree:
             level_sizes.append(_padded(level_sizes[-1] // _FANOUT))
         self.capacity = capacity
         self._level_starts = np.cumsum([0, *level_sizes])  # the last is the root's
-        self._nodes = np.zeros(self._level_starts[-1] + 1)
+        self._nodes = aligned_zeros(self._level_starts[-1] + 1)
 
     @property
     def total(self) -> float:
@@ -87,6 +87,8 @@ def _choose(mass: float, weights: tuple[float, float, float, float]) -> tuple[in
 @kernel
 def _set_leaves(nodes: np.ndarray, level_starts: np.ndarray, slots: np.ndarray, weights: np.ndarray) -> None:
     for at in range(len(slots)):
+        first_sibling = slots[at] // _FANOUT * _FANOUT
+        prefetch_span(nodes, first_sibling * _NODE_BYTES, _FANOUT * _NODE_BYTES)
         nodes[slots[at]] = weights[at]
     for level in range(1, len(level_starts)):
         last_parent = -1
