@@ -19,7 +19,7 @@ from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.datapipes.iter import IterDataPipe
 from fastrl_lite.datapipes.pipe import Pipe
 from fastrl_lite.runtime.adapter import Stateful
-from fastrl_lite.runtime.node import END, Node, Setting, State
+from fastrl_lite.runtime.node import END, Description, Node, Setting, State
 
 
 @dataclasses.dataclass
@@ -254,7 +254,7 @@ class AgentHead(AgentPipe, Node):
         live.answers = answers
         return answer
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         return [
             {"pipe": pipe_name(pipe), "settings": pipe.describe_settings() if isinstance(pipe, AgentPipe) else {}}
             for pipe in self._stateful()

@@ -17,7 +17,7 @@ from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.targets import open_target
 from fastrl_lite.envs import VectorStepper
-from fastrl_lite.loader import data_loader
+from fastrl_lite.runtime import data_loader
 
 _REQUIRED = {"opt": True, "required": True}
 _RUNS_KEPT = 1000

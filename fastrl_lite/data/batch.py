@@ -243,21 +243,6 @@ class StepBatch:
             column = self.unpacked_fields[name] = rows.schema.column(rows.records, name)
         return column
 
-    # SHIM-BEGIN
-    @staticmethod
-    def _wrap(packed: Any, columns: Any = None, length: int = 0) -> "StepBatch":
-        return StepBatch.from_rows(Rows(*packed), columns) if packed else StepBatch.from_tensors(columns or {}, length)
-
-    def _pack(self, schema: Any = None, omit: Any = ()) -> Any:
-        rows = self.to_rows(schema, omit)
-        return rows.schema, rows.records
-
-    _arrays = to_arrays
-    _leaves = list_leaves
-    _columns: Any = property(lambda self: self.unpacked_fields)
-    _packed: Any = property(lambda self: None if (r := self.packed_rows) is None else (r.schema, r.records))
-    # SHIM-END
-
 
 def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.ndarray:
     array = np.array(index.numpy(force=True) if isinstance(index, torch.Tensor) else index, order="C")

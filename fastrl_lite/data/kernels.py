@@ -136,29 +136,3 @@ def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
             out[row] = 0
         else:
             copy_span(out, row * row_bytes, ring, starts[row], row_bytes)
-
-
-@kernel
-def address(array: np.ndarray) -> np.int64:
-    return np.int64(array.ctypes.data)
-
-
-@intrinsic
-def copy_bytes(context: Context, target: types.Integer, source: types.Integer, count: types.Integer) -> Intrinsic:
-    """`memcpy` between two addresses; slice assignment costs several times more for a small row."""
-
-    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
-        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
-        cgutils.raw_memcpy(builder, target, source, values[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), build
-
-
-@intrinsic
-def load_float(context: Context, address: types.Integer) -> Intrinsic:
-    """The float32 at an address, aligned or not."""
-
-    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
-        return builder.load(builder.inttoptr(values[0], ir.FloatType().as_pointer()), align=1)
-
-    return types.float32(types.int64), build

@@ -133,25 +133,6 @@ class SimpleStep(Mapping[str, Tree]):
     def _names(self) -> Mapping[str, object]:
         return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
 
-    # SHIM-BEGIN
-    @staticmethod
-    def _wrap(schema: Any, record: Any, fields: Any = None, collated: bool = False) -> "SimpleStep":
-        step = SimpleStep.from_record(schema, record)
-        step.unpacked_fields, step.is_collated = fields or {}, collated
-        return step
-
-    def _pack(self, schema: Any = None, omit: Any = ()) -> Any:
-        rows = self.to_rows(schema, omit)
-        return rows.schema, rows.records
-
-    def _sealed(self) -> Any:
-        return SimpleStep.from_record(*self.to_record())
-
-    _arrays = to_arrays
-    _fields: Any = property(lambda self: self.unpacked_fields)
-    _collated: Any = property(lambda self: self.is_collated)
-    # SHIM-END
-
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
     schemas, records = zip(*[step.to_record() for step in steps])

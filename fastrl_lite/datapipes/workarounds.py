@@ -27,28 +27,28 @@ def torch_is_traversing() -> bool:
 
 def iterator_number(pipe: object) -> int | None:
     """Counts a pipe's iterators, of which torch lets only the newest go on. None if there has been none."""
-    return pipe._valid_iterator_id if isinstance(pipe, IterDataPipe) else None
+    return pipe._valid_iterator_id if isinstance(pipe, IterDataPipe) else None  # noqa: SLF001
 
 
 def count_iterator(pipe: IterDataPipe) -> None:
-    pipe._valid_iterator_id = (iterator_number(pipe) or 0) + 1  # type: ignore[attr-defined]
+    pipe._valid_iterator_id = (iterator_number(pipe) or 0) + 1  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def apply_mapper(mapper: torch_pipes.Mapper, item: object) -> object:
-    return mapper._apply_fn(item)
+    return mapper._apply_fn(item)  # noqa: SLF001
 
 
 def apply_filter(pipe: torch_pipes.Filter, item: object) -> list[object]:
-    is_kept, kept = pipe._returnIfTrue(item)
+    is_kept, kept = pipe._returnIfTrue(item)  # noqa: SLF001
     return [kept] if is_kept else []
 
 
 def is_shuffling(shuffler: TorchShuffler) -> bool:
-    return shuffler._enabled
+    return shuffler._enabled  # noqa: SLF001
 
 
 def pending_shuffle_seed(shuffler: TorchShuffler) -> int | None:
-    return shuffler._seed
+    return shuffler._seed  # noqa: SLF001
 
 
 def set_shuffle_seed(shuffler: TorchShuffler, seed: int | None) -> None:
@@ -63,14 +63,14 @@ def take_shuffle_seed(shuffler: TorchShuffler) -> int:
 
 
 def workers_are_alive(loader: DataLoader) -> bool:
-    return all(worker.is_alive() for worker in loader._iterator._workers)  # type: ignore[union-attr]
+    return all(worker.is_alive() for worker in loader._iterator._workers)  # type: ignore[union-attr]  # noqa: SLF001
 
 
 def end_workers(loader: DataLoader) -> None:
     """End a loader's persistent workers. Its next pass starts new ones."""
-    iterator, loader._iterator = loader._iterator, None
+    iterator, loader._iterator = loader._iterator, None  # noqa: SLF001
     if iterator is not None:
-        iterator._shutdown_workers()  # type: ignore[attr-defined]
+        iterator._shutdown_workers()  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 class Redirect:

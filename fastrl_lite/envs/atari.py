@@ -29,7 +29,7 @@ def save(env: "AtariEnv") -> Saved:
     if env.continuous:
         raise ValueError("ALE does not tell the strength of a sticky continuous action")
     expected = _next_frames(env)
-    for action in [*env._action_set, _NOOP]:
+    for action in [*env._action_set, _NOOP]:  # noqa: SLF001
         _hold(env, emulator, action)
         matches = _next_frames(env) == expected
         _hold(env, emulator, action)

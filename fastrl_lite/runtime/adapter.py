@@ -11,7 +11,7 @@ from fastrl_lite.datapipes.graph import sources
 from fastrl_lite.datapipes.workarounds import DemuxHub, ForkHub, iterator_number
 from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.held import duplication_error, find_rows, not_from_arguments
-from fastrl_lite.runtime.node import Node, State
+from fastrl_lite.runtime.node import Description, Node, State
 
 Wrapped = TypeVar("Wrapped")
 
@@ -31,11 +31,11 @@ class Adapter(Node, Generic[Wrapped]):
         super().__init__()
         self.pipe = pipe
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         return [describe_foreign(self.pipe)]
 
 
-def describe_foreign(pipe: object) -> State:
+def describe_foreign(pipe: object) -> Description:
     settings: dict[str, object] = {}
     if type(pipe) in _WITH_SETTINGS:
         parameters = inspect.signature(type(pipe).__init__).parameters

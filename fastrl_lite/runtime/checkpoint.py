@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.runtime import plain, version_1
-from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.node import Description, State
 from fastrl_lite.runtime.runner import Runner
 
 VERSION = 2
@@ -25,7 +25,7 @@ class Checkpoint:
     undelivered: list[list[object]]  # of each worker: items that it had made and that nobody had got
     warnings: list[str]
 
-    def to_dict(self, num_workers: int, pipeline: list[State]) -> State:
+    def to_dict(self, num_workers: int, pipeline: list[Description]) -> State:
         state = {
             "version": VERSION,
             "num_workers": num_workers,
@@ -103,7 +103,7 @@ def _check_version_1(saved: object, runner: Runner) -> list[str]:
     return migration.warnings
 
 
-def _check_same_pipeline(saved: list[State], own: list[State]) -> None:
+def _check_same_pipeline(saved: list[Description], own: list[Description]) -> None:
     saved_names, own_names = ([entry["pipe"] for entry in reversed(pipeline)] for pipeline in (saved, own))
     if saved_names != own_names:
         raise ValueError(

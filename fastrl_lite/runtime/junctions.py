@@ -6,7 +6,7 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes.workarounds import DemuxHub, ForkHub, ForkOutput
 from fastrl_lite.runtime.adapter import Adapter
 from fastrl_lite.runtime.held import count_steps
-from fastrl_lite.runtime.node import END, ItemKind, Node, State, list_limits
+from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State, list_limits
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -216,5 +216,5 @@ class Output(Adapter[ForkOutput]):
     def item_kind(self) -> ItemKind:
         return self._hub().item_kind()
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         return [{"pipe": "fork or demux", "settings": {"output": self.pipe.instance_id}}]

@@ -13,7 +13,7 @@ from fastrl_lite._interrupts import deferred
 from fastrl_lite.datapipes.graph import RunsPipeline
 from fastrl_lite.datapipes.workarounds import take_redirected
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint
-from fastrl_lite.runtime.node import END, ItemKind, Limit, Node, State
+from fastrl_lite.runtime.node import END, Description, ItemKind, Limit, Node, State
 from fastrl_lite.runtime.node_pipe import deliver
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
@@ -117,9 +117,10 @@ class PipeLoader(StatefulDataLoader, RunsPipeline, Node):
     def item_kind(self) -> ItemKind:
         return self._runner.root.item_kind()
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         own, *inner = self._runner.describe()
-        return [own | {"settings": own["settings"] | {"num_workers": self.num_workers}}, *inner]
+        own["settings"]["num_workers"] = self.num_workers
+        return [own, *inner]
 
     def save_state(self) -> State:
         return {"loader": self.state_dict()}

@@ -15,7 +15,7 @@ A list has no limit, and cannot go on past its end. `begin_pass(restart=True)` t
 import dataclasses
 import enum
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any, Final, TypedDict
 
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.runtime.sharding import Shard
@@ -24,6 +24,11 @@ END: Final = object()
 
 State = dict[str, Any]  # plain data, and rows: see `plain.py`
 Setting = bool | int | float | str | None | list["Setting"]
+
+
+class Description(TypedDict):
+    pipe: str
+    settings: dict[str, Setting]
 
 
 @dataclasses.dataclass
@@ -102,7 +107,7 @@ class Node:
 
     # State
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         """Its name and settings, which a chain must share with the one whose state it loads."""
         return [{"pipe": pipe_name(self), "settings": self.describe_settings()}]
 
@@ -174,7 +179,7 @@ def list_limits(root: Node) -> list[Limit]:
     return [limit for limit in limits if limit is not None]
 
 
-def describe_tree(root: Node) -> list[State]:
+def describe_tree(root: Node) -> list[Description]:
     return [entry for node in walk_nodes(root) for entry in node.describe()]
 
 

@@ -21,7 +21,7 @@ from fastrl_lite.datapipes.graph import DataPipe, Links, sources, walk, walk_thr
 from fastrl_lite.datapipes.workarounds import TorchShuffler, iterator_number, take_shuffle_seed
 from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.adapter import Adapter, Stateful, describe_foreign, refuse_held_rows
-from fastrl_lite.runtime.node import END, ItemKind, Node, State
+from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
 from fastrl_lite.runtime.sharding import Shard
 
 _ONE_FOR_ONE = (pipes.Mapper, pipes.Filter, pipes.Shuffler, pipes.ShardingFilter, pipes.Header, pipes.Cycler)
@@ -106,7 +106,7 @@ class Replayed(Adapter[Iterable[object]]):
         items = part.iterable if isinstance(part, pipes.IterableWrapper) else part
         return ItemKind.ROW if isinstance(items, Sequence) and items and is_single(items[0]) else ItemKind.MANY
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         if not isinstance(self.pipe, DataPipe | DataLoader):
             return [{"pipe": "iterable", "settings": {}}]
         return [describe_foreign(part) for part in walk(self.pipe)]

@@ -16,6 +16,7 @@ from fastrl_lite.datapipes.workarounds import TorchShuffler, pending_shuffle_see
 from fastrl_lite.runtime.connect import connect, prepare
 from fastrl_lite.runtime.node import (
     END,
+    Description,
     ItemKind,
     Limit,
     Node,
@@ -86,7 +87,7 @@ class Output(Relay):
     def item_kind(self) -> ItemKind:
         return self.source_kind() if self.batch_size is None else ItemKind.MANY
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         return [{"pipe": "data_loader", "settings": {"batch_size": self.batch_size, "drop_last": self.drop_last}}]
 
     def keep_share(self, shard: Shard) -> None:
@@ -122,7 +123,7 @@ class Runner:
         connect(self.root)
         return list(walk_nodes(self.root))
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         connect(self.root)
         return describe_tree(self.root)
 

@@ -16,7 +16,7 @@ from fastrl_lite.datapipes.iter import IterDataPipe
 from fastrl_lite.datapipes.pipe import Pipe, has_our_iter
 from fastrl_lite.datapipes.workarounds import OUR_HOOK, TORCH_HOOK, ForkOutput, Redirect, iterator_number
 from fastrl_lite.runtime.adapter import Adapter, Stateful, refuse_held_rows
-from fastrl_lite.runtime.node import END, ItemKind, Node, State, list_limits
+from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State, list_limits
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -191,7 +191,7 @@ class Subclassed(Tapped):
     def list_feeders(self) -> list[object]:
         return [self.pipe]
 
-    def describe(self) -> list[State]:
+    def describe(self) -> list[Description]:
         return []
 
 

@@ -35,7 +35,7 @@ class Storage(ABC, Generic[Batch]):
         self._closed = False
         self._last_schema: Schema | None = None
         self._start_in_this_process()
-        after_fork(self, type(self)._start_in_this_process)
+        after_fork(self, type(self)._start_in_this_process)  # noqa: SLF001
 
     def _start_in_this_process(self) -> None:
         """Set up what a forked child must not inherit."""
