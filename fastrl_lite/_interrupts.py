@@ -62,6 +62,10 @@ class _Deferral:
         elif self.pressed_at is not None:
             self.deliver()
 
+    def is_active(self) -> bool:
+        """Whether a block is open in the main thread. Another inside it would change nothing."""
+        return self._depth > 0
+
     def deliver(self) -> None:
         if _thread.get_ident() == self._main_thread:
             self.pressed_at = None

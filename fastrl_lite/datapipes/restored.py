@@ -46,12 +46,14 @@ class InMemoryCacheHolder(Pipe):
 
     def iterate(self) -> Iterator[object]:
         cache = self._cache.value
+        return iter(cache.items) if cache.is_complete else self._fill(cache)
+
+    def _fill(self, cache: _Cache) -> Iterator[object]:
         yield from cache.items
-        if not cache.is_complete:
-            for item in itertools.islice(self.source_datapipe, len(cache.items), None):
-                cache.items.append(item)
-                yield item
-            cache.is_complete = True
+        for item in itertools.islice(self.source_datapipe, len(cache.items), None):
+            cache.items.append(item)
+            yield item
+        cache.is_complete = True
 
     def __len__(self) -> int:
         return len(self.source_datapipe)  # type: ignore[arg-type]

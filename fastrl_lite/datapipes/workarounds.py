@@ -27,11 +27,11 @@ def torch_is_traversing() -> bool:
 
 def iterator_number(pipe: object) -> int | None:
     """Counts a pipe's iterators, of which torch lets only the newest go on. None if there has been none."""
-    return pipe._valid_iterator_id if isinstance(pipe, IterDataPipe) else None  # noqa: SLF001
+    return getattr(pipe, "_valid_iterator_id", None)
 
 
 def count_iterator(pipe: IterDataPipe) -> None:
-    pipe._valid_iterator_id = (iterator_number(pipe) or 0) + 1  # type: ignore[attr-defined]  # noqa: SLF001
+    pipe._valid_iterator_id = (pipe._valid_iterator_id or 0) + 1  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def apply_mapper(mapper: torch_pipes.Mapper, item: object) -> object:

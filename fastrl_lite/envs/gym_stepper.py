@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import gymnasium as gym
 
-from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_choice
 from fastrl_lite._seeding import env_seed
 from fastrl_lite.agents.driver import Agent
@@ -105,7 +104,13 @@ class GymStepper(Stepper):
         run = self._run
         before = run.options
         run.options = StepOptions(
-            self.agent, self.seed, run.info_keys, self.include_images, self.terminate_on_truncation, os.getpid()
+            self.agent,
+            self.seed,
+            run.info_keys,
+            self.synchronized_reset,
+            self.include_images,
+            self.terminate_on_truncation,
+            os.getpid(),
         )
         if run.options != before:
             for slot in run.slots.values():
@@ -130,7 +135,6 @@ class GymStepper(Stepper):
             return run.ready.popleft()
         idle_visits = 0
         while idle_visits <= _IDLE_VISITS:
-            _interrupts.check_overdue()
             env = self._owed_env() if run.owed_steps else source.next_item()
             if env is END:
                 return self._end_pass()
@@ -144,7 +148,7 @@ class GymStepper(Stepper):
                 idle_visits += not run.slots
                 continue
             try:
-                step = self._visit(slot, env)
+                step = _visit(run, slot, env)
             except BaseException:
                 for slot in run.slots.values():
                     slot.is_running = slot.is_waiting = False
@@ -162,26 +166,6 @@ class GymStepper(Stepper):
         if not self._seen.value.envs and not self._run.visits:
             raise ValueError("the source of GymStepper is empty: it yielded no envs")
         return END
-
-    def _visit(self, slot: Slot, env: object) -> SimpleStep | None:
-        options = self._run.options
-        assert options is not None
-        if not slot.is_open:
-            slot.open(env)
-        if slot.is_waiting:
-            return None
-        if not slot.is_running:
-            slot.start_episode(options)
-            if self.synchronized_reset:
-                return None
-        step = slot.step(options)
-        if self.synchronized_reset and not slot.is_running:
-            slot.is_waiting = True
-            slots = self._run.slots.values()
-            if all(other.is_waiting for other in slots):
-                for other in slots:
-                    other.is_waiting = False
-        return step
 
     def _note_new_env(self, env: object) -> int:
         if not isinstance(env, gym.Env | Deferred) or isinstance(env, gym.vector.VectorEnv):
@@ -299,6 +283,26 @@ class GymStepper(Stepper):
         run.info_keys.load_leaves(state["info_leaves"])
         run.slots = {env_id: Slot.load(slot) for env_id, slot in state["slots"].items()}
         run.ready = deque(state["ready"])
+
+
+def _visit(run: _Run, slot: Slot, env: object) -> SimpleStep | None:
+    options = run.options
+    assert options is not None
+    if not slot.is_open:
+        slot.open(env)
+    if slot.is_waiting:
+        return None
+    if not slot.is_running:
+        slot.start_episode(options)
+        if options.synchronized_reset:
+            return None
+    step = slot.step(options)
+    if options.synchronized_reset and not slot.is_running:
+        slot.is_waiting = True
+        if all(other.is_waiting for other in run.slots.values()):
+            for other in run.slots.values():
+                other.is_waiting = False
+    return step
 
 
 def _env_lists(source: object) -> Iterator[Sequence[object]]:

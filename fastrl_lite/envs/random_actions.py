@@ -25,7 +25,10 @@ class RandomActions:
             if type(space) is spaces.Discrete and space.dtype == "int64":
                 block = space.np_random.integers(space.n, size=_BLOCK) + space.start
             elif type(space) is spaces.MultiDiscrete:
-                block = (space.np_random.random((_BLOCK, *space.shape)) * space.nvec).astype(space.dtype) + space.start
+                scaled = space.np_random.random((_BLOCK, *space.shape))
+                scaled *= space.nvec.astype(np.float64)  # or NumPy would convert it again for each row
+                block = scaled.astype(space.dtype)
+                block += space.start
             else:
                 return space.sample()
             self.drawn = list(block)[::-1]

@@ -121,7 +121,8 @@ class Rollout:
         records = np.empty((len(real), schema.row_bytes), np.uint8)
         offsets = np.array([schema.offsets[schema.positions[leaf.path]] for leaf in SCALARS])
         outcomes = self.is_filler[:calls], self.reward, self.terminated, self.truncated
-        _write_scalars(records, offsets, *outcomes, terminate_on_truncation, self.ledgers, os.getpid())
+        views = records, records.view(np.float32), records.view(np.int64)
+        _write_scalars(*views, offsets, *outcomes, terminate_on_truncation, self.ledgers, os.getpid())
         leaves = [*self.spaces.state, *self.spaces.action, *self.spaces.next_state, *extras]
         arrays = [*self.states, *self.actions, *self.next_states, *(self.extras[leaf] for leaf in extras)]
         for leaf, array in zip(leaves, arrays):
@@ -156,6 +157,8 @@ def _writer(arrays: list[np.ndarray], leaves: list[Leaf]) -> Callable[[Where, Tr
 @kernel
 def _write_scalars(
     records: np.ndarray,
+    floats: np.ndarray,
+    integers: np.ndarray,
     offsets: np.ndarray,
     is_filler: np.ndarray,
     reward: np.ndarray,
@@ -165,11 +168,14 @@ def _write_scalars(
     ledgers: np.ndarray,
     process: int,
 ) -> None:
-    """Write the fields of `SCALARS`, which lie at `offsets`, and move each env's ledger on."""
-    floats, integers = records.view(np.float32), records.view(np.int64)
+    """Write the fields of `SCALARS`, which lie at `offsets`, and move each env's ledger on.
+
+    `floats` and `integers` are the records again, seen as those types.
+    """
     at_reward, at_total, at_discount = offsets[0] // 4, offsets[1] // 4, offsets[4] // 4
     at_terminated, at_truncated = offsets[2], offsets[3]
-    at_env, at_process, at_step, at_episode, at_id = offsets[5:] // 8
+    at_env, at_process, at_step = offsets[5] // 8, offsets[6] // 8, offsets[7] // 8
+    at_episode, at_id = offsets[8] // 8, offsets[9] // 8
     row = 0
     for call in range(is_filler.shape[0]):
         for env in range(is_filler.shape[1]):

@@ -24,6 +24,7 @@ class StepOptions:
     agent: Agent | None
     seed: int | None
     info_keys: InfoKeys
+    synchronized_reset: bool
     include_images: bool
     terminate_on_truncation: bool
     process: int

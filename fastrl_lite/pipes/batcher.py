@@ -1,5 +1,6 @@
 """Batches of a fixed number of rows."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from fastrl_lite._arguments import check_int
@@ -10,6 +11,12 @@ from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
+
+
+@dataclasses.dataclass(slots=True)
+class _Held:
+    parts: list[SimpleStep | StepBatch]
+    rows: int
 
 
 @method("batch_steps")
@@ -23,15 +30,16 @@ class StepBatcher(Stage):
         self._hold([])
 
     def push(self, item: object) -> list[StepBatch]:
+        held = self._held
         # Copies, since a source may write into its tensors again while they wait here.
         if type(item) is SimpleStep and not item.is_collated:
-            self._parts.append(item.replace() if item.unpacked_fields else item)
-            self._count += 1
+            held.parts.append(item.replace() if item.unpacked_fields else item)
+            held.rows += 1
         else:
             batch = as_batch(item).replace()
-            self._parts.append(batch)
-            self._count += len(batch)
-        if self._count < self.bs:
+            held.parts.append(batch)
+            held.rows += len(batch)
+        if held.rows < self.bs:
             return []
         rows = self._take()
         if len(rows) == self.bs:
@@ -42,17 +50,17 @@ class StepBatcher(Stage):
         return [rows[start : start + self.bs] for start in range(0, in_full_batches, self.bs)]
 
     def flush(self) -> list[StepBatch]:
-        rest = [self._take()] if self._count else []
+        rest = [self._take()] if self._held.rows else []
         return [] if self.drop_last else rest
 
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
 
     def held_items(self) -> list[object]:
-        return list(self._parts)
+        return list(self._held.parts)
 
     def keep_share(self, shard: Shard) -> None:
-        self._hold(shard.keep(self._parts))
+        self._hold(shard.keep(self._held.parts))
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"bs": self.bs, "drop_last": self.drop_last}
@@ -64,10 +72,10 @@ class StepBatcher(Stage):
         self._hold(state["held"])
 
     def _hold(self, parts: list[SimpleStep | StepBatch]) -> None:
-        self._parts, self._count = list(parts), count_steps(parts)
+        self._held = _Held(list(parts), count_steps(parts))
 
     def _take(self) -> StepBatch:
-        parts = self._parts
+        parts = self._held.parts
         self._hold([])
         steps = [part for part in parts if type(part) is SimpleStep]
         return StepBatch.stack(steps) if len(steps) == len(parts) else StepBatch.cat(map(as_batch, parts))

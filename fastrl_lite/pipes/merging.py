@@ -76,7 +76,8 @@ def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:
     merged = np.empty((len(windows), layout.schema.row_bytes), np.uint8)
     links = windows.following, windows.firsts, windows.lengths
     columns = layout.reward_offset // _FLOAT.size, layout.discount_offset // _FLOAT.size
-    _merge_windows(held, new, *links, layout.spans, *columns, gamma, merged)
+    as_floats = (records.view(np.float32) for records in (held, new, merged))
+    _merge_windows(*as_floats, *links, layout.spans, *columns, gamma)
     return StepBatch.from_rows(Rows(layout.schema, merged))
 
 
@@ -84,6 +85,7 @@ def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:
 def _merge_windows(
     held: np.ndarray,
     new: np.ndarray,
+    merged: np.ndarray,
     following: np.ndarray,
     firsts: np.ndarray,
     lengths: np.ndarray,
@@ -91,27 +93,29 @@ def _merge_windows(
     reward_column: int,
     discount_column: int,
     gamma: float,
-    merged: np.ndarray,
 ) -> None:
-    """The two columns are those of the records seen as float32."""
-    held_floats, new_floats, merged_floats = held.view(np.float32), new.view(np.float32), merged.view(np.float32)
-    carried, width = held.shape
-
-    def read(row: int, column: int) -> float:
-        return np.float64(held_floats[row, column] if row < carried else new_floats[row - carried, column])
-
+    """The records are seen as float32 here, so that the two folded fields are columns. `spans` is in bytes."""
+    carried, row_bytes = len(held), merged.shape[1] * merged.itemsize
     for window in range(len(firsts)):
         first = last = firsts[window]
-        reward, discount = read(first, reward_column), read(first, discount_column)
-        for _ in range(lengths[window] - 1):
-            last = following[last]
-            reward, discount = fold(reward, discount, read(last, reward_column), read(last, discount_column), gamma)
+        reward = discount = 0.0
+        for position in range(lengths[window]):
+            if position:
+                last = following[last]
+            if last < carried:
+                own_reward, own_discount = held[last, reward_column], held[last, discount_column]
+            else:
+                own_reward, own_discount = new[last - carried, reward_column], new[last - carried, discount_column]
+            if position:
+                reward, discount = fold(reward, discount, own_reward, own_discount, gamma)
+            else:
+                reward, discount = own_reward, own_discount
         for span in range(len(spans)):
             start, size = spans[span, 0], spans[span, 1]
             row = last if spans[span, 2] else first
             if row < carried:
-                copy_span(merged, window * width + start, held, row * width + start, size)
+                copy_span(merged, window * row_bytes + start, held, row * row_bytes + start, size)
             else:
-                copy_span(merged, window * width + start, new, (row - carried) * width + start, size)
-        merged_floats[window, reward_column] = reward
-        merged_floats[window, discount_column] = discount
+                copy_span(merged, window * row_bytes + start, new, (row - carried) * row_bytes + start, size)
+        merged[window, reward_column] = reward
+        merged[window, discount_column] = discount

@@ -69,9 +69,9 @@ class NSkipper(_WindowStage):
         if self.accumulate:
             return [merge(window, self.gamma) for window in self._windower.push(item)]
         if type(item) is SimpleStep and not item.is_collated:
-            return (item,) if self._keeps_step(item) else ()
+            return (item,) if _keeps_step(item, self.n) else ()
         batch = as_batch(item)
-        kept = batch[self._kept_rows(batch)] if len(batch) else batch
+        kept = batch[_kept_rows(batch, self.n)] if len(batch) else batch
         return (kept,) if len(kept) else ()
 
     def flush(self) -> Sequence[object]:
@@ -83,17 +83,21 @@ class NSkipper(_WindowStage):
     def describe_settings(self) -> dict[str, Setting]:
         return {"n": self.n, "accumulate": self.accumulate, "gamma": self.gamma}
 
-    def _keeps_step(self, step: SimpleStep) -> bool:
-        schema, record = step.to_record()
-        marks = marks_of(schema)
-        marks.check_can_skip()
-        _, step_n, _, terminated, truncated = marks.read(record)
-        return bool(is_kept(step_n, bool(terminated or truncated), self.n))
 
-    def _kept_rows(self, batch: StepBatch) -> np.ndarray:
-        rows = batch.to_rows()
-        marks_of(rows.schema).check_can_skip()
-        return np.asarray(is_kept(rows.numbers("step_n", np.int64), ends_of(rows), self.n))
+def _keeps_step(step: SimpleStep, n: int) -> bool:
+    if n == 1 and "step_n" in step:
+        return True
+    schema, record = step.to_record()
+    marks = marks_of(schema)
+    marks.check_can_skip()
+    _, step_n, _, terminated, truncated = marks.read(record)
+    return bool(is_kept(step_n, bool(terminated or truncated), n))
+
+
+def _kept_rows(batch: StepBatch, n: int) -> np.ndarray:
+    rows = batch.to_rows()
+    marks_of(rows.schema).check_can_skip()
+    return np.asarray(is_kept(rows.numbers("step_n", np.int64), ends_of(rows), n))
 
 
 @method("nstep")
@@ -153,9 +157,11 @@ class FirstLastMerger(_WindowReader):
 
     def push(self, item: object) -> Sequence[object]:
         window = _as_window(item)
+        if window is None:
+            return (item,)
         if isinstance(window, list):  # from a DataLoader, or from `.batch` by mistake
             _check_one_episode(window)
-        return (item if window is None else merge(window, self.gamma),)
+        return (merge(window, self.gamma),)
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}

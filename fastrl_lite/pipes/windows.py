@@ -27,9 +27,11 @@ _Key = tuple[int, int]  # env_id and episode_id
 @shared_with_kernels
 def due_window(held: int, n: int, is_sliding: bool, is_closing: bool) -> tuple[int, int]:
     """For an episode that holds so many rows: the length of the window from its oldest, and the rows that it frees."""
-    if is_sliding:
-        return (min(held, n), 1) if held >= n or (held and is_closing) else (0, 0)
-    return (held, held) if is_closing else (0, 0)
+    if not is_sliding:
+        return (held, held) if is_closing else (0, 0)
+    if held >= n:
+        return n, 1
+    return (held, 1) if is_closing else (0, 0)
 
 
 @shared_with_kernels
@@ -72,17 +74,18 @@ def ends_of(rows: Rows) -> np.ndarray:
 
 
 @kernel
-def _starts_at_next_state(before: np.ndarray, record: np.ndarray, spans: np.ndarray) -> bool:
+def _starts_at_next_state(earlier: np.ndarray, before: int, records: np.ndarray, row: int, spans: np.ndarray) -> bool:
+    """Whether the `state` of `records[row]` is, bit for bit, the `next_state` of `earlier[before]`."""
     for span in range(len(spans)):
         state, next_state, size = spans[span, 0], spans[span, 1], spans[span, 2]
         for byte in range(size):
-            if record[state + byte] != before[next_state + byte]:
+            if records[row, state + byte] != earlier[before, next_state + byte]:
                 return False
     return len(spans) > 0
 
 
-def _bytes(record: Record) -> np.ndarray:
-    return np.frombuffer(bytearray(record), np.uint8)
+def _as_array(record: Record) -> np.ndarray:
+    return np.frombuffer(bytearray(record), np.uint8)[None]
 
 
 class _Episode:
@@ -157,7 +160,9 @@ class Windower:
                 self._release((env, episode_id - 1), True, windows)
         elif marks.has_step_n and not follows(episode.newest_step, step_n, self.crosses_gaps):
             schema_before, before = episode.steps[-1]
-            joins = schema_before is schema and _starts_at_next_state(_bytes(before), _bytes(record), marks.state_spans)
+            joins = schema_before is schema and _starts_at_next_state(
+                _as_array(before), 0, _as_array(record), 0, marks.state_spans
+            )
             if not follows(episode.newest_step, step_n, joins):
                 self._release(key, True, windows)
                 episode = None
@@ -170,15 +175,14 @@ class Windower:
 
     def _release(self, key: _Key, is_closing: bool, windows: list[Window]) -> None:
         steps = self._episodes[key].steps
-        while True:
+        while steps:
             length, freed = due_window(len(steps), self.n, self.is_sliding, is_closing)
             if not length:
-                break
+                return
             # Windows overlap, so each gets steps of its own, which its reader may change.
             windows.append(tuple(itertools.starmap(SimpleStep.from_record, steps[:length])))
             del steps[:freed]
-        if not steps:
-            del self._episodes[key]
+        del self._episodes[key]
 
     def _push_rows(self, new: Rows, is_last: bool) -> list[WindowBatch]:
         held = Rows.empty(new.schema) if self._rows is None else self._rows
@@ -245,17 +249,15 @@ def _cut(
     oldest, newest, held = np.zeros((3, count), np.int32)
 
     def release(episode: int, is_closing: bool, windows: int) -> int:
-        while True:
-            length, freed = due_window(held[episode], n, is_sliding, is_closing)
-            if not length:
-                return windows
-            firsts[windows], lengths[windows] = oldest[episode], length
-            oldest[episode] = following[oldest[episode]]
-            held[episode] -= freed
+        first, left = oldest[episode], np.int64(held[episode])
+        length, freed = due_window(left, n, is_sliding, is_closing)
+        while length:
+            firsts[windows], lengths[windows] = first, length
             windows += 1
-
-    def record_of(row: int) -> np.ndarray:
-        return held_records[row] if row < carried else new_records[row - carried]
+            first, left = following[first], left - freed
+            length, freed = due_window(left, n, is_sliding, is_closing)
+        oldest[episode], held[episode] = first, left
+        return windows
 
     windows = 0
     for row in range(count):
@@ -269,8 +271,12 @@ def _cut(
                 if previous >= 0:
                     windows = release(previous, True, windows)
         elif row >= carried and not follows(step_n[newest[episode]], step_n[row], crosses_gaps):
-            joins = _starts_at_next_state(record_of(newest[episode]), record_of(row), state_spans)
-            if not follows(step_n[newest[episode]], step_n[row], joins):
+            before = newest[episode]
+            if before < carried:
+                joins = _starts_at_next_state(held_records, before, new_records, row - carried, state_spans)
+            else:
+                joins = _starts_at_next_state(new_records, before - carried, new_records, row - carried, state_spans)
+            if not follows(step_n[before], step_n[row], joins):
                 windows = release(episode, True, windows)
         if held[episode]:
             following[newest[episode]] = row

@@ -43,7 +43,10 @@ class NodePipe(Pipe, Node):
         with deferred:
             prepare(self)
             self.begin_pass(restart=True)
-        while (item := deliver(self)) is not END:
+        while True:
+            item = self.next_item() if deferred.is_active() else deliver(self)
+            if item is END:
+                return
             yield item
 
 

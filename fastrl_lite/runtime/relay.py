@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from fastrl_lite.data import StepBatch
@@ -17,11 +17,13 @@ from fastrl_lite.runtime.sharding import Shard
 class Flow:
     """Every item is in one of these queues, or with the subclass, from when it is pulled until it is given."""
 
+    sources: list[Node]  # the pipe's `source_nodes`: any attribute of one of torch's pipes is slow to look up
     unpushed: deque[object] = dataclasses.field(default_factory=deque)
     ready: deque[object] = dataclasses.field(default_factory=deque)
     taken: int = 0
     given: Limit = dataclasses.field(default_factory=Limit)
     most: int | None = None  # items in a pass
+    has_poll: bool = False
     is_flushed: bool = True  # nothing has been pushed since the last flush
     has_gap: bool = False  # an exception may have cost an item
 
@@ -33,7 +35,7 @@ class Relay(Node):
 
     def __init__(self) -> None:
         Node.__init__(self)
-        self._flow = Flow()
+        self._flow = Flow(self.source_nodes, has_poll=type(self).poll is not Relay.poll)
 
     def push(self, item: Any) -> Iterable[object]:
         """Take one item, and return a list of those that it releases. By default it passes straight on."""
@@ -72,31 +74,50 @@ class Relay(Node):
     # The contract
 
     def next_item(self) -> object:
+        # This runs for every item of every pipe, so it is one function, and looks up little on `self`.
         flow = self._flow
-        if flow.most is not None and flow.given.used >= flow.most:
+        ready, given = flow.ready, flow.given
+        if flow.most is not None and given.total - given.start >= flow.most:
             return END
-        ready = flow.ready
         if flow.has_gap:
             ready += self._checked(self.after_gap())
             flow.has_gap = False
         while not ready:
-            released = self.poll()
-            if not released:
-                try:
-                    item = flow.unpushed.popleft() if flow.unpushed else self.source_nodes[0].next_item()
-                except Exception:
-                    flow.has_gap = True
-                    raise
+            if flow.has_poll:
+                ready += self._checked(self.poll())
+                if ready:
+                    break
+            item = END
+            try:
+                item = flow.unpushed.popleft() if flow.unpushed else flow.sources[0].next_item()
                 if item is not END:
-                    released = self._push(item)
-                elif flow.is_flushed:
-                    return END
-                else:
-                    released = self._checked(self.flush())
-                    flow.is_flushed = True
-            ready += released
-        flow.given.total += 1
+                    flow.is_flushed = False
+                    released = self.push(item)
+                    if type(released) is not tuple and type(released) is not list:
+                        released = self._checked(released)
+                    flow.taken += 1
+                    if len(released) == 1:
+                        given.total += 1
+                        return released[0]
+                    ready += released
+                    continue
+            except BaseException as error:
+                self._note_failure(item, error)
+                raise
+            if flow.is_flushed:
+                return END
+            ready += self._checked(self.flush())
+            flow.is_flushed = True
+        given.total += 1
         return ready.popleft()
+
+    def _note_failure(self, pushed: object, error: BaseException) -> None:
+        """Ctrl-C is no fault of the item's. After an error, pushing it again would most likely fail again."""
+        is_error = isinstance(error, Exception)
+        if pushed is not END and (self.retries_failed_item or not is_error):
+            self._flow.unpushed.appendleft(pushed)
+        elif is_error:
+            self._flow.has_gap = True
 
     def put_back(self, item: object) -> None:
         self._flow.ready.appendleft(item)
@@ -164,24 +185,9 @@ class Relay(Node):
         self._flow.unpushed.clear()
         self._flow.ready.clear()
 
-    def _push(self, item: object) -> Sequence[object]:
-        flow = self._flow
-        flow.is_flushed = False
-        try:
-            released = self.push(item)
-            if type(released) is not tuple and type(released) is not list:
-                released = self._checked(released)
-        except BaseException as error:
-            # Ctrl-C is no fault of the item's. After an error, trying it again would most likely fail again.
-            if self.retries_failed_item or not isinstance(error, Exception):
-                flow.unpushed.appendleft(item)
-            else:
-                flow.has_gap = True
-            raise
-        flow.taken += 1
-        return released
-
     def _checked(self, released: Iterable[object]) -> list[object]:
+        if type(released) is list:
+            return released
         # A batch or a step can be iterated too, which would give its rows or its names in silence.
         if not isinstance(released, Iterable) or isinstance(released, StepBatch | WindowBatch | Mapping | str):
             raise TypeError(

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from torch.utils.data import DataLoader
 
+from fastrl_lite import _interrupts
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.graph import loaders, sources, walk, walk_through_loaders
 from fastrl_lite.datapipes.iter import IterDataPipe
@@ -121,6 +122,7 @@ class Tapped(Adapter[Iterable[object]]):
     def next_item(self) -> object:
         if self._has_ended:
             return END
+        _interrupts.check_overdue()
         run = self._run or _Run(self.pipe, self.list_feeders(), self.source_nodes)
         self._run = None  # a generator that raised would only seem to have ended
         item = run.next_item()
