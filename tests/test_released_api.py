@@ -10,6 +10,8 @@ import released_api
 
 import fastrl_lite
 import fastrl_lite.datapipes as dp
+from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.pipes.stage import Logic, Stage
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "api_0.1.0.json").read_text())
 # A hook by which the sink heard from torch's DataLoader. It did nothing for any other caller.
@@ -49,7 +51,7 @@ def test_every_flag_keeps_its_meaning(command):
 
 
 @pytest.mark.parametrize(
-    "method",
+    "name",
     [
         "nskip",
         "nstep",
@@ -63,6 +65,27 @@ def test_every_flag_keeps_its_meaning(command):
         "in_memory_cache",
     ],
 )
-def test_every_pipe_method_is_registered(method):
-    assert callable(getattr(fastrl_lite.VectorStepper("CartPole-v1"), method))
+def test_every_pipe_method_is_registered(name):
+    assert callable(getattr(fastrl_lite.VectorStepper("CartPole-v1"), name))
     assert list(dp.map.SequenceWrapper([1]).to_iter_datapipe()) == [1]
+
+
+def test_the_way_to_write_a_pipe_that_the_manual_showed():
+    class Numbering(Logic):
+        def __init__(self):
+            self.count = 0
+
+        def push(self, batch):
+            start, self.count = self.count, self.count + len(batch)
+            return [batch.replace(row_n=list(range(start, self.count)))]
+
+    @method("number_rows")
+    class RowNumberer(Stage):
+        def __init__(self, source):
+            super().__init__(source, Numbering())
+
+    steppers = (fastrl_lite.VectorStepper(["CartPole-v1"], n=6, rollout_len=2) for _ in range(2))
+    loader, resumed = (fastrl_lite.data_loader(stepper.number_rows()) for stepper in steppers)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert fastrl_lite.StepBatch.cat(resumed).row_n.tolist() == [2, 3, 4, 5]

@@ -249,7 +249,7 @@ def _cut(
     oldest, newest, held = np.zeros((3, count), np.int32)
 
     def release(episode: int, is_closing: bool, windows: int) -> int:
-        first, left = oldest[episode], np.int64(held[episode])
+        first, left = oldest[episode], int(held[episode])
         length, freed = due_window(left, n, is_sliding, is_closing)
         while length:
             firsts[windows], lengths[windows] = first, length

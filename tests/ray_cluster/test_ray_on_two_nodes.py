@@ -16,6 +16,7 @@ import pytest
 import torch
 from servers import wait_until
 from toy_envs import by_env, collect, count, single_stepper, vector_stepper
+from user_pipes import CarefulDelay, Delay
 
 from fastrl_lite import (
     AgentBase,
@@ -311,3 +312,16 @@ def test_a_hosted_table_keeps_the_types_of_errors_and_shows_no_password(postgres
     tasks.write({"id": f"env {at}"} for at in range(3))
     assert tasks.name == "tasks" and tasks.read(2) == [{"id": "env 0"}, {"id": "env 1"}]
     assert sum(map(len, tasks.scan(2))) == 3
+
+
+def test_a_users_stage_runs_in_actors_and_its_held_rows_are_divided():
+    held = Delay(vector_stepper([count(99)] * 2, 6))
+    next(iter(held))
+    with pytest.raises(ValueError, match="Delay holds items"):
+        RayCollector(held, 2)
+    careful = CarefulDelay(vector_stepper([count(99)] * 2, 6))
+    first = next(iter(careful))
+    with RayCollector(Delay(careful.batch(2).unbatch()), 2) as collector:
+        rows = [first, *itertools.islice(collector, 1), *collector]
+    for states in by_env(rows, "state").values():
+        assert states == [(k,) for k in range(len(states))] and len(states) >= 10

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from toy_envs import collect, count, single_stepper, table, vector_stepper
+from user_pipes import Delay, Passing
 
 import fastrl_lite.datapipes as dp
 from fastrl_lite import FileStorage, GymTransformBlock, StepBatch, StoreReader, VectorStepper
@@ -24,6 +25,8 @@ PIPELINES = {
     "steps": lambda: single_stepper(ENVS, 15, seed=0),
     "step windows": lambda: single_stepper(ENVS, 15, seed=0).nstep(4).firstlast().batch_steps(4),
     "header": lambda: single_stepper(ENVS, seed=0).header(30).nstep(3).firstlast(),
+    "a user's stage": lambda: Delay(Delay(vector_stepper(ENVS, 15, seed=0))),
+    "torch's pipes": lambda: Passing(single_stepper(ENVS, 15, seed=0).batch(4).unbatch().shuffle(buffer_size=3)),
     "block": lambda: GymTransformBlock(None, seed=0, nsteps=3, firstlast=True, bs=4, n=45)(ENVS),
 }
 
