@@ -5,7 +5,8 @@ which swallows it. Within `with deferred:`, a Ctrl-C is only noted. It is raised
 
 - the end of the outermost such block;
 - a call of `check()`, which a long loop makes wherever it can stop safely;
-- a second Ctrl-C, or `FORCE_SECONDS` after the first, wherever the code then is, so that nothing can hang.
+- `FORCE_SECONDS` later, wherever the code then is, unless it has turned `may_force` off;
+- a second Ctrl-C, so that nothing can hang.
 
 Only the main thread hears of signals. In any other, all of this does nothing.
 """
@@ -29,6 +30,8 @@ class _Deferral:
     def __init__(self) -> None:
         self.pressed_at: float | None = None  # of the Ctrl-C that is waiting
         self.may_force = True
+        self._is_forcing = False  # the next signal is our own, not a second Ctrl-C
+        self._has_been_raised = False
         self._depth = 0
         self._usual: Handler = _signal.default_int_handler
         self._own: Handler = self._note
@@ -40,7 +43,7 @@ class _Deferral:
         if _thread.get_ident() != self._main_thread:
             return
         if not self._depth:
-            self.pressed_at = None
+            self.pressed_at, self.may_force = None, True
             usual = _signal.getsignal(_signal.SIGINT)
             self._is_installed = callable(usual)  # or else Ctrl-C is ignored, or ends the process
             if callable(usual) and usual is not self._own:
@@ -74,18 +77,24 @@ class _Deferral:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.pressed_at is None and self._depth:
             self.pressed_at = time.monotonic()
+            self._is_forcing = self._has_been_raised = False
             _thread.start_new_thread(self._force_later, (self.pressed_at,))  # `threading` takes locks to start one
             return
+        is_forced, self._is_forcing = self._is_forcing, False
+        if is_forced and not self.may_force:
+            return
+        self._has_been_raised = True
         self._usual(number, frame)
         # Reached only if that handler raises nothing. If it does, and a finalizer swallows it, it is raised again.
         self.pressed_at = None
 
     def _force_later(self, pressed_at: float) -> None:
         time.sleep(FORCE_SECONDS)
-        while self.pressed_at == pressed_at and not self.may_force:
-            time.sleep(FORCE_SECONDS)
-        if self.pressed_at == pressed_at and self._depth:
-            _signal.pthread_kill(self._main_thread, _signal.SIGINT)
+        while self.pressed_at == pressed_at and self._depth and not self._has_been_raised:
+            if self.may_force:
+                self._is_forcing = True
+                _signal.pthread_kill(self._main_thread, _signal.SIGINT)
+            time.sleep(OVERDUE_SECONDS)
 
     def _leave_in_child(self) -> None:
         """A forked worker never reaches the end of the block that it was started in."""
@@ -104,10 +113,15 @@ def check() -> None:
         deferred.deliver()
 
 
-def check_overdue() -> None:
-    """As `check`, for a place that is safe for our own code but may be below a user's generator, which it would end."""
+def is_overdue() -> bool:
+    """Whether a Ctrl-C has waited so long that the item in the making should be cut short or given up."""
     pressed_at = deferred.pressed_at
-    if pressed_at is not None and time.monotonic() - pressed_at > OVERDUE_SECONDS:
+    return pressed_at is not None and deferred.may_force and time.monotonic() - pressed_at > OVERDUE_SECONDS
+
+
+def check_overdue() -> None:
+    """As `check`, at the start of a pipeline: the exception passes through every pipe, though none of ours minds."""
+    if deferred.pressed_at is not None and is_overdue():
         deferred.deliver()
 
 

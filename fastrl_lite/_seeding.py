@@ -1,6 +1,11 @@
-"""Seeds."""
+"""Seeds, and the global random generators."""
 
 import hashlib
+import random
+from typing import Any
+
+import numpy as np
+import torch
 
 from fastrl_lite._arguments import check_int
 
@@ -16,6 +21,17 @@ def env_seed(seed: int, i: int) -> int:
 def later_seed(seed: int | None, restart_count: int) -> int | None:
     """The seed for whatever takes the place of something that was seeded with `seed`, so that no row repeats."""
     return None if seed is None else _hashed(f"{seed} life {restart_count}")
+
+
+def save_global_generators() -> list[object]:
+    return [random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]
+
+
+def load_global_generators(saved: Any) -> None:
+    python_state, numpy_state, torch_state = saved
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch.from_numpy(torch_state))
 
 
 def _hashed(text: str) -> int:

@@ -72,9 +72,11 @@ class DescribedStream(RowStream, Protocol):
 
 @runtime_checkable
 class PositionedStream(RowStream, Protocol):
-    """A stream that each handle reads from the first row, so that a resumed reader has to skip ahead."""
+    """A stream that each handle reads from the first row, so that a resumed reader has to find its place."""
 
     def tell(self) -> int: ...
+
+    def rewind(self) -> None: ...
 
 
 def reach_of(place: object) -> Reach:

@@ -14,8 +14,6 @@ from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.stage import Logic, Stage
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "api_0.1.0.json").read_text())
-# A hook by which the sink heard from torch's DataLoader. It did nothing for any other caller.
-del RELEASED["signatures"]["fastrl_lite.StorageSink"]["set_seed"]
 
 
 @pytest.mark.parametrize("module", RELEASED["names"])

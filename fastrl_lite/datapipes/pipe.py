@@ -48,7 +48,8 @@ def _iterate(pipe: Pipe) -> Iterator[Any]:
     redirected = take_redirected(pipe)
     if redirected is not None:
         return redirected
-    count_iterator(pipe)
+    if type(pipe).__iter__ is _iterate:  # or else torch has counted it, for a subclass's own `__iter__`
+        count_iterator(pipe)
     return pipe.iterate()
 
 

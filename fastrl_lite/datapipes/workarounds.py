@@ -17,6 +17,7 @@ __all__ = ["DemuxHub", "ExceptionWrapper", "ForkHub", "ForkOutput", "pin_memory"
 
 TorchShuffler = torch_pipes.Shuffler | torch_maps.Shuffler
 TORCH_HOOK = "_fast_forward_iterator"  # torch restores a snapshot by putting an iterator here, for the next `iter`
+TORCH_ATTRIBUTES = {TORCH_HOOK, "_valid_iterator_id", "_number_of_samples_yielded", "_snapshot_state", "_profile_name"}
 OUR_HOOK = "_redirected_iterator"  # the same for our pipes and loaders, whose `__iter__` torch does not wrap
 
 

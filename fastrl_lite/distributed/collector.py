@@ -8,7 +8,7 @@ from fastrl_lite._arguments import check_int
 from fastrl_lite.datapipes.graph import RunsPipeline
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.distributed.actor_pool import ActorPool
-from fastrl_lite.runtime.node import ItemKind, Limit, Node
+from fastrl_lite.runtime.node import ItemKind, Node
 from fastrl_lite.runtime.node_pipe import NodePipe
 
 _OWN_OPTIONS = ("name", "get_if_exists", "lifetime", "max_task_retries", "max_concurrency", "max_pending_calls")
@@ -68,8 +68,8 @@ class RayCollector(NodePipe, RunsPipeline):
     def put_back(self, item: object) -> None:
         self._pool.put_back(item)
 
-    def pass_limit(self) -> Limit | None:
-        return Limit() if self._pool.runner.has_limits() else None  # the actors count against them
+    def has_limit(self) -> bool:
+        return self._pool.runner.has_limits()
 
     def item_kind(self) -> ItemKind:
         return self._pool.runner.root.item_kind()

@@ -90,9 +90,8 @@ class _Pickler(cloudpickle.Pickler):
         if atari.is_atari(obj):
             return _blank, (kind,), atari.save(obj), None, None, atari.restore
         if isinstance(obj, AnyEnv | RunningMeanStd):
-            probe = _blank(kind)  # raises for a class whose state is in compiled code
-            if isinstance(probe, gym.vector.VectorEnv):
-                probe.closed = True  # or Gymnasium 1.1 closes this empty env as it is collected, with a traceback
+            if _has_compiled_state(kind):
+                raise TypeError(f"the state of {kind.__name__} is in compiled code")
             if _pickles_whole(obj):
                 return _blank, (kind,), obj.__getstate__()
             # Such an env, like any EzPickle, would come back as new without an error. Take its attributes instead.
@@ -134,6 +133,10 @@ def _layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
         for inner in value if type(value) is list else (value,):
             if isinstance(inner, AnyEnv | RunningMeanStd):
                 yield from _layers(inner, seen)
+
+
+def _has_compiled_state(kind: type) -> bool:
+    return any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in kind.__mro__[:-1])
 
 
 def _pickles_whole(env: object) -> bool:

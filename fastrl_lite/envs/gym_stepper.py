@@ -15,6 +15,7 @@ from fastrl_lite._arguments import check_choice
 from fastrl_lite._seeding import env_seed
 from fastrl_lite.agents.driver import Agent
 from fastrl_lite.data import SimpleStep
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
 from fastrl_lite.datapipes.by_reference import by_reference
@@ -218,6 +219,9 @@ class GymStepper(Stepper):
 
     def item_kind(self) -> ItemKind:
         return ItemKind.ROW
+
+    def row_leaves(self) -> Sequence[Leaf]:
+        return next((slot.schema.leaves for slot in self._run.slots.values() if slot.schema is not None), ())
 
     def describe_settings(self) -> dict[str, Setting]:
         own: dict[str, Setting] = {"envs": [describe_envs(envs) for envs in _env_lists(self.source_datapipe)]}

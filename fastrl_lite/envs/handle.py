@@ -6,10 +6,10 @@ import dataclasses
 import gymnasium as gym
 
 from fastrl_lite._process import after_fork
-from fastrl_lite._seeding import later_seed
+from fastrl_lite._seeding import later_seed, load_global_generators, save_global_generators
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.capture import capture, restore, upgrade
-from fastrl_lite.envs.factory import AnyEnv, make_env
+from fastrl_lite.envs.factory import AnyEnv, Task, make_env
 from fastrl_lite.envs.fields import RawInfo
 from fastrl_lite.envs.random_actions import RandomActions
 
@@ -48,17 +48,16 @@ class EnvHandle:
         if self.is_open:
             return True
         state = self._state
-        live = source if isinstance(source, AnyEnv) else None
         was_restored = state.captured is not None
         if state.captured is not None:
-            self.env, self.actions = restore(state.captured, into=live)
+            self.env, self.actions = restore(state.captured, into=_env_to_restore_into(source))
         else:
             self.env = make_env(source)
             self.actions = RandomActions(self._action_space())
         if isinstance(self.env, gym.vector.VectorEnv):
             after_fork(self, _keep_for_ever)
         state.captured = state.why_lost = None
-        self.is_open, self._owns_env = True, self.env is not live
+        self.is_open, self._owns_env = True, self.env is not source
         return was_restored
 
     def _action_space(self) -> gym.Space:
@@ -95,6 +94,19 @@ class EnvHandle:
             why_lost = f"the state of {self.env} could not be captured ({error}), so such envs start new episodes"
             seed = state.seed if state.reseeds else later_seed(state.seed, state.losses + 1)
             return EnvState(seed, state.reseeds, losses=state.losses + 1, why_lost=why_lost)
+
+
+def _env_to_restore_into(source: object) -> AnyEnv | None:
+    """A factory is asked too, since it may hand out an env that the user keeps, as `lambda: env` does."""
+    if isinstance(source, AnyEnv):
+        return source
+    if isinstance(source, Task):
+        return None
+    generators = save_global_generators()  # the run that is resumed made this env long ago
+    try:
+        return make_env(source)
+    finally:
+        load_global_generators(generators)
 
 
 def _keep_for_ever(handle: EnvHandle) -> None:

@@ -35,13 +35,13 @@ class Slot:
 
     env: gym.Env
     _spaces: Spaces
-    _schema: Schema
 
     def __init__(self, handle: EnvHandle, ledger: Ledger) -> None:
         self.handle, self.ledger = handle, ledger
         self.is_open = False
         self.is_running = False  # in an episode
         self.is_waiting = False  # finished, and waiting for the others
+        self.schema: Schema | None = None
         self._state: list[bytes] = []
         self._action: list[bytes] = []
         self._reward = 0.0
@@ -89,7 +89,7 @@ class Slot:
             self.ledger, self._reward, terminated, truncated, options.terminate_on_truncation, options.process
         )
         pack = self._pack or self._make_schema(options)
-        return SimpleStep.from_record(self._schema, pack((*state, *self._action, *self._state, *scalars, *extras)))
+        return SimpleStep.from_record(self.schema, pack((*state, *self._action, *self._state, *scalars, *extras)))
 
     def forget_agent(self) -> None:
         self._driver = self._pack = None
@@ -107,8 +107,8 @@ class Slot:
         extras += options.info_keys.extra_leaves()
         if options.include_images:
             extras.append(Leaf(("image",), "uint8", self._image_shape))
-        self._schema = self._spaces.schema(extras)
-        self._pack = self._schema.writer([self._schema.positions[leaf.path] for leaf in SCALARS])
+        schema = self.schema = self._spaces.schema(extras)
+        self._pack = schema.writer([schema.positions[leaf.path] for leaf in SCALARS])
         return self._pack
 
     def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[bytes]]:

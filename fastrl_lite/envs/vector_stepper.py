@@ -4,7 +4,7 @@ import dataclasses
 import multiprocessing.context
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -16,6 +16,7 @@ from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._seeding import env_seed, later_seed
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.envs.factory import describe_envs
 from fastrl_lite.envs.fields import InfoKeys
 from fastrl_lite.envs.groups import EnvGroup, ListGroup, VectorGroup
@@ -23,7 +24,7 @@ from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
 from fastrl_lite.envs.rollout import Rollout, select_carried
 from fastrl_lite.envs.stepper import Stepper
-from fastrl_lite.runtime.node import END, Limit, Setting, State
+from fastrl_lite.runtime.node import END, ItemKind, Limit, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -135,6 +136,8 @@ class VectorStepper(Stepper):
                 if left is not None:
                     left -= group.size - int(np.count_nonzero(rollout.is_filler[calls]))
                 calls += 1
+                if _interrupts.is_overdue():
+                    break
         finally:
             if calls:  # after an exception, the calls that went well open the next pass
                 with _interrupts.never_forced():  # the first time, this compiles
@@ -202,6 +205,13 @@ class VectorStepper(Stepper):
 
     def pass_limit(self) -> Limit | None:
         return None if self.n is None else self._run.limit
+
+    def item_kind(self) -> ItemKind:
+        return ItemKind.MANY
+
+    def row_leaves(self) -> Sequence[Leaf]:
+        stepping = self._run.stepping
+        return () if stepping is None else stepping.group.spaces.schema(()).leaves
 
     def rows_per_pass(self) -> int | None:
         return self.n

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.convert import is_single
+from fastrl_lite.data.tree import flatten
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind
@@ -19,8 +22,22 @@ def as_batch(item: object) -> StepBatch:
 
 
 def is_one_row(item: object, taker: Stage) -> bool:
-    """A dict of arrays alone could be one row or columns. It is one row if it was made from a single step."""
-    return is_single(item) or (isinstance(item, dict) and taker.source_kind() is ItemKind.ROW)
+    """A dict of arrays alone could be one row or columns. The shapes that its fields had in a row tell which."""
+    if is_single(item):
+        return True
+    if not isinstance(item, dict) or taker.source_kind() in (ItemKind.MANY, ItemKind.WINDOW):
+        return False
+    known = {leaf.path: leaf.shape for leaf in taker.row_leaves()}
+    pairs = [(tuple(np.shape(value)), known[path]) for path, value in flatten(item) if path in known]
+    if pairs and all(shape == in_a_row for shape, in_a_row in pairs):
+        return True
+    has_row_axis = bool(pairs) and all(shape[1:] == in_a_row for shape, in_a_row in pairs)
+    if not has_row_axis and taker.source_kind() is ItemKind.ROW:
+        raise ValueError(
+            f"this dict of {', '.join(item)} was made from one step, and has no scalar to show whether it is one row "
+            "or columns: hand on SimpleStep(the_dict) or StepBatch(the_dict)"
+        )
+    return False
 
 
 def count_rows(item: object, taker: Stage) -> int:

@@ -124,7 +124,8 @@ class NStepper(_WindowStage):
         return self._windower.flush()
 
     def item_kind(self) -> ItemKind:
-        return ItemKind.WINDOW if self.source_kind() is ItemKind.ROW else ItemKind.MANY
+        kind = self.source_kind()
+        return ItemKind.WINDOW if kind is ItemKind.ROW else kind
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"n": self.n}
@@ -134,7 +135,8 @@ class _WindowReader(Stage):
     """A pipe that turns windows back into rows, and holds nothing."""
 
     def item_kind(self) -> ItemKind:
-        return ItemKind.MANY if self.source_kind() is ItemKind.MANY else ItemKind.ROW
+        kind = self.source_kind()
+        return ItemKind.ROW if kind is ItemKind.WINDOW else kind
 
     def state_dict(self) -> State:
         return {}

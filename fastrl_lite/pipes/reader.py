@@ -13,7 +13,7 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.errors import StoreClosed
 from fastrl_lite.places import DescribedStream, PositionedStream, RowSource, RowStream, Tasks
-from fastrl_lite.runtime.node import END, Setting, State
+from fastrl_lite.runtime.node import END, ItemKind, Setting, State
 from fastrl_lite.runtime.node_pipe import Source
 from fastrl_lite.runtime.sharding import Shard
 
@@ -48,7 +48,7 @@ class StoreReader(Source):
         self._has_ended = False
         self._ready: deque[object] = deque()
         self._scan = Local(_Scan)
-        self._resume_at: int | None = None  # the row of a file that a resumed run must skip to
+        self._resume_at: int | None = None  # the row of a file that a resumed run goes on from
         self._stream: RowStream | None = None  # the store, if it is consumed and not scanned
         self._competes = self._waits_for_close = False
 
@@ -94,7 +94,7 @@ class StoreReader(Source):
         """None at the end. An empty part means that a queue has nothing yet."""
         timeout = _QUEUE_WAIT_SECONDS if self._waits_for_close else self.timeout or 0
         try:
-            self._skip_what_was_read()
+            self._find_place()
             part = stream.read(self.batch_size, timeout=timeout)
         except StoreClosed:
             return None
@@ -106,9 +106,11 @@ class StoreReader(Source):
             return self._resume_at
         return stream.tell()
 
-    def _skip_what_was_read(self) -> None:
+    def _find_place(self) -> None:
         stream, position = self._stream, self._resume_at
         if position is not None and not self._competes and isinstance(stream, PositionedStream):
+            if stream.tell() > position:
+                stream.rewind()
             while stream.tell() < position and len(stream.read(min(position - stream.tell(), self.batch_size))):
                 _interrupts.check_overdue()
         self._resume_at = None
@@ -127,6 +129,9 @@ class StoreReader(Source):
             if skip < len(part):
                 yield part[skip:] if skip else part
             skip = max(0, skip - len(part))
+
+    def item_kind(self) -> ItemKind:
+        return ItemKind.MANY
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"batch_size": self.batch_size, "consume": self.consume}

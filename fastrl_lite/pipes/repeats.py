@@ -17,7 +17,7 @@ class RepeatWatch:
     """Counts the times that workers have run copies of a pipeline.
 
     A plain DataLoader tells the parent's pipes nothing of its workers. So each worker leaves a file named by its
-    process id. If that process is gone when a DataLoader next looks at the pipeline, its rows are about to come again.
+    process id. If that process is gone when a DataLoader next starts a pass, its rows are about to come again.
     """
 
     def __init__(self) -> None:

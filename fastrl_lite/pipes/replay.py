@@ -12,7 +12,7 @@ from fastrl_lite.errors import NothingToSample
 from fastrl_lite.pipes.items import count_rows
 from fastrl_lite.places import RowSampler
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.node import ItemKind, State
 
 
 class Sampled(RowSampler, Protocol):
@@ -66,9 +66,6 @@ class Replay(Stage):
 
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
-
-    def describe_settings(self) -> dict[str, Setting]:
-        return {"batch_size": self.batch_size, "samples_per_insert": self.samples_per_insert, "warmup": self.warmup}
 
     def state_dict(self) -> State:
         return {"pulled": self._pulled, "sampled": self._sampled}

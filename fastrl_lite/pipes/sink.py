@@ -10,7 +10,6 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.pipes.items import count_rows, is_one_row
 from fastrl_lite.pipes.repeats import RepeatWatch
 from fastrl_lite.places import Reach, RowBuffer, RowSink, reach_of
@@ -94,10 +93,9 @@ class StorageSink(Stage):
     def note_workers_start(self) -> None:
         self._repeats.note_workers_start(self)
 
-    def __getstate__(self) -> dict[str, object]:
-        if torch_is_traversing():
-            self._repeats.note_plain_loader(self)
-        return super().__getstate__()
+    def set_seed(self, seed: int) -> None:
+        """Called by a DataLoader as it starts a pass. A sink has nothing to seed, but it warns if rows will repeat."""
+        self._repeats.note_plain_loader(self)
 
 
 def _is_buffer(target: object) -> bool:

@@ -1,6 +1,7 @@
 """The base of every node that answers for a pipe that is not ours."""
 
 import inspect
+import warnings
 from typing import Generic, Protocol, TypeVar, runtime_checkable
 
 from torch.utils.data import DataLoader
@@ -10,7 +11,7 @@ from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.graph import sources
 from fastrl_lite.datapipes.workarounds import DemuxHub, ForkHub, iterator_number
 from fastrl_lite.runtime import plain
-from fastrl_lite.runtime.held import duplication_error, find_rows, not_from_arguments
+from fastrl_lite.runtime.held import CONTAINERS, duplication_error, find_rows, not_from_arguments
 from fastrl_lite.runtime.node import Description, Node, State
 
 Wrapped = TypeVar("Wrapped")
@@ -50,5 +51,12 @@ def refuse_held_rows(pipe: object) -> None:
     """A user's pipe cannot say which rows it holds, so rows that it has put in its attributes count as held."""
     has_run = iterator_number(pipe) is not None
     is_users = not type(pipe).__module__.startswith(("torch.", "fastrl_lite."))
-    if has_run and is_users and sources(pipe) and any(True for _ in find_rows(not_from_arguments(pipe, vars(pipe)))):
-        raise duplication_error(pipe_name(pipe), "make it a Stage with a keep_share(shard) method")
+    if not (has_run and is_users and sources(pipe)):
+        return
+    for name, value in not_from_arguments(pipe, vars(pipe)).items():
+        if not any(True for _ in find_rows(value)):
+            continue
+        if isinstance(value, CONTAINERS):
+            raise duplication_error(pipe_name(pipe), "make it a Stage with a keep_share(shard) method")
+        # One row alone is more often the last that was given.
+        warnings.warn(f"if {pipe_name(pipe)}.{name} is yet to be given, each worker will give it", stacklevel=2)

@@ -110,8 +110,8 @@ def _check_same_pipeline(saved: list[Description], own: list[Description]) -> No
             f"state_dict was taken with the pipes {saved_names[:-1]}, but this loader has {own_names[:-1]}"
         )
     for saved_entry, own_entry in zip(reversed(saved), reversed(own)):
-        for name in {**saved_entry["settings"], **own_entry["settings"]}:
-            then, now = saved_entry["settings"].get(name), own_entry["settings"].get(name)
+        for name, now in own_entry["settings"].items():
+            then = saved_entry["settings"].get(name, now)
             if then != now and repr(then) != repr(now):  # NaN is not equal to itself
                 raise _other_setting(own_entry["pipe"], name, then, now)
 

@@ -13,7 +13,6 @@ from fastrl_lite.runtime.node import Node, walk_nodes
 from fastrl_lite.runtime.replayed import Replayed
 from fastrl_lite.runtime.tapped import Subclassed, Tapped, feeders_of, keeps_nodes_in_workers
 
-# By exact class: a subclass may do anything, so it is tapped.
 _STAND_INS: dict[type, type[Adapter]] = {
     pipes.IterableWrapper: stand_ins.Wrapper,
     pipes.Mapper: stand_ins.Map,
@@ -92,17 +91,25 @@ class _Connection:
         if isinstance(feeder, Node):
             return Subclassed if isinstance(feeder, Pipe) and not has_our_iter(feeder) else None
         if isinstance(feeder, ForkOutput):
-            return junctions.Output if self._has_all_outputs(feeder.main_datapipe) else Tapped
+            return junctions.Branch if self._has_all_outputs(feeder.main_datapipe) else Tapped
         # Cycles are counted, so that a resume repeats only the last one.
         if type(feeder) is not pipes.Cycler and not isinstance(feeder, ForkHub | DemuxHub) and can_replay(feeder):
             return Replayed
-        return _STAND_INS.get(type(feeder), Tapped)
+        return _STAND_INS.get(_known_class(feeder), Tapped)
 
     def _has_all_outputs(self, hub: pipes.IterDataPipe) -> bool:
         """If not, somebody else may be reading the others through torch, and must get the same items."""
         parts = (part for feeder in self._root.list_feeders() for part in walk(feeder))
         outputs = {part.instance_id for part in parts if isinstance(part, ForkOutput) and part.main_datapipe is hub}
         return len(outputs) == hub.num_instances
+
+
+def _known_class(pipe: object) -> type:
+    """A subclass may do anything, unless it leaves the iteration of `Header` or `Cycler` alone."""
+    for ours in (pipes.Header, pipes.Cycler):
+        if isinstance(pipe, ours) and has_our_iter(pipe) and not isinstance(pipe, Stateful):
+            return ours if type(pipe).iterate is ours.iterate else type(pipe)
+    return type(pipe)
 
 
 def _fits(adapter: Adapter, kind: type[Adapter] | None, feeder: object) -> bool:

@@ -6,13 +6,13 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes.workarounds import DemuxHub, ForkHub, ForkOutput
 from fastrl_lite.runtime.adapter import Adapter
 from fastrl_lite.runtime.held import count_steps
-from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State, list_limits
+from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State, has_limits
 from fastrl_lite.runtime.sharding import Shard
 
 
 def _common_kind(nodes: list[Node]) -> ItemKind:
     kinds = {node.item_kind() for node in nodes}
-    return kinds.pop() if len(kinds) == 1 else ItemKind.MANY
+    return kinds.pop() if len(kinds) == 1 else ItemKind.UNKNOWN
 
 
 class Zip(Adapter[pipes.Zipper | pipes.Multiplexer]):
@@ -23,6 +23,7 @@ class Zip(Adapter[pipes.Zipper | pipes.Multiplexer]):
         self._round: list[object] = []
         self._ready: deque[object] = deque()
         self._ended_by: int | None = None  # the position of that source
+        self._may_be_spent: list[int] = []  # sources that may have given their last item to the pass before
 
     def list_feeders(self) -> list[object]:
         return list(self.pipe.datapipes)
@@ -30,7 +31,9 @@ class Zip(Adapter[pipes.Zipper | pipes.Multiplexer]):
     def begin_pass(self, restart: bool) -> None:
         if restart and not all(source.goes_on() for source in self.source_nodes):
             self._round, self._ready = [], deque()
-        if restart or (self._ended_by is not None and list_limits(self.source_nodes[self._ended_by])):
+        if restart and self._ended_by is not None:
+            self._may_be_spent = list(range(self._ended_by + 1, len(self.source_nodes)))
+        if restart or (self._ended_by is not None and has_limits(self.source_nodes[self._ended_by])):
             self._ended_by = None
         super().begin_pass(restart)
 
@@ -39,23 +42,33 @@ class Zip(Adapter[pipes.Zipper | pipes.Multiplexer]):
             if self._ended_by is not None or not self.source_nodes:
                 return END
             for position in range(len(self._round), len(self.source_nodes)):
-                item = self.source_nodes[position].next_item()
+                source = self.source_nodes[position]
+                item = source.next_item()
+                if item is END and position in self._may_be_spent:
+                    source.begin_pass(restart=True)
+                    item = source.next_item()
                 if item is END:
                     self._round, self._ended_by = [], position
                     return END
                 self._round.append(item)
             self._ready += self._release(self._round)
-            self._round = []
+            self._round, self._may_be_spent = [], []
         return self._ready.popleft()
 
     def _release(self, items: list[object]) -> list[object]:
         return [tuple(items)]
 
     def save_state(self) -> State:
-        return {"round": self._round, "ready": list(self._ready), "ended_by": self._ended_by}
+        return {
+            "round": self._round,
+            "ready": list(self._ready),
+            "ended_by": self._ended_by,
+            "may_be_spent": self._may_be_spent,
+        }
 
     def load_state(self, state: State) -> None:
         self._round, self._ready, self._ended_by = state["round"], deque(state["ready"]), state["ended_by"]
+        self._may_be_spent = state["may_be_spent"]
 
     def restrict_to(self, shard: Shard) -> None:
         self._ready = deque(shard.keep(self._ready))
@@ -128,11 +141,13 @@ class Hub(Adapter[ForkHub | DemuxHub]):
     def begin_output(self, output: int, restart: bool) -> None:
         """The first output to begin a pass begins the source's, and the others join it."""
         if output in self._in_pass or not self._in_pass:
-            self._in_pass = []
-            if restart and not self.goes_on():
-                self._discard_items()
+            if restart:
+                self._in_pass = []
+                if not self.goes_on():
+                    self._discard_items()
             self.begin_pass(restart)
-        self._in_pass.append(output)
+        if output not in self._in_pass:
+            self._in_pass.append(output)
 
     def next_for(self, output: int) -> object:
         queue = self._queues[output]
@@ -198,7 +213,7 @@ class Hub(Adapter[ForkHub | DemuxHub]):
             self._in_pass = progress["in_pass"]
 
 
-class Output(Adapter[ForkOutput]):
+class Branch(Adapter[ForkOutput]):
     def list_feeders(self) -> list[object]:
         return [self.pipe.main_datapipe]
 

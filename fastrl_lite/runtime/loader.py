@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,10 +10,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite._interrupts import deferred
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes.graph import RunsPipeline
 from fastrl_lite.datapipes.workarounds import take_redirected
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint
-from fastrl_lite.runtime.node import END, Description, ItemKind, Limit, Node, State
+from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
 from fastrl_lite.runtime.node_pipe import deliver
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
@@ -111,11 +112,14 @@ class PipeLoader(StatefulDataLoader, RunsPipeline, Node):
     def goes_on(self) -> bool:
         return True
 
-    def pass_limit(self) -> Limit | None:
-        return Limit() if self._runner.has_limits() else None  # the pool itself counts against them
+    def has_limit(self) -> bool:
+        return self._runner.has_limits()
 
     def item_kind(self) -> ItemKind:
         return self._runner.root.item_kind()
+
+    def row_leaves(self) -> Sequence[Leaf]:
+        return self._runner.root.row_leaves()
 
     def describe(self) -> list[Description]:
         own, *inner = self._runner.describe()

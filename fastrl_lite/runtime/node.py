@@ -10,13 +10,17 @@ A node keeps its state in attributes and never in a generator, so a `break` or a
 - `begin_pass` makes the limit fresh, and nothing else: the envs go on, after a `break` as after the end.
 
 A list has no limit, and cannot go on past its end. `begin_pass(restart=True)` takes it back to its first item.
+One rule says who passes `restart` on: **a node that goes on does so only if it has given all that its source gave.**
+Until then, its source is in the middle of something. Any other node passes it on always, and drops what it holds from
+a source that will now repeat it, just as torch's pipes start afresh at each `iter`.
 """
 
 import dataclasses
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Final, TypedDict
 
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.runtime.sharding import Shard
 
@@ -59,6 +63,11 @@ class ItemKind(enum.Enum):
     ROW = enum.auto()
     WINDOW = enum.auto()
     MANY = enum.auto()
+    UNKNOWN = enum.auto()
+
+    @property
+    def is_one_step(self) -> bool:
+        return self in (ItemKind.ROW, ItemKind.WINDOW)
 
 
 class SourceNodes(list["Node"]):
@@ -95,15 +104,27 @@ class Node:
         raise NotImplementedError
 
     def goes_on(self) -> bool:
-        """Whether a new pass gives new items, and never the old ones again."""
+        """Whether a pass that was left unfinished is carried on by the next, even with `restart`."""
         return any(source.goes_on() for source in self.source_nodes)
+
+    def has_given_all(self) -> bool:
+        """Whether it is known, without asking, that the next item is `END`."""
+        return False
 
     def pass_limit(self) -> Limit | None:
         """Its limit, if that is fresh at each pass. Workers count the items that they prefetched against it."""
         return None
 
+    def has_limit(self) -> bool:
+        """Whether a new pass can give more after `END` with no restart."""
+        return self.pass_limit() is not None
+
     def item_kind(self) -> ItemKind:
-        return ItemKind.MANY
+        return ItemKind.UNKNOWN
+
+    def row_leaves(self) -> Sequence[Leaf]:
+        """The fields of a row as it entered the pipeline, as far as they are known yet."""
+        return [leaf for source in self.source_nodes for leaf in source.row_leaves()]
 
     # State
 
@@ -177,6 +198,10 @@ def walk_nodes(root: Node) -> Iterator[Node]:
 def list_limits(root: Node) -> list[Limit]:
     limits = (node.pass_limit() for node in walk_nodes(root))
     return [limit for limit in limits if limit is not None]
+
+
+def has_limits(root: Node) -> bool:
+    return any(node.has_limit() for node in walk_nodes(root))
 
 
 def describe_tree(root: Node) -> list[Description]:

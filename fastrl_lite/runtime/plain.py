@@ -38,9 +38,9 @@ def loads(data: bytes) -> Any:
 
 
 def is_data(value: object, depth: int = MAX_DEPTH) -> bool:
-    """Whether a copy of `value` is as good as the value. A model's parameters are not: an optimizer holds them too."""
+    """Whether a copy of `value` is as good as the value. That of a parameter is not: an optimizer holds it too."""
     if isinstance(value, (*_VALUES, *_GENERATORS, SimpleStep, StepBatch, WindowBatch)):
-        return not isinstance(value, torch.nn.Parameter)
+        return not (isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf)
     if not isinstance(value, CONTAINERS) or not depth:
         return False
     parts = value.items() if isinstance(value, dict) else value

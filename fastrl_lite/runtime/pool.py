@@ -43,7 +43,8 @@ class InProcess:
         self._undelivered: deque[object] = deque()
 
     def begin(self, may_restart: bool) -> None:
-        self._runner.begin(may_restart and self._runner.is_exhausted and not self._undelivered, len(self._undelivered))
+        restart = may_restart and not self._undelivered and self._runner.has_given_all()
+        self._runner.begin(restart, len(self._undelivered))
 
     def next_item(self) -> object:
         item = self._undelivered.popleft() if self._undelivered else self._runner.next_item()

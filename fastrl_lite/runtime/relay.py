@@ -5,12 +5,18 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+import torch
+
+from fastrl_lite._interrupts import deferred
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Node, State
 from fastrl_lite.runtime.sharding import Shard
+
+_ITEMS = (StepBatch, WindowBatch, Mapping, str, torch.Tensor, np.ndarray)
 
 
 @dataclasses.dataclass(slots=True)
@@ -92,7 +98,12 @@ class Relay(Node):
                 item = flow.unpushed.popleft() if flow.unpushed else flow.sources[0].next_item()
                 if item is not END:
                     flow.is_flushed = False
-                    released = self.push(item)
+                    # A push that was cut short could be neither repeated nor dropped, so Ctrl-C waits for it.
+                    may_force, deferred.may_force = deferred.may_force, False
+                    try:
+                        released = self.push(item)
+                    finally:
+                        deferred.may_force = may_force
                     if type(released) is not tuple and type(released) is not list:
                         released = self._checked(released)
                     flow.taken += 1
@@ -132,16 +143,18 @@ class Relay(Node):
         self._flow.is_flushed &= not restart
         super().begin_pass(restart)
 
+    def has_given_all(self) -> bool:
+        flow = self._flow
+        if flow.ready or flow.unpushed:
+            return False
+        holds_nothing = type(self).flush is Relay.flush or flow.taken == flow.given.total
+        return flow.is_flushed or (holds_nothing and self.source_nodes[0].has_given_all())
+
     def pass_limit(self) -> Limit | None:
         return None if self.items_per_pass() is None else self._flow.given
 
     def source_kind(self) -> ItemKind:
         return self.source_nodes[0].item_kind()
-
-    def item_kind(self) -> ItemKind:
-        """Unless a subclass says, its items are like its source's for as long as it gives one for each."""
-        flow = self._flow
-        return self.source_kind() if 0 < flow.taken == flow.given.total + len(flow.ready) else ItemKind.MANY
 
     def save_state(self) -> State:
         flow = self._flow
@@ -171,7 +184,7 @@ class Relay(Node):
         return count_steps([*self._flow.unpushed, *self._flow.ready, *self.held_items()])
 
     def save_progress(self, owed_rows: int) -> State:
-        owed_items = 0 if self.item_kind() is ItemKind.MANY else owed_rows
+        owed_items = owed_rows if self.item_kind().is_one_step else 0
         return {"given": self._flow.given.save(owed_items)}
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
@@ -189,7 +202,7 @@ class Relay(Node):
         if type(released) is list:
             return released
         # A batch or a step can be iterated too, which would give its rows or its names in silence.
-        if not isinstance(released, Iterable) or isinstance(released, StepBatch | WindowBatch | Mapping | str):
+        if not isinstance(released, Iterable) or isinstance(released, _ITEMS):
             raise TypeError(
                 f"{pipe_name(self)} must return a list of the items that it releases, such as [item] or [], "
                 f"not a {type(released).__name__}"

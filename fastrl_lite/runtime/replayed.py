@@ -4,27 +4,28 @@ Its place is the number of items taken. It keeps the live iterator; without one,
 started before, with the same seeds and state dicts, and skips that many.
 """
 
-import collections
 import contextlib
 import copy
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from fastrl_lite import _interrupts
+from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.convert import is_single
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.graph import DataPipe, Links, sources, walk, walk_through_loaders
+from fastrl_lite.datapipes.graph import DataPipe, Links, walk, walk_through_loaders
 from fastrl_lite.datapipes.workarounds import TorchShuffler, iterator_number, take_shuffle_seed
 from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.adapter import Adapter, Stateful, describe_foreign, refuse_held_rows
 from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
 from fastrl_lite.runtime.sharding import Shard
 
-_ONE_FOR_ONE = (pipes.Mapper, pipes.Filter, pipes.Shuffler, pipes.ShardingFilter, pipes.Header, pipes.Cycler)
+_KEEP_KIND = (pipes.Mapper, pipes.Filter, pipes.Shuffler, pipes.ShardingFilter, pipes.Header, pipes.Cycler)
 
 
 class Replayed(Adapter[Iterable[object]]):
@@ -80,31 +81,59 @@ class Replayed(Adapter[Iterable[object]]):
             self.taken += 1
         return item
 
-    def _seek(self) -> Iterator[object]:
-        if self._stateful or self._shufflers:
-            self._start_as_before()
-        iterator = iter(self.pipe)
-        if self.taken and (isinstance(self.pipe, DataPipe) or iterator is not self.pipe):  # a generator goes on
-            collections.deque(itertools.islice(iterator, self.taken), maxlen=0)
+    def _seek(self, states: list[State] | None = None) -> Iterator[object]:
+        """An iterator that is past the items taken. `states` are the pipes' state dicts at that place."""
+        if self._stateful and self.taken and states is None:
+            states = copy.deepcopy([part.state_dict() for part in self._stateful])
+        iterator = self._start()
+        is_generator = iterator is self.pipe and not isinstance(self.pipe, DataPipe)  # which goes on by itself
+        if not self.taken or is_generator:
+            return iterator
+        skipped = sum(1 for _ in itertools.islice(iterator, self.taken))
+        if not states:
+            return iterator
+        # A pipe that skips ahead by its own state dict ends too soon, having loaded one from the end of a pass.
+        finds_own_place = skipped < self.taken
+        if finds_own_place:
+            iterator = self._start()
+        for part, state in zip(self._stateful, states, strict=True):
+            # Skipping has brought most pipes there already, and their generators may hold on to their attributes.
+            if finds_own_place or plain.dumps(part.state_dict()) != plain.dumps(state):
+                part.load_state_dict(state)
         return iterator
 
-    def _start_as_before(self) -> None:
-        if self._pass_start is None:
-            seeds = [take_shuffle_seed(shuffler) for shuffler in self._shufflers]
-            self._pass_start = {"seeds": seeds, "states": list(map(_state_before_running, self._stateful))}
-        else:
-            for part, state in zip(self._stateful, self._pass_start["states"], strict=True):
-                if state is not None:
-                    part.load_state_dict(copy.deepcopy(state))
-        for shuffler, seed in zip(self._shufflers, self._pass_start["seeds"], strict=True):
-            shuffler.set_seed(seed)
+    def _start(self) -> Iterator[object]:
+        """Start this pass, in the same way each time."""
+        if self._stateful or self._shufflers:
+            if self._pass_start is None:
+                seeds = [take_shuffle_seed(shuffler) for shuffler in self._shufflers]
+                self._pass_start = {"seeds": seeds, "states": list(map(_state_before_running, self._stateful))}
+            else:
+                for part, state in zip(self._stateful, self._pass_start["states"], strict=True):
+                    if state is not None:
+                        part.load_state_dict(copy.deepcopy(state))
+            for shuffler, seed in zip(self._shufflers, self._pass_start["seeds"], strict=True):
+                shuffler.set_seed(seed)
+        return iter(self.pipe)
+
+    def _first_item(self) -> object:
+        """Of the list at the start, if there is one."""
+        first = self._parts[-1]
+        items = first.iterable if isinstance(first, pipes.IterableWrapper) else first
+        return items[0] if isinstance(items, Sequence) and items else None
 
     def item_kind(self) -> ItemKind:
-        part: object = self.pipe
-        while type(part) in _ONE_FOR_ONE and sources(part):
-            (part,) = sources(part)
-        items = part.iterable if isinstance(part, pipes.IterableWrapper) else part
-        return ItemKind.ROW if isinstance(items, Sequence) and items and is_single(items[0]) else ItemKind.MANY
+        if any(type(part) not in _KEEP_KIND for part in self._parts[:-1]):
+            return ItemKind.UNKNOWN
+        return (
+            ItemKind.ROW
+            if type(self._first_item()) is SimpleStep and is_single(self._first_item())
+            else ItemKind.UNKNOWN
+        )
+
+    def row_leaves(self) -> Sequence[Leaf]:
+        step = self._first_item()
+        return step.to_record()[0].leaves if type(step) is SimpleStep and is_single(step) and len(step) else ()
 
     def describe(self) -> list[Description]:
         if not isinstance(self.pipe, DataPipe | DataLoader):
@@ -118,11 +147,10 @@ class Replayed(Adapter[Iterable[object]]):
         self.taken, self._has_ended, self._pass_start = state["taken"], state["has_ended"], state["pass_start"]
         self._iterator = None
         if self.taken and not self._has_ended:  # now, since skipping may draw from the global random generators
-            self._iterator = self._seek()
+            self._iterator = self._seek(state["states"])
             self._iterator_number = iterator_number(self.pipe)
-        for part, saved in zip(self._stateful, state["states"], strict=True):
-            # Skipping has brought most pipes there already, and their generators may hold on to their attributes.
-            if self._iterator is None or plain.dumps(part.state_dict()) != plain.dumps(saved):
+        else:
+            for part, saved in zip(self._stateful, state["states"], strict=True):
                 part.load_state_dict(saved)
 
     def resume_warnings(self) -> list[str]:
@@ -130,7 +158,10 @@ class Replayed(Adapter[Iterable[object]]):
             return []
         if isinstance(self.pipe, Iterator) and not isinstance(self.pipe, DataPipe):
             return [f"a {pipe_name(self.pipe)} has no place to go back to, so that source does not resume"]
-        if any(isinstance(part, Node) for part in walk_through_loaders(self.pipe)):
+        parts = list(walk_through_loaders(self.pipe))
+        if any(isinstance(part, DataLoader) and isinstance(part.sampler, RandomSampler) for part in parts):
+            return ["a plain DataLoader with shuffle=True does not resume: it shuffles again"]
+        if any(isinstance(part, Node) for part in parts):
             return ["a plain DataLoader's workers have no state dict, so they repeat their pass: use data_loader"]
         return []
 
@@ -139,9 +170,17 @@ class Replayed(Adapter[Iterable[object]]):
         return max((Shard(part.num_of_instances, part.instance_id) for part in filters), default=Shard())
 
     def check_workers(self, workers: int) -> None:
-        if workers > 1 and any(isinstance(part, pipes.ShardingFilter) for part in self._parts):
-            for part in self._parts:
-                refuse_held_rows(part)
+        if workers == 1 or not any(map(_is_sharding_filter, self._parts)):
+            return
+        for part in self._parts:
+            refuse_held_rows(part)
+        # A worker's place follows from the parent's only if each item that was dealt out has come through.
+        later = [part for part in walk(self.pipe, _is_sharding_filter) if not _is_sharding_filter(part)]
+        if self.taken and not self._has_ended and any(type(part) is not pipes.Mapper for part in later):
+            raise ValueError(
+                f"this {pipe_name(self.pipe)} is in the middle of a pass, which cannot be divided among workers. "
+                "Start the workers on a pipeline that has not run, or finish the pass."
+            )
 
     def restrict_to(self, shard: Shard) -> None:
         self.check_workers(shard.workers)
@@ -154,6 +193,10 @@ class Replayed(Adapter[Iterable[object]]):
         if progress is not None:
             self.taken, self._has_ended = progress["taken"], progress["has_ended"]
             self._pass_start, self._iterator = progress["pass_start"], None
+
+
+def _is_sharding_filter(pipe: object) -> bool:
+    return isinstance(pipe, pipes.ShardingFilter)
 
 
 def _state_before_running(pipe: Stateful) -> State | None:

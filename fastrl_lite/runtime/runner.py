@@ -1,16 +1,15 @@
 """One process's run of a pipeline, pass by pass. Each loader, worker and Ray actor has one."""
 
 import itertools
-import random
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 from torch.utils.data import default_collate
 
 from fastrl_lite._arguments import check_optional_int
+from fastrl_lite._seeding import load_global_generators, save_global_generators
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.workarounds import TorchShuffler, pending_shuffle_seed, set_shuffle_seed
 from fastrl_lite.runtime.connect import connect, prepare
@@ -22,6 +21,7 @@ from fastrl_lite.runtime.node import (
     Node,
     State,
     describe_tree,
+    has_limits,
     list_limits,
     load_tree,
     save_tree,
@@ -45,7 +45,7 @@ class Shuffler(Protocol):
     def set_seed(self, seed: int, /) -> object: ...
 
 
-class Output(Relay):
+class Root(Relay):
     """The root of the tree. It batches and collates as torch's DataLoader does."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Runner:
         if not isinstance(pipe, Iterable):
             raise TypeError(f"pipe must be iterable, not a {type(pipe).__name__}")
         self.pipe = pipe
-        self.root = Output(pipe, batch_size, drop_last, collate_fn)
+        self.root = Root(pipe, batch_size, drop_last, collate_fn)
         self.shuffle_seed: int | None = None  # workers and resumed runs must shuffle alike
         self.is_exhausted = True  # the pipeline has given its last item, or not yet its first
         self._restarts = -1
@@ -128,12 +128,16 @@ class Runner:
         return describe_tree(self.root)
 
     def has_limits(self) -> bool:
-        return any(node.pass_limit() is not None for node in self.nodes())
+        connect(self.root)
+        return has_limits(self.root)
 
     def check_workers(self, workers: int) -> None:
         dividers(self.pipe)
         for node in self.nodes():
             node.check_workers(workers)
+
+    def has_given_all(self) -> bool:
+        return self.is_exhausted or self.root.has_given_all()
 
     def begin(self, restart: bool, undelivered: int = 0) -> None:
         """Start a pass. The last `undelivered` items have reached nobody yet, and count against its limits."""
@@ -173,26 +177,22 @@ class Runner:
         state = {
             "pipes": save_tree(self.root),
             "position": self._position(_HISTORY),
-            "has_failed": self._has_failed,
             "pending_seeds": list(map(pending_shuffle_seed, self._torch_shufflers())),
-            # Agents and envs draw from the global generators as often as from their own.
-            "generators": [random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()],
+            "generators": save_global_generators(),  # agents and envs draw from these as often as from their own
         }
         return state, [warning for node in walk_nodes(self.root) for warning in node.resume_warnings()]
 
     def load(self, state: State) -> None:
         self._prepare()
         self._set_position(state["position"])
-        self._has_failed = state["has_failed"]
-        self._seed_shufflers()
+        self._has_failed = False
+        if self.shuffle_seed is not None:
+            self._seed_shufflers()
         load_tree(self.root, state["pipes"])
         for shuffler, seed in zip(self._torch_shufflers(), state["pending_seeds"]):
             set_shuffle_seed(shuffler, seed)
         self._prepare()
-        python_state, numpy_state, torch_state = state["generators"]
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch.from_numpy(torch_state))
+        load_global_generators(state["generators"])
 
     def save_progress(self, undelivered: int) -> State:
         """Enough for a copy to take over. A new pass may yet begin before any of the last `undelivered` items."""

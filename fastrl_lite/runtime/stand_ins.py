@@ -87,7 +87,7 @@ class Unbatch(RelayStandIn[pipes.UnBatcher]):
 
     def item_kind(self) -> ItemKind:
         source = self.source_nodes[0]
-        return source.source_kind() if isinstance(source, Batch) else ItemKind.MANY
+        return source.source_kind() if isinstance(source, Batch) else ItemKind.UNKNOWN
 
 
 class Shuffle(RelayStandIn[pipes.Shuffler]):
@@ -209,7 +209,7 @@ class Head(_Counting[pipes.Header]):
         return item
 
     def save_progress(self, owed_rows: int) -> State:
-        counts_steps = self.goes_on() and self.item_kind() is not ItemKind.MANY
+        counts_steps = self.goes_on() and self.item_kind().is_one_step
         return {"count": self.count.save(owed_rows if counts_steps else 0)}
 
 

@@ -12,12 +12,20 @@ from torch.utils.data import DataLoader
 
 from fastrl_lite import _interrupts
 from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.graph import loaders, sources, walk, walk_through_loaders
-from fastrl_lite.datapipes.iter import IterDataPipe
+from fastrl_lite.datapipes.graph import DataPipe, loaders, sources, walk, walk_through_loaders
+from fastrl_lite.datapipes.iter import InMemoryCacheHolder, IterDataPipe
 from fastrl_lite.datapipes.pipe import Pipe, has_our_iter
-from fastrl_lite.datapipes.workarounds import OUR_HOOK, TORCH_HOOK, ForkOutput, Redirect, iterator_number
+from fastrl_lite.datapipes.workarounds import (
+    OUR_HOOK,
+    TORCH_ATTRIBUTES,
+    TORCH_HOOK,
+    ForkOutput,
+    Redirect,
+    iterator_number,
+)
+from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.adapter import Adapter, Stateful, refuse_held_rows
-from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State, list_limits
+from fastrl_lite.runtime.node import END, Description, Limit, Node, Setting, State, has_limits
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -27,6 +35,8 @@ def feeders_of(pipe: object) -> list[object]:
         return [pipe.dataset] if _reads_pipe_here(pipe) else []
     if isinstance(pipe, ForkOutput):
         pipe = pipe.main_datapipe
+    if not isinstance(pipe, DataPipe):  # such as an IterableDataset of the user's
+        return [part for part in getattr(pipe, "__dict__", {}).values() if isinstance(part, Node | IterDataPipe)]
     feeders: list[object] = [source for source in sources(pipe) if isinstance(source, IterDataPipe)]
     return feeders + [loader.dataset if _reads_pipe_here(loader) else loader for loader in loaders(pipe)]
 
@@ -38,30 +48,38 @@ def _reads_pipe_here(loader: DataLoader) -> bool:
 class _Tap:
     """One source, as one generator of the pipe sees it."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, given: Limit, is_table: bool) -> None:
         self.node = node
         self.taken = 0
         self.has_ended = False
-        self._is_open = False
+        # A table is read whole between two items, as by `list(source)`. A new generator needs all of it again.
+        self.is_table = is_table
+        self._given = given
+        self._carries_on = not is_table  # the first iteration does; each later one is a new pass
 
     def iterate(self) -> Iterator[object]:
-        if self._is_open:  # the first iteration carries the pass on, and each later one is a new pass
+        if not self._carries_on:
             self.node.begin_pass(restart=True)
-        self._is_open = True
+        self._carries_on = False
+        given_before = self._given.total
+        count = 0
         while (item := self.node.next_item()) is not END:
+            count += 1
             self.taken += 1
             yield item
         self.has_ended = True
+        self.is_table |= count > 0 and self._given.total == given_before and not self.node.goes_on()
 
 
-class _Run:
-    """One generator of the pipe."""
+class _Generator:
+    """One iteration of the pipe."""
 
-    def __init__(self, pipe: Iterable[object], feeders: list[object], nodes: list[Node]) -> None:
-        self.taps = [_Tap(node) for node in nodes]
-        self.given = 0
+    def __init__(self, pipe: Iterable[object], feeders: list[object], nodes: list[Node], tables: list[int]) -> None:
+        self.given = Limit()
+        self.taps = [_Tap(node, self.given, position in tables) for position, node in enumerate(nodes)]
         self.process = os.getpid()
         self.iterator_number = iterator_number(pipe)
+        self.attributes_at_start = _plain_attributes(pipe)
         self._pipe = pipe
         self._iterator: Iterator[object] | None = None
         self._redirects = []
@@ -87,35 +105,44 @@ class _Run:
 
     def is_one_for_one(self) -> bool:
         """Whether it has given an item for each that it took, or for each round of its sources."""
-        taken = [tap.taken for tap in self.taps if tap.taken]
-        return sum(taken) == self.given or all(count == self.given for count in taken)
+        taken = [tap.taken for tap in self.taps if tap.taken and not tap.is_table]
+        return sum(taken) == self.given.total or set(taken) == {self.given.total}
+
+
+def _plain_attributes(pipe: object) -> dict[str, Setting]:
+    return plain.settings_among({name: value for name, value in vars(pipe).items() if name not in TORCH_ATTRIBUTES})
 
 
 class Tapped(Adapter[Iterable[object]]):
     def __init__(self, pipe: Iterable[object]) -> None:
         super().__init__(pipe)
-        self._run: _Run | None = None
+        self._generator: _Generator | None = None
+        self._tables: list[int] = []  # the positions of such sources
         self._has_ended = False
         self._source_ended_it = False
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_run": None}
+        return vars(self) | {"_generator": None}
 
     def list_feeders(self) -> list[object]:
         return feeders_of(self.pipe)
 
     def prepare_pass(self) -> None:
-        run = self._run
-        if run is not None:
-            was_edited = [id(tap.node) for tap in run.taps] != list(map(id, self.source_nodes))
-            if was_edited or run.process != os.getpid() or run.iterator_number != iterator_number(self.pipe):
-                self._run = None
+        generator = self._generator
+        if generator is not None:
+            was_edited = [id(tap.node) for tap in generator.taps] != list(map(id, self.source_nodes))
+            if (
+                was_edited
+                or generator.process != os.getpid()
+                or generator.iterator_number != iterator_number(self.pipe)
+            ):
+                self._generator = None
         super().prepare_pass()
 
     def begin_pass(self, restart: bool) -> None:
         if restart:
-            self._run, self._has_ended = None, False
-        elif self._source_ended_it and list_limits(self):
+            self._generator, self._has_ended = None, False
+        elif self._source_ended_it and has_limits(self):
             self._has_ended = False
         super().begin_pass(restart)
 
@@ -123,24 +150,23 @@ class Tapped(Adapter[Iterable[object]]):
         if self._has_ended:
             return END
         _interrupts.check_overdue()
-        run = self._run or _Run(self.pipe, self.list_feeders(), self.source_nodes)
-        self._run = None  # a generator that raised would only seem to have ended
-        item = run.next_item()
+        generator = self._generator or _Generator(self.pipe, self.list_feeders(), self.source_nodes, self._tables)
+        self._generator = None  # one that raised would only seem to have ended
+        try:
+            with _interrupts.never_forced():  # an exception would take the generator's variables with it
+                item = generator.next_item()
+        finally:
+            self._tables = [position for position, tap in enumerate(generator.taps) if tap.is_table]
         if item is END:
             self._has_ended = True
-            self._source_ended_it = any(tap.has_ended for tap in run.taps)
+            self._source_ended_it = any(tap.has_ended and not tap.is_table for tap in generator.taps)
         else:
-            self._run = run
-            run.given += 1
+            self._generator = generator
+            generator.given.total += 1
         return item
 
     def goes_on(self) -> bool:
         return super().goes_on() or self._has_state_in_workers()
-
-    def item_kind(self) -> ItemKind:
-        if len(self.source_nodes) == 1 and self._run is not None and self._run.is_one_for_one():
-            return self.source_nodes[0].item_kind()
-        return ItemKind.MANY
 
     def save_state(self) -> State:
         return self.save_progress(0) | {"states": [part.state_dict() for part in self.stateful_parts()]}
@@ -148,20 +174,28 @@ class Tapped(Adapter[Iterable[object]]):
     def load_state(self, state: State) -> None:
         for part, saved in zip(self.stateful_parts(), state["states"], strict=True):
             part.load_state_dict(saved)
-        self._run = None
+        self._generator = None
         self._has_ended, self._source_ended_it = state["has_ended"], state["source_ended_it"]
+        self._tables = state["tables"]
 
     def resume_warnings(self) -> list[str]:
         name = pipe_name(self.pipe)
         if self._has_state_in_workers():
             return ["a plain DataLoader's workers have no state dict, so they start again: use data_loader"]
-        if self._run is None or isinstance(self.pipe, Stateful | DataLoader):
+        if isinstance(self.pipe, InMemoryCacheHolder):
+            return ["an InMemoryCacheHolder after a stepper does not resume: it fills again with other items"]
+        generator = self._generator
+        if generator is None or isinstance(self.pipe, Stateful | DataLoader):
             return []
         if isinstance(self.pipe, ForkOutput):
             return ["a fork or demux does not resume unless all of its outputs are in the pipeline"]
-        if self._run.is_one_for_one():
-            return []
-        return [f"{name} may have held items in its generator, which do not resume: make it a Stage"]
+        if not generator.is_one_for_one():
+            return [f"{name} may have held items in its generator, which do not resume: make it a Stage"]
+        before, now = generator.attributes_at_start, _plain_attributes(self.pipe)
+        changed = (
+            [] if isinstance(self.pipe, Node) else [key for key in before if repr(before[key]) != repr(now.get(key))]
+        )
+        return [f"{name}.{key} changes as it runs, and does not resume: give the pipe a state_dict" for key in changed]
 
     def check_workers(self, workers: int) -> None:
         if workers > 1:
@@ -171,11 +205,16 @@ class Tapped(Adapter[Iterable[object]]):
         self.check_workers(shard.workers)
 
     def save_progress(self, owed_rows: int) -> State:
-        return {"has_ended": self._has_ended and not owed_rows, "source_ended_it": self._source_ended_it}
+        return {
+            "has_ended": self._has_ended and not owed_rows,
+            "source_ended_it": self._source_ended_it,
+            "tables": self._tables,
+        }
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
         if progress is not None:
             self._has_ended, self._source_ended_it = progress["has_ended"], progress["source_ended_it"]
+            self._tables = progress["tables"]
 
     def stateful_parts(self) -> list[Stateful]:
         """The pipe itself, and indexed pipes behind it, which have no nodes of their own."""

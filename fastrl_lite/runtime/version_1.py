@@ -43,6 +43,7 @@ _GONE = {
     "envs.handle": ("EnvHandle",),
     "envs.vector_stepper": ("_Run",),
 }
+_HOLDING = (stand_ins.Unbatch, stand_ins.Shuffle, junctions.Mux, junctions.Hub)
 # The settings that version 1 happened to keep: an attribute of the old logic -> today's name.
 _SETTINGS = {"n": "n", "gamma": "gamma", "size": "bs", "drop_last": "drop_last"}
 
@@ -139,12 +140,11 @@ class Migration:
         return {
             "pipes": {"state": root, "sources": [self._tree(self._nodes[1], self._cursor)]},
             "position": {
-                "is_exhausted": self._cursor.exhausted or not history,
+                "is_exhausted": self._is_between_passes(),
                 "restarts": self._passes if history else -1,
                 "shuffle_seed": self._shuffle_seed,
                 "history": history,
             },
-            "has_failed": self._has_ended,
             "pending_seeds": [],
             "generators": self._generators,
         }
@@ -178,11 +178,11 @@ class Migration:
 
     def _adapter_state(self, node: Adapter, entry: Any, cursor: Old | None) -> tuple[State, Old | None]:
         if isinstance(node, Replayed):
-            if cursor is None:
+            if cursor is None and not self._is_between_passes():
                 self.warnings.append(
                     f"a state of version 1 lacks the place in {pipe_name(node.pipe)}, which starts again"
                 )
-                cursor = Old(taken=0, exhausted=False)
+            cursor = cursor or Old(taken=0, exhausted=False)
             state = {"taken": cursor.taken, "has_ended": cursor.exhausted, "pass_start": None}
             return state | {"states": self._states_of(node.stateful_parts())}, None
         if isinstance(node, stand_ins.Cycle) and not node.goes_on() and cursor is not None:
@@ -191,14 +191,16 @@ class Migration:
             return {"count": _limit(entry) if entry else [0, 0]}, None
         if isinstance(node, Tapped):
             states = self._states_of(node.stateful_parts())
-            return {"has_ended": False, "source_ended_it": False, "states": states}, None
+            return {"has_ended": False, "source_ended_it": False, "tables": [], "states": states}, None
+        if isinstance(node, _HOLDING) and not self._is_between_passes():
+            self.warnings.append(f"a state of version 1 lacks the items that {pipe_name(node.pipe)} held")
         if isinstance(node, stand_ins.RelayStandIn):
             return _relay_state({"held": [], "random": None, "position": 0}), None
         if isinstance(node, junctions.Concat):
             return {"current": self._last_used(node.source_nodes)}, None
         if isinstance(node, junctions.Hub):
             return {"queues": [[]] * node.pipe.num_instances, "unsorted": [], "in_pass": []}, None
-        return {"round": [], "ready": [], "ended_by": None}, None
+        return {"round": [], "ready": [], "ended_by": None, "may_be_spent": []}, None
 
     def _cycle_state(self, node: stand_ins.Cycle, cursor: Old) -> tuple[State, Old]:
         """Version 1 counted items over all cycles."""
@@ -211,11 +213,14 @@ class Migration:
         return {"count": [cycles, 0]}, Old(taken=taken, exhausted=False)
 
     def _last_used(self, sources: list[Node]) -> int:
-        """Which of these gave the latest item: the one whose count moved last."""
-        for earlier, later in reversed(list(zip(self._history, list(self._history)[1:]))):
-            moved = {pipe for pipe, before, after in zip(self._counted, earlier, later) if before != after}
-            for position, source in reversed(list(enumerate(sources))):
-                if any(id(_pipe_of(part)) in moved for part in walk_nodes(source)):
+        """The last of these that has been used in this pass."""
+        for position in reversed(range(len(sources))):
+            for node in walk_nodes(sources[position]):
+                entry = self._entries.get(id(_pipe_of(node)))
+                if not isinstance(_pipe_of(node), Pipe) or _had_state_dict(_pipe_of(node)) or entry is None:
+                    continue
+                cursor = vars(entry["run"]).get("cursor") if "run" in entry else None
+                if entry["pass"].total > entry["pass"].start or (cursor and cursor.taken and not cursor.exhausted):
                     return position
         return 0
 
@@ -237,10 +242,12 @@ class Migration:
         old = entry["state"]
         state = _relay_state(_LOGIC_STATES.get(kind, lambda logic: {})(old.logic))
         state |= {"unpushed" if kind == "StorageSink" else "ready": list(old.ready), "has_gap": old.interrupted}
-        return state | {"is_flushed": old.cursor.exhausted or self._is_between_passes()}, old.cursor
+        # It noted the end only of a source that cannot go on.
+        has_seen_end = self._is_between_passes() and node.source_nodes[0].goes_on()
+        return state | {"is_flushed": old.cursor.exhausted or has_seen_end or not self._history}, old.cursor
 
     def _is_between_passes(self) -> bool:
-        return self._cursor.exhausted or not self._history
+        return self._has_ended or not self._history
 
 
 def _pipe_of(node: Node) -> object:

@@ -49,6 +49,11 @@ class FileStorage(Storage[StepBatch]):
         """The number of rows that this handle has read."""
         return self._reader.rows_taken
 
+    def rewind(self) -> None:
+        """Make this handle read from the first row again."""
+        with self._lock:
+            self._reader = JsonReader(self.location)
+
     def __reduce__(self) -> tuple[object, ...]:
         return functools.partial(type(self), read_only=self._read_only), (self.location,)
 

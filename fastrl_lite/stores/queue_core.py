@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
+from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.rows import Rows
@@ -97,7 +98,8 @@ class QueueCore:
         """Wait for room and add `item`, once `record` has taken it without an error. Calls must not overlap."""
         with self._changed:
             while not self._accepts(item):
-                self._changed.wait()
+                _interrupts.check()  # a sink holds Ctrl-C back for as long as a write takes
+                self._changed.wait(_interrupts.OVERDUE_SECONDS)
             self._return_cooled()
             if item is None:
                 return

@@ -75,6 +75,8 @@ CASES = {
     "block": (lambda: fl.GymTransformBlock(exploring(), 0, nsteps=3, firstlast=True, bs=4, n=40)(ENVS), 2, 3),
     "logic": (lambda: Stage(vector_stepper(ENVS, 8, seed=0), Numbering()), 0, 2),
     "plain_source": (lambda: dp.iter.IterableWrapper(plain_steps()).nstep(3).firstlast(), 0, 6),
+    "between_passes": (lambda: single_stepper(ENVS, 5, seed=0).nstep(3).firstlast(), 0, 99),
+    "concat": (lambda: vector_stepper(ENVS, 3, seed=0).concat(vector_stepper(ENVS, 8, seed=1)), 0, 3),
     "nested_loader": (lambda: fl.NStepper(fl.data_loader(single_stepper(ENVS, 9, seed=0), 2), 2).firstlast(), 0, 7),
 }
 

@@ -17,16 +17,14 @@ def test_a_stored_state_resumes_exactly(name, version):
     build, workers, taken = CASES[name]
     uninterrupted, resumed = data_loader(build(), workers), data_loader(build(), workers)
     resumed.load_state_dict(torch.load(fixture_path(name, version), weights_only=True))
-    for skipped in (taken, 0):  # the rest of the pass, and the next
-        expected, got = list(uninterrupted)[skipped:], list(resumed)
+    passes = [list(uninterrupted)[taken:], list(uninterrupted)]  # the rest of the pass, and the next
+    for expected in filter(None, passes):
+        got = list(resumed)
         assert list(map(len, got)) == list(map(len, expected))
         assert_same_rows(collect(got), collect(expected), ignore=("proc_id", "episode_id"))
-        episodes = set(table(got, "env_id", "episode_n"))
-        assert (
-            len(set(table(got, "episode_id")))
-            == len(set(table(got, "env_id", "episode_n", "episode_id")))
-            == len(episodes)
-        )
+        # Episode ids are random, so only which rows share one can be compared.
+        ours, theirs = table(got, "episode_id"), table(expected, "episode_id")
+        assert len(set(zip(ours, theirs))) == len(set(ours)) == len(set(theirs))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -60,6 +60,47 @@ class Twice(Passing):
         yield from self.source
 
 
+class SkippingOnce(Passing):
+    """Skips what its state dict counted, in the first pass after loading it."""
+
+    skip = position = 0
+
+    def __iter__(self):
+        skip, self.skip = self.skip, 0
+        for position, item in itertools.islice(enumerate(self.source, 1), skip, None):
+            self.position = position
+            yield item
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.skip = state["position"]
+
+
+class WithTable(Passing):
+    def __init__(self, source, table):
+        self.source, self.table = source, table
+
+    def __iter__(self):
+        table = list(self.table)
+        for item in self.source:
+            yield item, table
+
+
+class Dataset(torch.utils.data.IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        yield from self.source
+
+
+class Five(dp.iter.Header):
+    def __init__(self, source):
+        super().__init__(source, 5)
+
+
 def fork_and(join, source):
     left, right = source.fork(2)
     return getattr(left.map(lambda x: -x), join)(right)
@@ -79,7 +120,7 @@ CHAINS = {
     "zip": lambda: states().zip(numbers()),
     "zip, cut short": lambda: states().zip(numbers(4)),
     "zip behind a user's pipe": lambda: Passing(states().zip(numbers().map(str))),
-    "mux": lambda: states().mux(numbers(6, 10), states()),
+    "mux": lambda: states().mux(numbers(6, 10), states(None)),
     "concat": lambda: numbers(2).concat(states(3), numbers(2, 10), states(2)),
     "fork and zip": lambda: fork_and("zip", states()),
     "fork and concat": lambda: fork_and("concat", states(4)),
@@ -90,6 +131,9 @@ CHAINS = {
     "filter": lambda: states(9).filter(lambda x: x % 3 > 0),
     "cycle": lambda: states(2).cycle(3).zip(numbers(4).cycle()),
     "header": lambda: states(None).header(5).zip(numbers(9).header(7)),
+    "a table beside a stepper": lambda: WithTable(states(), numbers(3)),
+    "a dataset over a stepper": lambda: Dataset(states()),
+    "a subclass of header": lambda: Five(states(None)),
     "plain loader": lambda: Counting(DataLoader(states(), batch_size=None)),
 }
 
@@ -144,6 +188,46 @@ def test_a_pipe_with_state_gets_it_back_and_its_source_goes_on(workers):
     assert workers or resumed.inner_pipeline().count == 6
 
 
+def test_a_pipe_that_skips_once_after_loading_resumes_in_a_later_pass():
+    loader, resumed = (fl.data_loader(SkippingOnce(numbers())) for _ in range(2))
+    assert [list(loader), list(itertools.islice(loader, 2))] == [[0, 1, 2, 3, 4, 5], [0, 1]]
+    resumed.load_state_dict(loader.state_dict())
+    assert [list(resumed), list(resumed)] == [[2, 3, 4, 5], [0, 1, 2, 3, 4, 5]]
+
+
+def test_a_break_leaves_the_outputs_of_a_demux_in_step():
+    loader = fl.data_loader(demux_and_concat(numbers()))
+    assert [list(itertools.islice(loader, 4)), list(loader), list(loader)] == [[0, 2, 4, 1], [3, 5], [0, 2, 4, 1, 3, 5]]
+
+
+def test_sources_of_one_length_end_together_in_every_pass():
+    loader = fl.data_loader(numbers(4).zip(states(4)))
+    assert [[state for _, state in loader] for _ in range(3)] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
+@pytest.mark.parametrize("after", [lambda pipe: pipe, fl.data_loader])
+def test_a_break_at_the_last_of_the_flushed_rows_ends_the_pass(after):
+    pipe = after(single_stepper([count(99)], 5).nstep(3).firstlast())
+    assert [len(list(itertools.islice(pipe, 5))), len(list(pipe))] == [5, 5]
+
+
+def test_a_pass_that_cannot_be_divided_in_its_middle_is_refused():
+    pipe = fl.Stage(numbers(9).sharding_filter().filter(lambda x: x != 1))
+    next(iter(pipe))
+    with pytest.raises(ValueError, match="middle of a pass"):
+        fl.data_loader(pipe, 2)
+
+
+class Summing(Passing):
+    def __init__(self, source):
+        self.source, self.total = source, 0
+
+    def __iter__(self):
+        for item in self.source:
+            self.total += item + 1
+            yield self.total
+
+
 class Pairing(Passing):
     def __iter__(self):
         items = iter(self.source)
@@ -162,6 +246,9 @@ def half_of_a_fork():
         (lambda: states().groupby(lambda x: x % 2, group_size=2), "Grouper"),
         (lambda: Delay(x for x in range(9)), "generator"),
         (half_of_a_fork, "fork"),
+        (lambda: Summing(states()), "Summing.total"),
+        (lambda: states().in_memory_cache(), "InMemoryCacheHolder"),
+        (lambda: Delay(DataLoader(range(9), shuffle=True)), "shuffle"),
         (lambda: Delay(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)), "DataLoader"),
         (lambda: Passing(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)), "DataLoader"),
         (lambda: Delay(DataLoader(states(), batch_size=None, num_workers=1)), "DataLoader"),
@@ -217,4 +304,5 @@ def test_a_file_is_not_read_again_after_a_resume(tmp_path):
         before = next(iter(loader))
         resumed = fl.data_loader(fl.StoreReader(store if same_handle else fl.FileStorage(path), 3))
         resumed.load_state_dict(loader.state_dict())
+        list(loader)
         assert collect([before, *resumed]).x.tolist() == list(range(10))

@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from processes import run_together
 from torch.utils.data import DataLoader
 from toy_envs import Count, by_env, collect, count, single_stepper, table, vector_stepper
+from user_pipes import Delay
 
 import fastrl_lite as fl
 import fastrl_lite.datapipes as dp
+from fastrl_lite import _interrupts
 
 
 def interrupt_often(work, times):
@@ -183,7 +186,9 @@ class TwoStates(dp.iter.IterDataPipe):
         lambda steps: steps.map(two_states),
         lambda steps: steps.nstep(2).firstlast().header(9).map(two_states),
         lambda steps: dp.iter.IterableWrapper(list(steps)).map(two_states),
-        lambda steps: fl.data_loader(steps.map(two_states), 1),
+        lambda steps: fl.data_loader(steps.map(two_states)),
+        lambda steps: Delay(steps).map(two_states),
+        lambda steps: TwoStates(steps.groupby(len, group_size=2).unbatch()),
         lambda steps: steps.batch_steps(2).map(two_states),
         lambda steps: steps.batch(2).collate().map(two_states),
         TwoStates,
@@ -193,6 +198,51 @@ def test_a_dict_of_arrays_is_as_many_rows_as_it_was_made_from(shape):
     buffer = fl.ReplayBuffer(99)
     assert fl.StorageSink(shape(single_stepper(["CartPole-v1"], 3)), buffer).run() == 3
     assert buffer["state"].shape == (3, 4)
+
+
+def test_a_dict_of_several_rows_from_one_step_is_columns_and_a_doubtful_one_is_refused():
+    steps, buffer = single_stepper(["CartPole-v1"], 3), fl.ReplayBuffer(99)
+    assert steps.map(lambda step: {"state": torch.stack([step.state, -step.state])}).sink(buffer).run() == 6
+    assert buffer["state"].shape == (6, 4)
+    with pytest.raises(ValueError, match=r"SimpleStep.*StepBatch"):
+        steps.map(lambda step: {"observation": step.state}).sink(fl.ReplayBuffer(99)).run()
+
+
+@pytest.mark.parametrize("slow", ["sink", "generator", "envs"])
+def test_one_ctrl_c_in_slow_work_loses_and_repeats_nothing(slow, monkeypatch):
+    monkeypatch.setattr(_interrupts, "OVERDUE_SECONDS", 0.01)
+    monkeypatch.setattr(_interrupts, "FORCE_SECONDS", 60 if slow == "envs" else 0.02)
+    presses = [signal.SIGINT]
+
+    def dawdle(place):
+        if place == slow and presses:
+            signal.raise_signal(presses.pop())
+            time.sleep(0.2)
+        return 0
+
+    class Buffer(fl.ReplayBuffer):
+        def extend(self, rows):
+            super().extend(rows)
+            dawdle("sink")
+
+    class Pairs(TwoStates):
+        def __iter__(self):
+            items = iter(self.source)
+            for first in items:
+                dawdle("generator")
+                yield fl.StepBatch.cat([first, *itertools.islice(items, 1)])
+
+    def check():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        buffer = Buffer(99)
+        steps = vector_stepper([count(99)], 8, lambda _: dawdle("envs"))
+        pipe = (Pairs(steps) if slow == "generator" else steps).sink(buffer)
+        with pytest.raises(KeyboardInterrupt):
+            pipe.run()
+        pipe.run()
+        assert buffer["state"].tolist() == list(range(len(buffer))) and len(buffer) > 8
+
+    run_together(check)
 
 
 def test_collated_steps_are_counted_by_row():

@@ -282,11 +282,12 @@ def test_a_damaged_state_is_refused_and_the_workers_go_on(damage, cause):
     assert by_env([first, *items]) == by_env(chain())
 
 
+@pytest.mark.parametrize("given_as", [lambda env: env, lambda env: lambda: env])
 @pytest.mark.parametrize("source", [single_stepper, vector_stepper])
-def test_a_live_env_gets_the_state_and_goes_on(source):
+def test_a_live_env_gets_the_state_and_goes_on(source, given_as):
     envs = [gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")) for _ in range(2)]
     statistics = envs[1].obs_rms
-    loader, resumed = (data_loader(source([env], 40, seed=0)) for env in envs)
+    loader, resumed = (data_loader(source([given_as(env)], 40, seed=0)) for env in envs)
     items = iter(loader)
     list(itertools.islice(items, 9))
     resumed.load_state_dict(loader.state_dict())
@@ -304,6 +305,26 @@ def test_a_live_vector_env_gets_the_state_too():
     resumed.load_state_dict(loader.state_dict())
     assert table(resumed, "state") == table(items, "state")
     assert [env.unwrapped.state.tolist() for env in inner] == [env.unwrapped.state.tolist() for env in envs[0].envs]
+
+
+@pytest.mark.filterwarnings("error:.*could not be captured")
+@pytest.mark.parametrize("wrapper", ["RecordEpisodeStatistics", "NormalizeObservation", "NormalizeReward"])
+def test_a_wrapped_vector_env(wrapper):
+    def make():
+        return getattr(gym.wrappers.vector, wrapper)(gym.make_vec("CartPole-v1", 2, "sync"))
+
+    check_resume(lambda: VectorStepper(make, seed=0, rollout_len=3), 0, before=2, after=9)
+
+
+def test_a_state_that_is_taken_after_an_error_goes_on():
+    def build():
+        return data_loader(single_stepper([count(9)], 6).map(lambda step: 6 // (int(step.step_n) - 3)))
+
+    loader, resumed = build(), build()
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [6, 3, 2]
 
 
 def test_a_long_run_resumes_without_going_round_its_envs_again():

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader
 from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
 from user_pipes import CarefulDelay, Delay, Lagging
@@ -60,9 +61,29 @@ def test_its_attributes_are_its_state_and_its_arguments_its_settings():
     assert before + list(rest) == list(Noisy(range(6), 0.5, []))
     loader = data_loader(Noisy(range(6), 0.5, log))
     loader.load_state_dict(state)
-    assert len(list(loader)) == 3 and log == list(range(6))
+    assert len(list(loader)) == 3 and log == [3, 4, 5]  # the list stays the caller's
     with pytest.raises(ValueError, match=r"scale=0\.5 in Noisy.*scale=2"):
         data_loader(Noisy(range(6), 2, [])).load_state_dict(state)
+
+
+def test_a_module_that_it_made_resumes_and_one_that_it_was_handed_is_left_alone():
+    class Normalizing(Stage):
+        def __init__(self, source, model, **options):
+            super().__init__(source)
+            self.network, self.norm = model, torch.nn.BatchNorm1d(1)
+
+        def push(self, item):
+            self.norm(torch.tensor([[0.0], [item]]))
+            return [self.norm.running_mean.item()]
+
+    def build(**options):
+        return Normalizing(range(5), torch.nn.Linear(1, 1), **{"weights": [1.0]} | options)
+
+    before, rest = resumed(build, 3)
+    weight, state = rest.inner_pipeline().network.weight.clone(), rest.state_dict()
+    assert before + list(rest) == list(build()) and rest.inner_pipeline().network.weight == weight
+    with pytest.raises(ValueError, match=r"weights=\[1.0\]"):
+        data_loader(build(weights=[2.0])).load_state_dict(state)
 
 
 def test_an_attribute_that_cannot_resume_is_named():
@@ -181,6 +202,7 @@ def test_a_subclass_of_ours_with_its_own_iter_is_not_bypassed():
     lengths = []
     before, rest = resumed(lambda: Logged(single_stepper([count(3)], 3), 3).firstlast(0.5), 1)
     assert table([*before, *rest]) == [(0, 2.75, 3, 0.25), (1, 3.5, 3, 0.5), (2, 3, 3, 1)] and lengths == [3, 2, 1]
+    assert list(map(len, Logged(single_stepper([count(3)], 3), 2))) == [2, 2, 1]
 
 
 def test_it_can_stand_in_an_agent():
