@@ -5,7 +5,7 @@ which swallows it. Within `with deferred:`, a Ctrl-C is only noted. It is raised
 
 - the end of the outermost such block;
 - a call of `check()`, which a long loop makes wherever it can stop safely;
-- `FORCE_SECONDS` later, wherever the code then is, unless it has turned `may_force` off;
+- `FORCE_SECONDS` later, wherever the code then is, unless it has turned `permission.may_force` off;
 - a second Ctrl-C, so that nothing can hang.
 
 Only the main thread hears of signals. In any other, all of this does nothing.
@@ -26,10 +26,16 @@ FORCE_SECONDS = 1.0
 Handler = Callable[[int, FrameType | None], object]
 
 
+class _Permission(threading.local):
+    may_force = True
+
+
+permission = _Permission()  # each thread has its own, and only the main thread's counts
+
+
 class _Deferral:
     def __init__(self) -> None:
         self.pressed_at: float | None = None  # of the Ctrl-C that is waiting
-        self.may_force = True
         self._is_forcing = False  # the next signal is our own, not a second Ctrl-C
         self._has_been_raised = False
         self._depth = 0
@@ -43,7 +49,7 @@ class _Deferral:
         if _thread.get_ident() != self._main_thread:
             return
         if not self._depth:
-            self.pressed_at, self.may_force = None, True
+            self.pressed_at = None
             usual = _signal.getsignal(_signal.SIGINT)
             self._is_installed = callable(usual)  # or else Ctrl-C is ignored, or ends the process
             if callable(usual) and usual is not self._own:
@@ -81,7 +87,7 @@ class _Deferral:
             _thread.start_new_thread(self._force_later, (self.pressed_at,))  # `threading` takes locks to start one
             return
         is_forced, self._is_forcing = self._is_forcing, False
-        if is_forced and not self.may_force:
+        if is_forced and not permission.may_force:
             return
         self._has_been_raised = True
         self._usual(number, frame)
@@ -91,16 +97,15 @@ class _Deferral:
     def _force_later(self, pressed_at: float) -> None:
         time.sleep(FORCE_SECONDS)
         while self.pressed_at == pressed_at and self._depth and not self._has_been_raised:
-            if self.may_force:
-                self._is_forcing = True
-                _signal.pthread_kill(self._main_thread, _signal.SIGINT)
+            self._is_forcing = True
+            _signal.pthread_kill(self._main_thread, _signal.SIGINT)
             time.sleep(OVERDUE_SECONDS)
 
     def _leave_in_child(self) -> None:
         """A forked worker never reaches the end of the block that it was started in."""
         if _signal.getsignal(_signal.SIGINT) is self._own:
             _signal.signal(_signal.SIGINT, self._usual)
-        self.pressed_at, self.may_force, self._depth = None, True, 0
+        self.pressed_at, self._depth, permission.may_force = None, 0, True
         self._main_thread = _thread.get_ident()
 
 
@@ -116,7 +121,9 @@ def check() -> None:
 def is_overdue() -> bool:
     """Whether a Ctrl-C has waited so long that the item in the making should be cut short or given up."""
     pressed_at = deferred.pressed_at
-    return pressed_at is not None and deferred.may_force and time.monotonic() - pressed_at > OVERDUE_SECONDS
+    if pressed_at is None or threading.current_thread() is not threading.main_thread():
+        return False
+    return permission.may_force and time.monotonic() - pressed_at > OVERDUE_SECONDS
 
 
 def check_overdue() -> None:
@@ -129,8 +136,8 @@ def check_overdue() -> None:
 def never_forced() -> Iterator[None]:
     """As `deferred`, for slow work that cannot be left half done. Only a second Ctrl-C gets through."""
     with deferred:
-        before, deferred.may_force = deferred.may_force, False
+        before, permission.may_force = permission.may_force, False
         try:
             yield
         finally:
-            deferred.may_force = before
+            permission.may_force = before

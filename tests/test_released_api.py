@@ -87,3 +87,11 @@ def test_the_way_to_write_a_pipe_that_the_manual_showed():
     next(iter(loader))
     resumed.load_state_dict(loader.state_dict())
     assert fastrl_lite.StepBatch.cat(resumed).row_n.tolist() == [2, 3, 4, 5]
+
+
+def test_a_subclass_may_keep_attributes_under_the_likely_names(tmp_path):
+    """A new property without a setter would make the assignment raise."""
+    for place in (fastrl_lite.ReplayBuffer(4), fastrl_lite.open_store(tmp_path / "rows.jsonl")):
+        for name in ("schema", "identity", "is_closed"):
+            setattr(place, name, "mine")
+            assert getattr(place, name) == "mine"

@@ -165,13 +165,11 @@ class ReplayBuffer:
     def reach(self) -> Reach:
         return self._ring.reach
 
-    @property
-    def schema(self) -> Schema | None:
+    def row_schema(self) -> Schema | None:
         """The layout of the rows; None before the first write."""
         return self._ring.schema or self._load_schema()
 
-    @property
-    def identity(self) -> str:
+    def stored_identity(self) -> str:
         """Equal for handles of the same stored buffer, however its location was spelled."""
         return self._ring.identity
 

@@ -12,7 +12,7 @@ from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.sources import Place, minari_id, open_source
 from fastrl_lite.commands.targets import Target, open_target
 from fastrl_lite.interop.minari_export import export
-from fastrl_lite.interop.sources import count_rows, frames_of, notes_of, scan
+from fastrl_lite.interop.sources import frames_of, notes_of, scan, total_rows
 from fastrl_lite.locations import Backend, parse_location
 
 
@@ -26,7 +26,7 @@ def convert(
     dataset_id = minari_id(target)
     with closing(open_source(source)) as reader:
         # Counting a store also reads all of it, so a bad row shows before anything is written.
-        total = count_rows(reader)
+        total = total_rows(reader)
         with progress_bar(total) as bar:
             if dataset_id is not None:
                 written = export(reader, dataset_id, bar.update)
@@ -56,7 +56,7 @@ def _check_can_copy(reader: Place, writer: Target, total: int, evict: bool) -> N
 def _identity(place: Place) -> str:
     """Equal for two handles of one place, however each was spelled."""
     if isinstance(place, ReplayBuffer):
-        return place.identity
+        return place.stored_identity()
     location = parse_location(str(place.location))
     return location.text if location.path is None else os.path.realpath(location.path)
 

@@ -61,7 +61,7 @@ def _report(source: Place) -> _Report:
 
 
 def _survey_buffer(buffer: ReplayBuffer) -> tuple[episodes.Statistics, Sequence[Leaf]]:
-    schema = buffer.schema
+    schema = buffer.row_schema()
     rows = len(buffer)
     statistics = episodes.statistics(scan(buffer, episodes.FIELDS))
     statistics["rows"] = rows  # the scan counts none if the rows have none of those fields

@@ -52,7 +52,7 @@ class StoreHost:
         with self._opening:
             store = self._store
             # A closed queue stays closed: that is how its readers learn of the end.
-            if store is None or (store.is_closed and not store.ends_when_closed):
+            if store is None or (store.was_closed() and not store.ends_when_closed):
                 os.chdir(directory)  # so that a relative path means what it does to the caller
                 store = self._store = kind(*args, **kwargs)
                 bound.apply_defaults()

@@ -53,7 +53,7 @@ def _id_at_position(buffer: ReplayBuffer, position: int) -> int:
 
 def _picture_leaf(buffer: ReplayBuffer) -> Leaf:
     """A rendered image before an observation, bytes before floats, and then the largest."""
-    schema = buffer.schema
+    schema = buffer.row_schema()
     assert schema is not None
     pictures = [leaf for leaf in schema.leaves if leaf.path[0] in ("image", "state") and _is_pixels(leaf)]
     if not pictures:

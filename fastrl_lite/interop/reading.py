@@ -33,7 +33,7 @@ def next_path(path: FieldPath) -> FieldPath:
 
 def read_in_pieces(buffer: ReplayBuffer, keys: np.ndarray) -> Iterator[StepBatch]:
     """The rows of `keys` in turn, few enough at a time to bound memory."""
-    schema = buffer.schema
+    schema = buffer.row_schema()
     assert schema is not None
     size = rows_in_piece(schema.row_bytes)
     for start in range(0, len(keys), size):
@@ -50,7 +50,7 @@ def spooled(batches: Iterable[StepBatch], count: int, frames: str | None = None)
     """The first `count` rows of a stream, in a temporary buffer on the disk."""
     with tempfile.TemporaryDirectory() as directory, ReplayBuffer(max(1, count), directory, frames=frames) as spool:
         for batch in batches:
-            schema = spool.schema
+            schema = spool.row_schema()
             if schema is not None:
                 check_alike(batch.list_leaves(), schema.leaves)  # or the buffer would round wider floats
             spool.extend(batch[: count - spool.total_added])

@@ -37,7 +37,7 @@ def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator
         yield batch
 
 
-def count_rows(source: BatchSource) -> int:
+def total_rows(source: BatchSource) -> int:
     """A store does not know its length, and is read through."""
     if isinstance(source, Sized):
         return len(source)

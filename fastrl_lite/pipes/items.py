@@ -32,9 +32,11 @@ def is_one_row(item: object, taker: Stage) -> bool:
     if pairs and all(shape == in_a_row for shape, in_a_row in pairs):
         return True
     has_row_axis = bool(pairs) and all(shape[1:] == in_a_row for shape, in_a_row in pairs)
-    if not has_row_axis and taker.source_kind() is ItemKind.ROW:
+    # Behind a user's pipe, the shapes of fields under other names are the only sign that it may be one step.
+    looks_like_a_step = all(tuple(np.shape(value)) in known.values() for _, value in flatten(item))
+    if not has_row_axis and (taker.source_kind() is ItemKind.ROW or looks_like_a_step):
         raise ValueError(
-            f"this dict of {', '.join(item)} was made from one step, and has no scalar to show whether it is one row "
+            f"this dict of {', '.join(item)} may be one step, and has no scalar to show whether it is that "
             "or columns: hand on SimpleStep(the_dict) or StepBatch(the_dict)"
         )
     return False

@@ -15,7 +15,7 @@ from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, State
 
 
-class Sampled(RowSampler, Protocol):
+class SampledBuffer(RowSampler, Protocol):
     @property
     def capacity(self) -> int: ...
 
@@ -31,7 +31,12 @@ class Replay(Stage):
     """
 
     def __init__(
-        self, source: Iterable[object], buffer: Sampled, batch_size: int, samples_per_insert: float, warmup: int = 0
+        self,
+        source: Iterable[object],
+        buffer: SampledBuffer,
+        batch_size: int,
+        samples_per_insert: float,
+        warmup: int = 0,
     ) -> None:
         if not isinstance(buffer, RowSampler):
             raise TypeError(f"buffer must be a ReplayBuffer, not a {type(buffer).__name__}")

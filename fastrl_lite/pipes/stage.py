@@ -35,8 +35,10 @@ class Stage(runtime.Stage):
     def __init__(self, source: Iterable[object], logic: Logic) -> None:
         super().__init__(source)
         self._logic = logic
+        self._has_run = False
 
     def push(self, item: object) -> list[object]:
+        self._has_run = True
         return list(self._logic.push(item))
 
     def flush(self) -> list[object]:
@@ -49,7 +51,7 @@ class Stage(runtime.Stage):
         return list(find_rows(not_from_arguments(self._logic, vars(self._logic))))
 
     def check_workers(self, workers: int) -> None:
-        if workers > 1 and type(self._logic).keep is Logic.keep and self._flow.taken and self.held_items():
+        if workers > 1 and type(self._logic).keep is Logic.keep and self._has_run and self.held_items():
             raise duplication_error(pipe_name(self), "give its Logic a keep(shard) method")
 
     def keep_share(self, shard: Shard) -> None:

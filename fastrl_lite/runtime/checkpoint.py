@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.runtime import plain, version_1
@@ -24,19 +25,6 @@ class Checkpoint:
     workers: list[bytes]
     undelivered: list[list[object]]  # of each worker: items that it had made and that nobody had got
     warnings: list[str]
-
-    def to_dict(self, num_workers: int, pipeline: list[Description]) -> State:
-        state = {
-            "version": VERSION,
-            "num_workers": num_workers,
-            "pipeline": pipeline,
-            "in_pass": self.in_pass,
-            "turn": self.turn,
-            "workers": self.workers,
-            "undelivered": plain.dumps(self.undelivered),
-            "warnings": self.warnings,
-        }
-        return state | {"checksum": _checksum(state)}
 
 
 def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runner) -> Checkpoint:
@@ -76,9 +64,42 @@ def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runne
     return Checkpoint(version, given["in_pass"], given["turn"], given["workers"], undelivered, warnings)
 
 
-def save_runner(runner: Runner) -> tuple[bytes, list[str]]:
+class Saved(NamedTuple):
+    """One runner's part of a checkpoint."""
+
+    state: bytes
+    pipeline: list[Description]
+    warnings: list[str]
+
+
+def save_runner(runner: Runner) -> Saved:
     state, warnings = runner.save()
-    return plain.dumps(state), warnings
+    return Saved(plain.dumps(state), runner.describe(), warnings)
+
+
+def write_checkpoint(parts: list[Saved], undelivered: list[list[object]], in_pass: bool, turn: int) -> State:
+    """All but `num_workers` and the checksum, which `seal` adds."""
+    pipeline = parts[0].pipeline
+    for entries in zip(*(part.pipeline for part in parts)):
+        # An argument that any worker has changed is state, and no setting.
+        settings = entries[0]["settings"].items()
+        entries[0]["settings"] = {
+            name: value for name, value in settings if all(name in entry["settings"] for entry in entries)
+        }
+    return {
+        "version": VERSION,
+        "pipeline": pipeline,
+        "in_pass": in_pass,
+        "turn": turn,
+        "workers": [part.state for part in parts],
+        "undelivered": plain.dumps(undelivered),
+        "warnings": [warning for part in parts for warning in part.warnings],
+    }
+
+
+def seal(state: State, num_workers: int) -> State:
+    state = state | {"num_workers": num_workers}
+    return state | {"checksum": _checksum(state)}
 
 
 def load_runner(runner: Runner, version: int, saved: bytes) -> None:

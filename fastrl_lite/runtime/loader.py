@@ -13,7 +13,7 @@ from fastrl_lite._interrupts import deferred
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes.graph import RunsPipeline
 from fastrl_lite.datapipes.workarounds import take_redirected
-from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint
+from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
 from fastrl_lite.runtime.node_pipe import deliver
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
@@ -73,7 +73,7 @@ class PipeLoader(StatefulDataLoader, RunsPipeline, Node):
         if self._loaded is not None:
             return dict(self._loaded[0])
         with deferred:
-            return self._pool.save(self._in_pass).to_dict(self.num_workers, self._runner.describe())
+            return seal(self._pool.save(self._in_pass), self.num_workers)
 
     def load_state_dict(self, state_dict: State) -> None:
         """Make the next pass go on from `state_dict`. One that is damaged or of another pipeline changes nothing."""

@@ -8,7 +8,9 @@ import io
 import numbers
 import pickle
 import random
+from collections import deque
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 import cloudpickle
@@ -23,7 +25,8 @@ from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.runtime.held import CONTAINERS
 from fastrl_lite.runtime.node import Setting
 
-_VALUES = (type(None), numbers.Number, str, bytes, range, enum.Enum, np.generic, np.ndarray, torch.Tensor)
+_VALUES = (type(None), numbers.Number, str, bytes, range, enum.Enum, PurePath)
+_ARRAYS = (np.generic, np.ndarray, np.dtype, torch.Tensor, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
@@ -39,12 +42,36 @@ def loads(data: bytes) -> Any:
 
 def is_data(value: object, depth: int = MAX_DEPTH) -> bool:
     """Whether a copy of `value` is as good as the value. That of a parameter is not: an optimizer holds it too."""
-    if isinstance(value, (*_VALUES, *_GENERATORS, SimpleStep, StepBatch, WindowBatch)):
+    if isinstance(value, (*_VALUES, *_ARRAYS, *_GENERATORS, SimpleStep, StepBatch, WindowBatch)):
         return not (isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf)
     if not isinstance(value, CONTAINERS) or not depth:
         return False
     parts = value.items() if isinstance(value, dict) else value
     return all(is_data(part, depth - 1) for part in parts)
+
+
+def copy_into(target: object, value: Any) -> bool:
+    """Give `target` the contents of `value`, if it is data that can be changed in place."""
+    is_alike = type(target) is type(value) or (isinstance(target, dict) and isinstance(value, dict))
+    if not is_alike:
+        return False
+    if isinstance(target, dict | set):
+        target.clear()
+        target.update(value)
+    elif isinstance(target, list | deque):
+        target.clear()
+        target.extend(value)
+    elif isinstance(target, np.ndarray | torch.Tensor) and target.shape == value.shape:
+        target[...] = value
+    elif isinstance(target, np.random.Generator):
+        target.bit_generator.state = value.bit_generator.state
+    elif isinstance(target, random.Random):
+        target.setstate(value.getstate())
+    elif isinstance(target, np.random.RandomState | torch.Generator):
+        target.set_state(value.get_state())
+    else:
+        return False
+    return True
 
 
 def settings_among(values: Mapping[str, object]) -> dict[str, Setting]:

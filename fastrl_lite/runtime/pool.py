@@ -15,8 +15,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite import _interrupts
 from fastrl_lite.datapipes.workarounds import ExceptionWrapper, end_workers, pin_memory, workers_are_alive
-from fastrl_lite.runtime.checkpoint import VERSION, Checkpoint, load_runner, save_runner
-from fastrl_lite.runtime.node import END
+from fastrl_lite.runtime.checkpoint import Checkpoint, Saved, load_runner, save_runner, write_checkpoint
+from fastrl_lite.runtime.node import END, State
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.worker import Command, Kind, Message, WorkerDataset
 
@@ -29,7 +29,7 @@ class Pool(Protocol):
 
     def put_back(self, item: object) -> None: ...
 
-    def save(self, in_pass: bool) -> Checkpoint: ...
+    def save(self, in_pass: bool) -> State: ...
 
     def load(self, checkpoint: Checkpoint) -> None: ...
 
@@ -53,9 +53,8 @@ class InProcess:
     def put_back(self, item: object) -> None:
         self._undelivered.appendleft(item)
 
-    def save(self, in_pass: bool) -> Checkpoint:
-        state, warnings = save_runner(self._runner)
-        return Checkpoint(VERSION, in_pass, 0, [state], [list(self._undelivered)], warnings)
+    def save(self, in_pass: bool) -> State:
+        return write_checkpoint([save_runner(self._runner)], [list(self._undelivered)], in_pass, turn=0)
 
     def load(self, checkpoint: Checkpoint) -> None:
         load_runner(self._runner, checkpoint.version, checkpoint.workers[0])
@@ -114,19 +113,18 @@ class WorkerPool:
         self._turn = self._last_turn
         self._undelivered[self._turn].appendleft(item)
 
-    def save(self, in_pass: bool) -> Checkpoint:
+    def save(self, in_pass: bool) -> State:
         self._pause()
         self._start_epoch(Command.SAVE)
         self._pause()
-        states, notes = [], []
+        parts = []
         for worker in range(self._size):
             saved = self._states.pop(worker)
             if isinstance(saved, ExceptionWrapper):
                 saved.reraise()
-            assert isinstance(saved, tuple)
-            states.append(saved[0])
-            notes += saved[1]
-        return Checkpoint(VERSION, in_pass, self._turn, states, list(map(list, self._undelivered)), notes)
+            assert isinstance(saved, Saved)
+            parts.append(saved)
+        return write_checkpoint(parts, list(map(list, self._undelivered)), in_pass, self._turn)
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.close()

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from fastrl_lite._interrupts import deferred
+from fastrl_lite._interrupts import never_forced, permission
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.display import pipe_name
@@ -80,47 +80,49 @@ class Relay(Node):
     # The contract
 
     def next_item(self) -> object:
-        # This runs for every item of every pipe, so it is one function, and looks up little on `self`.
         flow = self._flow
         ready, given = flow.ready, flow.given
         if flow.most is not None and given.total - given.start >= flow.most:
             return END
         if flow.has_gap:
-            ready += self._checked(self.after_gap())
+            self._release(self.after_gap)
             flow.has_gap = False
         while not ready:
-            if flow.has_poll:
-                ready += self._checked(self.poll())
-                if ready:
-                    break
-            item = END
-            try:
-                item = flow.unpushed.popleft() if flow.unpushed else flow.sources[0].next_item()
-                if item is not END:
-                    flow.is_flushed = False
-                    # A push that was cut short could be neither repeated nor dropped, so Ctrl-C waits for it.
-                    may_force, deferred.may_force = deferred.may_force, False
-                    try:
-                        released = self.push(item)
-                    finally:
-                        deferred.may_force = may_force
-                    if type(released) is not tuple and type(released) is not list:
-                        released = self._checked(released)
-                    flow.taken += 1
-                    if len(released) == 1:
-                        given.total += 1
-                        return released[0]
-                    ready += released
-                    continue
-            except BaseException as error:
-                self._note_failure(item, error)
-                raise
+            if flow.has_poll and self._release(self.poll):
+                break
+            if self._pull_and_push(flow):
+                continue
             if flow.is_flushed:
                 return END
-            ready += self._checked(self.flush())
+            self._release(self.flush)
             flow.is_flushed = True
         given.total += 1
         return ready.popleft()
+
+    def _release(self, hook: Callable[[], Iterable[object]]) -> bool:
+        """A hook that was cut short could be neither repeated nor dropped, so Ctrl-C waits for it."""
+        with never_forced():
+            released = self._checked(hook())
+            self._flow.ready += released
+        return bool(released)
+
+    def _pull_and_push(self, flow: Flow) -> bool:
+        """False at the source's end. It runs for every item of every pipe, so it spells out what `_release` does."""
+        item, may_force = END, permission.may_force
+        try:
+            item = flow.unpushed.popleft() if flow.unpushed else flow.sources[0].next_item()
+            if item is END:
+                return False
+            permission.may_force = flow.is_flushed = False
+            released = self.push(item)
+            flow.ready += released if type(released) is tuple or type(released) is list else self._checked(released)
+            flow.taken += 1
+            return True
+        except BaseException as error:
+            self._note_failure(item, error)
+            raise
+        finally:
+            permission.may_force = may_force
 
     def _note_failure(self, pushed: object, error: BaseException) -> None:
         """Ctrl-C is no fault of the item's. After an error, pushing it again would most likely fail again."""

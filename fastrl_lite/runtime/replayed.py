@@ -184,7 +184,7 @@ class Replayed(Adapter[Iterable[object]]):
 
     def restrict_to(self, shard: Shard) -> None:
         self.check_workers(shard.workers)
-        self.taken, self._iterator = len(shard.envs(self.taken)), None  # items are dealt out in turn, as envs are
+        self.taken, self._iterator = len(range(shard.worker, self.taken, shard.workers)), None
 
     def save_progress(self, owed_rows: int) -> State:
         return {"taken": self.taken, "has_ended": self._has_ended, "pass_start": self._pass_start}

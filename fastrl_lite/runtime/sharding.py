@@ -1,6 +1,6 @@
 """Dividing envs, and rows that were held before the workers started, among workers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -29,6 +29,8 @@ class Shard(NamedTuple):
 
     def keep(self, items: Iterable[object]) -> list:
         """This worker's part of some steps, windows and batches. What belongs to no env goes to the first worker."""
+        if isinstance(items, Mapping | StepBatch):
+            raise TypeError("keep takes a list of items; for what is kept by env, ask shard.owns(env_id) of each")
         parts = (self._part_of(item) for item in items)
         return [part for found in parts for part in found]
 
@@ -43,13 +45,16 @@ class Shard(NamedTuple):
             return [part] if len(part) else []
         # Anything else cannot be split, so it goes whole to the owner of its first row.
         first = item[0] if isinstance(item, tuple | list) and item else item
-        has_env = isinstance(first, SimpleStep | StepBatch) and "env_id" in first
-        env_ids = _env_ids(first) if has_env else np.zeros(1, np.int64)  # type: ignore[arg-type]
+        env_ids = np.zeros(1, np.int64)
+        if isinstance(first, Mapping | StepBatch) and "env_id" in first:
+            env_ids = _env_ids(first)
         return [item] if env_ids.size and self.owns(env_ids.flat[0]) else []
 
 
-def _env_ids(rows: SimpleStep | StepBatch) -> np.ndarray:
-    return rows.to_arrays()["env_id",][0]
+def _env_ids(rows: Mapping[str, object] | StepBatch) -> np.ndarray:
+    if isinstance(rows, SimpleStep | StepBatch):
+        return rows.to_arrays()["env_id",][0]  # which leaves them packed
+    return np.asarray(rows["env_id"])
 
 
 @runtime_checkable

@@ -80,8 +80,7 @@ class Storage(ABC, Generic[Batch]):
         """Refuse further use of this handle, and wake whoever waits on it."""
         self._closed = True
 
-    @property
-    def is_closed(self) -> bool:
+    def was_closed(self) -> bool:
         """Whether this handle has been closed."""
         return self._closed
 

@@ -206,6 +206,8 @@ def test_a_dict_of_several_rows_from_one_step_is_columns_and_a_doubtful_one_is_r
     assert buffer["state"].shape == (6, 4)
     with pytest.raises(ValueError, match=r"SimpleStep.*StepBatch"):
         steps.map(lambda step: {"observation": step.state}).sink(fl.ReplayBuffer(99)).run()
+    with pytest.raises(ValueError, match=r"SimpleStep.*StepBatch"):
+        Delay(steps).map(lambda step: {"observation": step.state}).sink(fl.ReplayBuffer(99)).run()
 
 
 @pytest.mark.parametrize("slow", ["sink", "generator", "envs"])
@@ -241,6 +243,38 @@ def test_one_ctrl_c_in_slow_work_loses_and_repeats_nothing(slow, monkeypatch):
             pipe.run()
         pipe.run()
         assert buffer["state"].tolist() == list(range(len(buffer))) and len(buffer) > 8
+
+    run_together(check)
+
+
+@pytest.mark.parametrize("slow", ["push", "flush"])
+def test_one_ctrl_c_does_not_cut_a_slow_stage(slow, monkeypatch):
+    monkeypatch.setattr(_interrupts, "OVERDUE_SECONDS", 0.01)
+    monkeypatch.setattr(_interrupts, "FORCE_SECONDS", 0.02)
+    presses = [signal.SIGINT]
+
+    class Pairs(Delay):
+        def release(self, place):
+            pair, self.held = self.held, []
+            if place == slow and presses:
+                signal.raise_signal(presses.pop())
+                time.sleep(0.2)
+            return pair
+
+        def push(self, item):
+            self.held.append(item)
+            if len(self.held) == 2:
+                yield self.release("push")
+
+        def flush(self):
+            return [self.release("flush")] if self.held else []
+
+    def check():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pipe, seen = Pairs(range(5)), []
+        with pytest.raises(KeyboardInterrupt):
+            seen.extend(pipe)
+        assert [*seen, *pipe] == [[0, 1], [2, 3], [4]]
 
     run_together(check)
 

@@ -1,5 +1,6 @@
 """A user's `Stage`."""
 
+import collections
 import itertools
 import threading
 
@@ -14,6 +15,7 @@ import fastrl_lite.datapipes as dp
 from fastrl_lite import AgentBase, AgentHead, NStepper, ReplayBuffer, Stage, StepFieldSelector, data_loader
 from fastrl_lite.datapipes.workarounds import end_workers
 from fastrl_lite.pipes import stage as released
+from fastrl_lite.runtime.sharding import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -61,7 +63,8 @@ def test_its_attributes_are_its_state_and_its_arguments_its_settings():
     assert before + list(rest) == list(Noisy(range(6), 0.5, []))
     loader = data_loader(Noisy(range(6), 0.5, log))
     loader.load_state_dict(state)
-    assert len(list(loader)) == 3 and log == [3, 4, 5]  # the list stays the caller's
+    assert len(list(loader)) == 3 and log == list(range(6))  # the list stays the caller's
+    data_loader(Noisy(range(6), 0.5, log)).load_state_dict(loader.state_dict())  # and its entries are no setting
     with pytest.raises(ValueError, match=r"scale=0\.5 in Noisy.*scale=2"):
         data_loader(Noisy(range(6), 2, [])).load_state_dict(state)
 
@@ -82,8 +85,91 @@ def test_a_module_that_it_made_resumes_and_one_that_it_was_handed_is_left_alone(
     before, rest = resumed(build, 3)
     weight, state = rest.inner_pipeline().network.weight.clone(), rest.state_dict()
     assert before + list(rest) == list(build()) and rest.inner_pipeline().network.weight == weight
-    with pytest.raises(ValueError, match=r"weights=\[1.0\]"):
+    with pytest.raises(ValueError, match=r"weights='\[1.0\]'"):
         data_loader(build(weights=[2.0])).load_state_dict(state)
+
+
+class Total(Stage):
+    def __init__(self, source, start):
+        super().__init__(source)
+        self.total = start
+
+    def push(self, item):
+        self.total = self.total + item  # a new array, no longer the argument
+        return [self.total.item()]
+
+
+class Drawing(Stage):
+    def __init__(self, source, rng):
+        super().__init__(source)
+        self.rng = rng
+
+    def push(self, item):
+        return [self.rng.random()]
+
+
+class BuiltLate(Stage):
+    def __init__(self, source):
+        super().__init__(source)
+        self.norm = None
+
+    def push(self, item):
+        if self.norm is None:
+            self.norm = torch.nn.BatchNorm1d(1)
+        self.norm(torch.tensor([[0.0], [item]]))
+        return [self.norm.running_mean.item()]
+
+
+class Stacking(Stage):
+    def __init__(self, source, depth):
+        super().__init__(source)
+        self.depth = depth
+        self.stacks = collections.defaultdict(lambda: collections.deque(maxlen=self.depth))
+
+    def push(self, item):
+        self.stacks[item // 4].append(item)
+        return [sum(self.stacks[item // 4])]
+
+
+@pytest.mark.filterwarnings("error:.*does not resume")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Total(range(8), np.zeros(1)),
+        lambda: Drawing(range(8), np.random.default_rng(0)),
+        lambda: BuiltLate(range(8)),
+        lambda: Stacking(range(8), 2),
+    ],
+    ids=["begun from an argument", "handed a generator", "built late", "defaultdict"],
+)
+def test_the_usual_ways_to_keep_state_resume(build, workers):
+    before, rest = resumed(build, 3, workers)
+    assert before + list(rest) == list(build())
+
+
+def test_the_factory_of_a_defaultdict_does_not_pull_the_chain_into_the_checkpoint():
+    _, rest = resumed(lambda: Stacking(range(8), 2), 3)
+    assert b"Stacking" not in rest.state_dict()["workers"][0]
+
+
+def test_what_a_subclass_of_ours_adds_is_named_at_a_resume():
+    class Counting(NStepper):
+        seen = 0
+
+        def push(self, item):
+            self.seen += 1
+            return super().push(item)
+
+    _, rest = resumed(lambda: Counting(single_stepper([count(9)], 5), 2), 1)
+    with pytest.warns(UserWarning, match=r"Counting\.seen"):
+        list(rest)
+
+
+def test_a_share_is_taken_of_a_list_of_items_and_not_of_a_dict_by_env():
+    assert Shard(2, 1).keep([{"env_id": 0}, {"env_id": 1}]) == [{"env_id": 1}]
+    with pytest.raises(TypeError, match=r"shard\.owns"):
+        Shard(2, 1).keep({0: ["a"], 1: ["b"]})
 
 
 def test_an_attribute_that_cannot_resume_is_named():
@@ -206,7 +292,6 @@ def test_a_subclass_of_ours_with_its_own_iter_is_not_bypassed():
 
 
 def test_it_can_stand_in_an_agent():
-
     class Calls(Stage):
         calls = 0
 

@@ -103,7 +103,7 @@ def test_the_last_release_closes_and_wakes_readers(store):
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(store.read, 1, None)
         time.sleep(0.02)
-        assert not store.is_closed and store.release() == 0 and store.is_closed
+        assert not store.was_closed() and store.release() == 0 and store.was_closed()
         assert isinstance(waiting.exception(30), StoreClosed)
     with pytest.raises(StoreClosed):
         store.write(numbered(0, 1))
