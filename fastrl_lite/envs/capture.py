@@ -87,6 +87,8 @@ class _Pickler(cloudpickle.Pickler):
             return kind, ()
         if name.endswith("mujoco_rendering.MujocoRenderer"):  # its viewers hold GL contexts, and are made on demand
             return _blank, (kind,), vars(obj) | {"viewer": None, "_viewers": {}}
+        if kind is types.GeneratorType and obj.gi_frame is None:  # spent, as the `env_fns` of Gymnasium 1.1 are
+            return iter, ((),)
         if atari.is_atari(obj):
             return _blank, (kind,), atari.save(obj), None, None, atari.restore
         if isinstance(obj, AnyEnv | RunningMeanStd):

@@ -103,7 +103,7 @@ HANGING = """
 import os, time, fastrl_lite as fl
 
 def hang(observations):
-    print(os.getpid(), flush=True)
+    os.write(1, b"%d\\n" % os.getpid())  # in one write, or two workers' lines could mix
     time.sleep(600)
 
 list(fl.data_loader(fl.VectorStepper(["CartPole-v1"] * 2, hang), 2, multiprocessing_context=CONTEXT))
