@@ -39,7 +39,7 @@ from fastrl_lite.pipes import (
     StoreReader,
     WindowBatch,
 )
-from fastrl_lite.runtime import Stage, data_loader
+from fastrl_lite.runtime import ItemKind, Stage, data_loader
 from fastrl_lite.stores import (
     AsyncPriorityQueue,
     AsyncQueue,
@@ -77,6 +77,7 @@ __all__ = [
     "GymTypeTransform",
     "Header",
     "InMemoryCacheHolder",
+    "ItemKind",
     "LinearDecayPriority",
     "LinearDecayUseCountControlPriority",
     "MapToIterConverter",

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.kernels import copy_span, kernel
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.step import SimpleStep
 

@@ -1,7 +1,7 @@
 """Finding and changing the pipes of a pipeline. Unlike torch's helpers, these read attributes and pickle nothing."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
@@ -99,15 +99,19 @@ def loaders(pipe: object) -> list[DataLoader]:
 
 def walk(pipe: object, stop_at: Callable[[object], bool] = lambda pipe: False) -> Iterator[object]:
     """`pipe` and all that feed it, once each, not looking past those for which `stop_at` holds."""
+    return depth_first(pipe, lambda part: [] if stop_at(part) else sources(part))
+
+
+def depth_first(end: PipeType, sources_of: Callable[[PipeType], Sequence[PipeType]]) -> Iterator[PipeType]:
+    """`end` and all that can be reached from it, once each."""
     seen: set[int] = set()
-    waiting = [pipe]
+    waiting = [end]
     while waiting:
-        pipe = waiting.pop()
-        if id(pipe) not in seen:
-            seen.add(id(pipe))
-            yield pipe
-            if not stop_at(pipe):
-                waiting += reversed(sources(pipe))
+        part = waiting.pop()
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            waiting += reversed(sources_of(part))
 
 
 def walk_through_loaders(end: object, enter: Callable[[object], bool] = lambda loader: True) -> Iterator[object]:

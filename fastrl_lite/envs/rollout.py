@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fastrl_lite.data.kernels import copy_span, kernel
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree, pick

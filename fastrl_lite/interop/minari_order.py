@@ -10,6 +10,7 @@ import numpy as np
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.episodes import follows
 from fastrl_lite.interop.reading import next_path, numpy_leaves, read_in_pieces
 
 SCALAR_FIELDS = ("episode_id", "step_n", "reward", "terminated", "truncated", "discount")
@@ -52,10 +53,11 @@ class EpisodeOrder:
             row_before = [batch[-1:]]
 
     def _check_steps(self, discount: np.ndarray, is_end: np.ndarray) -> None:
-        to_next = np.diff(self._step_n, append=0)
+        later_step = np.roll(self._step_n, -1)
+        is_followed = follows(self._step_n, later_step, starts_at_next_state=False)  # Minari has no room for a skip
         self._refuse((discount != 0) & (discount != 1), "has a discount that is neither 0 nor 1, as after merging")
-        self._refuse(self.has_next & (to_next == 0), "is there twice, as after flattening windows")
-        self._refuse(self.has_next & (to_next > 1), "is not followed by the next, as after skipping")
+        self._refuse(self.has_next & (later_step == self._step_n), "is there twice, as after flattening windows")
+        self._refuse(self.has_next & np.logical_not(is_followed), "is not followed by the next, as after skipping")
         self._refuse(self.has_next & is_end, "ends it before its last step, as after merging")
 
     def _check_observations(self, batch: StepBatch, start: int) -> None:

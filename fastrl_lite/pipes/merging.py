@@ -8,7 +8,8 @@ import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.episodes import fold
-from fastrl_lite.data.kernels import copy_span, kernel
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.window_batch import WindowBatch

@@ -1,6 +1,7 @@
 """The contract of a pipe, and what runs pipelines through it. `node.py` is the place to start reading."""
 
 from fastrl_lite.runtime.loader import data_loader
+from fastrl_lite.runtime.node import ItemKind
 from fastrl_lite.runtime.stage import Stage
 
-__all__ = ["Stage", "data_loader"]
+__all__ = ["ItemKind", "Stage", "data_loader"]

@@ -22,6 +22,7 @@ from typing import Any, Final, TypedDict
 
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.datapipes.graph import depth_first
 from fastrl_lite.runtime.sharding import Shard
 
 END: Final = object()
@@ -58,7 +59,7 @@ class Limit:
 
 
 class ItemKind(enum.Enum):
-    """What an item stands for. A dict of arrays does not show by itself whether it is one row or many."""
+    """What an item stands for: a `ROW`, a `WINDOW`, `MANY` rows, or `UNKNOWN`. A dict of arrays does not show it."""
 
     ROW = enum.auto()
     WINDOW = enum.auto()
@@ -120,6 +121,7 @@ class Node:
         return self.pass_limit() is not None
 
     def item_kind(self) -> ItemKind:
+        """What each of its items stands for."""
         return ItemKind.UNKNOWN
 
     def row_leaves(self) -> Sequence[Leaf]:
@@ -185,14 +187,7 @@ class Node:
 
 def walk_nodes(root: Node) -> Iterator[Node]:
     """`root` and all that feed it, once each, and each before its sources."""
-    seen: set[int] = set()
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
-        if id(node) not in seen:
-            seen.add(id(node))
-            yield node
-            waiting += reversed(node.source_nodes)
+    return depth_first(root, lambda node: node.source_nodes)
 
 
 def list_limits(root: Node) -> list[Limit]:

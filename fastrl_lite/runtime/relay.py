@@ -156,6 +156,7 @@ class Relay(Node):
         return None if self.items_per_pass() is None else self._flow.given
 
     def source_kind(self) -> ItemKind:
+        """The `item_kind` of its source."""
         return self.source_nodes[0].item_kind()
 
     def save_state(self) -> State:
@@ -210,3 +211,23 @@ class Relay(Node):
                 f"not a {type(released).__name__}"
             )
         return list(released)
+
+
+class HoldingRelay(Relay):
+    """A relay whose whole state is the items in `held`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: list[object] = []
+
+    def held_items(self) -> list[object]:
+        return self.held
+
+    def keep_share(self, shard: Shard) -> None:
+        self.held = shard.keep(self.held)
+
+    def state_dict(self) -> State:
+        return {"held": self.held}
+
+    def load_state_dict(self, state: State) -> None:
+        self.held = state["held"]

@@ -28,8 +28,8 @@ from fastrl_lite.runtime.node import (
     save_tree_progress,
     walk_nodes,
 )
-from fastrl_lite.runtime.relay import Relay
-from fastrl_lite.runtime.sharding import Shard, dividers
+from fastrl_lite.runtime.relay import HoldingRelay
+from fastrl_lite.runtime.sharding import dividers
 
 _HISTORY = 1024  # items; far more than a loader prefetches
 
@@ -45,7 +45,7 @@ class Shuffler(Protocol):
     def set_seed(self, seed: int, /) -> object: ...
 
 
-class Root(Relay):
+class Root(HoldingRelay):
     """The root of the tree. It batches and collates as torch's DataLoader does."""
 
     def __init__(
@@ -56,7 +56,6 @@ class Root(Relay):
         self.batch_size = check_optional_int("batch_size", batch_size)
         self.drop_last = bool(drop_last)
         self.collate: Collate | None = collate or (default_collate if batch_size else None)
-        self.held: list[object] = []
 
     def push(self, item: object) -> list[object]:
         if self.batch_size is None:
@@ -89,15 +88,6 @@ class Root(Relay):
 
     def describe(self) -> list[Description]:
         return [{"pipe": "data_loader", "settings": {"batch_size": self.batch_size, "drop_last": self.drop_last}}]
-
-    def keep_share(self, shard: Shard) -> None:
-        self.held = shard.keep(self.held)
-
-    def state_dict(self) -> State:
-        return {"held": self.held}
-
-    def load_state_dict(self, state: State) -> None:
-        self.held = state["held"]
 
 
 class Runner:

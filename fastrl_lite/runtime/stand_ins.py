@@ -10,17 +10,11 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import workarounds
 from fastrl_lite.runtime.adapter import Adapter, Wrapped
 from fastrl_lite.runtime.node import END, ItemKind, Limit, State
-from fastrl_lite.runtime.relay import Relay
+from fastrl_lite.runtime.relay import HoldingRelay
 from fastrl_lite.runtime.sharding import Shard
 
 
-class RelayStandIn(Adapter[Wrapped], Relay):
-    """Holds its items, if any, in `held`."""
-
-    def __init__(self, pipe: Wrapped) -> None:
-        super().__init__(pipe)
-        self.held: list[object] = []
-
+class RelayStandIn(Adapter[Wrapped], HoldingRelay):
     def list_feeders(self) -> list[object]:
         return [self.pipe.datapipe]  # type: ignore[attr-defined]
 
@@ -31,18 +25,6 @@ class RelayStandIn(Adapter[Wrapped], Relay):
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
-
-    def held_items(self) -> list[object]:
-        return self.held
-
-    def keep_share(self, shard: Shard) -> None:
-        self.held = shard.keep(self.held)
-
-    def state_dict(self) -> State:
-        return {"held": self.held}
-
-    def load_state_dict(self, state: State) -> None:
-        self.held = state["held"]
 
     def _take_held(self) -> list[object]:
         held, self.held = self.held, []

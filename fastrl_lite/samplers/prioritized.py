@@ -3,7 +3,8 @@
 import numpy as np
 
 from fastrl_lite._arguments import check_float
-from fastrl_lite.data.kernels import kernel, prefetch
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import prefetch
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import KeysAndColumns, Sampler
 from fastrl_lite.samplers.ring_view import RingView, added_and_evicted

@@ -9,7 +9,8 @@ in two steps: which quarter of them, and then which of those four.
 
 import numpy as np
 
-from fastrl_lite.data.kernels import aligned_zeros, kernel, prefetch_span
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import aligned_zeros, prefetch_span
 
 _FANOUT_BITS = 4
 _FANOUT = 1 << _FANOUT_BITS  # a node's children fill two cache lines, and a million slots need five levels

@@ -2,7 +2,9 @@
 
 import collections
 import itertools
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader
 from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
 from user_pipes import CarefulDelay, Delay, Lagging
 
+import fastrl_lite
 import fastrl_lite.datapipes as dp
 from fastrl_lite import AgentBase, AgentHead, NStepper, ReplayBuffer, Stage, StepFieldSelector, data_loader
 from fastrl_lite.datapipes.workarounds import end_workers
@@ -310,3 +313,17 @@ def test_it_feeds_a_sink_in_workers(stepper):
     buffer = ReplayBuffer(99, shared=True)
     list(data_loader(Delay(stepper([count(50)] * 2, 7)).sink(buffer), 2))
     assert by_env(buffer[:], "state") == {env: [(k,) for k in range(7)] for env in (0, 1)}
+
+
+def test_our_own_pipes_use_only_what_the_manual_says_that_stage_offers():
+    root = Path(fastrl_lite.__file__).parent
+    manual = (root.parent / "nbs" / "17_contributing.ipynb").read_text()
+    section = manual[manual.index("## Writing a pipe") : manual.index("## Adding a sampler")]
+    members = {*dir(Stage), *vars(Stage([]))} - {*dir(dp.iter.IterDataPipe), "source_datapipe", "close"}
+    used = set()
+    for path in [*root.glob("pipes/*.py"), root / "block.py"]:
+        text = path.read_text()
+        if re.search(r"\bStage\b", text):
+            used |= members & set(re.findall(r"(?:(?<!fastrl_lite)\.|def )(\w+)", text))
+    assert {"push", "item_kind"} < used
+    assert [name for name in used if not re.search(rf"\b{name}\b", section)] == []

@@ -13,15 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File, reported, sync_path
-from fastrl_lite.buffers.frames.mapping import map_ahead
-from fastrl_lite.data.kernels import bytes_at, copy_span, kernel, prefetch
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import array_in, copy_span, map_ahead, prefetch, table_of
 from fastrl_lite.errors import StorageError
 
 NO_FRAME = -1
 _HEADER_BYTES = 4
 _PREFETCH_STRIDE = 512  # the hardware's own prefetching stops at each page
-_LOG_START, _ADDRESS, _KNOWN_BYTES = range(3)  # the rows of a table of segments, which has a column for each
-_SEGMENT, _START, _LENGTH = range(3)  # the columns of located frames: where in that table, and where in that segment
+_SEGMENT, _START, _LENGTH = range(3)  # the columns of located frames: which segment of the table, and where in it
 
 
 class FrameLog:
@@ -31,6 +30,7 @@ class FrameLog:
         self.segment_bytes = segment_bytes
         self._segments: dict[int, memoryview] = {}  # by number, each as far as it is known to be written
         self._table: np.ndarray | None = None  # the same for kernels; None whenever `_segments` has changed
+        self._log_starts = np.empty(0, np.int64)  # of each segment in the table
 
     def frame(self, reference: int) -> memoryview:
         number, header = divmod(reference, self.segment_bytes)
@@ -105,19 +105,14 @@ class FrameLog:
         located = np.empty((len(references), 3), np.int64)
         while True:
             if self._table is None:
-                self._table = self._build_table()
+                numbers = sorted(self._segments)
+                self._log_starts = np.array(numbers, np.int64) * self.segment_bytes
+                self._table = table_of([self._segments[number] for number in numbers])
             table = self._table
-            unknown = _locate(table, references, located)
+            unknown = _locate(table, self._log_starts, references, located)
             if unknown < 0:
                 return table, located
             self.frame(int(references[unknown]))  # which finds it in a segment that is new or has grown, or raises
-
-    def _build_table(self) -> np.ndarray:
-        table = np.empty((3, len(self._segments)), np.int64)
-        for index, number in enumerate(sorted(self._segments)):
-            segment = np.frombuffer(self._segments[number], np.uint8)
-            table[:, index] = number * self.segment_bytes, segment.ctypes.data, len(segment)
-        return table
 
 
 class FileFrameLog(FrameLog):
@@ -169,7 +164,8 @@ class FileFrameLog(FrameLog):
     def _load_segment(self, number: int, end: int) -> memoryview:
         with File(self.segment_name(number), os.O_RDONLY) as file:
             if number not in self._mappings:
-                self._mappings[number] = map_ahead(file, self.segment_bytes)
+                with reported(file.path):
+                    self._mappings[number] = map_ahead(file.descriptor, self.segment_bytes)
             self._table = None
             self._segments[number] = self._mappings[number][: file.size()]
         return super()._load_segment(number, end)
@@ -205,14 +201,8 @@ class LogAppender:
 
 
 @kernel
-def _segment(table: np.ndarray, index: int) -> np.ndarray:
-    return bytes_at(table[_ADDRESS, index], table[_KNOWN_BYTES, index])
-
-
-@kernel
-def _locate(table: np.ndarray, references: np.ndarray, located: np.ndarray) -> int:
+def _locate(table: np.ndarray, log_starts: np.ndarray, references: np.ndarray, located: np.ndarray) -> int:
     """Fill `located`. Returns the position of the first frame that is not wholly in a known segment, or -1."""
-    log_starts, known_bytes = table[_LOG_START], table[_KNOWN_BYTES]
     index = -1
     for at in range(len(references)):
         reference = references[at]
@@ -221,21 +211,21 @@ def _locate(table: np.ndarray, references: np.ndarray, located: np.ndarray) -> i
             located[at, _LENGTH] = 0
             continue
         # The frames of a row mostly share a segment.
-        if index < 0 or not 0 <= reference - log_starts[index] < known_bytes[index]:
+        if index < 0 or not 0 <= reference - log_starts[index] < len(array_in(table, index)):
             index = int(np.searchsorted(log_starts, reference, side="right")) - 1
         if index < 0:
             return at
         header = reference - log_starts[index]
-        if header > known_bytes[index] - _HEADER_BYTES:
+        if header > len(array_in(table, index)) - _HEADER_BYTES:
             return at
         located[at, _SEGMENT] = index
         located[at, _START] = header + _HEADER_BYTES
-        prefetch(_segment(table, index), header)
+        prefetch(array_in(table, index), header)
     # The lengths in a second loop, so that their cache misses overlap.
     for at in range(len(references)):
         if located[at, _SEGMENT] == NO_FRAME:
             continue
-        segment = _segment(table, located[at, _SEGMENT])
+        segment = array_in(table, located[at, _SEGMENT])
         start = located[at, _START]
         length = 0
         for byte in range(_HEADER_BYTES):
@@ -251,13 +241,13 @@ def _copy_frames(table: np.ndarray, located: np.ndarray, starts: np.ndarray, siz
     """Returns the position of the first frame that is not of its size, or -1."""
     for at in range(len(located)):
         if at + 1 < len(located) and located[at + 1, _SEGMENT] != NO_FRAME:
-            next_segment = _segment(table, located[at + 1, _SEGMENT])
+            next_segment = array_in(table, located[at + 1, _SEGMENT])
             for offset in range(0, located[at + 1, _LENGTH], _PREFETCH_STRIDE):
                 prefetch(next_segment, located[at + 1, _START] + offset)
         if located[at, _SEGMENT] == NO_FRAME:
             out[starts[at] : starts[at] + sizes[at]] = 0
         elif located[at, _LENGTH] == sizes[at]:
-            copy_span(out, starts[at], _segment(table, located[at, _SEGMENT]), located[at, _START], sizes[at])
+            copy_span(out, starts[at], array_in(table, located[at, _SEGMENT]), located[at, _START], sizes[at])
         else:
             return at
     return -1

@@ -14,7 +14,7 @@ from fastrl_lite.buffers.frames import FrameStore, PreparedRows
 from fastrl_lite.buffers.rings.base import LogPiece, Ring
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.kernels import gather
+from fastrl_lite.data.raw_memory import gather
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import unflatten

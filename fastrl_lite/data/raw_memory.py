@@ -1,0 +1,149 @@
+"""The few primitives that deal in raw memory. Addresses exist only in here, and nothing checks its bounds."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic as _intrinsic
+
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
+
+Values = Sequence[ir.Value]
+# What an intrinsic returns: its signature for the given types, and the function that writes its code.
+Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Values], ir.Value | None]]
+
+intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out the first parameter
+
+CACHE_LINE = 64
+_ROWS_AHEAD = 16
+_BYTES_AHEAD = 512  # of each row; the hardware fetches the rest of a wide one
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+def _pointer(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values, at: int) -> ir.Value:
+    """A pointer into the array that is argument `at`, as many bytes in as the next argument says."""
+    array = context.make_array(signature.args[at])(context, builder, values[at])
+    return builder.gep(builder.bitcast(array.data, cgutils.voidptr_t), [values[at + 1]])
+
+
+@intrinsic
+def copy_span(
+    context: Context,
+    target: types.Array,
+    target_start: types.Integer,
+    source: types.Array,
+    source_start: types.Integer,
+    count: types.Integer,
+) -> Intrinsic | None:
+    """Copy `count` bytes between two contiguous arrays, at offsets in bytes. Nothing checks the bounds.
+
+    Slice assignment costs several times more for a small row.
+    """
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        target_pointer = _pointer(context, builder, signature, values, 0)
+        source_pointer = _pointer(context, builder, signature, values, 2)
+        cgutils.raw_memcpy(builder, target_pointer, source_pointer, values[4], 1)
+
+    if target.layout != "C" or source.layout != "C":
+        return None
+    return types.void(target, types.int64, source, types.int64, types.int64), build
+
+
+@intrinsic
+def prefetch(context: Context, array: types.Array, start: types.Integer) -> Intrinsic:
+    """Ask for the cache line `start` bytes into an array, without waiting for it. Past the end it does no harm."""
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # for reading, keep it close, data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * len(flags))
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [_pointer(context, builder, signature, values, 0), *flags])
+
+    return types.void(array, types.int64), build
+
+
+@shared_with_kernels
+def prefetch_span(array: np.ndarray, start: int, count: int) -> None:
+    """Ask for every cache line that these bytes of an array touch."""
+    for offset in range(0, count, CACHE_LINE):
+        prefetch(array, start + offset)
+    prefetch(array, start + count - 1)
+
+
+def aligned_zeros(count: int) -> np.ndarray:
+    """Float64 zeros that start on a cache line, which NumPy's own do not."""
+    nbytes = count * np.dtype(np.float64).itemsize
+    memory = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + nbytes].view(np.float64)
+
+
+@intrinsic
+def _as_pointer(context: Context, address: types.Integer) -> Intrinsic:
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        return builder.inttoptr(values[0], cgutils.voidptr_t)
+
+    return types.CPointer(types.uint8)(types.int64), build
+
+
+def table_of(arrays: Sequence[memoryview]) -> np.ndarray:
+    """Any number of byte arrays in a form that a kernel can take, since handing it a list costs more than its work.
+
+    The caller must keep the arrays alive.
+    """
+    places = [(np.frombuffer(array, np.uint8).ctypes.data, len(array)) for array in arrays]
+    return np.array(places, np.int64).reshape(-1, 2)
+
+
+@shared_with_kernels
+def array_in(table: np.ndarray, index: int) -> np.ndarray:
+    """Within a kernel, one of the arrays that `table_of` was given."""
+    return numba.carray(_as_pointer(table[index, 0]), table[index, 1])
+
+
+def map_ahead(descriptor: int, size: int) -> memoryview:
+    """`size` bytes of a file, mapped for as long as a view of them lives. Only those that the file has may be read.
+
+    Python's own `mmap` keeps a descriptor for each mapping, and cannot map what a file has yet to grow into.
+    """
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    mapping = (ctypes.c_ubyte * size).from_address(address)
+    unmap = weakref.finalize(mapping, _libc.munmap, address, size)
+    unmap.atexit = False  # other threads may still be reading then
+    return memoryview(mapping).cast("B")
+
+
+@kernel
+def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
+    """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key."""
+    capacity, row_bytes = ring.shape
+    starts = keys % capacity * row_bytes
+    # Random rows miss the cache; asking early lets the misses overlap.
+    early_bytes = min(row_bytes, _BYTES_AHEAD)
+    for row in range(min(_ROWS_AHEAD, len(keys))):
+        prefetch_span(ring, starts[row], early_bytes)
+    for row in range(len(keys)):
+        if row + _ROWS_AHEAD < len(keys):
+            prefetch_span(ring, starts[row + _ROWS_AHEAD], early_bytes)
+        if keys[row] < 0:
+            out[row] = 0
+        else:
+            copy_span(out, row * row_bytes, ring, starts[row], row_bytes)
