@@ -5,6 +5,8 @@ import fcntl
 import os
 import shutil
 import threading
+import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,11 +14,16 @@ from typing import TypeVar
 
 import numpy as np
 
+from fastrl_lite import _interrupts
 from fastrl_lite._process import after_fork
 from fastrl_lite.data.display import size_text
 from fastrl_lite.errors import StorageError
 
 Result = TypeVar("Result")
+
+LONG_WAIT_SECONDS = 5.0  # for a lock, after which a warning says so
+_EXCLUSIVE, _SHARED = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_SH | fcntl.LOCK_NB
+_LARGEST_TRANSFER = 1 << 30  # macOS refuses to read or write 2 GiB in one call
 
 
 @contextmanager
@@ -55,7 +62,7 @@ class File:
         unfilled = _as_bytes(into)
         with reported(self.path):
             while unfilled:
-                count = os.preadv(self.descriptor, [unfilled], offset)
+                count = os.preadv(self.descriptor, [unfilled[:_LARGEST_TRANSFER]], offset)
                 if not count:
                     raise StorageError(f"{self.path} is cut short")
                 unfilled = unfilled[count:]
@@ -65,10 +72,13 @@ class File:
         """Write bytes or a contiguous array."""
         size = len(data) if isinstance(data, bytes) else data.nbytes
         try:  # not `reported`, which would cost as much as a small write
-            # An array is a buffer, though NumPy's stubs say so only from Python 3.12.
-            written = os.pwrite(self.descriptor, data, offset)  # type: ignore[arg-type, unused-ignore]
+            written = 0
+            if size <= _LARGEST_TRANSFER:
+                # An array is a buffer, though NumPy's stubs say so only from Python 3.12.
+                written = os.pwrite(self.descriptor, data, offset)  # type: ignore[arg-type, unused-ignore]
             while written < size:
-                written += os.pwrite(self.descriptor, _as_bytes(data)[written:], offset + written)
+                piece = _as_bytes(data)[written : written + _LARGEST_TRANSFER]
+                written += os.pwrite(self.descriptor, piece, offset + written)
         except OSError as error:
             raise failure(self.path, error) from error
 
@@ -80,19 +90,35 @@ class File:
         with reported(self.path):
             if reserve:
                 check_disk(self.path, size - old_size)
-                self._reserve(old_size, size)
+                try:
+                    self.reserve(old_size, size - old_size)
+                except StorageError:
+                    os.ftruncate(self.descriptor, old_size)  # gives back what it did get
+                    raise
             os.ftruncate(self.descriptor, size)
 
-    def _reserve(self, old_size: int, size: int) -> None:
+    def reserve(self, offset: int, nbytes: int) -> None:
+        """Claim the disk for these bytes, where the system can."""
         if not hasattr(os, "posix_fallocate"):  # macOS
             return
         try:
-            os.posix_fallocate(self.descriptor, old_size, size - old_size)
+            os.posix_fallocate(self.descriptor, offset, nbytes)
         except OSError as error:
             is_unsupported = error.errno in (errno.EOPNOTSUPP, errno.EINVAL)
             if not is_unsupported:
-                os.ftruncate(self.descriptor, old_size)  # gives back what it did get
-                raise
+                raise failure(self.path, error) from error
+
+    def has_holes(self) -> bool:
+        status = os.fstat(self.descriptor)
+        return status.st_blocks * 512 < status.st_size
+
+    def is_gone(self) -> bool:
+        """Whether it has been removed, or another file has taken its path. One that was only moved is not."""
+        with reported(self.path):
+            own = os.fstat(self.descriptor)
+            with suppress(FileNotFoundError, NotADirectoryError):
+                return not os.path.samestat(own, os.stat(self.path))
+        return own.st_nlink == 0
 
     def sync(self) -> None:
         with reported(self.path):
@@ -139,20 +165,27 @@ class LockedFile:
         self._thread_lock = threading.RLock()
         self._is_held = False
 
+    def open(self) -> File:
+        """The file that is locked. A forked child opens its own."""
+        self._file = self._file or File(self.path, self._flags)
+        return self._file
+
     def hold(self, exclusive: bool, action: Callable[..., Result], *arguments: object) -> Result:
         """Call `action(file, *arguments)` under the lock.
 
         A context manager would cost more than the lock does, and Ctrl-C could slip past its exit.
         """
         with self._thread_lock:
-            if self._file is None:
-                self._file = File(self.path, self._flags)
-            file = self._file
+            file = self._file or self.open()
             if self._is_held:  # by this thread, further up the stack
                 return action(file, *arguments)
             try:
                 self._is_held = True
-                fcntl.flock(file.descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+                operation = _EXCLUSIVE if exclusive else _SHARED
+                try:
+                    fcntl.flock(file.descriptor, operation)
+                except BlockingIOError:
+                    _wait_for_lock(file, operation)
                 return action(file, *arguments)
             finally:
                 self._is_held = False
@@ -163,6 +196,23 @@ class LockedFile:
         if self._file is not None:
             self._file.close()
         self._file = None
+
+
+def _wait_for_lock(file: File, operation: int) -> None:
+    """By asking again and again, since a call that blocks could neither warn nor heed a Ctrl-C that was deferred."""
+    started = time.monotonic()
+    has_warned = False
+    while True:
+        waited = time.monotonic() - started
+        if waited > _interrupts.OVERDUE_SECONDS:
+            _interrupts.check()
+        if waited > LONG_WAIT_SECONDS and not has_warned:
+            has_warned = True
+            warnings.warn(f"still waiting for the process that is writing {file.path}: is it stopped?", stacklevel=2)
+        time.sleep(min(waited / 16, 0.02))
+        with suppress(BlockingIOError):
+            fcntl.flock(file.descriptor, operation)
+            return
 
 
 @contextmanager

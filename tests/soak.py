@@ -52,7 +52,9 @@ class Ledger:
 
     def check(self, buffer):
         due = [np.flatnonzero(self.acknowledged[writer, : self.begun[writer]]) for writer in (0, 1)]
-        rows, total = buffer._ring.hold(lambda span: (buffer[:], span.end))  # one moment for both
+        rows, total = buffer._ring.at_one_moment(
+            lambda span: (buffer._read_positions(slice(None), span), span.end)
+        )  # one moment for both
         check_whole(rows)
         assert sum(map(len, due)) <= total <= sum(self.begun), "the count of rows is off"
         assert len(rows) >= CAPACITY - LARGEST_APPEND, "more was evicted than one append replaces"

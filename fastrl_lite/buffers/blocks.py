@@ -36,6 +36,13 @@ class RecordBlock(abc.ABC):
     def write(self, slot: int, records: np.ndarray) -> None:
         """Write contiguous records that are known to fit."""
 
+    def reserve(self, slot: int, count: int) -> None:  # noqa: B027
+        """Raise now if there will be no room to write these slots."""
+
+    def is_gone(self) -> bool:
+        """Whether what is written here can no longer be found."""
+        return False
+
     @abc.abstractmethod
     def flush(self) -> None: ...
 
@@ -68,6 +75,7 @@ class FileBlock(RecordBlock):
     def __init__(self, path: Path, slots: int, row_bytes: int, read_only: bool) -> None:
         self._file = File(path, os.O_RDONLY if read_only else os.O_RDWR)
         self._row_bytes = row_bytes
+        self._has_holes = self._file.has_holes()  # as a snapshot's has, or a sparse copy
         access = mmap.ACCESS_READ if read_only else mmap.ACCESS_WRITE
         mapping = map_file(self._file, slots * row_bytes, access)
         super().__init__(np.ndarray((slots, row_bytes), np.uint8, mapping))
@@ -84,7 +92,15 @@ class FileBlock(RecordBlock):
     def write(self, slot: int, records: np.ndarray) -> None:
         self._file.write(slot * self._row_bytes, records)
 
+    def reserve(self, slot: int, count: int) -> None:
+        if self._has_holes and count:
+            self._file.reserve(slot * self._row_bytes, count * self._row_bytes)
+
+    def is_gone(self) -> bool:
+        return self._file.is_gone()
+
     def flush(self) -> None:
+        check_size(self._file, self._records.nbytes)
         self._file.sync()
 
     def close(self) -> None:

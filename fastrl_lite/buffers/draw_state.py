@@ -4,7 +4,6 @@ import copy
 import os
 import warnings
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from fastrl_lite.data import StepBatch, codec
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.samplers import RingView, Sampler, UniformSampler
 from fastrl_lite.samplers.ring_view import check_keys
-from fastrl_lite.samplers.stored import BUILT_IN, StoredSampler
+from fastrl_lite.samplers.stored import BUILT_IN, CRC_BYTES, StoredSampler
 
 # The samplers that hold the state of some handle. They go by id, since a user's sampler need not be hashable.
 _in_use: "weakref.WeakValueDictionary[int, Sampler]" = weakref.WeakValueDictionary()
@@ -36,6 +35,8 @@ class DrawState:
         self._rng_process = os.getpid()
         self._differs_from_stored = False  # in its class or its settings
         self._has_drawn = False
+        self._has_updated = False  # its priorities, since they were last saved
+        self._started_from: bytes | None = None  # the digest of what was stored when this handle last looked
 
     def start(self, capacity: int, data: bytes | None, place: str) -> None:
         """Take up the given sampler, or else the stored one; and the stored state, if it is of that kind."""
@@ -51,10 +52,20 @@ class DrawState:
             if self._seed is None and stored.rng_state:
                 self._rng.bit_generator.state = stored.rng_state
         sampler.changed = False
+        self._started_from = _digest(data)
         self.sampler = _in_use[id(sampler)] = sampler
         self._is_built_in = type(sampler) in BUILT_IN.values()
         if self._given is not None:
             self._differs_from_stored = not is_stored_kind or stored.settings != sampler.settings()
+
+    def restart(self, capacity: int, data: bytes | None, place: str) -> None:
+        """Forget all but the sampler's settings, and take up the stored state."""
+        stored = _NOTHING_STORED if data is None else StoredSampler.decode(data, place)
+        self.sampler.start(capacity)
+        if data is not None and stored.kind == type(self.sampler).__name__:
+            with codec.damaged(place):
+                self.sampler.load_state_dict(stored.state)
+        self.mark_saved(data)
 
     def release(self) -> None:
         """Leave the sampler free for another buffer."""
@@ -75,15 +86,33 @@ class DrawState:
             columns[name] = torch.from_numpy(column)
         return keys, columns
 
-    def is_worth_saving(self, load_stored: Callable[[], bytes | None]) -> bool:
-        """A handle that only collects, or only samples, must not overwrite the priorities of the one that learns."""
-        if self.sampler.changed:
-            return True
-        return self._differs_from_stored and (self._has_drawn or load_stored() is None)
+    def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self.sampler.update_priorities(rows, keys, priorities)
+        self._has_updated = True
 
-    def mark_saved(self) -> None:
+    def may_differ_from_stored(self) -> bool:
+        return self.sampler.changed or (self._differs_from_stored and (self._has_drawn or self._started_from is None))
+
+    def encode_changes(self, data: bytes | None) -> bytes | None:
+        """What to store in place of `data`, if anything.
+
+        A handle that only collects, or only samples, must not overwrite the priorities of the one that learns.
+        """
+        sampler = self.sampler
+        has_own_state = sampler.changed and (self._has_updated or not self._is_built_in)
+        if has_own_state or data is None:
+            return self.encode(with_rng=False)
+        if not (sampler.changed or (self._has_drawn and _digest(data) == self._started_from)):
+            return None
+        stored = StoredSampler.decode(data, "the stored sampler")
+        if stored.kind == type(sampler).__name__:
+            return stored._replace(settings=sampler.settings()).encode()
+        return None if stored.state else self.encode(with_rng=False)
+
+    def mark_saved(self, data: bytes | None) -> None:
         self.sampler.changed = False
-        self._differs_from_stored = False
+        self._differs_from_stored = self._has_updated = False
+        self._started_from = _digest(data)
 
     def encode(self, with_rng: bool) -> bytes:
         sampler = self.sampler
@@ -113,3 +142,8 @@ def _rebuild(stored: StoredSampler) -> Sampler:
     # The warning points at the line that opened the buffer.
     warnings.warn(f"pass sampler={stored.kind}(...) to go on with it; sampling uniformly", stacklevel=5)
     return UniformSampler()
+
+
+def _digest(data: bytes | None) -> bytes | None:
+    """The checksum with which a stored sampler ends."""
+    return data and data[-CRC_BYTES:]

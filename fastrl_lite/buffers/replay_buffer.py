@@ -23,7 +23,7 @@ from fastrl_lite.buffers import snapshot
 from fastrl_lite.buffers.draw_state import DrawState
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.buffers.indexing import RowIndex, is_one_position, keys_and_priorities, keys_at
-from fastrl_lite.buffers.rings.base import Evicted, Ring
+from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.opening import directory_of, open_or_create_ring, open_ring, ring_exists
@@ -42,8 +42,6 @@ from fastrl_lite.samplers import RingView, Sampler
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-_TRIES_BESIDE_WRITERS = 2
 
 
 class ReplayBuffer:
@@ -132,6 +130,7 @@ class ReplayBuffer:
 
     def _attach(self, ring: Ring, location: PathOrUrl | None, stored_sampler: bytes | None = None) -> None:
         self._ring = ring
+        self._rewinds = ring.rewinds
         self.location = None if location is None else os.fspath(location)
         if ring.reach is Reach.NETWORK:
             self.location = ring.name  # which has no password
@@ -230,6 +229,8 @@ class ReplayBuffer:
         def draw(span: Span) -> StepBatch:
             if span.first == span.end:
                 raise NothingToSample(f"cannot sample: {self._ring.name} is empty")
+            if self._ring.rewinds != self._rewinds:
+                self._restart_if_rewound()
             keys, sampler_columns = self._draw_state.draw(RingView(self._ring, span), batch_size)
             batch = self._ring.read(keys)
             batch.unpacked_fields.update(sampler_columns)
@@ -240,8 +241,12 @@ class ReplayBuffer:
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled rows. Keys that have left the ring are ignored."""
         flat_keys, flat_priorities = keys_and_priorities(keys, priorities)
-        sampler = self._draw_state.sampler
-        self._held(lambda span: sampler.update_priorities(RingView(self._ring, span), flat_keys, flat_priorities))
+
+        def update(span: Span) -> None:
+            if not self._restart_if_rewound():
+                self._draw_state.update_priorities(RingView(self._ring, span), flat_keys, flat_priorities)
+
+        self._held(update)
 
     # Reading
 
@@ -272,10 +277,13 @@ class ReplayBuffer:
         """The rows that are there now, oldest first and in bounded memory, less any that are evicted meanwhile."""
         size = check_optional_int("batch_size", batch_size)
         start, end = self._held(lambda span: (span.first, span.end))
+        rewinds = self._ring.rewinds
 
         def read_next(span: Span) -> tuple[StepBatch | None, int]:
             """The next batch, and the key after it."""
             first = max(start, span.first)
+            if self._ring.rewinds != rewinds:
+                raise StorageError(f"{self._ring.name} was put back to an earlier time while it was being read")
             if first >= end:
                 return None, end
             keys = next(self._ring.chunks(first, end)) if size is None else np.arange(first, min(end, first + size))
@@ -314,10 +322,16 @@ class ReplayBuffer:
         self._check_open()
         if self.read_only:
             return
-        if self._owner_process == os.getpid() and self._draw_state.is_worth_saving(self._ring.load_sampler):
-            self._save_sampler(with_rng=False)
-            self._draw_state.mark_saved()
-        self._ring.flush()
+        self._ring.flush()  # first, so that the rows are safe even if the sampler finds no room
+        if self._owner_process == os.getpid() and self._draw_state.may_differ_from_stored():
+            self._held(self._save_changes_to_sampler, write=True)
+
+    def _save_changes_to_sampler(self, span: Span) -> None:
+        self._restart_if_rewound()
+        encoded = self._draw_state.encode_changes(self._ring.load_sampler())
+        if encoded is not None:
+            self._ring.save_sampler(encoded)
+        self._draw_state.mark_saved(encoded)
 
     def close(self) -> None:
         """Flush, and let go of the rows. Those in memory, or in shared memory that this handle made, are freed."""
@@ -343,21 +357,21 @@ class ReplayBuffer:
         self.close()
 
     def save(self, directory: PathOrUrl) -> None:
-        """Write a snapshot that `open` reads. It replaces an earlier snapshot in one step; writers wait meanwhile."""
-        self._check_open()
+        """Write a snapshot that `open` reads. It replaces an earlier snapshot in one step, and holds no writer up."""
+        self._held(lambda span: self._restart_if_rewound())
         path = directory_of(directory)
         ring = self._ring
         is_own_directory = isinstance(ring, DirectoryRing) and path.exists() and path.samefile(ring.directory)
         if is_own_directory:
             self._check_writable()
-            self._save_sampler(with_rng=True)
             ring.flush()
+            ring.save_sampler(self._held(lambda span: self._draw_state.encode(with_rng=True)))
         else:
             snapshot.to_directory(ring, self._draw_state, path)
 
     def state_dict(self) -> dict[str, Any]:
         """The rows, the sampler and its random state, as tensors and plain values."""
-        self._check_open()
+        self._held(lambda span: self._restart_if_rewound())
         return snapshot.to_state_dict(self._ring, self._draw_state)
 
     def to_store(
@@ -373,7 +387,7 @@ class ReplayBuffer:
         **kwargs: object,
     ) -> Self:
         """Upload in chunks to a fresh name below `prefix`, and return the buffer there. `kwargs` go to redis-py."""
-        self._check_open()
+        self._held(lambda span: self._restart_if_rewound())
         uploaded: Self = object.__new__(type(self))
         uploaded._configure(None, None, self.device if device is None else device, read_only=False)
         server = RedisServer.with_unused_name(backend, host, port, db, unix_socket_path, prefix, kwargs)
@@ -386,6 +400,7 @@ class ReplayBuffer:
     def __getstate__(self) -> dict[str, object]:
         self._check_open()
         state = vars(self) | {"_free_shared_memory": None}
+        state["_rewinds"] = self._rewinds - self._ring.rewinds  # the copy's ring counts from 0
         if isinstance(self._ring, MemoryRing):
             state["_ring"] = tree_map(_tensor_to_array, self.state_dict())  # arrays cost a worker no descriptors
         elif self.location is not None:
@@ -395,7 +410,7 @@ class ReplayBuffer:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._owner_process = os.getpid()
-        self._draw_state.mark_saved()  # it is for the handle that changed the sampler to save it
+        self._draw_state.mark_saved(None)  # it is for the handle that changed the sampler to save it
         if isinstance(state["_ring"], dict):
             self._ring, _ = snapshot.from_state_dict(tree_map(_array_to_tensor, state["_ring"]))
 
@@ -454,21 +469,22 @@ class ReplayBuffer:
     # Helpers
 
     def _held(self, action: Callable[[Span], Result], write: bool = False) -> Result:
-        """Run `action` on the ring at one moment. If writers keep evicting its rows, hold them off for a last try."""
-        self._check_open()
-        for _ in range(_TRIES_BESIDE_WRITERS):
-            try:
-                return self._ring.hold(action, write)
-            except Evicted:
-                pass
-        return self._ring.hold(action, write, exclusive=True)
+        if self._closed:
+            self._check_open()
+        return self._ring.at_one_moment(action, write)
+
+    def _restart_if_rewound(self) -> bool:
+        """If the ring has been put back to an earlier time, what the sampler knows is of other rows."""
+        ring = self._ring
+        if ring.rewinds == self._rewinds:
+            return False
+        self._draw_state.restart(ring.capacity, ring.load_sampler(), ring.sampler_place)
+        self._rewinds = ring.rewinds
+        return True
 
     def _load_schema(self) -> Schema | None:
         """Another handle may have made the first write."""
         return self._held(lambda span: self._ring.schema)
-
-    def _save_sampler(self, with_rng: bool) -> None:
-        self._ring.save_sampler(self._held(lambda span: self._draw_state.encode(with_rng)))
 
     def _release(self) -> None:
         self._closed = True

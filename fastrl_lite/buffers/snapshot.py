@@ -1,9 +1,10 @@
 """Copies of a whole ring at one moment: in a directory, on a server, or in a state dict."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,23 +43,23 @@ def _replace_snapshot(ring: Ring, draw_state: DrawState, directory: Path) -> Non
 
     manifest = Manifest(ring.capacity, ring.frames, is_snapshot=True, notes=ring.read_notes())
     marker = directory / manifest.file_name("saving")  # shows the new files to be leftovers, should we be killed
-    draft = DirectoryRing(directory, manifest, read_only=False, is_draft=True)
 
-    def copy_rows_and_encode_sampler(span: Span) -> bytes:
+    def copy_rows_and_encode_sampler(draft: DirectoryRing, span: Span) -> bytes:
         schema = ring.schema
         if schema is not None:
+            ring.keep_frames(span)
             chunks = map(ring.records, ring.chunks(span.first, span.end))
-            draft.hold(lambda _: draft.restore(schema, span, chunks, ring.log_pieces(span)), write=True)
+            draft.hold(lambda _: draft.restore(schema, span, chunks, ring.log_pieces), write=True)
         return draw_state.encode(with_rng=True)
 
     try:
         File(marker, os.O_WRONLY | os.O_CREAT).close()
         cursor.create(directory / manifest.file_name("cursor"), sync=False)
-        draft.save_sampler(ring.hold(copy_rows_and_encode_sampler, exclusive=True))
-        draft.flush()
-        draft.manifest.write(directory)
+        with closing(DirectoryRing(directory, manifest, read_only=False, is_draft=True)) as draft:
+            draft.save_sampler(ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft)))
+            draft.flush()
+            draft.manifest.write(directory)
     finally:
-        draft.close()
         housekeeping.remove_other_data(directory, kept=_manifest_in(directory))
         marker.unlink(missing_ok=True)
 
@@ -84,16 +85,17 @@ def to_server(ring: Ring, draw_state: DrawState, server: RedisServer) -> RedisRi
             raise
         return copy
 
-    return ring.hold(upload, exclusive=True)
+    return ring.at_one_moment(upload)
 
 
 def to_state_dict(ring: Ring, draw_state: DrawState) -> dict[str, object]:
     def gather(span: Span) -> dict[str, object]:
         manifest = Manifest(ring.capacity, ring.frames, _NO_ID, ring.schema, notes=ring.read_notes())
         records = np.empty(_records_shape(manifest, span), np.uint8)
+        ring.keep_frames(span)
         for keys in ring.chunks(span.first, span.end):
             records[keys - span.first] = ring.records(keys)
-        pieces = ring.log_pieces(span)
+        pieces = ring.log_pieces([records], span)
         return {
             "manifest": json.dumps(manifest.to_json()),
             "span": list(span),
@@ -102,7 +104,7 @@ def to_state_dict(ring: Ring, draw_state: DrawState) -> dict[str, object]:
             "sampler": torch.frombuffer(bytearray(draw_state.encode(with_rng=True)), dtype=torch.uint8),
         }
 
-    return ring.hold(gather, exclusive=True)
+    return ring.at_one_moment(gather)
 
 
 def from_state_dict(state: Mapping[str, Any]) -> tuple[MemoryRing, bytes]:
@@ -120,7 +122,7 @@ def from_state_dict(state: Mapping[str, Any]) -> tuple[MemoryRing, bytes]:
             raise ValueError("its records do not match its manifest")
         if manifest.schema is not None:
             pieces = (LogPiece(int(segment), int(start), _as_bytes(data)) for segment, start, data in state["frames"])
-            ring.restore(manifest.schema, span, [records], pieces)
+            ring.restore(manifest.schema, span, [records], lambda chunks, span: pieces)
         return ring, _as_bytes(state["sampler"]).tobytes()
 
 

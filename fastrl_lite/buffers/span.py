@@ -10,5 +10,5 @@ class Span(NamedTuple):
 
     first: int = 0
     end: int = 0
-    edits: int = 0  # assignments so far
+    edits: int = 0  # it rises with each assignment
     log_end: int = 0  # where the next frame goes

@@ -1,10 +1,12 @@
 """The few primitives that deal in raw memory. Addresses exist only in here, and nothing checks its bounds."""
 
 import ctypes
+import functools
 import mmap
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -24,6 +26,8 @@ Intrinsic = tuple[Signature, Callable[[BaseContext, ir.IRBuilder, Signature, Val
 intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out the first parameter
 
 CACHE_LINE = 64
+NO_KEY = 2**63 - 1  # the lowest of none
+_BYTES_A_PROBE = 512  # what one call takes on any system
 _ROWS_AHEAD = 16
 _BYTES_AHEAD = 512  # of each row; the hardware fetches the rest of a wide one
 
@@ -131,15 +135,43 @@ def map_ahead(descriptor: int, size: int) -> memoryview:
     return memoryview(mapping).cast("B")
 
 
+def can_be_read(single_bytes: Sequence[memoryview]) -> bool:
+    """Whether touching these bytes of mapped files is safe. Past the end of a file, it would be a bus error.
+
+    The kernel is asked to copy them into a pipe, and there the same fault is only an error.
+    """
+    outlet, inlet = _probe_pipe()
+    for start in range(0, len(single_bytes), _BYTES_A_PROBE):
+        part = single_bytes[start : start + _BYTES_A_PROBE]
+        try:
+            if os.writev(inlet, part) < len(part):
+                return False
+        except OSError:
+            return False
+        finally:
+            with suppress(BlockingIOError):  # threads and forked children share the pipe, and empty it too
+                os.read(outlet, 8 * _BYTES_A_PROBE)
+    return True
+
+
+@functools.cache
+def _probe_pipe() -> tuple[int, int]:
+    outlet, inlet = os.pipe()
+    os.set_blocking(outlet, False)
+    os.set_blocking(inlet, False)
+    return outlet, inlet
+
+
 @kernel
-def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
-    """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key."""
+def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> int:
+    """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key. Returns the lowest other key."""
     capacity, row_bytes = ring.shape
     starts = keys % capacity * row_bytes
     # Random rows miss the cache; asking early lets the misses overlap.
     early_bytes = min(row_bytes, _BYTES_AHEAD)
     for row in range(min(_ROWS_AHEAD, len(keys))):
         prefetch_span(ring, starts[row], early_bytes)
+    lowest = NO_KEY
     for row in range(len(keys)):
         if row + _ROWS_AHEAD < len(keys):
             prefetch_span(ring, starts[row + _ROWS_AHEAD], early_bytes)
@@ -147,3 +179,5 @@ def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> None:
             out[row] = 0
         else:
             copy_span(out, row * row_bytes, ring, starts[row], row_bytes)
+            lowest = min(lowest, keys[row])
+    return lowest

@@ -22,7 +22,7 @@ BUILT_IN: dict[str, type[Sampler]] = {
     "PrioritizedSampler": PrioritizedSampler,
     "SequenceSampler": SequenceSampler,
 }
-_CRC_BYTES = 4
+CRC_BYTES = 4
 _STATE_PREFIX = "state."
 
 
@@ -41,7 +41,7 @@ class StoredSampler(NamedTuple):
 
     @staticmethod
     def decode(data: bytes, place: str) -> "StoredSampler":
-        body, checksum = data[:-_CRC_BYTES], data[-_CRC_BYTES:]
+        body, checksum = data[:-CRC_BYTES], data[-CRC_BYTES:]
         if _checksum(body) != checksum:
             raise StorageError(f"{place} is damaged or cut short")
         with codec.damaged(place):
@@ -53,4 +53,4 @@ class StoredSampler(NamedTuple):
 
 
 def _checksum(body: bytes) -> bytes:
-    return zlib.crc32(body).to_bytes(_CRC_BYTES, "little")
+    return zlib.crc32(body).to_bytes(CRC_BYTES, "little")

@@ -113,7 +113,7 @@ def test_a_killed_writer_or_reader_holds_nobody_up(redis_server):
             buffer.extend(rows(0, 100))
 
     def hold():
-        buffer._ring.hold(lambda span: signal.pause(), exclusive=True)
+        buffer._ring.hold(lambda span: signal.pause(), write=True)
 
     with running(write):
         wait_until(lambda: len(buffer) > 500, "the writer")

@@ -4,6 +4,7 @@ A reference is an offset into the whole log. There lie the frame's length, as a 
 No frame crosses from one segment into the next. The reference -1 is padding, and reads as zeros.
 """
 
+import mmap
 import os
 from collections import defaultdict
 from collections.abc import Collection
@@ -14,7 +15,7 @@ import numpy as np
 
 from fastrl_lite._files import File, reported, sync_path
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.raw_memory import array_in, copy_span, map_ahead, prefetch, table_of
+from fastrl_lite.data.raw_memory import array_in, can_be_read, copy_span, map_ahead, prefetch, table_of
 from fastrl_lite.errors import StorageError
 
 NO_FRAME = -1
@@ -84,6 +85,20 @@ class FrameLog:
     def forget_removed(self) -> None:
         """Let go of segments that another process has removed."""
 
+    def keep_up_to(self, end: int) -> None:
+        """Have the log's first `end` bytes at hand, so that they outlast their removal by another process."""
+
+    def forget_cut(self) -> None:
+        """Let go of segments that somebody has cut short. Call it before reading."""
+
+    def reaches_past(self, end: int) -> bool:
+        """Whether anything has been written past the log's first `end` bytes."""
+        return False
+
+    def numbers_at_hand(self) -> list[int]:
+        """Of the segments that can be read, which may include some that have been removed."""
+        return sorted({*self.segment_numbers(), *self._segments})
+
     def flush(self) -> None:
         pass
 
@@ -122,11 +137,20 @@ class FileFrameLog(FrameLog):
         super().__init__(segment_bytes)
         self._prefix = prefix
         self._mappings: dict[int, memoryview] = {}  # whole, also where the files have yet to grow
+        # For each segment, a byte that shows a cut: the rest of the page reads as zeros then, and later pages fault.
+        self._sentinels: dict[int, memoryview] = {}
+        self._sentinel_values: dict[int, int] = {}
 
     def read(self, number: int, start: int, end: int) -> np.ndarray:
         data = np.empty(end - start, np.uint8)
-        with File(self.segment_name(number), os.O_RDONLY) as file:
-            file.read(start, data)
+        try:
+            with File(self.segment_name(number), os.O_RDONLY) as file:  # which keeps a large log from becoming resident
+                file.read(start, data)
+        except StorageError:
+            self.forget_cut()
+            if len(self._segments.get(number, b"")) < end:
+                raise
+            data[:] = self._segments[number][start:end]
         return data
 
     def write(self, number: int, start: int, data: bytes | memoryview) -> None:
@@ -149,6 +173,26 @@ class FileFrameLog(FrameLog):
     def forget_removed(self) -> None:
         self._unmap_all_but(self.segment_numbers())
 
+    def keep_up_to(self, end: int) -> None:
+        for number in self.segment_numbers():
+            if number * self.segment_bytes < end:
+                with suppress(StorageError):  # it has just been removed
+                    self._load_segment(number, 0)
+
+    def forget_cut(self) -> None:
+        sentinels = list(self._sentinels.values())
+        if can_be_read(sentinels) and b"".join(sentinels) == bytes(self._sentinel_values.values()):
+            return
+        readable = {number: byte for number, byte in self._sentinels.items() if can_be_read([byte])}
+        self._unmap_all_but([number for number, byte in readable.items() if byte[0] == self._sentinel_values[number]])
+
+    def reaches_past(self, end: int) -> bool:
+        number, size = divmod(end, self.segment_bytes)
+        with suppress(OSError):
+            if os.path.getsize(self.segment_name(number)) > size:
+                return True
+        return max(self.segment_numbers(), default=0) > number
+
     def flush(self) -> None:
         for number in self.segment_numbers():
             path = Path(self.segment_name(number))
@@ -167,12 +211,26 @@ class FileFrameLog(FrameLog):
                 with reported(file.path):
                     self._mappings[number] = map_ahead(file.descriptor, self.segment_bytes)
             self._table = None
-            self._segments[number] = self._mappings[number][: file.size()]
+            size = min(file.size(), self.segment_bytes)
+            position, self._sentinel_values[number] = _choose_sentinel(file, size)
+            self._sentinels[number] = self._mappings[number][position : position + 1]
+            self._segments[number] = self._mappings[number][:size]
         return super()._load_segment(number, end)
 
     def _unmap_all_but(self, kept: Collection[int]) -> None:
         super().remove_all_but(kept)
         self._mappings = {number: self._mappings[number] for number in self._segments}
+        self._sentinels = {number: self._sentinels[number] for number in self._segments}
+        self._sentinel_values = {number: self._sentinel_values[number] for number in self._segments}
+
+
+def _choose_sentinel(file: File, size: int) -> tuple[int, int]:
+    """The position and the value of the last byte in the file's last page that is not zero, or else of its first."""
+    page_start = max(0, size - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+    page = bytearray(size - page_start)
+    file.read(page_start, page)
+    used = page.rstrip(b"\0") or b"\0"
+    return page_start + len(used) - 1, used[-1]
 
 
 class LogAppender:

@@ -5,7 +5,7 @@ ring's lock. `remember` offers them for reuse, once their rows are published: wh
 the ring, nobody removes that frame.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -72,6 +72,7 @@ class FrameStore:
         last_keys = np.full(len(prepared.payloads), _NO_ROW)  # the newest row that refers to each frame
         last_keys[indices] = np.arange(end - len(records), end)[:, None]
 
+        self.log.forget_cut()
         appender = LogAppender(self.log, span.log_end)
         oldest_reusable = self._oldest_reusable(span)
         references = []
@@ -79,7 +80,7 @@ class FrameStore:
         for fingerprint, payload, last_key in zip(prepared.fingerprints, prepared.payloads, last_keys.tolist()):
             reference, user_key = self._recent.get(fingerprint) or self._older.get(fingerprint) or (0, _NO_ROW)
             if last_key != _NO_ROW:
-                is_candidate = user_key >= span.first and reference >= oldest_reusable
+                is_candidate = user_key >= span.first and oldest_reusable <= reference < span.log_end
                 if not is_candidate or bytes(self.log.frame(reference)) != bytes(payload):
                     reference = appender.add(payload)
             references.append(reference)
@@ -110,18 +111,25 @@ class FrameStore:
             return {str(path[0]): column for path, column in columns}
         return unflatten(columns)
 
-    def used_segments(self, ring: np.ndarray, span: Span) -> dict[int, int]:
-        """For each segment that the rows in `span` refer to, how many of its bytes they need."""
+    def used_segments(self, chunks: Iterable[np.ndarray], log_end: int) -> dict[int, int]:
+        """For each segment that these stored records refer to, how many of its bytes they need."""
         segment_bytes = self.log.segment_bytes
-        log_starts = np.array(self.log.segment_numbers(), np.int64) * segment_bytes
+        log_starts = np.array(self.log.numbers_at_hand(), np.int64) * segment_bytes
         highest = np.full(len(log_starts), NO_FRAME)
-        found_all, stray = _find_highest_references(
-            ring.view(np.int64), self._layout.reference_words, span.first, span.end, log_starts, segment_bytes, highest
-        )
-        if not found_all:
-            raise StorageError(f"{self.log.segment_name(stray // segment_bytes)} is missing")
+        for records in chunks:
+            words = records.view(np.int64), self._layout.reference_words
+            found_all, stray = _find_highest_references(*words, log_starts, segment_bytes, highest)
+            if not found_all:
+                raise StorageError(f"{self.log.segment_name(stray // segment_bytes)} is missing")
         used = highest[highest != NO_FRAME].tolist()
+        if used and used[-1] >= log_end:
+            raise self.log.damage(used[-1])
+        self.log.forget_cut()
         return {reference // segment_bytes: self.log.end_in_segment(reference) for reference in used}
+
+    def refer_past(self, records: np.ndarray, log_end: int) -> np.ndarray:
+        """For each stored record, whether it refers to a frame past `log_end`."""
+        return records.view(np.int64)[:, self._layout.reference_words].max(axis=1) >= log_end
 
     def _oldest_reusable(self, span: Span) -> int:
         """Reusing one old frame keeps its whole segment from being removed, so look back only over the newest rows."""
@@ -139,6 +147,7 @@ class FrameStore:
 
     def _read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray | bytearray:
         """The bytes of one stack's whole column after another."""
+        self.log.forget_cut()
         layout = self._layout
         listed = np.empty((3, len(keys) * len(layout.sizes)), np.int64)
         _list_frames(records, keys, layout.reference_words, layout.sizes, layout.depths, listed)
@@ -207,20 +216,17 @@ def _list_frames(
 
 @kernel
 def _find_highest_references(
-    ring: np.ndarray,
+    words: np.ndarray,
     reference_words: np.ndarray,
-    first: int,
-    end: int,
     log_starts: np.ndarray,
     segment_bytes: int,
     highest: np.ndarray,
 ) -> tuple[bool, int]:
     """Fill `highest` for the segments at `log_starts`. Returns false and the reference if one lies in none of them."""
     index = -1
-    for key in range(first, end):
-        slot = key % len(ring)
+    for row in range(len(words)):
         for word in reference_words:
-            reference = ring[slot, word]
+            reference = words[row, word]
             # Successive frames mostly share a segment.
             if index < 0 or not 0 <= reference - log_starts[index] < segment_bytes:
                 index = int(np.searchsorted(log_starts, reference, side="right")) - 1

@@ -1,13 +1,23 @@
-"""What every back end of a buffer provides."""
+"""What every back end of a buffer provides, and how it is read while others write.
+
+Readers take no lock that a writer needs. Keys only grow, so a reader copies its rows and then checks that none has been
+evicted meanwhile. If one has, it tries again, and first sets aside a copy of the oldest rows, which are the next to go.
+That copy grows until the writers no longer get past it.
+"""
 
 import abc
+import functools
+import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrl_lite._files import Result
+from fastrl_lite._files import Result, check_memory
+from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
@@ -15,6 +25,9 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
+from fastrl_lite.samplers.ring_view import PADDING
+
+_OUTRUN_SECONDS = 30  # for which a read is tried again once a copy of the whole ring has not been enough
 
 
 class LogPiece(NamedTuple):
@@ -26,32 +39,50 @@ class LogPiece(NamedTuple):
 
 
 class Evicted(StorageError):
-    """A row went between choosing and reading it, which only a ring with no lock allows."""
+    """A row went between choosing and reading it."""
+
+
+class _Oldest(NamedTuple):
+    """A copy of the rows from key `first` on."""
+
+    first: int
+    records: np.ndarray
+    edits: int
 
 
 class Ring(abc.ABC):
-    """Packed rows under keys that only grow. Rows are read and assigned only within `hold`."""
+    """Packed rows under keys that only grow. Rows are read and assigned only within `at_one_moment`."""
 
     capacity: int
     reach: Reach
     name: str  # for messages
     schema: Schema | None = None  # None until this handle has seen the first write
     frames: str | None = None
+    rewinds = 0  # how often this handle has found the ring put back to an earlier time, so that keys name other rows
+
+    def __init__(self) -> None:
+        self._start_in_this_process()
+        after_fork(self, type(self)._start_in_this_process)  # noqa: SLF001
+
+    def _start_in_this_process(self) -> None:
+        """Set up what a forked child must not inherit."""
+        self._lock = threading.RLock()  # for the threads that share this handle
+        self._oldest: _Oldest | None = None
 
     @abc.abstractmethod
-    def hold(self, action: Callable[[Span], Result], write: bool = False, exclusive: bool = False) -> Result:
-        """Call `action`, which may `read` and, with `write`, `assign`.
-
-        With `exclusive`, other writers wait meanwhile, so neither raises `Evicted`. In a local ring they always do.
-        """
+    def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+        """Call `action` once, which may `read`. With `write` it may also `assign`, and other writers wait."""
 
     @abc.abstractmethod
     def append(self, rows: Rows) -> None:
         """Add all of these rows or none. The first call fixes the schema."""
 
     @abc.abstractmethod
-    def records(self, keys: np.ndarray) -> np.ndarray:
-        """The stored record of each key, or zeros for a negative one."""
+    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        """The stored record of each key, or zeros for a negative one.
+
+        If some were evicted meanwhile, the number is the lowest key whose record can be trusted. Otherwise it is 0.
+        """
 
     @abc.abstractmethod
     def assign(self, keys: np.ndarray, records: np.ndarray) -> None: ...
@@ -90,6 +121,72 @@ class Ring(abc.ABC):
         """For messages."""
         return f"the sampler state of {self.name}"
 
+    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+        """As `hold`, and again for as long as writers evict the rows that `action` reads."""
+        try:
+            return self.hold(action, write)
+        except Evicted:
+            pass
+        with self._lock:
+            return self._outrun_writers(action, write)
+
+    def _outrun_writers(self, action: Callable[[Span], Result], write: bool) -> Result:
+        count = 16
+        deadline = math.inf
+        while time.monotonic() < deadline:
+            outer = self._oldest
+            try:
+                self._oldest = self.hold(functools.partial(self._copy_oldest, count=count))
+                return self.hold(functools.partial(self._run_on_copy, action, is_whole=count >= self.capacity), write)
+            except Evicted:
+                if count >= self.capacity:
+                    deadline = min(deadline, time.monotonic() + _OUTRUN_SECONDS)
+                count = min(8 * count, self.capacity)
+            finally:
+                self._oldest = outer
+        raise StorageError(f"writers replace all rows of {self.name} faster than they can be read: raise its capacity")
+
+    def _copy_oldest(self, span: Span, count: int) -> _Oldest:
+        """Up to `count` rows, less any that go before they have been copied."""
+        self.keep_frames(span)
+        first, end = span.first, min(span.end, span.first + count)
+        parts: list[np.ndarray] = []
+        for keys in self.chunks(first, end):
+            records, trusted_from = self.fetch(keys)
+            if trusted_from:
+                first, parts = min(trusted_from, int(keys[-1]) + 1), []
+                records = records[first - keys[0] :]
+            parts.append(records)
+            if len(parts) == 2:
+                check_memory(3 * (end - first) * records.shape[1])  # the parts get joined, and perhaps extended
+        records = np.concatenate(parts) if parts else self.records(np.arange(0))
+        return _Oldest(first, records, span.edits)
+
+    def _run_on_copy(self, action: Callable[[Span], Result], span: Span, is_whole: bool) -> Result:
+        assert self._oldest is not None
+        first, records, edits = self._oldest
+        if is_whole:  # even the newest rows may go too soon, so those that have come since are copied too
+            self.keep_frames(span)
+            start = max(first + len(records), span.first)
+            newer = [self.records(keys) for keys in self.chunks(start, span.end)]
+            kept = records[max(0, span.first - first) :]
+            self._oldest = _Oldest(start - len(kept), np.concatenate([kept, *newer]), edits)
+        return action(span._replace(edits=edits))  # the copy may lack later assignments
+
+    def records(self, keys: np.ndarray) -> np.ndarray:
+        """The stored record of each key, or zeros for a negative one."""
+        oldest = self._oldest
+        if oldest is None:
+            records, trusted_from = self.fetch(keys)
+        else:
+            positions = keys - oldest.first
+            is_copied = (positions >= 0) & (positions < len(oldest.records))
+            records, trusted_from = self.fetch(np.where(is_copied, PADDING, keys))
+            records[is_copied] = oldest.records[positions[is_copied]]
+        if trusted_from:
+            raise Evicted(f"writers evicted rows of {self.name} while they were being read")
+        return records
+
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
         """The rows of `keys`, which may have two axes. With `fields`, others may be left out."""
         assert self.schema is not None
@@ -100,8 +197,11 @@ class Ring(abc.ABC):
         batch = self.read(keys, fields)
         return StepBatch({name: batch[name] for name in fields})
 
-    def log_pieces(self, span: Span) -> Iterator[LogPiece]:
-        """The frames that the records of `span` refer to."""
+    def keep_frames(self, span: Span) -> None:  # noqa: B027
+        """Keep the frames of these rows within reach for the rest of this `hold`, even if writers evict the rows."""
+
+    def log_pieces(self, chunks: Iterable[np.ndarray], span: Span) -> Iterator[LogPiece]:
+        """The frames that these records of `span` refer to."""
         return iter(())
 
     def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:

@@ -1,16 +1,17 @@
 """The file that holds the span of a ring in a directory: four int64, and their CRC-32 as a fifth.
 
-It is small enough that a kill cannot split a write of it. One more byte is added as it is removed, so that those who
-still have it open stop writing.
+It is small enough that a kill cannot split a write of it. A read with no lock can meet one half done, which the
+checksum shows. One more byte is added as it is removed, so that those who still have it open stop writing.
 """
 
 import os
 import struct
+import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from fastrl_lite._files import File, replacing
+from fastrl_lite._files import File, failure, replacing, reported
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.errors import StorageError
 
@@ -18,7 +19,79 @@ _SPAN = struct.Struct("<4q")
 _CRC_BYTES = 8
 _SIZE = _SPAN.size + _CRC_BYTES
 _RETIRED = b"\0"
-MAX_SIZE = _SIZE + len(_RETIRED)
+_PAUSES = (0, 0, 0.001, 0.01, 0.05)  # in seconds, before reading again what seemed damaged
+_APPEND_SECONDS = 0.25
+
+
+class Cursor:
+    """An open cursor file."""
+
+    def __init__(self, path: Path, capacity: int, read_only: bool) -> None:
+        self.file = File(path, os.O_RDONLY if read_only else os.O_RDWR)
+        self.span = Span()  # as last seen
+        self.is_retired = False
+        self.rewinds = 0
+        self._capacity = capacity
+        self._data = encode(self.span)  # which spares decoding the same bytes again
+        self._settled_first = 0
+
+    def read(self) -> Span:
+        try:
+            data = os.pread(self.file.descriptor, _SIZE + len(_RETIRED), 0)
+        except OSError as error:
+            raise failure(self.file.path, error) from error
+        if data != self._data:
+            self._take_up(data)
+        return self.span
+
+    def read_between_appends(self) -> Span:
+        """An append first takes the rows that it replaces out of the span. Give it a moment to add the new ones.
+
+        The span stays short if its writer has died or is stopped, so each such span is waited on only once.
+        """
+        span = self.read()
+        deadline = None
+        while span.end - span.first < self._capacity and span.first != self._settled_first:
+            now = time.monotonic()
+            deadline = deadline or now + _APPEND_SECONDS
+            if now > deadline:
+                self._settled_first = span.first
+            else:
+                time.sleep((now + _APPEND_SECONDS - deadline) / 4)  # longer as the wait goes on
+                span = self.read()
+        return span
+
+    def read_locked(self) -> Span:
+        """For the holder of the lock, who can meet no append but its own."""
+        span = self.read()
+        if self.is_retired:
+            raise StorageError(f"the buffer at {self.file.path.parent} has been removed or replaced; open it again")
+        self._settled_first = span.first
+        return span
+
+    def write(self, span: Span) -> None:
+        data = encode(span)
+        self.file.write(0, data)
+        self._data, self.span = data, span
+
+    def narrow(self, span: Span) -> None:
+        """Read the present bytes as this span, for as long as nobody changes them."""
+        self.span, self._settled_first = span, span.first
+
+    def _take_up(self, data: bytes) -> None:
+        span = decode(data, self._capacity)
+        for pause in _PAUSES:
+            if span is None:
+                time.sleep(pause)
+                with reported(self.file.path):
+                    data = os.pread(self.file.descriptor, _SIZE + len(_RETIRED), 0)
+                span = decode(data, self._capacity)
+        if span is None:
+            raise StorageError(f"{self.file.path} is damaged or cut short")
+        if span.end < self.span.end:
+            self.rewinds += 1
+        self.is_retired = len(data) > _SIZE
+        self._data, self.span = data, span
 
 
 def encode(span: Span) -> bytes:
@@ -26,18 +99,12 @@ def encode(span: Span) -> bytes:
     return packed + zlib.crc32(packed).to_bytes(_CRC_BYTES, "little")
 
 
-def decode(data: bytes, capacity: int, path: Path) -> Span:
-    if is_retired(data):
-        data = data[:_SIZE]
-    if len(data) == _SIZE:
-        span = Span(*_SPAN.unpack_from(data))
-        if data == encode(span) and 0 <= span.first <= span.end <= span.first + capacity:
-            return span
-    raise StorageError(f"{path} is damaged or cut short")
-
-
-def is_retired(data: bytes) -> bool:
-    return data[_SIZE:] == _RETIRED
+def decode(data: bytes, capacity: int) -> Span | None:
+    if len(data) < _SIZE or data[_SIZE:] not in (b"", _RETIRED):
+        return None
+    span = Span(*_SPAN.unpack_from(data))
+    is_valid = data[:_SIZE] == encode(span) and 0 <= span.first <= span.end <= span.first + capacity
+    return span if is_valid else None
 
 
 def create(path: Path, sync: bool) -> None:

@@ -1,23 +1,29 @@
 """A ring in a directory, which any number of processes share. Shared memory is such a directory too.
 
-The cursor file holds the span, and is also the lock: shared for reading, exclusive for writing. The manifest changes
-rarely, and only under that lock. A handle reads it again when it needs what another process may have put there.
+The cursor file holds the span, and is also the writers' lock. Readers take none: they read the cursor again after their
+rows, to see whether any was evicted or assigned. The manifest changes rarely, in one step and under the lock. A handle
+reads it again when it needs what another process may have put there.
 """
 
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from fastrl_lite._files import File, LockedFile, Result, check_disk, failure, replacing, reported, sync_path
+import numpy as np
+
+from fastrl_lite._files import File, LockedFile, Result, check_disk, replacing, reported, sync_path
 from fastrl_lite.buffers.blocks import FileBlock
 from fastrl_lite.buffers.frames import FileFrameLog, FrameStore
-from fastrl_lite.buffers.rings import cursor, housekeeping
-from fastrl_lite.buffers.rings.local import LocalRing
+from fastrl_lite.buffers.rings import cursor, housekeeping, power_cut
+from fastrl_lite.buffers.rings.journal import Journal, remove_journal
+from fastrl_lite.buffers.rings.local import LocalRing, successive_runs
 from fastrl_lite.buffers.rings.manifest import MANIFEST_NAME, Manifest
 from fastrl_lite.buffers.span import Span
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
@@ -27,7 +33,6 @@ class DirectoryRing(LocalRing):
     """One that is not `durable` never waits for the disk. A draft is a snapshot that no manifest shows yet."""
 
     reach = Reach.MACHINE
-    _cursor_file: File  # set whenever the lock is taken
 
     def __init__(
         self, directory: Path, manifest: Manifest, read_only: bool, durable: bool = True, is_draft: bool = False
@@ -40,8 +45,13 @@ class DirectoryRing(LocalRing):
         self._read_only = read_only
         self._durable = durable
         self._is_draft = is_draft
-        self._lock = LockedFile(self._path("cursor"), os.O_RDONLY if read_only else os.O_RDWR)
-        self._last_cursor = cursor.encode(Span()), Span()  # as last seen, which spares decoding it again
+        self._has_written = False
+        self._journal: tuple[int, Journal | None] = 0, None  # the count of edits that was last seen, and its journal
+        self._cursor = cursor.Cursor(self._path("cursor"), self.capacity, read_only)
+        self._file_lock = LockedFile(self._path("cursor"), os.O_RDWR)
+        # A forked child opens the lock again by its path, where another file may stand by then.
+        self._checked_lock = None if read_only else self._file_lock.open()
+        super().__init__()
 
     @staticmethod
     def open(directory: Path, read_only: bool, durable: bool = True, expected_id: str | None = None) -> "DirectoryRing":
@@ -49,12 +59,13 @@ class DirectoryRing(LocalRing):
             manifest = Manifest.read(directory)
             if expected_id not in (None, manifest.id):
                 raise StorageError(f"{directory} holds another buffer than the one that this handle was made for")
-            ring = DirectoryRing(directory, manifest, read_only, durable)
             try:
-                ring.verify()
+                with ExitStack() as on_error:
+                    ring = on_error.enter_context(closing(DirectoryRing(directory, manifest, read_only, durable)))
+                    ring.verify()
+                    on_error.pop_all()
                 return ring
             except StorageError:
-                ring.close()
                 if Manifest.read(directory).id == manifest.id:  # or else a save has just replaced it
                     raise
 
@@ -78,53 +89,154 @@ class DirectoryRing(LocalRing):
         return DirectoryRing.open, (self.directory, self._read_only, self._durable, self.manifest.id)
 
     def verify(self) -> None:
-        """Raise unless every file that the rows need is there, and long enough."""
+        """Raise unless every file that the rows need is there, and long enough. What a power cut broke is left out."""
+        self.hold(lambda span: self._reload_manifest())
+        if not self.frames:
+            return
+        flushed = power_cut.last_flush(self._path("flushed"), self.capacity)
+        is_recovered = self.hold(lambda span: self._leave_out_broken_rows(span, flushed))
+        if not self._read_only and (is_recovered or flushed is None):
+            if is_recovered:
+                self.hold(self._publish, write=True)
+            self.flush()
 
-        def check(span: Span) -> None:
-            self._reload_manifest()
-            self._check_frames(span)
+    def _leave_out_broken_rows(self, span: Span, flushed: Span | None) -> bool:
+        if self._frame_store is None:
+            return False
+        sound = power_cut.sound_part(self, self._frame_store, span, flushed)
+        if sound == span or self._read_span() != span:  # or else another handle has seen to it
+            return False
+        self._cursor.narrow(sound)
+        warnings.warn(
+            f"{self.directory} lacks frames, as after a power cut. It opens with {sound.end - sound.first:,} of its "
+            f"{span.end - span.first:,} rows, and those written since its last flush may be damaged",
+            stacklevel=2,
+        )
+        return True
 
-        self.hold(check)
+    # Reading, with no lock
 
-    def hold(self, action: Callable[[Span], Result], write: bool = False, exclusive: bool = False) -> Result:
-        return self._lock.hold(write, self._run_locked, action, write)
-
-    def _run_locked(self, cursor_file: File, action: Callable[[Span], Result], write: bool) -> Result:
-        self._cursor_file = cursor_file
-        try:
-            data = os.pread(cursor_file.descriptor, cursor.MAX_SIZE, 0)
-        except OSError as error:
-            raise failure(cursor_file.path, error) from error
-        last_data, span = self._last_cursor
-        if data != last_data:
-            span = self._decode_cursor(data, write)
-        if self.schema is None and not self._is_draft and (span.end or write):
-            self._reload_manifest()  # another process may have made the first write
+    def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+        with self._lock:
+            if self._is_closed:
+                self._check_open()
+            if write:
+                return self._file_lock.hold(True, self._run_locked, action)
+            span = self._cursor.read_between_appends()
+            self.rewinds = self._cursor.rewinds
             if self.schema is None and span.end:
-                raise StorageError(f"{self.directory / MANIFEST_NAME} is damaged: it has no fields for the rows")
-        if self._frame_store is not None and not write:
-            self._sweep(span, remove=False)
+                self._take_up_first_write(span)
+            if self._frame_store is not None and self._oldest is None:
+                self._sweep(span, remove=False)
+            return action(span)
+
+    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        edits = self._cursor.span.edits
+        records, lowest = self._copy_records(keys)
+        span = self._cursor.read()
+        if span.edits != edits or edits % 2:
+            self._copy_beside_assignments(keys.reshape(-1), records.reshape(keys.size, records.shape[-1]))
+            span = self._cursor.span
+        return records, span.first if lowest < span.first else 0
+
+    def _copy_beside_assignments(self, keys: np.ndarray, out: np.ndarray) -> None:
+        """A copy is whole if the count of edits is the same after it. If not, a smaller one has a better chance."""
+        while True:
+            edits = self._cursor.read().edits
+            journal = self._journal_of(edits)
+            records, _ = self._copy_records(keys)
+            if self._cursor.read().edits == edits:
+                break
+            if len(keys) > 1:
+                half = len(keys) // 2
+                self._copy_beside_assignments(keys[:half], out[:half])
+                self._copy_beside_assignments(keys[half:], out[half:])
+                return
+        if journal is not None:
+            journal.apply_to(keys, records)
+        out[...] = records
+
+    def _journal_of(self, edits: int) -> Journal | None:
+        if self._journal[0] != edits:
+            found = Journal.read(self._path("journal"), edits, self._stored_schema.row_bytes) if edits % 2 else None
+            self._journal = edits, found
+        return self._journal[1]
+
+    def _read_span(self) -> Span:
+        return self._cursor.read()
+
+    # Writing, under the lock
+
+    def append(self, rows: Rows) -> None:
+        if rows.schema is not self.schema or self.frames:
+            super().append(rows)
+            return
+        # The usual case goes through descriptors alone, so it need not check what now stands at the paths.
+        with self._lock:
+            if self._is_closed:
+                self._check_open()
+            self._file_lock.hold(True, self._append_records, rows.records)
+
+    def _append_records(self, locked_file: File, records: np.ndarray) -> None:
+        span = self._cursor.read_locked()
+        if locked_file is not self._checked_lock or span.edits % 2:
+            span = self._run_locked(locked_file, lambda span: span)
+        self._commit(records, len(records), span.log_end, span)
+
+    def _run_locked(self, locked_file: File, action: Callable[[Span], Result]) -> Result:
+        span = self._cursor.read_locked()
+        self._check_in_place()
+        self._checked_lock = locked_file
+        if self.schema is None and not self._is_draft:
+            self._take_up_first_write(span)
+        if span.edits % 2 and self.schema is not None:
+            span = self._finish_assignment(span, self._journal_of(span.edits))
         return action(span)
 
-    def _decode_cursor(self, data: bytes, write: bool) -> Span:
-        is_retired = cursor.is_retired(data)
-        if is_retired and write:
-            raise StorageError(f"the buffer at {self.directory} has been removed or replaced; open it again")
-        span = cursor.decode(data, self.capacity, self._cursor_file.path)
-        if not is_retired:  # or the next write would not notice
-            self._last_cursor = data, span
-        return span
+    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
+        span = self._cursor.span
+        journal = Journal.of(keys, records)
+        for run in successive_runs(journal.keys):
+            self._reserve(int(journal.keys[run.start]), run.stop - run.start)
+        under_way = span._replace(edits=span.edits + 1)
+        journal.write(self._path("journal"), under_way.edits)
+        self._publish(under_way)
+        self._finish_assignment(under_way, journal)
+
+    def _finish_assignment(self, span: Span, journal: Journal | None) -> Span:
+        if journal is not None:
+            is_in_ring = (journal.keys >= span.first) & (journal.keys < span.end)
+            self._write_scattered(*(journal if is_in_ring.all() else (part[is_in_ring] for part in journal)))
+        finished = span._replace(edits=span.edits + 1)
+        self._publish(finished)
+        remove_journal(self._path("journal"))
+        return finished
 
     def _publish(self, span: Span) -> None:
-        data = cursor.encode(span)
-        self._last_cursor = data, span
-        self._cursor_file.write(0, data)
+        self._has_written = True
+        self._cursor.write(span)
+
+    def _check_in_place(self) -> None:
+        """A directory that was only moved passes, since what is written through open files moves with it."""
+        if self._cursor.file.is_gone() or (self.schema is not None and self._block.is_gone()):
+            raise StorageError(
+                f"the files of {self.directory} have been removed or swapped for others, and rows written since are "
+                "not in it; open it again"
+            )
+
+    # The other files
+
+    def _take_up_first_write(self, span: Span) -> None:
+        """Another process may have made it."""
+        self._reload_manifest()
+        if self.schema is None and span.end:
+            raise StorageError(f"{self.directory / MANIFEST_NAME} is damaged: it has no fields for the rows")
 
     def _path(self, kind: str) -> Path:
         return self.directory / self.manifest.file_name(kind)
 
     def _reload_manifest(self) -> None:
-        """Take in what other processes have put in the manifest. The lock must be held."""
+        """Take in what other processes have put in the manifest."""
         found = Manifest.read(self.directory)
         if found.id != self.manifest.id:
             raise StorageError(f"the buffer at {self.directory} has been replaced; open it again")
@@ -198,19 +310,30 @@ class DirectoryRing(LocalRing):
     def flush(self) -> None:
         if self._read_only or not self._durable:
             return
-        self.hold(lambda span: None)  # which finds the rows, if another writer made the first
+        span = self.hold(lambda span: span)  # which finds the rows, if another writer made the first
+        if self._cursor.is_retired:
+            return
+        if self._has_written:
+            self._check_in_place()
+        elif self._cursor.file.is_gone():
+            return
         # Rows before the cursor, and neither under the lock: writers need not wait for the disk.
         if self.schema is not None:
             self._block.flush()
-        if self._frame_store is not None:
-            self._frame_store.log.flush()
-        self._cursor_file.sync()
+        frame_store = self._frame_store
+        if frame_store is not None:
+            frame_store.log.flush()
+        self._cursor.file.sync()
         with suppress(StorageError):  # the directory may have been moved, which an open handle survives
             sync_path(self.directory)
+        if self.frames:
+            power_cut.note_flush(self._path("flushed"), span)
 
     def close(self) -> None:
-        self._lock.close()
-        self._detach()
+        with self._lock:
+            self._file_lock.close()
+            self._cursor.file.close()
+            self._detach()
 
     def delete(self) -> None:
         def remove(span: Span) -> None:

@@ -5,13 +5,14 @@ needs, then writes, and then publishes the new span. So a kill at any point leav
 """
 
 import abc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
 from fastrl_lite.buffers.frames import FrameStore, PreparedRows
-from fastrl_lite.buffers.rings.base import LogPiece, Ring
+from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.raw_memory import gather
@@ -19,6 +20,9 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import unflatten
 from fastrl_lite.data.values import to_tensor
+from fastrl_lite.errors import StorageError
+
+PiecesFor = Callable[[Iterable[np.ndarray], Span], Iterable[LogPiece]]  # as `Ring.log_pieces`
 
 _SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
 
@@ -29,6 +33,11 @@ class LocalRing(Ring):
     _stored_schema: Schema  # of the records, which hold references in place of frames
     _frame_store: FrameStore | None = None
     _swept_at = 0  # the first key at the time of the last sweep
+    _is_closed = False
+
+    @abc.abstractmethod
+    def _read_span(self) -> Span:
+        """The span at this very moment."""
 
     @abc.abstractmethod
     def _publish(self, span: Span) -> None:
@@ -45,7 +54,8 @@ class LocalRing(Ring):
         self.schema = schema
 
     def append(self, rows: Rows) -> None:
-        prepared = None if self._frame_store is None else self._frame_store.prepare(rows)  # slow, so not locked
+        frame_store = self._frame_store
+        prepared = None if frame_store is None else frame_store.prepare(rows)  # slow, so not locked
         self.hold(lambda span: self._append(rows, prepared, span), True)
 
     def _append(self, rows: Rows, prepared: PreparedRows | None, span: Span) -> None:
@@ -64,18 +74,43 @@ class LocalRing(Ring):
 
     def _commit(self, records: np.ndarray, count: int, log_end: int, span: Span) -> Span:
         """Add `count` rows, of which `records` has at least those that fit. Returns the new span."""
-        first, start, edits, old_log_end = span
+        first, start, edits, _ = span
         end = start + count
         if end - first > self.capacity:
-            first = end - self.capacity
-            self._publish(Span(min(first, start), start, edits, old_log_end))
-        if count > self.capacity:
-            records = records[-self.capacity :]
-            start = first
-        self._write_records(start, records)
-        published = Span(first, end, edits, log_end)
-        self._publish(published)
+            published = Span(end - self.capacity, end, edits, log_end)
+            self._replace_oldest(records[-self.capacity :], span, published)
+        else:
+            published = Span(first, end, edits, log_end)
+            self._write_records(start, records)
+            self._publish(published)
         return published
+
+    def _replace_oldest(self, records: np.ndarray, span: Span, published: Span) -> None:
+        key = published.end - len(records)
+        self._reserve(key, len(records))
+        free_slots = self.capacity - (span.end - span.first)
+        if free_slots:  # they may be the first to find the disk full, so they are tried before any row goes
+            self._write_records(span.end, records[:free_slots])
+
+        def replace() -> None:
+            self._publish(Span(min(published.first, span.end), span.end, span.edits, span.log_end))
+            self._write_records(key, records)
+
+        try:
+            replace()
+            self._publish(published)
+        except KeyboardInterrupt:  # the old rows may be gone, so the new ones must come
+            if self._read_span() != published:
+                replace()
+                self._publish(published)
+            raise
+
+    def _reserve(self, key: int, count: int) -> None:
+        slot = key % self.capacity
+        room = self.capacity - slot
+        self._block.reserve(slot, min(room, count))
+        if count > room:
+            self._block.reserve(0, count - room)
 
     def _write_records(self, key: int, records: np.ndarray) -> None:
         slot = key % self.capacity
@@ -85,13 +120,11 @@ class LocalRing(Ring):
             records = records[:room]
         self._block.write(slot, records)
 
-    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
-        self.hold(lambda span: self._publish(span._replace(edits=span.edits + 1)), write=True)
-        breaks = (np.flatnonzero(np.diff(keys) != 1) + 1).tolist()  # between runs of successive keys
-        for start, stop in zip([0, *breaks], [*breaks, len(keys)]):
-            self._write_records(int(keys[start]), records[start:stop])
+    def _write_scattered(self, keys: np.ndarray, records: np.ndarray) -> None:
+        for run in successive_runs(keys):
+            self._write_records(int(keys[run.start]), records[run])
 
-    def restore(self, schema: Schema, span: Span, chunks: Iterable[np.ndarray], pieces: Iterable[LogPiece]) -> None:
+    def restore(self, schema: Schema, span: Span, chunks: Iterable[np.ndarray], pieces_for: PiecesFor) -> None:
         """Fill a new ring that nobody else can see yet, with chunks of records and the frames that they refer to."""
         self._create(schema, reserve=False)
         key = span.first
@@ -99,39 +132,51 @@ class LocalRing(Ring):
             self._write_records(key, records)
             key += len(records)
         if self._frame_store is not None:
-            for piece in pieces:
+            for piece in pieces_for(self._in_place(span), span):
                 self._frame_store.log.write(piece.segment, piece.start, piece.data.data)
+            self._frame_store.used_segments(self._in_place(span), span.log_end)  # raises if any are missing
         self._publish(span)
-        self._check_frames(span)
 
-    def records(self, keys: np.ndarray) -> np.ndarray:
+    def _copy_records(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        """Whatever lies in the slots of these keys, and the lowest key that is not negative."""
         row_bytes = self._stored_schema.row_bytes
         ring = self._block.view()
         records = np.empty((keys.size, row_bytes), np.uint8)
         if keys.ndim > 1:
-            gather(ring, keys.reshape(-1), records)
-            return records.reshape(*keys.shape, row_bytes)
-        if _is_range(keys):
-            slot = int(keys[0]) % self.capacity
-            room = self.capacity - slot
-            self._block.read(slot, records[:room])
-            self._block.read(0, records[room:])
-        else:
-            gather(ring, keys, records)
-        return records
+            lowest = gather(ring, keys.reshape(-1), records)
+            return records.reshape(*keys.shape, row_bytes), lowest
+        if not _is_range(keys):
+            return records, gather(ring, keys, records)
+        slot = int(keys[0]) % self.capacity
+        room = self.capacity - slot
+        self._block.read(slot, records[:room])
+        self._block.read(0, records[room:])
+        return records, int(keys[0])
+
+    def _in_place(self, span: Span) -> list[np.ndarray]:
+        """The records of `span` in two parts, for one who knows that nobody else is writing."""
+        ring = self._block.view()
+        older = ring[span.first % self.capacity :][: span.end - span.first]
+        return [older, ring[: span.end - span.first - len(older)]]
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
         rows = Rows(self._stored_schema, self.records(keys))
         frame_store = self._frame_store
         if frame_store is None or (fields is not None and frame_store.fields.isdisjoint(fields)):
             return StepBatch.from_rows(rows)
-        return StepBatch.from_rows(rows, frame_store.read(rows.records, keys))
+        try:
+            return StepBatch.from_rows(rows, frame_store.read(rows.records, keys))
+        except StorageError:
+            if self._has_evicted(keys):  # and their frames went with them
+                raise Evicted from None
+            raise
 
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
         if self._frame_store is not None and not self._frame_store.fields.isdisjoint(fields):
             return super().columns(keys, fields)
         # Straight from the ring, so that the other fields of wide rows are never copied.
         schema = self._stored_schema
+        edits = self._read_span().edits
         ring = self._block.view()
         slots = keys % self.capacity
         columns = []
@@ -139,38 +184,54 @@ class LocalRing(Ring):
             for position in schema.fields[name]:
                 leaf = schema.leaves[position]
                 columns.append((leaf.path, to_tensor(schema.view(ring, position)[slots], leaf.dtype)))
+        if edits % 2 or self._read_span().edits != edits or self._has_evicted(keys):
+            return super().columns(keys, fields)
         return StepBatch.from_tensors(unflatten(columns), len(keys))
 
-    def log_pieces(self, span: Span) -> Iterator[LogPiece]:
+    def _has_evicted(self, keys: np.ndarray) -> bool:
+        return bool(((keys >= 0) & (keys < self._read_span().first)).any())
+
+    def keep_frames(self, span: Span) -> None:
+        if self._frame_store is not None:
+            self._frame_store.log.keep_up_to(span.log_end)
+
+    def log_pieces(self, chunks: Iterable[np.ndarray], span: Span) -> Iterator[LogPiece]:
         frame_store = self._frame_store
         if frame_store is None:
             return
-        for number, length in frame_store.used_segments(self._block.view(), span).items():
+        for number, length in frame_store.used_segments(chunks, span.log_end).items():
             for start in range(0, length, CHUNK_BYTES):
                 yield LogPiece(number, start, frame_store.log.read(number, start, min(length, start + CHUNK_BYTES)))
-
-    def _check_frames(self, span: Span) -> None:
-        """Raise if a segment that the rows refer to is missing or cut short."""
-        if self._frame_store is not None:
-            self._frame_store.used_segments(self._block.view(), span)
 
     def _sweep(self, span: Span, remove: bool) -> None:
         """Now and then, let go of the segments that no row refers to any more. Only a writer may `remove` them."""
         frame_store = self._frame_store
-        if frame_store is None or span.first - self._swept_at <= self.capacity // _SWEEPS_A_LAP:
+        if frame_store is None or abs(span.first - self._swept_at) <= self.capacity // _SWEEPS_A_LAP:
             return
         self._swept_at = span.first
         log = frame_store.log
-        if remove:
-            being_written = span.log_end // log.segment_bytes
-            log.remove_all_but([*frame_store.used_segments(self._block.view(), span), being_written])
-        else:
-            log.forget_removed()
+        with suppress(StorageError):  # the rows are in already, and whoever reads damaged ones hears of it
+            if remove:
+                being_written = span.log_end // log.segment_bytes
+                log.remove_all_but([*frame_store.used_segments(self._in_place(span), span.log_end), being_written])
+            else:
+                log.forget_removed()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise StorageError(f"{self.name} has been closed")
 
     def _detach(self) -> None:
+        self._is_closed = True
         if self.schema is not None:
             self._block.close()
         self._frame_store = None
+
+
+def successive_runs(keys: np.ndarray) -> list[slice]:
+    """Where the runs of successive keys lie."""
+    breaks = (np.flatnonzero(np.diff(keys) != 1) + 1).tolist()
+    return list(map(slice, [0, *breaks], [*breaks, len(keys)])) if len(keys) else []
 
 
 def _is_range(keys: np.ndarray) -> bool:

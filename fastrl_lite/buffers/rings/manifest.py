@@ -19,7 +19,9 @@ MANIFEST_NAME = "manifest.json"
 FORMAT = "fastrl_lite.buffer"
 VERSION = 1
 # Data files start with the buffer's id, so that a snapshot can be built beside the one that it replaces.
-DATA_FILE = re.compile(r"(?P<id>[0-9a-f]{16})\.(?P<kind>cursor|rows\.memmap|sampler|frames-\d+|saving)(\.new)?")
+DATA_FILE = re.compile(
+    r"(?P<id>[0-9a-f]{16})\.(?P<kind>cursor|rows\.memmap|sampler|journal|flushed|frames-\d+|saving)(\.new)?"
+)
 
 
 @dataclasses.dataclass(frozen=True)

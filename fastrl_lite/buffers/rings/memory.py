@@ -1,10 +1,10 @@
 """A ring in the memory of one process."""
 
-import threading
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from fastrl_lite._files import Result, check_memory
-from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import MemoryBlock
 from fastrl_lite.buffers.frames import FrameLog, FrameStore
 from fastrl_lite.buffers.rings.local import LocalRing
@@ -23,15 +23,23 @@ class MemoryRing(LocalRing):
         self.frames = frames
         self._span = Span()
         self._notes: dict[str, object] = {}
-        self._make_lock()
-        after_fork(self, MemoryRing._make_lock)
+        super().__init__()
 
-    def _make_lock(self) -> None:
-        self._lock = threading.RLock()
-
-    def hold(self, action: Callable[[Span], Result], write: bool = False, exclusive: bool = False) -> Result:
+    def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
         with self._lock:
+            if self._is_closed:
+                self._check_open()
             return action(self._span)
+
+    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        return self._copy_records(keys)[0], 0
+
+    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
+        self._publish(self._span._replace(edits=self._span.edits + 2))  # an odd count means one under way
+        self._write_scattered(keys, records)
+
+    def _read_span(self) -> Span:
+        return self._span
 
     def _publish(self, span: Span) -> None:
         self._span = span

@@ -1,7 +1,7 @@
 """A ring on a Redis server.
 
 Every change is one script, so writers need no lock. Readers take none either: they read, and then check that their
-rows are still in the span. A reader that must not lose rows takes a lease, which holds writers off until it expires.
+rows are still in the span. An assignment takes a lease, which holds writers off until it expires.
 
 An append is stored once, however often it is sent: the server keeps the serial number of each writer's last one.
 """
@@ -9,7 +9,6 @@ An append is stored once, however often it is sent: the server keeps the serial 
 import hashlib
 import json
 import secrets
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,7 +17,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl_lite._files import Result
-from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, rows_in_chunk
 from fastrl_lite.buffers.rings import redis_scripts as scripts
 from fastrl_lite.buffers.rings.base import Evicted, Ring
@@ -63,8 +61,7 @@ class RedisRing(Ring):
     ) -> None:
         self._server = server
         self.name = server.location
-        self._become_new_writer()
-        after_fork(self, RedisRing._become_new_writer)
+        super().__init__()
         if capacity is not None:
             self._create_if_absent(capacity, first)
         stored_format, version, stored_id, stored_capacity = self._read_meta("format", "version", "id", "capacity")
@@ -89,8 +86,8 @@ class RedisRing(Ring):
     def identity(self) -> str:
         return self._id.decode()
 
-    def _become_new_writer(self) -> None:
-        self._lock = threading.RLock()
+    def _start_in_this_process(self) -> None:
+        super()._start_in_this_process()
         self._writer = secrets.token_hex(8)
         self._serial = 0
         self._has_lease = False
@@ -145,9 +142,9 @@ class RedisRing(Ring):
                 raise ValueError("its span does not fit its capacity")
         return span
 
-    def hold(self, action: Callable[[Span], Result], write: bool = False, exclusive: bool = False) -> Result:
+    def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
         with self._lock:
-            if not exclusive or self._has_lease:
+            if not write or self._has_lease:
                 return action(self._read_span())
             with suppress(StorageError):  # a full server grants no lease, but takes no appends either
                 self._has_lease = self._run(scripts.LEASE, _LEASE_MS) == scripts.DONE
@@ -206,22 +203,24 @@ class RedisRing(Ring):
         key = self._keys.staged
         self._server.run_commands([("HSET", key, number, piece), ("EXPIRE", key, _STAGED_SECONDS)], atomic=True)
 
-    def records(self, keys: np.ndarray) -> np.ndarray:
+    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         assert self.schema is not None
         row_bytes = self.schema.row_bytes
         records = np.zeros((*keys.shape, row_bytes), np.uint8)
         is_real = keys >= 0
         real_keys = keys[is_real]
         if not len(real_keys):
-            return records
+            return records, 0
         size = rows_in_chunk(row_bytes)
-        data = b"".join(self._fetch(real_keys[start : start + size]) for start in range(0, len(real_keys), size))
+        chunks = (self._fetch(real_keys[start : start + size]) for start in range(0, len(real_keys), size))
+        parts, trusted_from = zip(*chunks)
+        data = b"".join(parts)
         if len(data) != len(real_keys) * row_bytes:
             raise StorageError(f"{self.name} is damaged: a row has the wrong size")
         records[is_real] = codec.decode_records(self.schema, data, self.name)
-        return records
+        return records, max(trusted_from)
 
-    def _fetch(self, keys: np.ndarray) -> bytes:
+    def _fetch(self, keys: np.ndarray) -> tuple[bytes, int]:
         commands: list[tuple[Argument, ...]] = [
             ("HMGET", self._keys.rows, *(keys % self.capacity).tolist()),
             ("HMGET", self._keys.meta, "id", "first"),  # after the rows, so that it vouches for them
@@ -231,11 +230,9 @@ class RedisRing(Ring):
         records, (stored_id, first), *_ = self._server.run_commands(commands)
         if stored_id != self._id:
             raise self._gone()
-        if keys.min() < int(first):
-            raise Evicted(f"writers evicted rows of {self.name} while they were being read")
         if None in records:
             raise StorageError(f"{self.name} is damaged: rows are missing, as when the server evicts keys")
-        return b"".join(records)
+        return b"".join(records), int(first) if keys.min() < int(first) else 0
 
     def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
         size = min(_ROWS_AN_ASSIGNMENT, rows_in_chunk(records.shape[1]))

@@ -1,0 +1,101 @@
+"""Opening a directory with frames after a power cut.
+
+Of what was written since the last flush, any part may have reached the disk. So rows may refer to frames that are not
+there: the newest, whose frames never arrived, and the oldest, which were being replaced. Those are left out. Each flush
+notes its span in a file, so that frames which are missing with no write since are still reported as damage.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from fastrl_lite._files import File
+from fastrl_lite.buffers.frames import FrameStore
+from fastrl_lite.buffers.rings import cursor
+from fastrl_lite.buffers.rings.base import Ring
+from fastrl_lite.buffers.span import Span
+from fastrl_lite.errors import StorageError
+
+
+def note_flush(path: Path, span: Span) -> None:
+    with suppress(StorageError), File(path, os.O_WRONLY | os.O_CREAT) as file:  # an older note is only more cautious
+        file.write(0, cursor.encode(span))
+        file.sync()
+
+
+def last_flush(path: Path, capacity: int) -> Span | None:
+    """None if it is not known, as in a directory of release 0.1.0."""
+    with suppress(OSError):
+        return cursor.decode(path.read_bytes(), capacity)
+    return None
+
+
+def sound_part(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None) -> Span:
+    """The part of `span` whose frames are there. Raises if some are missing that no power cut can have lost."""
+    was_written_since = flushed is not None and (span != flushed or frames.log.reaches_past(flushed.log_end))
+    try:
+        frames.used_segments((records for _, records in _live_rows(ring, span)), span.log_end)
+        if was_written_since and span.first < span.end:
+            _read_both_ends(ring, frames, span)
+        return span
+    except StorageError as error:
+        damage = error
+
+    broken, blank, is_any_newer = [], [], False
+    for keys, records in _live_rows(ring, span):
+        is_newer = frames.refer_past(records, span.log_end)
+        is_any_newer |= bool(is_newer.any())
+        broken += [*keys[is_newer].tolist(), *_unreadable(frames, keys[~is_newer], records[~is_newer])]
+        blank += keys[~records.any(axis=1)].tolist()
+    # Beside a live writer, frames also go because their rows have been evicted.
+    first_now = ring.hold(lambda now: now.first)
+    broken = [key for key in broken if key >= first_now]
+    if not broken:
+        return span
+    if flushed is None or not (was_written_since or is_any_newer):
+        raise damage
+    return _best_run(span, flushed, [*broken, *(key for key in blank if key >= flushed.end)])
+
+
+def _live_rows(ring: Ring, span: Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Keys and their records, less those that a writer evicts meanwhile."""
+    for keys in ring.chunks(span.first, span.end):
+        records, trusted_from = ring.fetch(keys)
+        start = max(0, trusted_from - int(keys[0]))
+        yield keys[start:], records[start:]
+
+
+def _read_both_ends(ring: Ring, frames: FrameStore, span: Span) -> None:
+    """A file can have its full size and still lack its bytes. The newest are always among those that it lacks."""
+    size = len(next(ring.chunks(span.first, span.end)))
+    for first in {span.first, span.end - size}:
+        for keys, records in _live_rows(ring, Span(first, first + size)):
+            frames.read(records, keys)
+
+
+def _unreadable(frames: FrameStore, keys: np.ndarray, records: np.ndarray) -> list[int]:
+    with suppress(StorageError):
+        frames.read(records, keys)
+        return []
+    if len(keys) <= 1:
+        return keys.tolist()
+    half = len(keys) // 2
+    return _unreadable(frames, keys[:half], records[:half]) + _unreadable(frames, keys[half:], records[half:])
+
+
+def _best_run(span: Span, flushed: Span, broken: list[int]) -> Span:
+    """Among the runs of rows between the broken ones: that with the newest flushed row, or else the longest."""
+    bounds = [span.first - 1, *sorted(set(broken)), span.end]
+    runs = [range(before + 1, after) for before, after in itertools.pairwise(bounds)]
+    run = max(runs, key=lambda run: (flushed.end - 1 in run, len(run)))
+    first, end = run.start, run.stop
+    # An unflushed row beside a broken one may share the page that was lost.
+    if flushed.end < end < span.end:
+        end = max(first, end - 1)
+    if max(flushed.end - 1, span.first) < first:
+        first = min(end, first + 1)
+    return span._replace(first=first, end=end)
