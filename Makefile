@@ -29,7 +29,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 soak: .venv/.dev
-	$(BIN)/python tests/soak.py
+	PYTHONPATH=tests $(BIN)/python -m soak
 
 versions:
 	$(PYTHON) tools/versions $(if $(ONLY),--only $(ONLY))

@@ -15,6 +15,7 @@ HERE = Path(__file__).resolve().parent
 BENCHMARKS = [
     *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
+    "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
     "ray_actors.actors",

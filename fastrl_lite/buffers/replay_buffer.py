@@ -96,7 +96,8 @@ class ReplayBuffer:
         """Open a stored buffer or a snapshot, with the sampler that was saved there unless one is given."""
         buffer: Self = object.__new__(cls)
         buffer._configure(sampler, seed, device, read_only)
-        buffer._attach(open_ring(location, read_only), location)
+        ring, stored_sampler = open_ring(location, read_only)
+        buffer._attach(ring, location, stored_sampler)
         return buffer
 
     @classmethod

@@ -6,7 +6,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numba
@@ -149,8 +148,10 @@ def can_be_read(single_bytes: Sequence[memoryview]) -> bool:
         except OSError:
             return False
         finally:
-            with suppress(BlockingIOError):  # threads and forked children share the pipe, and empty it too
+            try:  # noqa: SIM105 (`suppress` would cost as much as the probe)
                 os.read(outlet, 8 * _BYTES_A_PROBE)
+            except BlockingIOError:  # threads and forked children share the pipe, and empty it too
+                pass
     return True
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 from processes import FORK, kill, running, start
-from servers import unavailable, wait_until
-from soak import soak
+from servers import wait_until
 from toy_envs import assert_same_rows
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, StepBatch, StorageError
@@ -170,15 +169,6 @@ def test_a_moved_or_copied_directory_opens(directory, tmp_path):
         assert_same_rows(ReplayBuffer.open(place)[:], known_rows(2, 7))
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    (mount := tmp_path / "mount").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", mount], capture_output=True).returncode:
-        unavailable("mounting a small tmpfs needs root on Linux")
-    yield mount
-    subprocess.run(["umount", "--lazy", mount], check=True)
-
-
 def test_a_read_only_mount(directory, small_disk):
     shutil.copytree(directory, small_disk / "buffer")
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
@@ -235,11 +225,6 @@ def test_a_save_killed_at_any_system_call_leaves_the_old_snapshot_or_the_new(tmp
         if child.exitcode == 0:
             break
     assert child.exitcode == 0 and seen == ({20} if first_save else {10, 20})
-
-
-@pytest.mark.parametrize("frames", [None, "compress"])
-def test_kills_at_random_moments(tmp_path, frames):
-    assert soak(tmp_path, kills=40, frames=frames, seed=0) > 1000
 
 
 def test_nobody_waits_for_a_dead_writer_whose_child_lives(directory):

@@ -4,7 +4,6 @@ A reference is an offset into the whole log. There lie the frame's length, as a 
 No frame crosses from one segment into the next. The reference -1 is padding, and reads as zeros.
 """
 
-import mmap
 import os
 from collections import defaultdict
 from collections.abc import Collection
@@ -14,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File, reported, sync_path
+from fastrl_lite.buffers.frames.cut_watch import CutWatch
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.raw_memory import array_in, can_be_read, copy_span, map_ahead, prefetch, table_of
+from fastrl_lite.data.raw_memory import array_in, copy_span, map_ahead, prefetch, table_of
 from fastrl_lite.errors import StorageError
 
 NO_FRAME = -1
@@ -137,9 +137,7 @@ class FileFrameLog(FrameLog):
         super().__init__(segment_bytes)
         self._prefix = prefix
         self._mappings: dict[int, memoryview] = {}  # whole, also where the files have yet to grow
-        # For each segment, a byte that shows a cut: the rest of the page reads as zeros then, and later pages fault.
-        self._sentinels: dict[int, memoryview] = {}
-        self._sentinel_values: dict[int, int] = {}
+        self._cut_watch = CutWatch()
 
     def read(self, number: int, start: int, end: int) -> np.ndarray:
         data = np.empty(end - start, np.uint8)
@@ -180,11 +178,9 @@ class FileFrameLog(FrameLog):
                     self._load_segment(number, 0)
 
     def forget_cut(self) -> None:
-        sentinels = list(self._sentinels.values())
-        if can_be_read(sentinels) and b"".join(sentinels) == bytes(self._sentinel_values.values()):
-            return
-        readable = {number: byte for number, byte in self._sentinels.items() if can_be_read([byte])}
-        self._unmap_all_but([number for number, byte in readable.items() if byte[0] == self._sentinel_values[number]])
+        cut = self._cut_watch.find_cut()
+        if cut:
+            self._unmap_all_but(set(self._segments).difference(cut))
 
     def reaches_past(self, end: int) -> bool:
         number, size = divmod(end, self.segment_bytes)
@@ -211,26 +207,15 @@ class FileFrameLog(FrameLog):
                 with reported(file.path):
                     self._mappings[number] = map_ahead(file.descriptor, self.segment_bytes)
             self._table = None
-            size = min(file.size(), self.segment_bytes)
-            position, self._sentinel_values[number] = _choose_sentinel(file, size)
-            self._sentinels[number] = self._mappings[number][position : position + 1]
-            self._segments[number] = self._mappings[number][:size]
+            segment = self._mappings[number][: file.size()]
+            self._cut_watch.watch(number, file, segment)
+            self._segments[number] = segment
         return super()._load_segment(number, end)
 
     def _unmap_all_but(self, kept: Collection[int]) -> None:
         super().remove_all_but(kept)
         self._mappings = {number: self._mappings[number] for number in self._segments}
-        self._sentinels = {number: self._sentinels[number] for number in self._segments}
-        self._sentinel_values = {number: self._sentinel_values[number] for number in self._segments}
-
-
-def _choose_sentinel(file: File, size: int) -> tuple[int, int]:
-    """The position and the value of the last byte in the file's last page that is not zero, or else of its first."""
-    page_start = max(0, size - 1) // mmap.PAGESIZE * mmap.PAGESIZE
-    page = bytearray(size - page_start)
-    file.read(page_start, page)
-    used = page.rstrip(b"\0") or b"\0"
-    return page_start + len(used) - 1, used[-1]
+        self._cut_watch.keep_only(self._segments)
 
 
 class LogAppender:

@@ -66,7 +66,7 @@ class DirectoryRing(LocalRing):
                     on_error.pop_all()
                 return ring
             except StorageError:
-                if Manifest.read(directory).id == manifest.id:  # or else a save has just replaced it
+                if not manifest.was_replaced_in(directory):
                     raise
 
     @staticmethod

@@ -91,17 +91,14 @@ class LocalRing(Ring):
         free_slots = self.capacity - (span.end - span.first)
         if free_slots:  # they may be the first to find the disk full, so they are tried before any row goes
             self._write_records(span.end, records[:free_slots])
-
-        def replace() -> None:
-            self._publish(Span(min(published.first, span.end), span.end, span.edits, span.log_end))
-            self._write_records(key, records)
-
+        retired = Span(min(published.first, span.end), span.end, span.edits, span.log_end)
         try:
-            replace()
+            self._publish(retired)
+            self._write_records(key, records)
             self._publish(published)
-        except KeyboardInterrupt:  # the old rows may be gone, so the new ones must come
-            if self._read_span() != published:
-                replace()
+        except KeyboardInterrupt:
+            if self._read_span() == retired:  # the old rows are gone, so the new ones must come
+                self._write_records(key, records)
                 self._publish(published)
             raise
 

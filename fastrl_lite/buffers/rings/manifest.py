@@ -101,6 +101,10 @@ class Manifest:
         with replacing(directory / MANIFEST_NAME, sync) as file:
             file.write(0, text)
 
+    def was_replaced_in(self, directory: Path) -> bool:
+        """Whether another buffer stands there now, as after a `save`."""
+        return Manifest.read(directory).id != self.id
+
     @staticmethod
     def exists(directory: Path) -> bool:
         return (directory / MANIFEST_NAME).exists()

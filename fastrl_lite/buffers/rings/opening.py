@@ -9,15 +9,25 @@ from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.manifest import Manifest
 from fastrl_lite.buffers.rings.redis import RedisRing
 from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, PathOrUrl, parse_location
 
 _LOOKS_LIKE_URL = re.compile(r"(rediss?|unix|postgres\w*|sqlite):/|[\w+]+://", re.IGNORECASE)
 
 
-def open_ring(location: PathOrUrl, read_only: bool) -> Ring:
+def open_ring(location: PathOrUrl, read_only: bool) -> tuple[Ring, bytes | None]:
+    """The ring, and its stored sampler."""
     if _is_redis(location):
-        return RedisRing(RedisServer(os.fspath(location)))
-    return DirectoryRing.open(directory_of(location), read_only)
+        remote = RedisRing(RedisServer(os.fspath(location)))
+        return remote, remote.load_sampler()
+    while True:
+        ring = DirectoryRing.open(directory_of(location), read_only)
+        try:
+            return ring, ring.load_sampler()
+        except StorageError:
+            ring.close()
+            if not ring.manifest.was_replaced_in(ring.directory):
+                raise
 
 
 def open_or_create_ring(location: PathOrUrl, capacity: int, frames: str | None) -> Ring:

@@ -1,0 +1,203 @@
+"""Readers of a directory hold no writer up, and meet no torn row."""
+
+import functools
+import itertools
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from processes import FORK, running, start
+from soak.ledger import count_torn, rows_of
+
+from fastrl_lite import PrioritizedSampler, ReplayBuffer, Sampler, SequenceSampler, StorageError, VectorStepper, _files
+from fastrl_lite.buffers.blocks import FileBlock
+
+any_frames = pytest.mark.parametrize("frames", [None, "dedupe", "compress"])
+
+
+def numbered(start, stop):
+    serials = np.arange(start, stop)
+    return rows_of(serials * 0, serials, width=100) | {"episode_id": serials // 10, "step_n": serials % 10 + 1}
+
+
+def overtake(monkeypatch, reader, write, times):
+    """Have `write` run after `reader` has chosen its rows and before it has copied them."""
+    view, left = FileBlock.view, iter(range(times))
+
+    def view_late(block):
+        if block is reader._ring._block and next(left, None) is not None:
+            write()
+        return view(block)
+
+    monkeypatch.setattr(FileBlock, "view", view_late)
+
+
+def in_snapshot(buffer, tmp_path):
+    buffer.save(tmp_path / "snapshot")
+    return ReplayBuffer.open(tmp_path / "snapshot")[:]
+
+
+READS = {
+    "slice": lambda buffer, _: buffer[:],
+    "state_dict": lambda buffer, _: ReplayBuffer.from_state_dict(buffer.state_dict())[:],
+    "save": in_snapshot,
+}
+
+
+@any_frames
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize(("step", "times"), [(3, 100), (60, 100), (250, 3)])
+def test_a_read_that_is_overtaken_gives_the_ring_at_one_moment(tmp_path, monkeypatch, frames, read, step, times):
+    writer = ReplayBuffer(200, tmp_path / "buffer", frames=frames)
+    writer.extend(numbered(0, 200))
+    reader = ReplayBuffer.open(tmp_path / "buffer")
+    overtake(monkeypatch, reader, lambda: writer.extend(numbered(writer.total_added, writer.total_added + step)), times)
+    rows = READS[read](reader, tmp_path)
+    assert not count_torn(rows) and len(rows) == 200 and set(np.diff(rows.serial)) == {1}
+    assert rows.serial[0] > 0
+
+
+@any_frames
+@pytest.mark.parametrize("sampler", [lambda: None, PrioritizedSampler, lambda: SequenceSampler(3)])
+def test_a_sample_that_is_overtaken_has_the_rows_of_its_keys(tmp_path, monkeypatch, frames, sampler):
+    writer = ReplayBuffer(200, tmp_path, frames=frames)
+    writer.extend(numbered(0, 200))
+    reader = ReplayBuffer.open(tmp_path, sampler=sampler(), seed=0)
+    overtake(monkeypatch, reader, lambda: writer.extend(numbered(writer.total_added, writer.total_added + 9)), 10**6)
+    for _ in range(5):
+        batch = reader.sample(500)
+        assert batch.serial.equal(batch.sample_key)
+        assert batch.state[..., 0, 0].equal(2 * batch.serial + 1)
+    assert writer.total_added > 250
+
+
+@any_frames
+def test_a_stopped_reader_delays_nobody(tmp_path, frames):
+    class Stopping(Sampler):
+        def draw(self, rows, batch_size, rng):
+            if not rows.first:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return np.arange(rows.first, rows.first + batch_size)
+
+    def sample():
+        batch = ReplayBuffer.open(tmp_path, sampler=Stopping()).sample(5)
+        assert not count_torn(batch) and batch.serial.equal(batch.sample_key)
+
+    writer = ReplayBuffer(50, tmp_path, frames=frames)
+    writer.extend(numbered(0, 50))
+    with running(sample) as reader:
+        os.waitpid(reader.pid, os.WUNTRACED)
+        for first in range(50, 200, 10):
+            writer.extend(numbered(first, first + 10))
+        writer.flush()
+        os.kill(reader.pid, signal.SIGCONT)
+        reader.join(60)
+        assert reader.exitcode == 0
+
+
+def die_at_write(number, action, how=signal.SIGKILL):
+    """In a child: do `action`, but write only half of the bytes of that `pwrite`, unless it is of the cursor."""
+    pwrite, calls = os.pwrite, itertools.count()
+
+    def fatal(descriptor, data, offset):
+        if next(calls) == number:
+            whole = memoryview(data).cast("B")
+            pwrite(descriptor, whole[: len(whole) // 2 + 3 if len(whole) > 40 else 0], offset)
+            os.kill(os.getpid(), how)
+        return pwrite(descriptor, data, offset)
+
+    os.pwrite = fatal
+    action()
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_an_assignment_that_is_cut_short_is_whole_or_absent(tmp_path, how):
+    stamps = set()
+    for number in range(20):
+        buffer = ReplayBuffer(9, tmp_path / str(number))
+        buffer.extend(numbered(0, 13))
+        assign = functools.partial(buffer.__setitem__, "stamp", np.full((9, 100), 7))
+        with running(die_at_write, number, assign, how) as child:
+            status = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+            reader = ReplayBuffer.open(buffer.location)
+            (stamp,) = {*reader[:].stamp.unique().tolist(), *reader["stamp"].unique().tolist()}
+            assert reader.sample(50).stamp.unique().tolist() == [stamp]
+        stamps.add(stamp)
+        buffer.extend(numbered(13, 15))
+        assert buffer["stamp"][:, 50].tolist() == [stamp] * 7 + [0, 0] and not count_torn(reader[:])
+        if status.si_code == os.CLD_EXITED:
+            break
+    assert stamps == {0, 7} and 3 < number < 19
+    assert not list((tmp_path / str(number)).glob("*.journal"))
+
+
+def test_no_row_is_torn_beside_a_process_that_assigns(tmp_path):
+    buffer = ReplayBuffer(64, tmp_path)
+    buffer.extend({"x": np.zeros((64, 4096), np.int64)})
+
+    def assign():
+        for value in itertools.count():
+            buffer[value % 3 :: 3] = {"x": np.full((len(range(value % 3, 64, 3)), 4096), value)}
+
+    with running(assign):
+        seen = set()
+        while len(seen) < 300:
+            for x in (buffer.sample(32).x, buffer["x"], buffer[:].x):
+                assert (x == x[:, :1]).all()
+                seen.update(x[:, 0].tolist())
+
+
+def test_a_key_that_is_assigned_twice_gets_the_last_row(make_buffer):
+    buffer = make_buffer(4)
+    buffer.extend({"x": range(4)})
+    buffer[[2, 0, 2]] = {"x": [7, 8, 9]}
+    assert buffer["x"].tolist() == [8, 1, 9, 3]
+
+
+def test_a_long_wait_on_a_writer_warns_and_ctrl_c_ends_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(_files, "LONG_WAIT_SECONDS", 0.05)
+    buffer, is_locked = ReplayBuffer(50, tmp_path), FORK.Event()
+    pipe = VectorStepper(["CartPole-v1"], n=8, rollout_len=4).sink(buffer)
+    next(iter(pipe))
+    with running(buffer._ring.hold, lambda span: (is_locked.set(), signal.pause()), True):
+        assert is_locked.wait(60) and len(buffer.sample(3)) == 3
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.warns(UserWarning, match="still waiting"), pytest.raises(KeyboardInterrupt):
+            pipe.run()
+    pipe.run()
+    assert buffer.total_added == 16 and buffer["episode_n"].tolist() == sorted(buffer["episode_n"].tolist())
+
+
+@any_frames
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_closing_beside_a_thread_that_samples(tmp_path, frames, is_stored):
+    for trial in range(15):
+        buffer = ReplayBuffer(50, tmp_path / str(trial) if is_stored else None, frames=frames)
+        buffer.extend(numbered(0, 50))
+        outcomes, has_sampled = [], threading.Event()
+
+        def sample(buffer=buffer, outcomes=outcomes, has_sampled=has_sampled):
+            try:
+                while buffer.sample(64).state.shape == (64, 2, 100):
+                    has_sampled.set()
+            except StorageError:
+                outcomes.append("closed")
+
+        thread = threading.Thread(target=sample)
+        thread.start()
+        has_sampled.wait(60)
+        buffer.close()
+        thread.join()
+        assert outcomes == ["closed"]
+
+
+def test_a_snapshot_opens_while_it_is_being_replaced(tmp_path):
+    buffer = ReplayBuffer(50, frames="dedupe", sampler=PrioritizedSampler())
+    buffer.extend(numbered(0, 60))
+    buffer.save(tmp_path)
+    saver = start(lambda: [buffer.save(tmp_path) for _ in range(150)])
+    while saver.is_alive():
+        assert ReplayBuffer.open(tmp_path)[:].serial.tolist() == list(range(10, 60))
+    assert saver.exitcode == 0

@@ -1,0 +1,211 @@
+"""The processes that work on one place, and the faults that befall them."""
+
+import collections
+import contextlib
+import functools
+import multiprocessing
+import os
+import shutil
+import signal
+import time
+import traceback
+import warnings
+
+import numpy as np
+from processes import kill, start
+
+from fastrl_lite import ReplayBuffer, StepBatch, StorageError
+from soak.ledger import LARGEST_APPEND, WRITERS, count_torn
+from soak.places import CAPACITY, Buffer
+from soak.power_cut import image_of, write_after_cut
+
+PATIENCE_SECONDS = 20
+
+
+class Round:
+    """`disk` is a small file system that holds the place, if it has files and one could be mounted."""
+
+    def __init__(self, place, scratch, disk, rng):
+        self.place, self.scratch, self.disk, self.rng = place, scratch, disk, rng
+        self.met = {name: multiprocessing.RawArray("q", len(place.roles)) for name in ("turns", "torn", "errors")}
+        self.outages = multiprocessing.RawValue("q")  # odd during one, when a StorageError is the right answer
+        self.children = {}
+        for role in place.roles:
+            self.launch(role)
+
+    def faults(self):
+        faults = {"kill": self.kill, "Ctrl-C": self.interrupt, "SIGSTOP": self.stop}
+        is_buffer, server = isinstance(self.place, Buffer), self.place.server
+        if self.disk and not server:
+            faults["full disk"] = self.fill_disk
+        if is_buffer and not server:
+            faults["power cut"] = self.cut_power
+        if server:
+            faults["Redis restart" if is_buffer else "PostgreSQL restart"] = self.restart_server
+        return faults
+
+    def suffer(self, fault):
+        """Returns what was found wrong, and the number of rows checked."""
+        time.sleep(self.rng.uniform(0, 0.01))
+        found = collections.Counter(fault(self.rng.choice(self.place.roles)))
+        found.update(self.place.check())
+        found.update(self.take_reports())
+        return found
+
+    def finish(self):
+        for child in self.children.values():
+            kill(child)
+        found = self.place.check(is_final=True)
+        found.update(self.take_reports())
+        return found
+
+    def take_reports(self):
+        reports = {name: sum(self.met[name]) for name in ("torn", "errors")}
+        for name in reports:
+            self.met[name][:] = [0] * len(self.place.roles)
+        return reports
+
+    # The children
+
+    def launch(self, role):
+        self.children[role] = start(self.work, role, self.rng.integers(2**32))
+
+    def work(self, role, seed):
+        position = self.place.roles.index(role)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        warnings.simplefilter("ignore")  # of lines that a kill cut short
+        make_turn = functools.cache(lambda: self.place.start(role, np.random.default_rng(seed)))
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):  # it goes on with the same handle
+                while True:
+                    outages = self.outages.value
+                    try:
+                        self.met["torn"][position] += make_turn()()
+                        self.met["turns"][position] += 1
+                    except Exception as error:
+                        is_in_outage = outages % 2 or outages != self.outages.value
+                        if not (is_in_outage and isinstance(error, StorageError)):
+                            traceback.print_exc()
+                            self.met["errors"][position] += 1
+                        time.sleep(0.002)
+
+    def stalls(self, *roles):
+        """0 once each of these has done its work again, and 1 if that does not happen."""
+        positions = [self.place.roles.index(role) for role in roles]
+        turns, deadline = self.met["turns"], time.monotonic() + PATIENCE_SECONDS
+        before = list(turns)
+        while any(turns[position] < before[position] + 1 for position in positions):
+            if time.monotonic() > deadline:
+                return 1
+            time.sleep(0.001)
+        return 0
+
+    @contextlib.contextmanager
+    def outage(self):
+        self.outages.value += 1
+        try:
+            yield
+        finally:
+            self.outages.value += 1
+
+    # The faults
+
+    def kill(self, role):
+        kill(self.children[role])
+        self.launch(role)
+        return {"stalls": self.stalls("writer 0", "writer 1")}
+
+    def interrupt(self, role):
+        stalls = self.stalls(role)  # so that it has started
+        time.sleep(self.rng.uniform(0, 0.003))
+        os.kill(self.children[role].pid, signal.SIGINT)
+        return {"stalls": stalls + self.stalls(role)}
+
+    def stop(self, role):
+        """A stopped reader delays nobody, and a stopped writer no reader of a buffer."""
+        os.kill(self.children[role].pid, signal.SIGSTOP)
+        try:
+            if not role.startswith("writer"):
+                return {"stalls": self.stalls("writer 0", "writer 1") + self.stalls("writer 0", "writer 1")}
+            if isinstance(self.place, Buffer):
+                return self.place.check() + collections.Counter(stalls=self.stalls("sampler"))
+            time.sleep(0.01)
+            return {}
+        finally:
+            os.kill(self.children[role].pid, signal.SIGCONT)
+
+    def fill_disk(self, role):
+        ballast = self.disk / "ballast"
+        with self.outage():
+            with ballast.open("wb", buffering=0) as file:
+                until = time.monotonic() + 0.04
+                while time.monotonic() < until:  # also whatever is freed meanwhile
+                    with contextlib.suppress(OSError):
+                        os.posix_fallocate(file.fileno(), file.seek(0, os.SEEK_END), shutil.disk_usage(self.disk).free)
+                    time.sleep(0.002)
+            ballast.unlink()
+        return {"stalls": self.stalls("writer 0", "writer 1")}
+
+    def cut_power(self, role):
+        """The cut is played out on a copy, which must open with every flushed row that was not replaced."""
+        place, writers = self.place, [f"writer {writer}" for writer in range(WRITERS)]
+        for writer in writers:
+            kill(self.children[writer])
+        place.handle.write_notes({"settled": True})  # a write, which finishes a killed assignment
+        place.handle.flush()
+        flushed, kept = image_of(place.location), place.handle[:]
+        for _ in range(self.rng.choice([1, 5, 20, 70])):
+            place.ledger.append(place.handle.extend, 0, int(self.rng.integers(1, LARGEST_APPEND)))
+        latest, now = image_of(place.location), place.handle[:]
+        for writer in writers:
+            self.launch(writer)
+
+        copy = self.scratch / "after the cut"
+        write_after_cut(copy, flushed, latest, self.rng)
+        due = set(_names(kept)) & set(_names(now))
+        with warnings.catch_warnings(action="ignore"), ReplayBuffer(CAPACITY, copy) as buffer:
+            rows = _flushed_rows(buffer, due)
+        shutil.rmtree(copy)
+        return {"rows": len(rows), "torn": count_torn(rows), "lost": len(due) - len(rows)}
+
+    def restart_server(self, role):
+        place, ledger = self.place, self.place.ledger
+        is_redis = isinstance(place, Buffer)
+        with self.outage():
+            unsaved_from = [max(0, begun - LARGEST_APPEND) for begun in ledger.begun]
+            if is_redis:  # it goes back to this dump
+                _save_dump(place.server)
+                time.sleep(self.rng.uniform(0, 0.02))
+            place.server.kill()
+            place.server.start()
+            if is_redis:
+                _wait_until_loaded(place.server)
+                ledger.excused += [(writer, unsaved_from[writer], ledger.begun[writer]) for writer in range(WRITERS)]
+            return {"stalls": self.stalls(*place.roles)}
+
+
+def _names(rows):
+    return zip(rows.writer.tolist(), rows.serial.tolist())
+
+
+def _flushed_rows(buffer, due):
+    """Those of its rows that are `due`. The others may be damaged, so their frames are not read."""
+    marks = StepBatch({name: buffer[name] for name in ("writer", "serial")})
+    return buffer[[position for position, name in enumerate(_names(marks)) if name in due]]
+
+
+def _client(server):
+    import redis
+
+    return redis.Redis("127.0.0.1", server.port)
+
+
+def _save_dump(server):
+    with _client(server) as client:
+        client.save()
+
+
+def _wait_until_loaded(server):
+    with _client(server) as client:
+        while client.info("persistence")["loading"]:
+            time.sleep(0.002)

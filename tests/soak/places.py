@@ -1,0 +1,126 @@
+"""The buffers and stores of the soak, and what each role does with them."""
+
+import collections
+import contextlib
+import time
+
+import numpy as np
+
+from fastrl_lite import PrioritizedSampler, ReplayBuffer, StepBatch, StorageError, open_store
+from soak.ledger import LARGEST_APPEND, WRITERS, Ledger, count_torn
+
+CAPACITY = 1000
+
+
+class Buffer:
+    """A directory, or a Redis URL if there is a `server`."""
+
+    roles = ("writer 0", "writer 1", "sampler", "saver")
+
+    def __init__(self, location, scratch, *, frames=None, is_prioritized=False, server=None):
+        self.location, self.snapshot, self.server = location, scratch / "snapshot", server
+        self.frames, self.is_prioritized = frames, is_prioritized
+        self.ledger = Ledger(width=8 if server else 100)
+        self.handle = self.open()
+        for writer in range(WRITERS):
+            self.ledger.append(self.handle.extend, writer, CAPACITY)
+        self.handle.sample(8)  # loads the kernels once, for every child
+        self.handle.save(self.snapshot)
+        self.handle.flush()
+
+    def open(self):
+        sampler = PrioritizedSampler() if self.is_prioritized else None
+        return ReplayBuffer(CAPACITY, self.location, frames=self.frames, sampler=sampler)
+
+    def start(self, role, rng):
+        """A function that does this role's work once, and returns the number of torn rows that it met."""
+        buffer = self.open() if role.startswith("writer") else ReplayBuffer.open(self.location)
+
+        def write():
+            refusal = () if self.server else StorageError  # a server may have stored what it could not confirm
+            self.ledger.append(buffer.extend, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
+            if rng.random() < 0.02 and not self.frames:
+                with contextlib.suppress(ValueError):  # the buffer's length has changed
+                    buffer["stamp"] = np.full((len(buffer), self.ledger.width), rng.integers(2**62))
+            if rng.random() < 0.02 and self.is_prioritized:
+                sample()
+                buffer.flush()
+            return 0
+
+        def sample():
+            batch = buffer.sample(64)
+            if self.is_prioritized:
+                buffer.update_priorities(batch.sample_key, rng.random(64) + 0.1)
+            return count_torn(batch)
+
+        def save():
+            buffer.save(self.snapshot)
+            return count_torn(ReplayBuffer.from_state_dict(buffer.state_dict())[:])
+
+        return {"sampler": sample, "saver": save}.get(role, write)
+
+    def check(self, is_final=False):
+        due, total_before = self.ledger.due(), self.handle.total_added
+        handle = ReplayBuffer.open(self.location) if is_final else self.handle
+        rows, total = handle[:], handle.total_added
+        found = collections.Counter(rows=len(rows), torn=count_torn(rows))
+        writers, serials = rows.writer.numpy(), rows.serial.numpy()
+        found["lost"] = self.ledger.count_lost(due, writers, serials, evicts=True)
+        found["lost"] += max(0, sum(map(len, due)) - max(total, total_before))
+        # A killed append may take the rows that it would have evicted, and no others.
+        found["lost"] += max(0, CAPACITY - LARGEST_APPEND - len(rows))
+        found["surplus"] = self.ledger.count_surplus(writers, serials)
+        with ReplayBuffer.open(self.snapshot) as snapshot:
+            found["torn"] += count_torn(snapshot[:])
+            found["lost"] += max(0, CAPACITY - LARGEST_APPEND - len(snapshot))
+        return found
+
+    def close(self):
+        self.handle.delete()
+
+
+class Store:
+    """A JSON Lines file or an SQLite file, or a PostgreSQL URL if there is a `server`."""
+
+    roles = ("writer 0", "writer 1", "scanner")
+
+    def __init__(self, location, *, server=None):
+        self.location, self.server = location, server
+        self.ledger = Ledger(width=2)
+        self.handle = open_store(location)
+        self.ledger.append(self.handle.write, 0, 10)
+        self.writers = self.serials = np.empty(0, np.int64)  # of the rows that `handle` has read
+
+    def start(self, role, rng):
+        store = open_store(self.location, read_only=role == "scanner")
+
+        def write():
+            refusal = () if self.server else StorageError
+            self.ledger.append(store.write, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
+            time.sleep(rng.uniform(0, 0.004))  # or the checks could not keep up
+            return 0
+
+        def scan():
+            return sum(map(count_torn, store.scan(256)))
+
+        return scan if role == "scanner" else write
+
+    def check(self, is_final=False):
+        due = self.ledger.due()
+        if is_final:
+            self.writers = self.serials = self.serials[:0]
+            rows = StepBatch.cat(self.handle.scan(4096))
+        else:
+            rows = self.handle.read(10**6)
+        if len(rows):
+            self.writers = np.append(self.writers, rows.writer.numpy())
+            self.serials = np.append(self.serials, rows.serial.numpy())
+        return collections.Counter(
+            rows=len(rows),
+            torn=count_torn(rows),
+            lost=self.ledger.count_lost(due, self.writers, self.serials, evicts=False),
+            surplus=self.ledger.count_surplus(self.writers, self.serials),
+        )
+
+    def close(self):
+        self.handle.close()
