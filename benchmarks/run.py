@@ -13,6 +13,7 @@ from fastcore.script import call_parse
 
 HERE = Path(__file__).resolve().parent
 BENCHMARKS = [
+    "adding.rows",
     *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
     "sharing.writer",

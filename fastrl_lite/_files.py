@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 LONG_WAIT_SECONDS = 5.0  # for a lock, after which a warning says so
 _EXCLUSIVE, _SHARED = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_SH | fcntl.LOCK_NB
+_BYTE_STRINGS = (bytes, bytearray)
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses to read or write 2 GiB in one call
 
 
@@ -68,9 +69,9 @@ class File:
                 unfilled = unfilled[count:]
                 offset += count
 
-    def write(self, offset: int, data: bytes | memoryview | np.ndarray) -> None:
+    def write(self, offset: int, data: bytes | bytearray | memoryview | np.ndarray) -> None:
         """Write bytes or a contiguous array."""
-        size = len(data) if isinstance(data, bytes) else data.nbytes
+        size = len(data) if isinstance(data, _BYTE_STRINGS) else data.nbytes
         try:  # not `reported`, which would cost as much as a small write
             written = 0
             if size <= _LARGEST_TRANSFER:

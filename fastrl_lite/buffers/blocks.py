@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File, check_memory, reported
+from fastrl_lite.data.rows import Record
 from fastrl_lite.errors import StorageError
 
 CHUNK_BYTES = 8 << 20  # what is held at a time while streaming
@@ -91,6 +92,9 @@ class FileBlock(RecordBlock):
 
     def write(self, slot: int, records: np.ndarray) -> None:
         self._file.write(slot * self._row_bytes, records)
+
+    def write_one(self, slot: int, record: Record) -> None:
+        self._file.write(slot * self._row_bytes, record)
 
     def reserve(self, slot: int, count: int) -> None:
         if self._has_holes and count:

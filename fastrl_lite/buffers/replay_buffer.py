@@ -31,6 +31,7 @@ from fastrl_lite.buffers.rings.redis_server import RedisServer
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.data import SimpleStep, StepBatch, display
 from fastrl_lite.data.convert import Row, RowsLike, to_rows
+from fastrl_lite.data.packer import pack_quickly
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device
 from fastrl_lite.data.tree import Tree, tree_map
@@ -180,8 +181,14 @@ class ReplayBuffer:
 
     def add(self, row: Row) -> None:
         """Append one step or mapping."""
-        self._check_writable()
-        rows = to_rows(row, self._ring.schema or self._load_schema(), single=True)
+        if self._closed or self.read_only:
+            self._check_writable()
+        schema = self._ring.schema or self._load_schema()
+        record = None if schema is None else pack_quickly(row, schema)
+        if record is not None:
+            self._ring.append_record(record)
+            return
+        rows = to_rows(row, schema, single=True)
         assert rows is not None
         self._ring.append(rows)
 

@@ -52,7 +52,8 @@ def test_a_snapshot_that_is_continued_on_a_full_disk_keeps_its_rows(small_disk, 
     assert buffer["serial"].tolist() == list(range(500 + count))[-1000:]
 
 
-def test_ctrl_c_in_an_append_takes_no_old_rows_without_adding_the_new(tmp_path, monkeypatch):
+@pytest.mark.parametrize("count", [1, 4])
+def test_ctrl_c_in_an_append_takes_no_old_rows_without_adding_the_new(tmp_path, monkeypatch, count):
     pwrite, outcomes = os.pwrite, set()
     for number, is_after in itertools.product(range(3), (False, True)):
         buffer = ReplayBuffer(10, tmp_path / f"{number} {is_after}")
@@ -67,10 +68,11 @@ def test_ctrl_c_in_an_append_takes_no_old_rows_without_adding_the_new(tmp_path, 
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(os, "pwrite", interrupted)
-            buffer.extend(numbered(10, 14))
+            rows = numbered(10, 10 + count)
+            buffer.extend(rows) if count > 1 else buffer.add({name: column[0] for name, column in rows.items()})
         assert not count_torn(buffer[:])
         outcomes.add(tuple(buffer["serial"].tolist()))
-    assert outcomes == {tuple(range(10)), tuple(range(4, 14))}
+    assert outcomes == {tuple(range(10)), tuple(range(count, 10 + count))}
 
 
 def test_large_transfers_go_in_pieces(tmp_path, monkeypatch):

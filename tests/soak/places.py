@@ -36,9 +36,15 @@ class Buffer:
         """A function that does this role's work once, and returns the number of torn rows that it met."""
         buffer = self.open() if role.startswith("writer") else ReplayBuffer.open(self.location)
 
+        def add(columns):
+            buffer.add({name: column[0] for name, column in columns.items()})
+
         def write():
             refusal = () if self.server else StorageError  # a server may have stored what it could not confirm
-            self.ledger.append(buffer.extend, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
+            if rng.random() < 0.5:
+                self.ledger.append(add, int(role[-1]), 1, refusal)
+            else:
+                self.ledger.append(buffer.extend, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
             if rng.random() < 0.02 and not self.frames:
                 with contextlib.suppress(ValueError):  # the buffer's length has changed
                     buffer["stamp"] = np.full((len(buffer), self.ledger.width), rng.integers(2**62))

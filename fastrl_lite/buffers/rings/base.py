@@ -21,7 +21,7 @@ from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
@@ -76,6 +76,11 @@ class Ring(abc.ABC):
     @abc.abstractmethod
     def append(self, rows: Rows) -> None:
         """Add all of these rows or none. The first call fixes the schema."""
+
+    def append_record(self, record: Record) -> None:
+        """Add one row that is packed in the ring's schema. A back end may have a quicker way than `append`."""
+        assert self.schema is not None
+        self.append(Rows.from_records(self.schema, [record]))
 
     @abc.abstractmethod
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:

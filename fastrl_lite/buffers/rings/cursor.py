@@ -30,6 +30,7 @@ class Cursor:
         self.file = File(path, os.O_RDONLY if read_only else os.O_RDWR)
         self.span = Span()  # as last seen
         self.is_retired = False
+        self.was_written = False  # through this handle
         self.rewinds = 0
         self._capacity = capacity
         self._data = encode(self.span)  # which spares decoding the same bytes again
@@ -71,7 +72,11 @@ class Cursor:
 
     def write(self, span: Span) -> None:
         data = encode(span)
-        self.file.write(0, data)
+        self.was_written = True
+        try:
+            os.pwrite(self.file.descriptor, data, 0)  # within one page, so it is never cut short
+        except OSError as error:
+            raise failure(self.file.path, error) from error
         self._data, self.span = data, span
 
     def narrow(self, span: Span) -> None:

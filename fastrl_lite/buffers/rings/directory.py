@@ -22,8 +22,8 @@ from fastrl_lite.buffers.rings import cursor, housekeeping, power_cut
 from fastrl_lite.buffers.rings.journal import Journal, remove_journal
 from fastrl_lite.buffers.rings.local import LocalRing, successive_runs
 from fastrl_lite.buffers.rings.manifest import MANIFEST_NAME, Manifest
-from fastrl_lite.buffers.span import Span
-from fastrl_lite.data.rows import Rows
+from fastrl_lite.buffers.span import Span, make_span
+from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
@@ -33,6 +33,7 @@ class DirectoryRing(LocalRing):
     """One that is not `durable` never waits for the disk. A draft is a snapshot that no manifest shows yet."""
 
     reach = Reach.MACHINE
+    _block: FileBlock
 
     def __init__(
         self, directory: Path, manifest: Manifest, read_only: bool, durable: bool = True, is_draft: bool = False
@@ -45,7 +46,6 @@ class DirectoryRing(LocalRing):
         self._read_only = read_only
         self._durable = durable
         self._is_draft = is_draft
-        self._has_written = False
         self._journal: tuple[int, Journal | None] = 0, None  # the count of edits that was last seen, and its journal
         self._cursor = cursor.Cursor(self._path("cursor"), self.capacity, read_only)
         self._file_lock = LockedFile(self._path("cursor"), os.O_RDWR)
@@ -177,11 +177,40 @@ class DirectoryRing(LocalRing):
                 self._check_open()
             self._file_lock.hold(True, self._append_records, rows.records)
 
+    def append_record(self, record: Record) -> None:
+        with self._lock:
+            if self._is_closed or self.frames:
+                super().append_record(record)
+            else:
+                self._file_lock.hold(True, self._append_one, record)
+
     def _append_records(self, locked_file: File, records: np.ndarray) -> None:
+        span = self._span_to_append_to(locked_file)
+        self._commit(records, len(records), span.log_end, span)
+
+    def _append_one(self, locked_file: File, record: Record) -> None:
+        """The fast path for one row: the steps of `_commit`, with no arrays."""
+        first, end, edits, log_end = self._span_to_append_to(locked_file)
+        slot = end % self.capacity
+        is_full = end - first == self.capacity
+        published = make_span((first + is_full, end + 1, edits, log_end))
+        try:
+            if is_full:
+                self._block.reserve(slot, 1)
+                self._cursor.write(make_span((first + 1, end, edits, log_end)))
+            self._block.write_one(slot, record)
+            self._cursor.write(published)
+        except KeyboardInterrupt:
+            if self._cursor.read().first > first:
+                self._block.write_one(slot, record)
+                self._cursor.write(published)
+            raise
+
+    def _span_to_append_to(self, locked_file: File) -> Span:
         span = self._cursor.read_locked()
         if locked_file is not self._checked_lock or span.edits % 2:
-            span = self._run_locked(locked_file, lambda span: span)
-        self._commit(records, len(records), span.log_end, span)
+            return self._run_locked(locked_file, lambda span: span)
+        return span
 
     def _run_locked(self, locked_file: File, action: Callable[[Span], Result]) -> Result:
         span = self._cursor.read_locked()
@@ -213,7 +242,6 @@ class DirectoryRing(LocalRing):
         return finished
 
     def _publish(self, span: Span) -> None:
-        self._has_written = True
         self._cursor.write(span)
 
     def _check_in_place(self) -> None:
@@ -313,7 +341,7 @@ class DirectoryRing(LocalRing):
         span = self.hold(lambda span: span)  # which finds the rows, if another writer made the first
         if self._cursor.is_retired:
             return
-        if self._has_written:
+        if self._cursor.was_written:
             self._check_in_place()
         elif self._cursor.file.is_gone():
             return

@@ -8,7 +8,8 @@ from fastrl_lite._files import Result, check_memory
 from fastrl_lite.buffers.blocks import MemoryBlock
 from fastrl_lite.buffers.frames import FrameLog, FrameStore
 from fastrl_lite.buffers.rings.local import LocalRing
-from fastrl_lite.buffers.span import Span
+from fastrl_lite.buffers.span import Span, make_span
+from fastrl_lite.data.rows import Record
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.places import Reach
 
@@ -22,6 +23,7 @@ class MemoryRing(LocalRing):
         self.capacity = capacity
         self.frames = frames
         self._span = Span()
+        self._bytes = memoryview(b"")  # of all records
         self._notes: dict[str, object] = {}
         super().__init__()
 
@@ -30,6 +32,18 @@ class MemoryRing(LocalRing):
             if self._is_closed:
                 self._check_open()
             return action(self._span)
+
+    def append_record(self, record: Record) -> None:
+        """The fast path for one row. Nobody can look between its two assignments, so no row need be retired first."""
+        with self._lock:
+            if self._is_closed or self.frames:
+                super().append_record(record)
+                return
+            first, end, edits, log_end = self._span
+            span = make_span((first + (end - first == self.capacity), end + 1, edits, log_end))
+            start = end % self.capacity * len(record)
+            self._bytes[start : start + len(record)] = record
+            self._span = span
 
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         return self._copy_records(keys)[0], 0
@@ -47,7 +61,9 @@ class MemoryRing(LocalRing):
     def _create(self, schema: Schema, reserve: bool = True) -> None:
         frame_store = FrameStore(schema, self.frames, self.capacity, FrameLog) if self.frames else None
         stored_schema = schema if frame_store is None else frame_store.stored_schema
-        self._attach(schema, MemoryBlock(self.capacity, stored_schema.row_bytes), frame_store)
+        block = MemoryBlock(self.capacity, stored_schema.row_bytes)
+        self._bytes = block.view().reshape(-1).data
+        self._attach(schema, block, frame_store)
 
     def read_notes(self) -> dict[str, object]:
         return dict(self._notes)
@@ -67,6 +83,7 @@ class MemoryRing(LocalRing):
     def close(self) -> None:
         with self._lock:
             self._detach()
+            self._bytes = memoryview(b"")
 
     def delete(self) -> None:
         self.close()
