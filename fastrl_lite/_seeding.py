@@ -23,15 +23,26 @@ def later_seed(seed: int | None, restart_count: int) -> int | None:
     return None if seed is None else _hashed(f"{seed} life {restart_count}")
 
 
+def copy_seed(seed: int, copy: tuple[int, ...]) -> int:
+    """The seed for one of several copies of something that was seeded with `seed`."""
+    return _hashed(f"{seed} copy {copy}")
+
+
 def save_global_generators() -> list[object]:
-    return [random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()]
+    """Those of Python, NumPy and torch, then one for each CUDA device. Saving never starts CUDA."""
+    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    torch_states = [state.numpy() for state in (torch.get_rng_state(), *cuda_states)]
+    return [random.getstate(), np.random.get_state(), *torch_states]
 
 
 def load_global_generators(saved: Any) -> None:
-    python_state, numpy_state, torch_state = saved
+    python_state, numpy_state, torch_state, *cuda_states = saved
     random.setstate(python_state)
     np.random.set_state(numpy_state)
     torch.set_rng_state(torch.from_numpy(torch_state))
+    if cuda_states and torch.cuda.is_available():
+        torch.cuda.init()  # or an earlier `manual_seed`, which waits for this, would be applied after the states
+        torch.cuda.set_rng_state_all(map(torch.from_numpy, cuda_states[: torch.cuda.device_count()]))
 
 
 def _hashed(text: str) -> int:

@@ -103,16 +103,25 @@ class SimpleModelRunner(AgentPipe):
 
 
 class ArgMaxer(AgentPipe):
-    """The index of the largest value along `axis`."""
+    """The index of the largest value along `axis`, counted from the `start` of a discrete action space."""
 
     def __init__(self, source_datapipe: IterDataPipe, axis: int = -1) -> None:
         super().__init__(source_datapipe)
         self.axis = axis
 
     def iterate(self) -> Iterator[object]:
+        base = self._base()
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
-            yield join_extras(torch.as_tensor(values).argmax(self.axis), extras)
+            yield join_extras(self._best(torch.as_tensor(values), base.question.value.action_space), extras)
+
+    def _best(self, values: torch.Tensor, space: spaces.Space | None) -> torch.Tensor:
+        index = values.argmax(self.axis)
+        if isinstance(space, spaces.Discrete) and space.start:
+            return index + int(space.start)
+        if isinstance(space, spaces.MultiDiscrete) and space.start.any() and index.shape[1:] == space.shape:
+            return index + torch.tensor(space.start, device=index.device)
+        return index
 
 
 class EpsilonSelector(AgentPipe):

@@ -12,7 +12,8 @@ import torch
 
 from fastrl_lite._process import after_fork, scratch_directory
 from fastrl_lite.agents.calling import WithExtras, call, split_extras, step_parameter
-from fastrl_lite.data import StepBatch, codec
+from fastrl_lite.agents.weights import Weights, copy_module, decode_weights, encode_weights
+from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.errors import StorageError
 from fastrl_lite.runtime.node import State
@@ -56,14 +57,16 @@ class _FileChannel:
 class SyncedPolicy:
     """An agent that acts on the weights that `module` had at the last `publish()`, here and in every worker.
 
-    It acts with a copy of the module, on the CPU and in eval mode. Its rows carry `model_version`.
+    It acts with a copy of the module, on the CPU, and in eval mode unless `training` is set, as layers that explore
+    by noise need. Its rows carry `model_version`.
     """
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, *, training: bool = False) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}")
         self.module = module
-        self._acting = copy.deepcopy(module).cpu().eval().requires_grad_(False)
+        self._acting = copy_module(module).cpu().requires_grad_(False)
+        self._acting.train(bool(training))
         self._module_step_parameter = step_parameter(module)
         self._outbox: _FileChannel = _FileChannel(scratch_directory(self)[0] / "weights")
         self._channel: Channel = self._outbox
@@ -89,7 +92,11 @@ class SyncedPolicy:
         """The published weights and their version, for a checkpoint."""
         with self._lock:
             self._catch_up()
-            return {"weights": copy.deepcopy(self._acting.state_dict()), "model_version": self._version}
+            weights = copy.deepcopy(self._acting.state_dict())
+            publication = self._channel.newer_than(-1) if self._acting.training else None
+            if publication is not None:  # acting has moved buffers on since then, such as a batch norm's
+                weights.update(decode_weights(publication[1])[0])
+            return {"weights": weights, "model_version": self._version}
 
     def load_state_dict(self, state: State) -> None:
         """Publish saved weights under their saved version. The module itself is left alone."""
@@ -128,10 +135,8 @@ class SyncedPolicy:
         if self._publisher != os.getpid():
             raise RuntimeError("only the SyncedPolicy that was built can publish, not a copy of it in a worker")
 
-    def _send(self, weights: dict[str, torch.Tensor], version: int) -> None:
-        row = {f"weights.{name}": tensor.detach()[None] for name, tensor in weights.items()}
-        encoded = codec.encode(StepBatch({"version": [version], **row}).to_rows())
-        self._outbox.send(self._serial + 1, encoded)
+    def _send(self, weights: Weights, version: int) -> None:
+        self._outbox.send(self._serial + 1, encode_weights(weights, version))
         self._version, self._serial = version, self._serial + 1
 
     def _catch_up(self) -> None:
@@ -139,7 +144,6 @@ class SyncedPolicy:
         if publication is None:
             return
         serial, encoded = publication
-        row = StepBatch.from_rows(codec.decode(encoded, "the published weights"))
-        weights = {name.removeprefix("weights."): row[name][0] for name in row.fields if name != "version"}
+        weights, version = decode_weights(encoded)
         self._acting.load_state_dict(weights)
-        self._version, self._acting_serial = int(row.version), serial
+        self._version, self._acting_serial = version, serial

@@ -1,4 +1,4 @@
-"""The whole state of an ALE env.
+"""The whole state of an ALE env, and the seeds that ALE takes.
 
 `clone_state` leaves out the action that sticky actions would repeat, and ALE can neither read nor set it. It can be
 set by pressing it for a while and going back, and recognised by what the next frames do.
@@ -14,11 +14,24 @@ if TYPE_CHECKING:
 Saved = tuple[dict[str, Any], "ALEState", "Action | int | None"]  # attributes, the emulator, and the sticky action
 
 _NOOP = 0
+_SEED_LIMIT = 2**31
 
 
 def is_atari(env: object) -> bool:
     module = sys.modules.get("ale_py.env")  # if it was never imported, there is no such env
     return module is not None and isinstance(env, module.AtariEnv)
+
+
+def is_atari_vector(env: object) -> bool:
+    module = sys.modules.get("ale_py.vector_env")
+    return module is not None and isinstance(env, module.AtariVectorEnv)
+
+
+def check_seed(env: Any, seed: int) -> None:
+    """ALE's vector env adds each env's position to the seed, and needs an int32."""
+    if is_atari_vector(env.unwrapped) and seed + env.num_envs > _SEED_LIMIT:
+        largest = _SEED_LIMIT - env.num_envs
+        raise ValueError(f"seed must be at most {largest} for ALE's vector env of {env.num_envs} env(s), not {seed}")
 
 
 def save(env: "AtariEnv") -> Saved:

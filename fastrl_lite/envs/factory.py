@@ -32,10 +32,28 @@ class Task:
 
     @property
     def has_vector_form(self) -> bool:
-        return self.spec.vector_entry_point is not None and not self.spec.additional_wrappers
+        if self.spec.vector_entry_point is None or self.spec.additional_wrappers:
+            return False
+        # To `gym.make`, -1 means no time limit. A vector form would take it for a limit that has been passed.
+        limit = self.kwargs.get("max_episode_steps")
+        lifts_limit = limit is not None and limit < 1 and self.spec.max_episode_steps is not None
+        return not lifts_limit or self.spec.entry_point is None
 
     def vector_form(self, num_envs: int) -> gym.vector.VectorEnv:
-        return gym.make_vec(self.spec, num_envs, "vector_entry_point", **self.kwargs)
+        # `gym.make` reads these two itself, while `make_vec` would hand them to the env.
+        kwargs = {name: value for name, value in self.kwargs.items() if name != "disable_env_checker"}
+        limit = kwargs.get("max_episode_steps")
+        if limit is None or (limit == -1 and self.spec.max_episode_steps is None):  # as the spec has it
+            kwargs.pop("max_episode_steps", None)
+        try:
+            return gym.make_vec(self.spec, num_envs, "vector_entry_point", **kwargs)
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error):
+                raise
+            raise TypeError(
+                f"the vector form of {self.spec.id} does not take these kwargs ({error}). "
+                "To step single envs, pass a list of tasks in place of num_envs."
+            ) from error
 
 
 def resolve(source: object) -> EnvOrFactory:
@@ -55,7 +73,15 @@ def resolve(source: object) -> EnvOrFactory:
 
 def make_env(source: object) -> AnyEnv:
     resolved = resolve(source)
-    env = resolved if isinstance(resolved, AnyEnv) else resolved()
+    try:
+        env = resolved if isinstance(resolved, AnyEnv) else resolved()
+    except AssertionError as error:
+        if "daemonic processes" not in str(error):
+            raise
+        raise ValueError(
+            "an env that starts processes, as AsyncVectorEnv does, cannot be made in a loader's worker. "
+            "Pass a list of envs, which the workers divide, or use num_workers=0."
+        ) from error
     if not isinstance(env, AnyEnv):
         raise TypeError(f"the env factory {resolved!r} returned a {type(env).__name__}, not a Gymnasium env")
     return env

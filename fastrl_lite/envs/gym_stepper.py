@@ -22,8 +22,8 @@ from fastrl_lite.datapipes.by_reference import by_reference
 from fastrl_lite.datapipes.graph import Links, find_dps, walk
 from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs
-from fastrl_lite.envs.fields import InfoKeys
 from fastrl_lite.envs.handle import EnvHandle, EnvState
+from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.ledger import Ledger, first_episode_id
 from fastrl_lite.envs.slot import Slot, StepOptions
 from fastrl_lite.envs.stepper import Stepper
@@ -134,6 +134,8 @@ class GymStepper(Stepper):
         run, seen, source = self._run, self._seen.value, self.source_nodes[0]
         if run.ready:
             return run.ready.popleft()
+        options = run.options
+        assert options is not None
         idle_visits = 0
         while idle_visits <= _IDLE_VISITS:
             env = self._owed_env() if run.owed_steps else source.next_item()
@@ -149,13 +151,15 @@ class GymStepper(Stepper):
                 idle_visits += not run.slots
                 continue
             try:
-                step = _visit(run, slot, env)
+                is_plain_step = slot.is_running and slot.is_open and not options.synchronized_reset
+                step = slot.step(options) if is_plain_step else _visit(run, slot, env, options)
             except BaseException:
                 for slot in run.slots.values():
                     slot.is_running = slot.is_waiting = False
                 raise
             if step is not None:
-                run.owed_steps -= run.owed_steps > 0
+                if run.owed_steps:
+                    run.owed_steps -= 1
                 return step
         return END
 
@@ -289,9 +293,7 @@ class GymStepper(Stepper):
         run.ready = deque(state["ready"])
 
 
-def _visit(run: _Run, slot: Slot, env: object) -> SimpleStep | None:
-    options = run.options
-    assert options is not None
+def _visit(run: _Run, slot: Slot, env: object, options: StepOptions) -> SimpleStep | None:
     if not slot.is_open:
         slot.open(env)
     if slot.is_waiting:

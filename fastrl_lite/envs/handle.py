@@ -2,15 +2,20 @@
 
 import copy
 import dataclasses
+import multiprocessing
+from typing import Any
 
 import gymnasium as gym
 
 from fastrl_lite._process import after_fork
 from fastrl_lite._seeding import later_seed, load_global_generators, save_global_generators
 from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs import atari
 from fastrl_lite.envs.capture import capture, restore, upgrade
+from fastrl_lite.envs.envpools import with_own_seeds
 from fastrl_lite.envs.factory import AnyEnv, Task, make_env
-from fastrl_lite.envs.fields import RawInfo
+from fastrl_lite.envs.info_keys import RawInfo
+from fastrl_lite.envs.old_api import explain_old_reset, old_reset_error
 from fastrl_lite.envs.random_actions import RandomActions
 
 _inherited: list[object] = []  # vector envs from before a fork: destroying one would join threads that are gone
@@ -43,8 +48,11 @@ class EnvHandle:
     def why_lost(self) -> str | None:
         return self._state.why_lost
 
-    def open(self, source: object) -> bool:
-        """Have `env` ready, and say whether it is where it was left; if not, it needs a reset."""
+    def open(self, source: object, place: tuple[int, ...] = ()) -> bool:
+        """Have `env` ready, and say whether it is where it was left; if not, it needs a reset.
+
+        `place` tells this env from the others that are made from the same source, here or in another worker.
+        """
         if self.is_open:
             return True
         state = self._state
@@ -52,7 +60,8 @@ class EnvHandle:
         if state.captured is not None:
             self.env, self.actions = restore(state.captured, into=_env_to_restore_into(source))
         else:
-            self.env = make_env(source)
+            env = make_env(source)
+            self.env = env if env is source else with_own_seeds(env, (*place, state.losses))
             self.actions = RandomActions(self._action_space())
         if isinstance(self.env, gym.vector.VectorEnv):
             after_fork(self, _keep_for_ever)
@@ -64,17 +73,32 @@ class EnvHandle:
         env, space = self.env, self.env.action_space
         if isinstance(env, gym.vector.VectorEnv) and space == env.single_action_space:
             space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
-        # Envs may share one space object, and with it one generator.
-        return space if self._state.seed is None else copy.deepcopy(space)
+        if self._state.seed is not None:
+            return copy.deepcopy(space)  # envs may share one space object, and with it one generator
+        if multiprocessing.parent_process() is not None and space is getattr(type(env.unwrapped), "action_space", None):
+            space = copy.deepcopy(space)
+            space.seed()  # each forked worker has inherited the same generator with the class
+        return space
 
     def reset(self) -> tuple[Tree, RawInfo]:
         state = self._state
         if state.seed is None or (state.is_seeded and not state.reseeds):
-            return self.env.reset()
+            return self._reset_env()
+        atari.check_seed(self.env, state.seed)
         self.actions.seed(state.seed)
         self.env.action_space.seed(state.seed)
-        result = self.env.reset(seed=state.seed)
+        result = self._reset_env(seed=state.seed)
         state.is_seeded = True
+        return result
+
+    def _reset_env(self, **arguments: Any) -> tuple[Tree, RawInfo]:
+        try:
+            result = self.env.reset(**arguments)
+        except (TypeError, ValueError) as error:
+            explain_old_reset(self.env, error)
+            raise
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise old_reset_error(self.env)
         return result
 
     def close(self) -> None:

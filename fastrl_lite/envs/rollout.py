@@ -1,7 +1,8 @@
 """The raw results of stepping many envs, and their assembly into packed rows."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.data.tree import Tree, pick
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.data.values import NUMPY_DTYPES
-from fastrl_lite.envs.fields import Info, InfoKeys, RawInfo, Spaces, nested
+from fastrl_lite.envs.fields import Spaces, nested
+from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
 from fastrl_lite.envs.ledger import LEDGERS, SCALARS, first_episode_id, record_step
 from fastrl_lite.runtime.node import State
 
@@ -22,18 +24,27 @@ class Rollout:
     """Arrays of shape `[call, env, ...]` that a group of envs fills. Between rollouts, call 0 holds their states.
 
     With `resets_by_stepping`, each call's next state is the next call's state, and the two share their memory.
+    With `most_bytes`, `calls` falls as far as is needed, though not below 1, to keep the packed rows within that.
     """
 
     def __init__(
-        self, spaces: Spaces, env_ids: Sequence[int], calls: int, resets_by_stepping: bool, info_keys: InfoKeys
+        self,
+        spaces: Spaces,
+        env_ids: Sequence[int],
+        calls: int,
+        most_bytes: int | None,
+        resets_by_stepping: bool,
+        info_keys: InfoKeys,
     ) -> None:
         self.spaces, self.info_keys = spaces, info_keys
-        self.calls, self.size = calls, len(env_ids)
+        self.calls, self.size, self._most_bytes = calls, len(env_ids), most_bytes
+        self._extras: dict[Leaf, np.ndarray] = {}
+        self._lay_out([])
+        calls = self.calls
         self.resets_by_stepping = resets_by_stepping
         self.states = [self._array(leaf, calls + 1) for leaf in spaces.state]
         self.next_states = [states[1:] if resets_by_stepping else np.zeros_like(states[1:]) for states in self.states]
         self.actions = [self._array(leaf, calls) for leaf in spaces.action]
-        self.extras: dict[Leaf, np.ndarray] = {}
         self.reward = np.zeros((calls, self.size))
         self.terminated, self.truncated = np.zeros((2, calls, self.size), bool)
         self.is_filler = np.zeros((calls + 1, self.size), bool)  # the call only reset this env, or did not step it
@@ -41,21 +52,42 @@ class Rollout:
         self.ledgers = np.zeros(self.size, LEDGERS)
         self.ledgers["env_id"] = env_ids
         self.draw_new_ids()
+        self.has_huge_reward = False  # in the rows last finished: one that float32 turned into infinity
         # What an agent is told of the last call.
         self.is_first = np.ones(self.size, bool)
         self.last_reward = np.zeros(self.size, np.float32)
         self.last_actions = [np.zeros_like(array[0]) for array in self.actions]
-        self.put_state = _writer(self.states, spaces.state)
-        self.put_next_state = _writer(self.next_states, spaces.state)
-        self.put_action = _writer(self.actions, spaces.action)
+
+    def _lay_out(self, extras: list[Leaf]) -> None:
+        """Work out where each leaf lies in a record, and how many calls fit, with these extras."""
+        spaces = self.spaces
+        self._extra_leaves = sorted(extras, key=lambda leaf: leaf.path[0] in self.info_keys.taken)
+        schema = self._schema = spaces.schema(self._extra_leaves)
+        offsets = dict(zip(schema.leaves, schema.offsets))
+        self._scalar_offsets = np.array([offsets[leaf] for leaf in SCALARS])
+        leaves = [*spaces.state, *spaces.action, *spaces.next_state, *self._extra_leaves]
+        self._spans = [(offsets[leaf], leaf.nbytes) for leaf in leaves]
+        if self._most_bytes is not None:
+            self.calls = min(self.calls, max(1, self._most_bytes // (schema.row_bytes * self.size)))
 
     def _array(self, leaf: Leaf, calls: int) -> np.ndarray:
         return np.zeros((calls, self.size, *leaf.shape), NUMPY_DTYPES[leaf.dtype])
 
     def put_extra(self, leaf: Leaf, where: Where, value: np.ndarray) -> None:
-        if leaf not in self.extras:
-            self.extras[leaf] = self._array(leaf, self.calls)
-        self.extras[leaf][where] = value
+        if leaf not in self._extras:
+            self._lay_out([*self._extras, leaf])
+            self._extras[leaf] = self._array(leaf, len(self.reward))
+        self._extras[leaf][where] = value
+
+    def forget_extras(self) -> None:
+        self._extras = {}
+        self._lay_out([])
+
+    def clear_flags(self) -> None:
+        """Start a rollout. A group need then write only the flags that are set."""
+        self.terminated.fill(False)
+        self.truncated.fill(False)
+        self.is_filler[1:] = False
 
     def put_info(self, call: int, env: int, info: RawInfo) -> None:
         """Record the info of a real step."""
@@ -116,23 +148,19 @@ class Rollout:
 
     def finish(self, calls: int, terminate_on_truncation: bool) -> Rows:
         """The rows of the first `calls` calls. The next rollout starts where these end."""
-        extras = sorted(self.extras, key=lambda leaf: leaf.path[0] in self.info_keys.taken)
-        schema = self.spaces.schema(extras)
-        real = np.flatnonzero(~self.is_filler[:calls])
-        records = np.empty((len(real), schema.row_bytes), np.uint8)
-        offsets = np.array([schema.offsets[schema.positions[leaf.path]] for leaf in SCALARS])
-        outcomes = self.is_filler[:calls], self.reward, self.terminated, self.truncated
+        is_filler = self.is_filler[:calls]
+        records = np.empty((is_filler.size - np.count_nonzero(is_filler), self._schema.row_bytes), np.uint8)
         views = records, records.view(np.float32), records.view(np.int64)
-        _write_scalars(*views, offsets, *outcomes, terminate_on_truncation, self.ledgers, os.getpid())
-        leaves = [*self.spaces.state, *self.spaces.action, *self.spaces.next_state, *extras]
-        arrays = [*self.states, *self.actions, *self.next_states, *(self.extras[leaf] for leaf in extras)]
-        for leaf, array in zip(leaves, arrays):
-            offset = schema.offsets[schema.positions[leaf.path]]
-            _scatter(records, offset, array.reshape(-1).view(np.uint8), leaf.nbytes, real)
+        outcomes = is_filler, self.reward, self.terminated, self.truncated
+        self.has_huge_reward = _write_scalars(
+            *views, self._scalar_offsets, *outcomes, terminate_on_truncation, self.ledgers, os.getpid()
+        )
+        arrays = [*self.states, *self.actions, *self.next_states, *(self._extras[leaf] for leaf in self._extra_leaves)]
+        for array, (offset, width) in zip(arrays, self._spans):
+            _scatter(records, offset, array.reshape(-1).view(np.uint8), width, is_filler.reshape(-1))
         for array in (*self.states, self.is_filler):
             array[0] = array[calls]
-        self.is_filler[1:] = False
-        return Rows(schema, records)
+        return Rows(self._schema, records)
 
 
 def select_carried(carried: State, positions: list[int]) -> State:
@@ -144,15 +172,10 @@ def select_carried(carried: State, positions: list[int]) -> State:
     }
 
 
-def _writer(arrays: list[np.ndarray], leaves: list[Leaf]) -> Callable[[Where, Tree], None]:
-    if len(leaves[0].path) == 1:
-        return arrays[0].__setitem__
-
-    def write(where: Where, value: Tree) -> None:
-        for array, leaf in zip(arrays, leaves):
-            array[where] = pick(value, leaf.path[1:])
-
-    return write
+def put(arrays: list[np.ndarray], where: Where, values: Iterable[np.ndarray]) -> None:
+    """Write a value for each leaf of a space into a rollout's arrays for that space."""
+    for array, value in zip(arrays, values):
+        array[where] = value
 
 
 @kernel
@@ -168,8 +191,8 @@ def _write_scalars(
     terminate_on_truncation: bool,
     ledgers: np.ndarray,
     process: int,
-) -> None:
-    """Write the fields of `SCALARS`, which lie at `offsets`, and move each env's ledger on.
+) -> bool:
+    """Write the fields of `SCALARS`, which lie at `offsets`, move each env's ledger on, and say if a reward overflowed.
 
     `floats` and `integers` are the records again, seen as those types.
     """
@@ -178,6 +201,7 @@ def _write_scalars(
     at_env, at_process, at_step = offsets[5] // 8, offsets[6] // 8, offsets[7] // 8
     at_episode, at_id = offsets[8] // 8, offsets[9] // 8
     row = 0
+    has_overflowed = False
     for call in range(is_filler.shape[0]):
         for env in range(is_filler.shape[1]):
             if is_filler[call, env]:
@@ -202,11 +226,16 @@ def _write_scalars(
                 terminate_on_truncation,
                 process,
             )
+            if math.isinf(floats[row, at_reward]) or math.isinf(floats[row, at_total]):
+                has_overflowed |= math.isfinite(ledgers[env].total_reward)
             row += 1
+    return has_overflowed
 
 
 @kernel
-def _scatter(records: np.ndarray, offset: int, source: np.ndarray, width: int, picks: np.ndarray) -> None:
-    """Put the picked values of `source`, each `width` bytes, at `offset` in the records."""
-    for row in range(len(picks)):
-        copy_span(records, row * records.shape[1] + offset, source, picks[row] * width, width)
+def _scatter(records: np.ndarray, offset: int, source: np.ndarray, width: int, is_filler: np.ndarray) -> None:
+    """Put the values of `source` that are no filler, each `width` bytes, at `offset` in the records."""
+    for position in range(len(is_filler)):
+        if not is_filler[position]:
+            copy_span(records, offset, source, position * width, width)
+            offset += records.shape[1]

@@ -11,9 +11,11 @@ from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Info, InfoKeys, Spaces, from_bytes, nested, to_bytes
+from fastrl_lite.envs.fields import Spaces, encoder, fitted_leaf, from_bytes, nested, warn_of_huge_reward
 from fastrl_lite.envs.handle import EnvHandle, EnvState
+from fastrl_lite.envs.info_keys import Info, InfoKeys
 from fastrl_lite.envs.ledger import SCALARS, Ledger, record_step
+from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.runtime.node import State
 
 
@@ -56,11 +58,12 @@ class Slot:
         self.is_running &= was_restored
         self.env = cast(gym.Env, self.handle.env)
         self._spaces = Spaces(self.env.observation_space, self.env.action_space)
+        self._encode_state, self._encode_action = encoder(self._spaces.state), encoder(self._spaces.action)
         self.is_open = True
 
     def start_episode(self, options: StepOptions) -> None:
         observation, info = self.handle.reset()
-        self._state = to_bytes(observation, self._spaces.state)
+        self._state = self._encode_state(observation)
         self._action = [bytes(leaf.nbytes) for leaf in self._spaces.action]
         self._reward = 0.0
         self._info = options.info_keys.copy(info)
@@ -69,15 +72,19 @@ class Slot:
         self.is_running = True
 
     def step(self, options: StepOptions) -> SimpleStep:
-        spaces, state = self._spaces, self._state
+        state = self._state
         extras: list[bytes] = []
         if options.agent is None:
             action = self.handle.actions.sample()
         else:
             action, extras = self._ask_agent(options.agent, options)
-        self._action = to_bytes(action, spaces.action)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        self._state = to_bytes(observation, spaces.state)
+        self._action = self._encode_action(action)
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            explain_old_step(self.env, error)
+            raise
+        self._state = self._encode_state(observation)
         self._reward = reward if type(reward) is float else np.asarray(reward, np.float64).item()
         self.is_running = not (terminated or truncated)
         if options.info_keys.keys:
@@ -89,7 +96,11 @@ class Slot:
             self.ledger, self._reward, terminated, truncated, options.terminate_on_truncation, options.process
         )
         pack = self._pack or self._make_schema(options)
-        return SimpleStep.from_record(self.schema, pack((*state, *self._action, *self._state, *scalars, *extras)))
+        try:
+            record = pack([*state, *self._action, *self._state, *scalars, *extras])
+        except OverflowError:
+            record = pack([*state, *self._action, *self._state, *_with_infinite_rewards(scalars), *extras])
+        return SimpleStep.from_record(self.schema, record)
 
     def forget_agent(self) -> None:
         self._driver = self._pack = None
@@ -150,10 +161,18 @@ class Slot:
         return slot
 
 
+def _with_infinite_rewards(scalars: tuple[float, ...]) -> list[float]:
+    """The values of `SCALARS`, with the rewards as float32 holds them. `struct` refuses those that overflow."""
+    warn_of_huge_reward()
+    reward, total_reward, *others = scalars
+    with np.errstate(over="ignore"):
+        return [float(np.float32(reward)), float(np.float32(total_reward)), *others]
+
+
 def _render(env: gym.Env) -> np.ndarray:
     if env.render_mode is None and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"
     image = env.render() if env.render_mode not in (None, "human") else None
     if not isinstance(image, np.ndarray):
         raise ValueError(f"include_images needs an env that renders with render_mode='rgb_array', and {env} does not")
-    return np.array(image, np.uint8, order="C")
+    return fitted_leaf(image, Leaf(("image",), "uint8", image.shape)).copy()

@@ -3,7 +3,7 @@
 import os
 import pickle
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import cloudpickle
@@ -13,8 +13,8 @@ from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.driver import Agent, check_agent
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
-from fastrl_lite.envs.fields import InfoKeys
 from fastrl_lite.envs.handle import EnvHandle
+from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.runtime.node import Setting, State
 from fastrl_lite.runtime.node_pipe import Source
 
@@ -31,7 +31,7 @@ class Stepper(Source):
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
         self.terminate_on_truncation = bool(terminate_on_truncation)
-        self.info_keys = InfoKeys(info_keys).keys
+        self.info_keys = dict(info_keys) if isinstance(info_keys, Mapping) else InfoKeys(info_keys).keys
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs
@@ -74,6 +74,7 @@ class Stepper(Source):
             "seed": self.seed,
             "terminate_on_truncation": self.terminate_on_truncation,
             "info_keys": list(self.info_keys),
+            "info_defaults": InfoKeys(self.info_keys).describe_defaults(),
         }
 
     def save_state(self) -> State:

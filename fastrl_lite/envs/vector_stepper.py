@@ -18,14 +18,25 @@ from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.envs.factory import describe_envs
-from fastrl_lite.envs.fields import InfoKeys
-from fastrl_lite.envs.groups import EnvGroup, ListGroup, VectorGroup
+from fastrl_lite.envs.fields import warn_of_huge_reward
+from fastrl_lite.envs.groups import EnvGroup, ListGroup
 from fastrl_lite.envs.handle import EnvHandle, EnvState
+from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
 from fastrl_lite.envs.rollout import Rollout, select_carried
 from fastrl_lite.envs.stepper import Stepper
+from fastrl_lite.envs.vector_group import VectorGroup
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Setting, State
 from fastrl_lite.runtime.sharding import Shard
+
+_BATCH_BYTES = 64 << 20  # stepping, packing and merging each hold a copy of a batch
+
+
+class _AtMost(int):
+    """The default `rollout_len`, which wide rows shorten. A length that the user gave is kept, whatever it costs."""
+
+
+_DEFAULT_ROLLOUT_LEN = _AtMost(32)
 
 
 @dataclasses.dataclass
@@ -34,6 +45,7 @@ class _Stepping:
 
     group: EnvGroup
     rollout: Rollout
+    rollout_len: int  # as it was asked for
     driver: Driver | None = None
 
 
@@ -60,6 +72,7 @@ class VectorStepper(Stepper):
 
     `envs` is an id with `num_envs`; a list of ids, tasks, factories or envs; a Gymnasium `VectorEnv` in any
     autoreset mode; or a factory of one. With `n`, each pass yields exactly `n` rows over all workers.
+    Unless `rollout_len` is given, a batch has fewer calls where 32 would pass 64 MiB.
     """
 
     _run: _Run
@@ -72,16 +85,17 @@ class VectorStepper(Stepper):
         num_envs: int | None = None,
         seed: int | None = None,
         n: int | None = None,
-        rollout_len: int = 32,
+        rollout_len: int = _DEFAULT_ROLLOUT_LEN,
         terminate_on_truncation: bool = False,
         info_keys: Iterable[str] = (),
     ) -> None:
         self.num_envs = check_optional_int("num_envs", num_envs)
         self.n = check_optional_int("n", n, 0)
-        self.rollout_len = check_int("rollout_len", rollout_len)
+        self.rollout_len = rollout_len if isinstance(rollout_len, _AtMost) else check_int("rollout_len", rollout_len)
         self._plan = EnvPlan(envs, self.num_envs)
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
+        self._takeovers = 0
         super().__init__(agent, seed, terminate_on_truncation, info_keys)
 
     def prepare_pass(self) -> None:
@@ -124,6 +138,7 @@ class VectorStepper(Stepper):
         if run.needs_reset:
             group.reset(rollout, list(range(group.size)))
         run.needs_reset = True  # until this rollout is whole
+        rollout.clear_flags()
         left = wanted if wanted is not None and wanted < rollout.calls * group.size else None
         calls = 0
         try:
@@ -145,6 +160,8 @@ class VectorStepper(Stepper):
                     if len(rows):
                         run.ready.append(StepBatch.from_rows(rows))
         run.needs_reset = False
+        if rollout.has_huge_reward:
+            warn_of_huge_reward()
 
     def _ask_agent(self, driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
         actions, extras = driver.act(rollout.spaces.state, [array[call] for array in rollout.states], rollout.context)
@@ -154,13 +171,13 @@ class VectorStepper(Stepper):
 
     def _open(self) -> _Stepping:
         run = self._run
-        if run.stepping is not None and run.stepping.rollout.calls != self.rollout_len:
+        if run.stepping is not None and run.stepping.rollout_len is not self.rollout_len:
             run.put_rollout_away()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
             arguments = stepping.group.action_space, run.info_keys.taken, self.seed
             stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
-            stepping.rollout.extras.clear()
+            stepping.rollout.forget_extras()
         return stepping
 
     def _open_envs(self) -> _Stepping:
@@ -173,24 +190,25 @@ class VectorStepper(Stepper):
         for position, env_id in enumerate(env_ids):
             if env_id not in run.handles:
                 run.handles[env_id] = EnvHandle(EnvState(None if seed is None else env_seed(seed, env_id)))
-            handle = run.handles[env_id]
-            was_restored = handle.open(self._plan.source_of(env_id, len(env_ids)))
+            handle, source = run.handles[env_id], self._plan.source_of(env_id, len(env_ids))
+            was_restored = handle.open(source, (env_id, run.restart_count, self._takeovers))
             if not was_restored or run.carried is None:
                 to_reset.append(position)
             if isinstance(handle.env, gym.vector.VectorEnv):
                 run.is_vector = True
                 env_ids = self._vector_ids(handle.env, env_ids, position)
-                group = VectorGroup(handle, handle.env)
+                group = VectorGroup(handle, handle.env, run.info_keys)
                 break
         group = group or ListGroup(self._handles())
-        rollout = Rollout(group.spaces, env_ids, self.rollout_len, group.resets_by_stepping, run.info_keys)
+        most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _AtMost) else None
+        rollout = Rollout(group.spaces, env_ids, self.rollout_len, most_bytes, group.resets_by_stepping, run.info_keys)
         if run.carried is not None:
             rollout.load_carried(run.carried)
         if run.needs_new_ids:
             rollout.draw_new_ids()
         group.reset(rollout, to_reset)
         run.carried, run.needs_new_ids = None, False
-        return _Stepping(group, rollout)
+        return _Stepping(group, rollout, self.rollout_len)
 
     def _vector_ids(self, env: gym.vector.VectorEnv, env_ids: range, position: int) -> range:
         if len(self._plan.sources) == 1 and (self.num_envs in (None, env.num_envs)):
@@ -219,7 +237,7 @@ class VectorStepper(Stepper):
     def describe_settings(self) -> dict[str, Setting]:
         envs = describe_envs(self._plan.sources) + (", as one vector env" if self._plan.has_vector_form else "")
         own: dict[str, Setting] = {"num_envs": len(self._plan.sources), "envs": envs}
-        return own | {"n": self.n, "rollout_len": self.rollout_len} | super().describe_settings()
+        return own | {"n": self.n, "rollout_len": int(self.rollout_len)} | super().describe_settings()
 
     def check_workers(self, workers: int) -> None:
         self._plan.check_divisible()
@@ -241,6 +259,7 @@ class VectorStepper(Stepper):
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
         super().take_over(restart_count, progress)
+        self._takeovers = restart_count
         if progress is not None:
             self._run.limit.load(progress["limit"])
 

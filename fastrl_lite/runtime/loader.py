@@ -38,6 +38,8 @@ class PipeLoader(StatefulDataLoader, RunsPipeline, Node):
         if not kwargs.pop("persistent_workers", True) and num_workers:
             raise ValueError("persistent_workers cannot be False: the workers hold the envs between passes")
         kwargs.pop("snapshot_every_n_steps", None)  # the state is exact whenever it is asked for
+        if kwargs.get("pin_memory") and _accelerator_is_mps():
+            kwargs["pin_memory"] = False  # it raises there, and the GPU shares the CPU's memory anyway
         batching = {name: kwargs.pop(name) for name in ("batch_size", "drop_last", "collate_fn") if name in kwargs}
         Node.__init__(self)
         self._runner = Runner(pipe, **batching)
@@ -162,6 +164,11 @@ class _LoaderIterator:
         if item is END:
             raise StopIteration
         return item
+
+
+def _accelerator_is_mps() -> bool:
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator is not None and accelerator.type == "mps"
 
 
 def _distributed_rank() -> Shard:

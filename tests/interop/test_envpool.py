@@ -1,9 +1,12 @@
+import itertools
+
 import envpool
+import gymnasium as gym
 import numpy as np
 import pytest
 from toy_envs import by_env, collect
 
-from fastrl_lite import VectorStepper
+from fastrl_lite import VectorStepper, data_loader
 
 FIELDS = ("state", "action", "reward", "next_state", "terminated", "truncated", "discount", "step_n", "episode_n")
 ENVS, CALLS = 3, 40
@@ -55,6 +58,46 @@ def test_random_actions_differ_between_envs_and_repeat_with_a_seed():
     first = run()
     assert first == run()
     assert len({tuple(action for action, _ in rows[:15]) for rows in first.values()}) == ENVS
+
+
+def seeded_pool(num_envs):
+    return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, num_threads=1, seed=0)
+
+
+def pool_with_a_seed_for_each_env(num_envs):
+    return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs, num_threads=1, seed=list(range(num_envs)))
+
+
+def wrapped_pool(num_envs):
+    return gym.vector.VectorWrapper(gym.vector.VectorWrapper(seeded_pool(num_envs)))
+
+
+def first_states(batches):
+    rows = collect(batches)
+    return {env: states[0][0] for env, states in by_env(rows[rows.step_n == 1], "state").items()}
+
+
+@pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed")
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("factory", [seeded_pool, pool_with_a_seed_for_each_env, wrapped_pool])
+def test_workers_get_pools_of_their_own(factory, seed):
+    def run():
+        return first_states(data_loader(VectorStepper(factory, lambda state: 0, num_envs=4, seed=seed, n=8), 2))
+
+    states = run()
+    assert len(set(map(tuple, states.values()))) == 4 and states == run()
+    assert [states[0], states[2]] == factory(2).reset()[0].tolist()  # the first worker keeps the factory's seeds
+
+
+@pytest.mark.filterwarnings("ignore:.*could not be captured")
+def test_a_resumed_pool_does_not_repeat_its_episodes():
+    state, seen = {}, []
+    for _ in range(3):
+        loader = data_loader(VectorStepper(seeded_pool, lambda state: 0, num_envs=2, rollout_len=1))
+        loader.load_state_dict(state)
+        seen += first_states(itertools.islice(loader, 1)).values()
+        state = loader.state_dict()
+    assert len(set(map(tuple, seen))) == 6
 
 
 def test_an_asynchronous_pool_is_refused():

@@ -15,6 +15,7 @@ from fastrl_lite import (
     StepFieldSelector,
     SyncedPolicy,
     VectorStepper,
+    data_loader,
 )
 
 
@@ -93,6 +94,26 @@ def test_agent_pipes(stepper, before_argmax):
     assert explored(decayed[:40]) > 0.7 and explored(decayed[200:]) == 0
 
 
+@pytest.mark.parametrize("epsilon_first", [False, True])
+def test_argmaxer_counts_from_the_start_of_the_space(stepper, epsilon_first):
+    def actions(space, values, epsilon=None):
+        env = Count(99)
+        env.action_space = space
+        pipe = SimpleModelRunner(StepFieldSelector(AgentBase(lambda obs: torch.tensor([values]))))
+        if epsilon is None:
+            pipe = ArgMaxer(pipe)
+        elif epsilon_first:
+            pipe = ArgMaxer(EpsilonSelector(pipe, epsilon=epsilon))
+        else:
+            pipe = EpsilonSelector(ArgMaxer(pipe), epsilon=epsilon)
+        return collect(stepper([env], 40, AgentHead(pipe), seed=0)).action.unique(dim=0).tolist()
+
+    space = gym.spaces.Discrete(3, start=-1)
+    assert actions(space, [0.0, 0, 1]) == actions(space, [0.0, 0, 1], epsilon=0) == [1]
+    assert actions(space, [0.0, 0, 1], epsilon=1) == [-1, 0, 1]
+    assert actions(gym.spaces.MultiDiscrete([2, 2], start=[-1, 5]), [[0.0, 1], [1, 0]]) == [[0, 5]]
+
+
 class Custom(dp.iter.IterDataPipe):
     def __init__(self, source_datapipe, generate):
         self.source_datapipe, self.generate = source_datapipe, generate
@@ -164,3 +185,58 @@ def test_a_synced_policy_acts_on_what_was_published(stepper, as_pipe):
     policy.publish()
     policy.load_state_dict(saved)
     assert table(pipe, "action", "model_version") == [(2, 1)]
+
+
+class Remembering(Weight):
+    """It keeps its last output, and has extra state that is no tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.options = {"offset": 0, "name": "first"}
+
+    def forward(self, obs):
+        self.last = {"output": super().forward(obs) + self.options["offset"]}
+        return self.last["output"]
+
+    def get_extra_state(self):
+        return self.options
+
+    def set_extra_state(self, state):
+        self.options = state
+
+
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (1, "fork"), (1, "spawn")])
+def test_a_synced_policy_of_a_module_with_an_output_and_extra_state(workers, start):
+    module = Remembering()
+    output = module(torch.zeros(1))
+    policy = SyncedPolicy(module)
+    assert module.last["output"] is output and output.requires_grad
+    loader = data_loader(vector_stepper([count(9)], 1, policy), workers, multiprocessing_context=start)
+    module.options["offset"] = 10
+    assert table(loader, "action") == [(1,)]
+    policy.publish()
+    assert table(loader, "action") == [(11,)]
+    resumed = SyncedPolicy(Remembering())
+    resumed.load_state_dict(policy.state_dict())
+    assert table(vector_stepper([count(9)], 1, resumed), "action", "model_version") == [(11, 1)]
+
+
+class Noisy(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, obs):
+        self.calls += self.training
+        return torch.randint(1, 1000, (len(obs),)) * self.training
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_synced_policy_can_act_in_training_mode(stepper, training, workers):
+    module = Noisy().train(not training)
+    policy = SyncedPolicy(module, training=True) if training else SyncedPolicy(module)
+    policy.publish()
+    rows = collect(data_loader(stepper([count(9)] * 2, 3, policy), workers))
+    assert (rows.action > 0).tolist() == [training] * 6 and module.training != training
+    assert policy.state_dict()["weights"]["calls"] == 0

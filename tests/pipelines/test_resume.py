@@ -1,3 +1,4 @@
+import gc
 import io
 import itertools
 import threading
@@ -7,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from toy_envs import Count, assert_same_rows, by_env, collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite.datapipes as dp
@@ -339,3 +341,32 @@ def test_a_long_run_resumes_without_going_round_its_envs_again():
     visits.clear()
     resumed.load_state_dict(loader.state_dict())
     assert table(itertools.islice(resumed, 2), "env_id", "step_n") == [(1, 6), (0, 7)] and len(visits) < 9
+
+
+class ClosedWhenDropped(CartPoleVectorEnv):
+    """As every vector env of Gymnasium 1.1 is. A blank copy has no attributes, so closing it would raise."""
+
+    def __del__(self):
+        assert self.screens is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_saving_a_vector_env_makes_no_blank_copy_of_it():
+    check_resume(lambda: VectorStepper(lambda: ClosedWhenDropped(3), seed=0), 0, before=1, after=2)
+    gc.collect()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_an_agent_that_draws_on_the_gpu():
+    def agent(obs):
+        return torch.randint(2, (len(obs),), device="cuda")
+
+    check_resume(lambda: vector_stepper(CARTPOLES, 30, agent), 0, before=5)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinning_is_skipped_on_mps(monkeypatch, workers):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    loader = data_loader(vector_stepper(CARTPOLES, 2), workers, pin_memory=True)
+    assert len(collect(loader)) == 6 and not loader.pin_memory
