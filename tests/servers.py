@@ -60,6 +60,18 @@ class RedisServer:
         self.process.kill()
         self.process.wait()
 
+    def restart(self):
+        """Kill the server, and start it from what it last put on its disk."""
+        self.kill()
+        self.start()
+        wait_until(self._has_loaded, "redis-server to load its data")
+
+    def _has_loaded(self):
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.connect(self.socket)
+            probe.sendall(b"PING\r\n")
+            return not probe.recv(256).startswith(b"-LOADING")
+
     def __enter__(self):
         return self
 

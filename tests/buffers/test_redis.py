@@ -2,25 +2,18 @@ import json
 import pickle
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import redis
 import torch
 from processes import running
+from redis_parts import client, rows
 from servers import RedisServer, free_port, wait_until
 from toy_envs import assert_same_rows
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, StepBatch, StorageError, open_store
-
-
-def client(server, **options):
-    return redis.Redis("127.0.0.1", server.port, **options)
-
-
-def rows(start, stop, width=4):
-    return StepBatch({"i": np.arange(start, stop), "wide": np.arange(start, stop)[:, None].repeat(width, 1)})
 
 
 @pytest.mark.parametrize("how", ["tcp", "socket", "dragonfly"])
@@ -105,7 +98,7 @@ def test_a_server_killed_in_mid_write_keeps_whole_appends():
         assert_same_rows(buffer[:], rows(0, acknowledged + 100))
 
 
-def test_a_killed_writer_or_reader_holds_nobody_up(redis_server):
+def test_a_killed_writer_holds_nobody_up(redis_server):
     buffer = ReplayBuffer(10**6, redis_server.url())
 
     def write():
@@ -147,6 +140,37 @@ def test_a_full_server():
         assert not client(server).keys()
 
 
+@pytest.mark.parametrize("option", ["decode_responses=True", "max_connections=1", "protocol=3"])
+def test_options_in_the_url(redis_server, option):
+    buffer = ReplayBuffer(400, f"{redis_server.url()}&{option}", sampler=PrioritizedSampler())
+
+    def use(start):
+        buffer.extend(rows(start, start + 4))
+        buffer.write_notes({str(start): 1})
+        buffer.update_priorities(buffer.sample(2).sample_key, 2.0)
+        buffer.flush()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(use, range(0, 400, 4)))
+    reopened = ReplayBuffer.open(buffer.location)
+    assert sorted(reopened["i"].tolist()) == list(range(400)) and len(reopened.read_notes()) == 100
+
+
+def test_options_of_to_store(redis_server):
+    stored = rows(0, 3).to_store(host="127.0.0.1", port=redis_server.port, decode_responses=True, max_connections=1)
+    assert_same_rows(stored[:], rows(0, 3))
+    with pytest.raises(TypeError, match="no_such_option"):
+        rows(0, 3).to_store(host="127.0.0.1", port=redis_server.port, no_such_option=1)
+
+
+def test_a_cluster_is_refused_by_name():
+    with RedisServer("--cluster-enabled", "yes", "--cluster-port", str(free_port())) as server:
+        for url in (server.url(), server.url().replace("/0?", "/1?"), server.url() + "{tag}"):
+            for connect in (ReplayBuffer.open, ReplayBuffer.exists, lambda url: ReplayBuffer(4, url)):
+                with pytest.raises(StorageError, match="Redis Cluster, which is not supported"):
+                    connect(url)
+
+
 def test_no_password_shows():
     with RedisServer("--requirepass", "s3cret") as server:
         address = f"127.0.0.1:{server.port}"
@@ -178,8 +202,17 @@ def test_foreign_newer_and_damaged_keys(redis_server):
         ReplayBuffer.open(url)
 
 
-def test_version_1_opens(redis_server):
+def test_version_1_opens_and_is_continued(redis_server):
     saved = json.loads((Path(__file__).parents[1] / "fixtures" / "redis_v1.json").read_text())
     client(redis_server).hset("v1:meta", mapping=saved["meta"])
     client(redis_server).hset("v1:rows", mapping={slot: bytes.fromhex(row) for slot, row in saved["rows"].items()})
-    assert_same_rows(ReplayBuffer.open(f"redis://127.0.0.1:{redis_server.port}?name=v1")[:], rows(2, 5))
+    client(redis_server).hset("v1:writers", "0123456789abcdef", 1)
+    buffer = ReplayBuffer.open(f"redis://127.0.0.1:{redis_server.port}?name=v1", read_only=False)
+    assert_same_rows(buffer[:], rows(2, 5))
+    buffer.extend(rows(5, 6))
+    buffer[:1] = rows(9, 10)
+    assert buffer["i"].tolist() == [9, 4, 5]
+    meta = client(redis_server).hmget("v1:meta", "version", "first", "end", "edits")
+    assert meta == [b"1", b"3", b"6", b"1"] and client(redis_server).hget("v1:rows", "1").hex() == saved["rows"]["1"]
+    buffer.delete()
+    assert not client(redis_server).keys("v1:*")

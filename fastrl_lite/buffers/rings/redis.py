@@ -1,17 +1,17 @@
 """A ring on a Redis server.
 
-Every change is one script, so writers need no lock. Readers take none either: they read, and then check that their
-rows are still in the span. An assignment takes a lease, which holds writers off until it expires.
-
-An append is stored once, however often it is sent: the server keeps the serial number of each writer's last one.
+Each change is made by one command of a script, so appends need no lock. Readers take none either: they read rows, and
+then the meta hash, which tells whether those rows were evicted, assigned or lost in a restart meanwhile. A handle that
+reads in order to write takes a lease, which holds other writers off until it expires.
 """
 
 import hashlib
 import json
+import math
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +19,12 @@ import numpy as np
 from fastrl_lite._files import Result
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, rows_in_chunk
 from fastrl_lite.buffers.rings import redis_scripts as scripts
-from fastrl_lite.buffers.rings.base import Evicted, Ring
+from fastrl_lite.buffers.rings.base import Ring
+from fastrl_lite.buffers.rings.redis_history import History, Mark
+from fastrl_lite.buffers.rings.redis_journal import OpenJournal
+from fastrl_lite.buffers.rings.redis_scripts import RingKeys
 from fastrl_lite.buffers.rings.redis_server import Argument, RedisServer
+from fastrl_lite.buffers.rings.redis_writer import RedisWriter, gone
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
@@ -30,25 +34,24 @@ from fastrl_lite.places import Reach
 FORMAT = "fastrl_lite.redis"
 VERSION = 1
 MAX_ROW_BYTES = 64 << 20
-_LEASE_MS = 3000
-_STAGED_SECONDS = 600
-_RETRY_SECONDS = 0.002
-_ROWS_AN_ASSIGNMENT = 4096
+PATIENCE_SECONDS = 2.0  # for which a read starts again when assignments come between its commands
+_RESIGNED_SECONDS = 10.0  # after that has not been enough, for which reads do not even try
+_OVERTAKEN_SECONDS = 30.0  # for which anything else that is overtaken starts again
+_ROWS_A_READ = 65_536  # in one command, during which the server answers nobody
 _LUA_INTEGER_LIMIT = 2**53
+_STATE_FIELDS = (b"id", b"first", b"end", b"edits", b"run", b"journal", b"closed")
 
 
-class RingKeys(NamedTuple):
-    meta: str  # a hash with the manifest and the span
-    rows: str  # a hash from slot to record
-    writers: str  # a hash from each writer to the serial number of its last append
-    sampler: str  # a list of pieces
-    lease: str  # expires
-    staged: str  # a hash with the pieces of this writer's large append; expires
+class _Overtaken(StorageError):
+    """What has been read no longer fits what the ring holds, so the action must start again."""
 
-    @staticmethod
-    def of(name: str, writer: str) -> "RingKeys":
-        endings = ("meta", "rows", "writers", "sampler", "lease", f"staged-{writer}")
-        return RingKeys(*(f"{name}:{ending}" for ending in endings))
+
+class _State(NamedTuple):
+    """The meta hash at one moment."""
+
+    span: Span = Span()
+    journal: OpenJournal | None = None
+    closed: bytes | None = None  # the last journal that stayed open beyond one script
 
 
 class RedisRing(Ring):
@@ -57,11 +60,16 @@ class RedisRing(Ring):
     reach = Reach.NETWORK
 
     def __init__(
-        self, server: RedisServer, capacity: int | None = None, first: int = 0, expected_id: bytes | None = None
+        self,
+        server: RedisServer,
+        capacity: int | None = None,
+        first: int = 0,
+        expected_id: bytes | None = None,
+        history: History | None = None,
     ) -> None:
         self._server = server
+        self._keys = RingKeys.of(server.name)
         self.name = server.location
-        super().__init__()
         if capacity is not None:
             self._create_if_absent(capacity, first)
         stored_format, version, stored_id, stored_capacity = self._read_meta("format", "version", "id", "capacity")
@@ -73,6 +81,13 @@ class RedisRing(Ring):
             self.capacity = int(stored_capacity)
             if not self._id or not 1 <= self.capacity <= MAX_CAPACITY:
                 raise ValueError("its id or capacity is malformed")
+        super().__init__()
+        self._history = history or History(server)
+        self._state = _State()
+        self._state_reply: Sequence[bytes] = ()  # from which the state was parsed
+        self._edits_read: int | None = None  # the count of edits when this action began to read rows
+        self._patient_until = math.inf
+        self._resigned_until = 0.0
         self._read_span()
 
     @staticmethod
@@ -80,7 +95,7 @@ class RedisRing(Ring):
         return bool(server.call(lambda client: client.exists(f"{server.name}:meta")))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RedisRing, (self._server, None, 0, self._id)
+        return RedisRing, (self._server, None, 0, self._id, self._history)
 
     @property
     def identity(self) -> str:
@@ -88,11 +103,9 @@ class RedisRing(Ring):
 
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
-        self._writer = secrets.token_hex(8)
-        self._serial = 0
-        self._has_lease = False
+        self._writer = RedisWriter(self._server, self._id, self.capacity)
+        self._serial = 0  # of this writer's last append
         self._unconfirmed: bytes | None = None  # the digest of an append that failed, but may have been stored
-        self._keys = RingKeys.of(self._server.name, self._writer)
 
     def _create_if_absent(self, capacity: int, first: int) -> None:
         meta: dict[str, Argument] = {
@@ -105,55 +118,162 @@ class RedisRing(Ring):
             "edits": 0,
             "notes": "{}",
         }
-        lasting_keys = self._keys.meta, self._keys.rows, self._keys.writers, self._keys.sampler
-        self._server.run_script(scripts.CREATE, lasting_keys, [part for pair in meta.items() for part in pair])
+        keys = [key for key in self._keys if key not in (self._keys.lease, self._keys.staged)]  # those two expire
+        arguments = [part for pair in meta.items() for part in pair]
+        self._server.call(lambda client: client.eval(scripts.CREATE, len(keys), *keys, *arguments))
 
-    def _run(self, script: str, *arguments: Argument, wait: bool = True) -> int:
-        """Run a script behind the guard, and with `wait` again for as long as another handle has the lease."""
-        while True:
-            outcome = self._server.run_script(scripts.GUARD + script, self._keys, (self._id, self._writer, *arguments))
-            if outcome == scripts.GONE:
-                raise self._gone()
-            if outcome != scripts.WAIT or not wait:
-                return outcome
-            time.sleep(_RETRY_SECONDS)
+    # The state of the ring
 
-    def _gone(self) -> StorageError:
-        return StorageError(f"the buffer at {self.name} is gone: deleted, or lost by the server")
-
-    def _read_meta(self, *fields: str) -> list[bytes]:
+    def _read_meta(self, *fields: str | bytes) -> list[bytes]:
         """A field that is not there reads None, which `codec.damaged` reports where it is needed."""
-        return self._server.call(lambda client: client.hmget(self._keys.meta, fields))
+        return self._server.call(lambda client: client.execute_command("HMGET", self._keys.meta, *fields))
+
+    def _state_fields(self) -> tuple[str | bytes, ...]:
+        fields = *_STATE_FIELDS, *self._history.fields()
+        return fields if self.schema is not None else (*fields, "schema")
 
     def _read_span(self) -> Span:
-        """Also takes up the schema, if this handle has yet to see one."""
-        fields = ["id", "first", "end", "edits"]
-        if self.schema is None:
-            fields.append("schema")
-        stored_id, first, end, edits, *schema = self._read_meta(*fields)
+        while not self._take_state(self._read_meta(*self._state_fields())):
+            pass
+        return self._state.span
+
+    def _take_state(self, reply: Sequence[bytes]) -> bool:
+        """From the values of `_state_fields`. False if the ring has gone back, and they must be read again."""
+        if reply == self._state_reply:
+            return True
+        stored_id, first, end, edits, run, journal_text, closed, reached, forgotten, *schema = reply
         if stored_id != self._id:
-            raise self._gone()
+            raise gone(self._server)
         if schema and schema[0] is not None:
             self.schema = codec.decode_schema(schema[0], self.name)
         with codec.damaged(self.name):
-            span = Span(int(first), int(end), int(edits))
+            journal = OpenJournal.parse(journal_text) if journal_text else None
+            span = Span(int(first), *(journal[:2] if journal else (int(end), int(edits))))
             most_rows = 0 if self.schema is None else self.capacity
             if not 0 <= span.first <= span.end <= span.first + most_rows < _LUA_INTEGER_LIMIT:
                 raise ValueError("its span does not fit its capacity")
-        return span
+            latest = Mark((run or b"").decode(), span.end + span.edits)
+            has_gone_back = self._history.has_gone_back(latest, reached, forgotten)
+        if has_gone_back:
+            self.rewinds += 1
+            self.schema = None  # even the first write may be lost
+            self._state_reply = ()
+            self._history.seen = Mark()
+            return False
+        self._state = _State(span, journal, closed)
+        self._history.seen = latest
+        self._state_reply = reply
+        return True
+
+    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+        with self._lock:
+            self._patient_until = math.inf
+            deadline = math.inf
+            while True:
+                try:
+                    return super().at_one_moment(action, write)
+                except _Overtaken:
+                    deadline = min(deadline, time.monotonic() + _OVERTAKEN_SECONDS)
+                    if time.monotonic() > deadline:
+                        raise
 
     def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
         with self._lock:
-            if not write or self._has_lease:
-                return action(self._read_span())
-            with suppress(StorageError):  # a full server grants no lease, but takes no appends either
-                self._has_lease = self._run(scripts.LEASE, _LEASE_MS) == scripts.DONE
-            try:
-                return action(self._read_span())
-            finally:
-                self._has_lease = False
-                with suppress(StorageError):
-                    self._run(scripts.LEASE, 0, wait=False)
+            if write:
+                with self._writer.lease():
+                    return self.hold(action)
+            rewinds = self.rewinds
+            span = self._read_span()
+            if self._oldest is None:
+                self._edits_read = None
+            elif self.rewinds != rewinds:  # the copy of the oldest rows is from before
+                raise self._gone_back()
+            return action(span)
+
+    def _gone_back(self) -> _Overtaken:
+        return _Overtaken(f"{self.name} was put back to an earlier time while it was being used")
+
+    # Reading
+
+    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        assert self.schema is not None
+        row_bytes = self.schema.row_bytes
+        records = np.zeros((*keys.shape, row_bytes), np.uint8)
+        is_real = keys >= 0
+        real_keys = keys[is_real]
+        if not len(real_keys):
+            return records, 0
+        size = min(_ROWS_A_READ, rows_in_chunk(row_bytes))
+        chunks = (self._fetch(real_keys[start : start + size]) for start in range(0, len(real_keys), size))
+        parts, trusted_from = zip(*chunks)
+        data = b"".join(parts)
+        if len(data) != len(real_keys) * row_bytes:
+            raise StorageError(f"{self.name} is damaged: a row has the wrong size")
+        records[is_real] = codec.decode_records(self.schema, data, self.name)
+        return records, max(trusted_from)
+
+    def _fetch(self, keys: np.ndarray) -> tuple[bytes, int]:
+        self._writer.renew_lease()
+        edits_before = self._state.span.edits
+        data = None
+        while data is None:
+            data = self._try_to_fetch(keys)
+        span = self._state.span
+        if self._edits_read is None:
+            self._edits_read = edits_before
+        elif self._edits_read != span.edits:
+            self._start_again_after_assignment()
+        return data, span.first if keys.min() < span.first else 0
+
+    def _try_to_fetch(self, keys: np.ndarray) -> bytes | None:
+        """None if a journal has been opened or closed since the state was last read."""
+        _, journal, closed = self._state
+        commands: list[tuple[Argument, ...]] = [
+            ("HMGET", self._keys.rows, *(keys % self.capacity).tolist()),
+            ("HMGET", self._keys.meta, *self._state_fields()),  # after the rows, so that it vouches for them
+        ]
+        if journal:  # before the rows, since a record is in its slot by the time it leaves the journal
+            names = journal.block_names(keys)
+            commands.insert(0, ("HMGET", self._keys.journal, scripts.SEAL, *names))
+        *from_journal, records, state = self._server.run_commands(commands)
+        if not self._take_state(state):
+            raise self._gone_back()
+        if (self._state.journal, self._state.closed) != (journal, closed):
+            return None
+        if journal:
+            seal, *blocks = from_journal[0]
+            if seal is None:
+                raise self._rows_missing()
+            journal.overlay(keys, records, dict(zip(names, blocks)))
+        try:
+            return b"".join(records)
+        except TypeError:  # one is None
+            return self._with_evicted_as_zeros(keys, records)
+
+    def _with_evicted_as_zeros(self, keys: np.ndarray, records: list[bytes | None]) -> bytes:
+        """A row that was only ever in the journal has no slot."""
+        assert self.schema is not None
+        if any(record is None for record, key in zip(records, keys.tolist()) if key >= self._state.span.first):
+            raise self._rows_missing()
+        return b"".join(record or bytes(self.schema.row_bytes) for record in records)
+
+    def _rows_missing(self) -> StorageError:
+        return StorageError(f"{self.name} is damaged: rows are missing, as when the server evicts keys")
+
+    def _start_again_after_assignment(self) -> None:
+        """Assignments that never pause must not keep a long read from ever ending."""
+        now = time.monotonic()
+        self._patient_until = min(self._patient_until, now + PATIENCE_SECONDS)
+        if self._resigned_until < now < self._patient_until:
+            raise _Overtaken(f"rows of {self.name} were assigned while they were being read")
+        self._resigned_until = now + _RESIGNED_SECONDS
+        warnings.warn(
+            f"rows of {self.name} are assigned too often to be read between two assignments. Each row that was read "
+            "is whole, but some may be from before an assignment and others from after it",
+            stacklevel=2,
+        )
+
+    # Writing
 
     def append(self, rows: Rows) -> None:
         row_bytes = rows.schema.row_bytes
@@ -165,7 +285,7 @@ class RedisRing(Ring):
             if not is_retry:
                 self._serial += 1
             try:
-                while self._send(rows) == scripts.OTHER_SCHEMA:
+                while self._writer.append(rows, self._serial) == scripts.OTHER_SCHEMA:
                     rows = self._in_stored_schema(rows)
             except BaseException:
                 self._unconfirmed = _digest(rows)
@@ -176,81 +296,28 @@ class RedisRing(Ring):
     def _in_stored_schema(self, rows: Rows) -> Rows:
         """For when another writer made the first write, with another layout."""
         self.schema = None
+        self._state_reply = ()
         self._read_span()
         if self.schema is None or self.schema == rows.schema:
             raise StorageError(f"{self.name} is damaged: its schema is not as it was written")
         return rows.repack(self.schema)
 
-    def _send(self, rows: Rows) -> int:
-        """All pieces but the last are staged on the server first, and one script then stores them together."""
-        records = rows.records[-self.capacity :]
-        skipped = len(rows) - len(records)
-        row_bytes = rows.schema.row_bytes
-        size = rows_in_chunk(row_bytes)
-        *staged, last = (records[start : start + size].reshape(-1).data for start in range(0, len(records), size))
-        try:
-            for number, piece in enumerate(staged):
-                self._stage(number, piece)
-            schema = codec.encode_schema(rows.schema)
-            return self._run(scripts.APPEND, self._serial, schema, row_bytes, skipped, len(staged), last)
-        except StorageError:
-            if staged:
-                with suppress(StorageError):
-                    self._server.call(lambda client: client.unlink(self._keys.staged))
-            raise
-
-    def _stage(self, number: int, piece: memoryview) -> None:
-        key = self._keys.staged
-        self._server.run_commands([("HSET", key, number, piece), ("EXPIRE", key, _STAGED_SECONDS)], atomic=True)
-
-    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        assert self.schema is not None
-        row_bytes = self.schema.row_bytes
-        records = np.zeros((*keys.shape, row_bytes), np.uint8)
-        is_real = keys >= 0
-        real_keys = keys[is_real]
-        if not len(real_keys):
-            return records, 0
-        size = rows_in_chunk(row_bytes)
-        chunks = (self._fetch(real_keys[start : start + size]) for start in range(0, len(real_keys), size))
-        parts, trusted_from = zip(*chunks)
-        data = b"".join(parts)
-        if len(data) != len(real_keys) * row_bytes:
-            raise StorageError(f"{self.name} is damaged: a row has the wrong size")
-        records[is_real] = codec.decode_records(self.schema, data, self.name)
-        return records, max(trusted_from)
-
-    def _fetch(self, keys: np.ndarray) -> tuple[bytes, int]:
-        commands: list[tuple[Argument, ...]] = [
-            ("HMGET", self._keys.rows, *(keys % self.capacity).tolist()),
-            ("HMGET", self._keys.meta, "id", "first"),  # after the rows, so that it vouches for them
-        ]
-        if self._has_lease:
-            commands.append(("PEXPIRE", self._keys.lease, _LEASE_MS))
-        records, (stored_id, first), *_ = self._server.run_commands(commands)
-        if stored_id != self._id:
-            raise self._gone()
-        if None in records:
-            raise StorageError(f"{self.name} is damaged: rows are missing, as when the server evicts keys")
-        return b"".join(records), int(first) if keys.min() < int(first) else 0
-
     def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
-        size = min(_ROWS_AN_ASSIGNMENT, rows_in_chunk(records.shape[1]))
-        for start in range(0, len(keys), size):
-            chunk = keys[start : start + size]
-            slots_and_records: list[Argument] = []
-            for slot, record in zip((chunk % self.capacity).tolist(), records[start : start + size]):
-                slots_and_records += [slot, record.tobytes()]
-            if self._run(scripts.ASSIGN, int(chunk.min()), *slots_and_records) == scripts.EVICTED:
-                raise Evicted(f"writers evicted rows of {self.name} while they were being assigned")
+        assert self.schema is not None
+        seen_edits = self._state.span.edits if self._edits_read is None else self._edits_read
+        if self._writer.assign(keys, Rows(self.schema, records), seen_edits, self._history.seen) != scripts.DONE:
+            raise _Overtaken(f"other writers changed the rows of {self.name} while they were being assigned")
 
     def read_notes(self) -> dict[str, object]:
         (stored,) = self._read_meta("notes")
         return codec.parse_json(stored or "{}", self.name)
 
     def write_notes(self, changes: Mapping[str, object]) -> None:
-        if changes:
-            self._run(scripts.SET_NOTES, json.dumps({**self.read_notes(), **changes}))
+        outcome = scripts.OUTDATED
+        while changes and outcome == scripts.OUTDATED:
+            (stored,) = self._read_meta("notes")
+            notes = {**codec.parse_json(stored or "{}", self.name), **changes}
+            outcome = self._writer.run(scripts.SET_NOTES, stored or "", json.dumps(notes))
 
     def load_sampler(self) -> bytes | None:
         pieces = self._server.call(lambda client: client.lrange(self._keys.sampler, 0, -1))
@@ -258,7 +325,8 @@ class RedisRing(Ring):
 
     def save_sampler(self, state: bytes) -> None:
         pieces = [state[start : start + CHUNK_BYTES] for start in range(0, len(state), CHUNK_BYTES)]
-        self._run(scripts.SET_SAMPLER, *pieces)
+        if self._writer.run(scripts.SET_SAMPLER, *self._history.seen, *pieces) == scripts.OUTDATED:
+            raise self._gone_back()
 
     def flush(self) -> None:
         """The server has every row already; what reaches its disk is for its own settings to say."""
@@ -267,7 +335,7 @@ class RedisRing(Ring):
         self._server.disconnect()
 
     def delete(self) -> None:
-        self._run(scripts.DELETE)
+        self._writer.run(scripts.DELETE)
 
 
 def _digest(rows: Rows) -> bytes:

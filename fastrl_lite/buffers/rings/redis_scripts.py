@@ -1,92 +1,256 @@
-"""The Lua scripts that change a ring on a Redis server. Each change is one script, which declares its keys."""
+"""The Lua scripts that change a ring on a Redis server. Each declares its keys.
 
-# What a script returns.
-DONE, WAIT, GONE, OTHER_SCHEMA, EVICTED = range(5)
+A script can be cut short at any write: Dragonfly checks its memory at each, and an ACL may forbid one. So exactly one
+command of a script makes its change count, and whatever comes before or after that one can be left out or repeated.
+
+For rows, that command is the commit. Before it, the records go into the journal, where nobody looks yet. The commit
+names the journal in the meta hash, and from then on readers prefer it to the slots. After it, the records move to their
+slots: at once if they are few, and otherwise a batch a script, by whichever writer is there.
+
+The journal is a hash of blocks. The block named `n` holds the records of successive keys, from `base + n` on.
+"""
+
+from typing import NamedTuple
+
+# What a script returns, unless it says otherwise.
+DONE, WAIT, GONE, OTHER_SCHEMA, OUTDATED, UNFINISHED, RUN_BROKEN = range(-1, -8, -1)
+
+SEAL = "seal"  # a field that stays in the journal to the last, so that an empty journal is not taken for a lost one
+REMEMBERED_FIELDS = 4096  # of writers and their runs; past this, the older half is forgotten
+
+
+class RingKeys(NamedTuple):
+    meta: str  # a hash with the manifest, the span and the history
+    rows: str  # a hash from slot to record
+    writers: str  # a hash that only release 0.1.0 writes
+    sampler: str  # a list of pieces
+    sampler_draft: str
+    lease: str
+    journal: str
+    staged: str  # the journal of one large change, while it is being sent; expires
+
+    @staticmethod
+    def of(name: str, change: str = "") -> "RingKeys":
+        endings = ("meta", "rows", "writers", "sampler", "sampler-draft", "lease", "journal", f"staged-{change}")
+        return RingKeys(*(f"{name}:{ending}" for ending in endings))
+
 
 # The first key is the meta hash, and the arguments are its fields and values.
 CREATE = """
 if redis.call('EXISTS', unpack(KEYS)) == 0 then redis.call('HSET', KEYS[1], unpack(ARGV)) end
 """
 
-# Every other script runs after this. The keys are a `RingKeys`, and a script's own arguments start at 3.
-GUARD = f"""
-local meta_key, rows_key, writers_key, sampler_key, lease_key, staged_key = unpack(KEYS)
+# Every other script starts with this. The keys are a `RingKeys`, and a script's own arguments start at 3.
+_GUARD = f"""
+local meta_key, rows_key, _, sampler_key, draft_key, lease_key, journal_key, staged_key = unpack(KEYS)
 local id, writer = ARGV[1], ARGV[2]
-local meta = redis.call('HMGET', meta_key, 'id', 'capacity', 'first', 'end', 'schema')
+local meta = redis.call('HMGET', meta_key, 'id', 'capacity', 'first', 'end', 'edits', 'schema', 'run', 'journal')
 if meta[1] ~= id then return {GONE} end
-local capacity, first, next_key, stored_schema = tonumber(meta[2]), tonumber(meta[3]), tonumber(meta[4]), meta[5]
-local lease_holder = redis.call('GET', lease_key)
-local must_wait = lease_holder and lease_holder ~= writer
+local capacity, first, next_key, edits = tonumber(meta[2]), tonumber(meta[3]), tonumber(meta[4]), tonumber(meta[5])
+local stored_schema, current_run, journal = meta[6], meta[7] or '', meta[8] ~= '' and meta[8]
+local base, block_rows, row_bytes
+if journal then
+  local numbers = {{}}
+  for number in string.gmatch(journal, '%d+') do numbers[#numbers + 1] = tonumber(number) end
+  next_key, edits, base, block_rows, row_bytes = unpack(numbers)
+end
 local function integer(number) return string.format('%d', number) end
 """
 
-# A full server refuses only a script's first write, so a script is never left half done.
-APPEND = f"""
-local serial, schema, last_piece = ARGV[3], ARGV[4], ARGV[8]
-local row_bytes, skipped_rows, staged_pieces = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7])
-if redis.call('HGET', writers_key, writer) == serial then return {DONE} end
-if must_wait then return {WAIT} end
-if stored_schema and stored_schema ~= schema then return {OTHER_SCHEMA} end
-if redis.call('HLEN', staged_key) < staged_pieces then
-  return redis.error_reply('a large append expired before it was whole')
+# See `redis_history`.
+_HISTORY = """
+local function has_happened(run, position)
+  local reached = run == current_run and next_key + edits or redis.call('HGET', meta_key, 'run:' .. run)
+  return tonumber(reached or 0) >= tonumber(position)
 end
-redis.call('HSET', writers_key, writer, serial)
-local key = next_key + skipped_rows
-local block_bytes = 512 * row_bytes  -- unpack takes only so many values
-for piece = 0, staged_pieces do
-  local data = piece < staged_pieces and redis.call('HGET', staged_key, piece) or last_piece
-  for block = 1, #data, block_bytes do
-    local fields = {{}}
-    for at = block, math.min(#data, block + block_bytes - 1), row_bytes do
-      fields[#fields + 1] = integer(key % capacity)
-      fields[#fields + 1] = string.sub(data, at, at + row_bytes - 1)
-      key = key + 1
-    end
-    redis.call('HSET', rows_key, unpack(fields))
+"""
+
+# Release 0.1.0 knows of no journal. A lease in the journal's name, which does not expire, makes its writers wait.
+_LEASE = """
+local lease_holder = redis.call('GET', lease_key)
+local must_wait = lease_holder and lease_holder ~= writer and lease_holder ~= 'journal'
+"""
+
+_JOURNAL = """
+local function call_with_all(command, key, values, from)
+  for at = from, #values, 1024 do  -- unpack takes only so many
+    redis.call(command, key, unpack(values, at, math.min(#values, at + 1023)))
   end
 end
-redis.call('DEL', staged_key)
-first = math.max(first, key - capacity)
-redis.call('HSET', meta_key, 'schema', schema, 'first', integer(first), 'end', integer(key))
-return {DONE}
-"""
 
-# After the lowest key come pairs of slot and record.
-ASSIGN = f"""
-local lowest_key = tonumber(ARGV[3])
-if must_wait then return {WAIT} end
-if lowest_key < first then return {EVICTED} end
-for at = 4, #ARGV, 2 do redis.call('HSET', rows_key, ARGV[at], ARGV[at + 1]) end
-redis.call('HINCRBY', meta_key, 'edits', 1)
-return {DONE}
-"""
-
-# A lease of 0 milliseconds gives it back.
-LEASE = f"""
-local milliseconds = ARGV[3]
-if must_wait then return {WAIT} end
-if milliseconds == '0' then
-  redis.call('DEL', lease_key)
-else
-  redis.call('SET', lease_key, writer, 'PX', milliseconds)
+local function write_slots(blocks, from)
+  local slots_and_records, count = {}, 0
+  for block = from, #blocks, 2 do
+    local key, records = base + tonumber(blocks[block]), blocks[block + 1]
+    for at = 1, #records, row_bytes do
+      slots_and_records[count + 1] = integer(key % capacity)
+      slots_and_records[count + 2] = #records == row_bytes and records or string.sub(records, at, at + row_bytes - 1)
+      key, count = key + 1, count + 2
+    end
+  end
+  call_with_all('HSET', rows_key, slots_and_records, 1)
 end
-return {DONE}
+
+local function close_journal(...)
+  redis.call('HSET', meta_key, 'end', integer(next_key), 'edits', integer(edits), 'journal', '', ...)
+  redis.call('DEL', lease_key, journal_key)
+end
 """
 
-SET_NOTES = f"""
-redis.call('HSET', meta_key, 'notes', ARGV[3])
-return {DONE}
+_FORGET = f"""
+local function forget_older_half()
+  local fields = redis.call('HGETALL', meta_key)
+  local positions, sorted, names = {{}}, {{}}, {{}}
+  for at = 1, #fields, 2 do
+    if string.find(fields[at], ':') then
+      positions[fields[at]] = tonumber(string.match(fields[at + 1], '%d+$'))
+      sorted[#sorted + 1] = positions[fields[at]]
+    end
+  end
+  table.sort(sorted)
+  local forgotten = sorted[#sorted - {REMEMBERED_FIELDS // 2}]
+  for name, position in pairs(positions) do
+    if position <= forgotten then names[#names + 1] = name end
+  end
+  redis.call('HSET', meta_key, 'forgotten', integer(forgotten))
+  call_with_all('HDEL', meta_key, names, 1)
+end
 """
 
-# The new pieces go in before the old ones go, so that a full server keeps the old.
-SET_SAMPLER = f"""
-local pieces = #ARGV - 2
-redis.call('RPUSH', sampler_key, unpack(ARGV, 3))
-redis.call('LTRIM', sampler_key, -pieces, -1)
-return {DONE}
+# Goes before the checks of an append or an assignment.
+_BEFORE_COMMIT = f"""
+local receipt, serial, run, run_position = ARGV[3], ARGV[4], ARGV[5], ARGV[6]
+local stored_serial = string.match(redis.call('HGET', meta_key, receipt) or '0', '%d+')
+if tonumber(stored_serial) >= tonumber(serial) then return {DONE} end
+if journal then return {UNFINISHED} end
+if must_wait then return {WAIT} end
+if not has_happened(run, run_position) then return {RUN_BROKEN} end
+local staged_blocks, schema, position_before = tonumber(ARGV[7]), ARGV[10], next_key + edits
+block_rows, row_bytes = tonumber(ARGV[8]), tonumber(ARGV[9])
+if stored_schema and stored_schema ~= schema then return {OTHER_SCHEMA} end
+local shown_end = next_key  -- to release 0.1.0, which must see only rows that are in their slots
 """
 
-DELETE = f"""
+# Goes after them. From `first_block` on, the arguments are the names and records of the blocks that were not staged.
+# It returns the position that the ring has reached.
+_COMMIT = f"""
+if staged_blocks > 0 and redis.call('HLEN', staged_key) ~= staged_blocks then
+  return redis.error_reply('a large write was lost before it was whole, so send it again')
+end
+local position = integer(next_key + edits)
+redis.call('SET', lease_key, 'journal')  -- comes first, since a full Redis refuses only a script's first write
+local is_committed, failure = pcall(function()
+  if redis.call('HLEN', meta_key) > {REMEMBERED_FIELDS + 32} then forget_older_half() end
+  if staged_blocks > 0 then
+    redis.call('RENAME', staged_key, journal_key)
+    redis.call('PERSIST', journal_key)
+  elseif redis.call('EXISTS', journal_key) == 1 then
+    redis.call('UNLINK', journal_key)
+  end
+  call_with_all('HSET', journal_key, ARGV, first_block)
+  redis.call('HSET', journal_key, '{SEAL}', '')
+  redis.call(
+    'HSET', meta_key, 'schema', schema, 'first', integer(first), 'end', integer(shown_end),
+    'journal', string.format('%d %d %d %d %d', next_key, edits, base, block_rows, row_bytes),
+    receipt, serial .. ' ' .. position, 'run:' .. current_run, integer(position_before), 'run', run
+  )
+end)
+if not is_committed then
+  redis.pcall('DEL', lease_key)
+  redis.pcall('UNLINK', journal_key)
+  error(failure, 0)
+end
+if staged_blocks == 0 then
+  pcall(function()  -- the change counts already, and the next writer tries again
+    write_slots(ARGV, first_block)
+    close_journal()
+  end)
+end
+return next_key + edits
+"""
+
+_START_OF_CHANGE = _GUARD + _HISTORY + _LEASE + _JOURNAL + _FORGET + _BEFORE_COMMIT
+
+# Of more rows than the ring holds, only the last are sent.
+_APPEND = """
+local skipped_rows, sent_rows, first_block = tonumber(ARGV[11]), tonumber(ARGV[12]), 13
+base = next_key + skipped_rows
+next_key = base + sent_rows
+first = math.max(first, next_key - capacity)
+shown_end = math.max(shown_end, first)
+"""
+APPEND = _START_OF_CHANGE + _APPEND + _COMMIT
+
+# The lease may have run out since the writer read the ring, so what it relied on is checked.
+_ASSIGN = f"""
+local lowest_key, seen_edits, first_block = tonumber(ARGV[11]), tonumber(ARGV[12]), 15
+if lowest_key < first or seen_edits ~= edits or not has_happened(ARGV[13], ARGV[14]) then return {OUTDATED} end
+base, edits = 0, edits + 1
+"""
+ASSIGN = _START_OF_CHANGE + _ASSIGN + _COMMIT
+
+# Moves one batch from the journal to the slots. While there is more, it returns the cursor to go on from.
+_FINISH = f"""
+local cursor, batch_rows, batch_bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+if not journal then return {DONE} end
+if redis.call('HEXISTS', journal_key, '{SEAL}') == 0 then
+  return redis.error_reply('it is damaged: rows are missing, as when the server evicts keys')
+end
+redis.call('PERSIST', journal_key)  -- even a full Redis allows this write, and then the rest of the script
+local count = math.ceil(math.min(batch_rows, batch_bytes / row_bytes) / block_rows)
+local page = redis.call('HSCAN', journal_key, cursor, 'COUNT', integer(count))
+local blocks, names = {{}}, {{}}
+for at = 1, #page[2], 2 do
+  local name, records = page[2][at], page[2][at + 1]
+  if name ~= '{SEAL}' then
+    names[#names + 1] = name
+    blocks[2 * #names - 1], blocks[2 * #names] = name, records
+  end
+end
+write_slots(blocks, 1)
+call_with_all('HDEL', journal_key, names, 1)
+if redis.call('HLEN', journal_key) > 1 then return page[1] end
+close_journal('closed', journal)
+return {DONE}
+"""
+FINISH = _GUARD + _JOURNAL + _FINISH
+
+_TAKE_LEASE = f"""
+local milliseconds = ARGV[3]
+if journal then return {UNFINISHED} end
+if must_wait then return {WAIT} end
+redis.call('SET', lease_key, writer, 'PX', milliseconds)
+return {DONE}
+"""
+TAKE_LEASE = _GUARD + _LEASE + _TAKE_LEASE
+
+_RETURN_LEASE = f"""
+if lease_holder == writer then redis.call('DEL', lease_key) end
+return {DONE}
+"""
+RETURN_LEASE = _GUARD + _LEASE + _RETURN_LEASE
+
+_SET_NOTES = f"""
+local seen_notes, notes = ARGV[3], ARGV[4]
+if (redis.call('HGET', meta_key, 'notes') or '') ~= seen_notes then return {OUTDATED} end
+redis.call('HSET', meta_key, 'notes', notes)
+return {DONE}
+"""
+SET_NOTES = _GUARD + _SET_NOTES
+
+# After the last change that the writer saw come the pieces.
+_SET_SAMPLER = f"""
+if not has_happened(ARGV[3], ARGV[4]) then return {OUTDATED} end
+local pieces = #ARGV - 4
+redis.call('RPUSH', draft_key, unpack(ARGV, 5))
+redis.call('LTRIM', draft_key, -pieces, -1)  -- a script that was cut short may have left some
+redis.call('RENAME', draft_key, sampler_key)
+return {DONE}
+"""
+SET_SAMPLER = _GUARD + _HISTORY + _SET_SAMPLER
+
+_DELETE = f"""
 redis.call('UNLINK', unpack(KEYS))
 return {DONE}
 """
+DELETE = _GUARD + _DELETE

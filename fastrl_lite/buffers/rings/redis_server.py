@@ -2,12 +2,14 @@
 
 import os
 import secrets
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urlsplit
 
 from fastrl_lite._arguments import check_choice, check_int
 from fastrl_lite._optional import require
+from fastrl_lite._process import after_fork
 from fastrl_lite.errors import StorageError
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 DEFAULT_NAME = "fastrl_lite"
 _DEFAULT_OPTIONS = {"socket_connect_timeout": 2.0, "socket_timeout": 4.0, "protocol": 2}
+_NOT_FOR_THE_CLIENT = ("name", "decode_responses")  # records are bytes, whatever a URL shared with other code says
 
 Argument = str | bytes | memoryview | int
 
@@ -40,6 +43,11 @@ class RedisServer:
         self.location = _without_passwords(parts, query)
         passwords = [value for key, value in [*query, *self._options.items()] if "password" in key]
         self._passwords = [str(password) for password in [unquote(parts.password or ""), *passwords] if password]
+        self._make_lock()
+        after_fork(self, RedisServer._make_lock)
+
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()  # threads take turns, so that one connection is enough
 
     @staticmethod
     def with_unused_name(
@@ -69,15 +77,25 @@ class RedisServer:
         """The reply to `action(client)`, which must be safe to repeat: a dropped connection gets one more try."""
         errors = self._redis.exceptions
         try:
-            try:
-                return action(self._client)
-            except errors.ConnectionError:
-                return action(self._client)
+            with self._lock:
+                try:
+                    return action(self._client)
+                except errors.ConnectionError:
+                    return action(self._client)
         except errors.RedisError as error:
             raise StorageError(f"cannot use {self.location}: {self._explain(error)}") from None
 
-    def run_script(self, script: str, keys: Sequence[str], arguments: Sequence[Argument]) -> int:
-        return self.call(lambda client: client.eval(script, len(keys), *keys, *arguments))
+    def start_id(self) -> str | None:
+        """Differs after each restart. None if the server will not say, as under many an ACL."""
+
+        def ask(client: "Redis") -> object:
+            try:
+                return client.info("server")
+            except self._redis.exceptions.ResponseError:
+                return {}
+
+        run_id = self.call(ask).get("run_id")
+        return None if run_id is None else str(run_id)
 
     def run_commands(self, commands: Sequence[Sequence[Argument]], atomic: bool = False) -> list[Any]:
         """The reply to each, in one round trip."""
@@ -95,20 +113,25 @@ class RedisServer:
 
     def _make_client(self, parts: SplitResult, query: list[tuple[str, str]]) -> "Redis":
         redis = self._redis
-        client_query = urlencode([(key, value) for key, value in query if key != "name"])
+        client_query = urlencode([(key, value) for key, value in query if key not in _NOT_FOR_THE_CLIENT])
         no_retries = redis.retry.Retry(redis.backoff.NoBackoff(), 0)  # `call` retries, once
         options = {**_DEFAULT_OPTIONS, "retry": no_retries, **self._options, "decode_responses": False}
         client = redis.Redis.from_url(f"{parts.scheme}://{parts.netloc}{parts.path}?{client_query}", **options)
-        client.connection_pool.make_connection()  # checks the options, and does not connect yet
+        pool = client.connection_pool
+        pool.connection_class(**pool.connection_kwargs)  # checks the options, and does not connect yet
         return client
 
     def _explain(self, error: Exception) -> str:
         cause = str(error)
         for password in self._passwords:
             cause = cause.replace(password, "***")
-        if isinstance(error, self._redis.exceptions.AuthenticationError) or "unauthenticated" in cause:
+        errors = self._redis.exceptions
+        is_cluster = isinstance(error, errors.ClusterCrossSlotError | errors.AskError | errors.ClusterDownError)
+        if is_cluster or "cluster mode" in cause:
+            return f"it is a Redis Cluster, which is not supported, so use a single server ({cause})"
+        if isinstance(error, errors.AuthenticationError) or "unauthenticated" in cause:
             return f"authentication failed, so check the password ({cause})"
-        if "maxmemory" in cause:
+        if "maxmemory" in cause or "Out of memory" in cause:
             return f"the server is full, out of memory ({cause})"
         if "WRONGTYPE" in cause:
             return "its keys hold something that is not a fastrl_lite buffer"
