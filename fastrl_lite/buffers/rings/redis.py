@@ -228,8 +228,9 @@ class RedisRing(Ring):
     def _try_to_fetch(self, keys: np.ndarray) -> bytes | None:
         """None if a journal has been opened or closed since the state was last read."""
         _, journal, closed = self._state
+        slots = [b"%d" % slot for slot in (keys % self.capacity).tolist()]  # redis-py is slower to format them
         commands: list[tuple[Argument, ...]] = [
-            ("HMGET", self._keys.rows, *(keys % self.capacity).tolist()),
+            ("HMGET", self._keys.rows, *slots),
             ("HMGET", self._keys.meta, *self._state_fields()),  # after the rows, so that it vouches for them
         ]
         if journal:  # before the rows, since a record is in its slot by the time it leaves the journal
