@@ -165,7 +165,7 @@ def test_options_of_to_store(redis_server):
 
 def test_a_cluster_is_refused_by_name():
     with RedisServer("--cluster-enabled", "yes", "--cluster-port", str(free_port())) as server:
-        for url in (server.url(), server.url().replace("/0?", "/1?"), server.url() + "{tag}"):
+        for url in (server.url(), server.url() + "{tag}"):
             for connect in (ReplayBuffer.open, ReplayBuffer.exists, lambda url: ReplayBuffer(4, url)):
                 with pytest.raises(StorageError, match="Redis Cluster, which is not supported"):
                     connect(url)

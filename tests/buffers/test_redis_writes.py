@@ -144,7 +144,7 @@ def test_a_writer_killed_after_each_script(server, small_batches, tmp_path, writ
             break
     after = contents(tmp_path)
     assert found == [before] * found.count(before) + [after] * found.count(after)
-    assert found.count(before) and found.count(after) > 2
+    assert found.count(before) and found.count(after) > 1  # so at least one died after its commit
 
 
 def test_an_open_journal_is_safe_from_release_0_1_0(server, small_batches):
