@@ -22,6 +22,8 @@ def upload_batch(batch: StepBatch, device: Device | None = None, **options: Any)
     try:
         for start in range(0, len(batch), size):
             buffer.extend(batch[start : start + size])
+        if len(buffer) != len(batch):
+            raise StorageError(f"{buffer.location} lost rows during the upload, as in a restart: upload them again")
     except BaseException:
         with suppress(StorageError):
             buffer.delete()

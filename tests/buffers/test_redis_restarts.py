@@ -129,6 +129,38 @@ def test_a_restart_in_the_middle_of_a_read(server):
         assert drawn(learner) == set(range(10))
 
 
+def test_a_restart_after_the_oldest_rows_were_set_aside(server, monkeypatch):
+    url = server.url()
+    writer = ReplayBuffer(10, url)
+    writer.extend(rows(0, 10))
+    client(server).save()
+    reader, reads = ReplayBuffer.open(url), itertools.count()
+    copy_oldest = reader._ring._copy_oldest
+
+    def copy_and_restart(span, count):
+        oldest = copy_oldest(span, count)
+        server.restart()
+        writer.extend(rows(20, 25))
+        return oldest
+
+    monkeypatch.setattr(reader._ring, "_copy_oldest", copy_and_restart)
+    with before_each_read(lambda: next(reads) == 0 and writer.extend(rows(10, 15))):
+        assert reader["i"].tolist() == [*range(5, 10), *range(20, 25)]
+
+
+def test_an_upload_that_a_restart_took_rows_from(server):
+    steps = [client(server).save, server.restart, lambda: None]
+
+    def lose_the_first_append(send, script):
+        if script == redis_scripts.APPEND:
+            steps.pop(0)()
+        return send(script)
+
+    with around_scripts(lose_the_first_append), pytest.raises(StorageError, match="lost rows"):
+        rows(0, 120, width=10_000).to_store(host="127.0.0.1", port=server.port)
+    assert not client(server).keys()
+
+
 @pytest.mark.parametrize("script", ["ASSIGN", "SET_SAMPLER"])
 def test_a_restart_between_reading_and_writing(server, script):
     url = server.url()
