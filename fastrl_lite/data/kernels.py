@@ -1,12 +1,49 @@
 """How loops are compiled. Kernels are plain loops over typed arrays; `raw_memory.py` has the copies that they use."""
 
+import hashlib
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numba
+from numba.core import caching, serialize
+from numba.core.compiler import CompileResult
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+
+class _ChecksummedResult(caching.CompileResultCacheImpl):
+    """Machine code with a flipped byte would load without an error, and then crash or compute something else."""
+
+    def reduce(self, result: CompileResult) -> tuple[bytes, bytes]:
+        data = serialize.dumps(super().reduce(result))
+        return hashlib.sha256(data).digest(), data
+
+    def rebuild(self, target_context: object, payload: tuple[bytes, bytes]) -> CompileResult:
+        digest, data = payload
+        if hashlib.sha256(data).digest() != digest:
+            raise ValueError("the cached kernel is damaged")
+        return super().rebuild(target_context, pickle.loads(data))  # as numba does with its own cache
+
+
+class _ExpendableCache(caching.FunctionCache):
+    """numba's cache on the disk, where a file that cannot be read or written costs only a compilation."""
+
+    _impl_class = _ChecksummedResult
+
+    def load_overload(self, signature: object, target_context: object) -> CompileResult | None:
+        try:
+            return super().load_overload(signature, target_context)
+        except Exception:  # unpickling damaged bytes can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, result: CompileResult) -> None:
+        with suppress(Exception):  # a full disk, or a damaged index that could not be replaced
+            super().save_overload(signature, result)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -15,10 +52,10 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     Returning an array to Python costs microseconds, so hot kernels fill one that they are given. None returns a tuple
     of arrays, since Ctrl-C at that moment would become a SystemError.
     """
-    try:
-        return numba.njit(cache=True, nogil=True)(function)
-    except RuntimeError:
-        return numba.njit(nogil=True)(function)
+    compiled: Any = numba.njit(nogil=True)(function)
+    with suppress(RuntimeError):  # there is no such place
+        compiled._cache = _ExpendableCache(function)  # noqa: SLF001 - what `cache=True` sets, to a class of numba's choice
+    return compiled
 
 
 def shared_with_kernels(function: Function) -> Function:
