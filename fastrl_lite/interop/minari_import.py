@@ -17,11 +17,14 @@ from fastrl_lite.data.values import narrow_bfloat16, to_array
 from fastrl_lite.errors import StorageError
 from fastrl_lite.interop.minari_foreign import ForeignReader
 from fastrl_lite.interop.minari_layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path, group_name
+from fastrl_lite.interop.minari_opening import open_dataset
 from fastrl_lite.interop.minari_spaces import EnvSpaces, env_notes
 from fastrl_lite.interop.reading import read_in_pieces, rows_in_piece, spooled
 
 if TYPE_CHECKING:
     import h5py
+
+_REFUSALS = (OSError, AssertionError, AttributeError, RuntimeError)  # how h5py and Minari meet a damaged file
 
 
 class MinariSource:
@@ -36,7 +39,7 @@ class MinariSource:
         self._reader: _OwnReader | ForeignReader
         self.frames: str | None = None
         with self._reading():
-            self._dataset = dataset = require("minari", "minari").MinariDataset(data)
+            self._dataset = dataset = open_dataset(data, self.location)
             self.spaces = EnvSpaces(dataset.observation_space, dataset.action_space, dataset.env_spec)
             own = self._own_metadata()
             if own is None:
@@ -89,7 +92,7 @@ class MinariSource:
         try:
             with codec.damaged(self.location):
                 yield
-        except (OSError, AssertionError, RuntimeError) as error:  # the ways in which h5py and Minari refuse a file
+        except _REFUSALS as error:
             raise StorageError(f"{self.location} cannot be read: {error!r}") from error
 
 

@@ -18,6 +18,7 @@ from fastrl_lite.data.tree import FieldPath
 KEY = "fastrl_lite"
 VERSION = 1
 DATA_FILE = "main_data.hdf5"
+TUPLE_PREFIX = "_index_"  # of the names that Minari gives the parts of a tuple
 COUNTERS = ("env_id", "proc_id", "step_n", "episode_n", "episode_id")
 OUTCOMES = ("total_reward", "terminated", "truncated", "discount")
 _ARRAYS = {"state": "observations", "next_state": "observations", "action": "actions", "reward": "rewards"}
@@ -86,7 +87,7 @@ def dataset_path(dataset_id: str) -> Path:
 
 def _array_name(leaf: Leaf) -> str | None:
     """The name of a leaf's HDF5 array, or None if the leaf belongs in the record."""
-    field, *inner = (f"_index_{key}" if isinstance(key, int) else key for key in leaf.path)
+    field, *inner = (f"{TUPLE_PREFIX}{key}" if isinstance(key, int) else key for key in leaf.path)
     if field in COUNTERS or field in OUTCOMES:
         return None
     if all(map(_is_hdf5_name, [field, *inner])):

@@ -45,15 +45,17 @@ def noted_env_spaces(notes: Mapping[str, object], schema: Schema) -> EnvSpaces |
 
 def env_notes(spec: EnvSpec | None) -> dict[str, object]:
     """Notes with the env's id, if that alone makes the same env. A later export takes its spaces from there."""
-    if spec is None or spec.id not in gym.registry:
-        return {}
-    registered = gym.registry[spec.id]
-    is_as_registered = (
-        spec.kwargs == registered.kwargs
+    return {"env": spec.id} if spec is not None and is_as_registered(spec) else {}
+
+
+def is_as_registered(spec: EnvSpec) -> bool:
+    registered = gym.registry.get(spec.id)
+    return (
+        registered is not None
+        and spec.kwargs == registered.kwargs
         and spec.max_episode_steps == registered.max_episode_steps
         and spec.additional_wrappers == registered.additional_wrappers
     )
-    return {"env": spec.id} if is_as_registered else {}
 
 
 def _noted_env_id(notes: Mapping[str, object]) -> str | None:
@@ -96,7 +98,7 @@ class SpaceInference:
 
     def _field_space(self, name: str) -> spaces.Space:
         leaves = [leaf for leaf in self._schema.leaves if leaf.path[0] == name]
-        return _nested_space(unflatten((leaf.path[1:], self._leaf_space(leaf)) for leaf in leaves))
+        return nested_space(unflatten((leaf.path[1:], self._leaf_space(leaf)) for leaf in leaves))
 
     def _leaf_space(self, leaf: Leaf) -> spaces.Space:
         if leaf.path in self._bounds:
@@ -104,12 +106,16 @@ class SpaceInference:
             if low.min() > -_MAX_CHOICES and high.max() < _MAX_CHOICES:
                 choices = spaces.MultiDiscrete if leaf.shape else spaces.Discrete
                 return choices(high - low + 1, start=low)
-        dtype = np.dtype(widened_dtype(leaf.dtype))
-        if dtype.kind in "iu":
-            return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, leaf.shape, dtype.type)
-        if dtype.kind == "b":
-            return spaces.Box(0, 1, leaf.shape, dtype.type)
-        return spaces.Box(-np.inf, np.inf, leaf.shape, dtype.type)
+        return widest_box(leaf)
+
+
+def widest_box(leaf: Leaf) -> spaces.Box:
+    dtype = np.dtype(widened_dtype(leaf.dtype))
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, leaf.shape, dtype.type)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, leaf.shape, dtype.type)
+    return spaces.Box(-np.inf, np.inf, leaf.shape, dtype.type)
 
 
 def _may_be_choice(leaf: Leaf) -> bool:
@@ -118,9 +124,9 @@ def _may_be_choice(leaf: Leaf) -> bool:
     return leaf.path[0] == "action" or (leaf.path[0] == "state" and not leaf.shape)
 
 
-def _nested_space(tree: Tree) -> spaces.Space:
+def nested_space(tree: Tree) -> spaces.Space:
     if isinstance(tree, dict):
-        return spaces.Dict({key: _nested_space(part) for key, part in tree.items()})
+        return spaces.Dict({key: nested_space(part) for key, part in tree.items()})
     if isinstance(tree, tuple):
-        return spaces.Tuple(map(_nested_space, tree))
+        return spaces.Tuple(map(nested_space, tree))
     return tree

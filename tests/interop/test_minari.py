@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 import tracemalloc
@@ -297,9 +298,10 @@ def foreign(episodes, observation_space, **options):
         )
 
 
-def two_steps(observations, **infos):
+def two_steps(observations, action_dtype=np.float64, **infos):
     ends = {"terminations": [False, True], "truncations": [False, False]}
-    return EpisodeBuffer(observations=observations, actions=np.ones((2, 1)), rewards=[1, 0.5], **ends, infos=infos)
+    actions = np.ones((2, 1), action_dtype)
+    return EpisodeBuffer(observations=observations, actions=actions, rewards=[1, 0.5], **ends, infos=infos)
 
 
 def test_foreign_nested_spaces_and_unsteady_infos(tmp_path):
@@ -372,3 +374,65 @@ def test_a_missing_dataset_is_an_error_and_no_target_is_made(tmp_path, capsys):
     assert main(["convert", "minari:not/here-v0", str(tmp_path / "out")]) == 1
     assert "no Minari dataset not/here-v0" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def edit_metadata(root, *dropped, **changed):
+    path = root / ID / "data" / "metadata.json"
+    metadata = {key: value for key, value in json.loads(path.read_text()).items() if key not in dropped}
+    path.write_text(json.dumps(metadata | changed))
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize(("version", "is_jpeg"), [("0.5.2", False), ("0.5.3", True)])
+def test_images_from_before_the_metadata_said_how_they_are_stored(root, data_format, version, is_jpeg):
+    frames = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+    dataset = foreign(
+        [two_steps(frames, np.float32)], pixels(32, 32, 3), data_format=data_format, jpeg_encoding=is_jpeg
+    )
+    expected = dataset[0].observations
+    edit_metadata(root, "jpeg_encoding", minari_version=version)
+    assert np.array_equal(imported().next_state, expected[1:]) and np.array_equal(expected, frames) != is_jpeg
+
+
+@pytest.mark.parametrize("env_id", ["Named-v0", "CartPole-v1"])
+def test_metadata_with_no_spaces_imports_nothing(root, tmp_path, monkeypatch, env_id):
+    (tmp_path / "named_env.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    space = spaces.Dict(view=pixels(32, 32, 3), pair=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]))
+    seen = {"view": np.full((3, 32, 32, 3), 128, np.uint8), "pair": (np.arange(3), np.ones((3, 2), np.float32))}
+    foreign([two_steps(seen)], space)
+    expected = imported()
+    spec = dataclasses.replace(gym.spec("CartPole-v1"), id=env_id, entry_point="named_env:Env")
+    edit_metadata(root, "observation_space", env_spec=spec.to_json())
+    assert_same_rows(imported(), expected, ignore=["episode_id"])
+    edit_metadata(root, "action_space")
+    assert imported().action.tolist() == [[1], [1]] and not (tmp_path / "imported").exists()
+
+
+def test_metadata_with_no_spaces_takes_those_of_a_registered_env(root):
+    foreign([two_steps(np.zeros((3, 3), np.float32), np.float32)], spaces.Box(-9, 9, (3,)), data_format="arrow")
+    edit_metadata(root, "observation_space", "action_space")
+    with pytest.raises(StorageError, match="does not say its spaces"):
+        imported()
+    edit_metadata(root, env_spec=gym.spec("Pendulum-v1").to_json())
+    assert MinariSource(ID).spaces.action == spaces.Box(-2, 2, (1,)) and imported().state.shape == (2, 3)
+
+
+def test_a_long_foreign_episode_is_never_held_whole(monkeypatch):
+    steps, ends = np.arange(201, dtype=np.float32), [False] * 199 + [True]
+    wide = steps[:, None] * np.ones(20_000, np.float32)
+    infos = {"wide": wide, "late": steps[1:]}
+    episode = EpisodeBuffer(None, None, None, wide, np.ones((200, 1)), [1.0] * 200, ends, ends, infos)
+    foreign([episode], spaces.Box(0, 200, (20_000,)))
+    monkeypatch.setattr(reading, "_PIECE_BYTES", 1 << 20)
+    names = ("step_n", "total_reward", "next_late", "late")
+    tracemalloc.start()
+    try:
+        found = []
+        for batch in MinariSource(ID).scan(256):
+            assert batch.state.equal(batch.wide) and batch.next_state[:, 0].equal(batch.next_late)
+            found += table(batch, *names)
+        assert tracemalloc.get_traced_memory()[1] < wide.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert found == [(step, step, step, step - 1) for step in range(1, 201)]
