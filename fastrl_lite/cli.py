@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 import warnings
 
@@ -10,7 +11,10 @@ from fastcore.script import anno_parser
 from fastrl_lite import __version__
 from fastrl_lite._interrupts import deferred
 from fastrl_lite.commands import COMMANDS
+from fastrl_lite.data.display import printable
 from fastrl_lite.errors import StorageError
+
+_GYMNASIUM_COLOUR = re.compile(r"\A\x1b\[33m(.*)\x1b\[0m\Z", re.DOTALL)  # around each of its warnings
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -50,7 +54,7 @@ def _run(name: str, arguments: list[str]) -> int:
     except Exception as error:
         if os.environ.get("FASTRL_LITE_TRACEBACK"):
             raise
-        print(f"fastrl-lite: error: {_cause(error)}", file=sys.stderr)
+        print(f"fastrl-lite: error: {printable(_cause(error).strip())}", file=sys.stderr)
         return 1
     return 0
 
@@ -61,7 +65,8 @@ def _usage() -> str:
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"fastrl-lite: warning: {message}", file=sys.stderr)
+    text = _GYMNASIUM_COLOUR.sub(r"\1", str(message))
+    print(f"fastrl-lite: warning: {printable(text)}", file=sys.stderr)
 
 
 def _cause(error: Exception) -> str:

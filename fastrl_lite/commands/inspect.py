@@ -10,7 +10,7 @@ from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.commands.sources import Place, open_source
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.display import size_text
+from fastrl_lite.data.display import printable, size_text
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.interop import episodes, plots
 from fastrl_lite.interop.sources import scan
@@ -107,7 +107,7 @@ def _as_json(report: _Report) -> str:
 
 def _as_text(report: _Report) -> str:
     statistics, buffer = report.statistics, report.buffer
-    facts = {"location": report.location, "rows": f"{statistics['rows']:,}"}
+    facts = {"location": printable(report.location), "rows": f"{statistics['rows']:,}"}
     if buffer is not None:
         facts["rows"] += f" of {buffer.capacity:,} ({buffer.total_added:,} added in all)"
     if report.bytes_on_disk is not None:
@@ -120,15 +120,18 @@ def _as_text(report: _Report) -> str:
         f"{statistics['unfinished']:,} unfinished"
     )
     mean, lowest, highest = statistics["mean_return"], statistics["min_return"], statistics["max_return"]
-    if all(map(_is_finite, (mean, lowest, highest))):
-        facts["return"] = f"mean {mean:.2f}, from {lowest:g} to {highest:g}"
+    if mean is not None:
+        facts["return"] = f"mean {mean:.2f}"
+        if lowest is not None and highest is not None:
+            facts["return"] += f", from {lowest:g} to {highest:g}"
     if _is_finite(statistics["mean_length"]):
         facts["length"] = f"mean {statistics['mean_length']:.1f}"
 
     lines = [f"{name:10}{text}" for name, text in facts.items()]
     lines.append("fields")
-    width = max(map(len, report.fields), default=0)
-    lines += [f"  {name:{width}}  {leaf}" for name, leaf in report.fields.items()]
+    names = [printable(name) for name in report.fields]
+    width = max(map(len, names), default=0)
+    lines += [f"  {name:{width}}  {leaf}" for name, leaf in zip(names, report.fields.values())]
     return "\n".join(lines)
 
 

@@ -25,8 +25,15 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:,.0f} PB"
 
 
+def printable(text: str) -> str:
+    """`text` with newlines, escape codes and the like spelled out, so that stored names cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def step_text(values: Mapping[str, object]) -> str:
-    fields = [f"{label(path)}={_brief(value, path)}" for path, value in flatten(values)]
+    fields = [f"{printable(label(path))}={_brief(value, path)}" for path, value in flatten(values)]
     return f"SimpleStep({', '.join(fields)})"
 
 
@@ -34,7 +41,7 @@ def table_text(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[
     """A line for each leaf: its name, dtype and shape, and its value in each of `first_rows`."""
     table = _cells(leaves, list(first_rows))
     widths = [max(map(len, column)) for column in zip(*table)]
-    lines = [title]
+    lines = [printable(title)]
     for cells in table:
         padded = [cell.ljust(width) for cell, width in zip(cells, widths)]
         lines.append("  " + "  ".join(padded).rstrip())
@@ -49,7 +56,7 @@ def table_html(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[
 
 
 def html_table(title: str, headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    caption = f"<p><strong>{escape(title)}</strong></p>"
+    caption = f"<p><strong>{escape(printable(title))}</strong></p>"
     if not lines:
         return f"<div>{caption}</div>"
     head = _html_row("th", headings)
@@ -66,7 +73,7 @@ def _cells(leaves: Sequence[Leaf], rows: Sequence[Mapping[str, object]]) -> list
     table = []
     for leaf in leaves:
         values = [_brief(pick(row, leaf.path), leaf.path) for row in rows]
-        table.append([leaf.name, str(leaf), *values])
+        table.append([printable(leaf.name), str(leaf), *values])
     return table
 
 

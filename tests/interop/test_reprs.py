@@ -57,3 +57,12 @@ def test_empty_closed_and_unusual_things_have_a_repr(show, tmp_path):
     assert "?" in show(buffer[:].to("meta"))
     buffer.close()
     assert "closed" in show(buffer)
+
+
+def test_names_and_locations_cannot_steer_a_terminal(tmp_path):
+    name, spelled = "é\n\x1b[2J\x9b\u202e", r"é\n\x1b[2J\x9b\u202e"
+    rows = StepBatch({name: {name: [1]}})
+    (buffer := ReplayBuffer(3, tmp_path / name)).extend(rows)
+    for thing, lines in ((rows, 2), (rows[0], 1), (buffer, 2)):
+        assert f"{spelled}.{spelled}" in repr(thing)
+        assert [line.isprintable() for line in repr(thing).split("\n")] == [True] * lines
