@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 PathOrUrl = str | os.PathLike[str]
 
@@ -24,7 +25,8 @@ _SUFFIXES = {
     Backend.JSON: (".json", ".jsonl", ".ndjson"),
     Backend.SQL: (".db", ".sqlite", ".sqlite3"),
 }
-_SQLITE_FILE = "sqlite:///"
+_OTHER_FORMATS = re.compile(r"\.(csv|tsv|xlsx|np[yz]|h5|hdf5|parquet|arrow|feather|pkl|pickle|gz|zip)\Z", re.IGNORECASE)
+_SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?P<path>[^?]+)", re.IGNORECASE)
 
 
 class Location(NamedTuple):
@@ -36,6 +38,16 @@ class Location(NamedTuple):
     def is_buffer(self) -> bool:
         return self.backend in (Backend.DIRECTORY, Backend.REDIS)
 
+    def wrong_format(self) -> str | None:
+        """What to tell a user whose path promises a format that is no back end, unless it is a directory already."""
+        suffix = _OTHER_FORMATS.search(self.text)
+        if suffix is None or self.backend is not Backend.DIRECTORY or (self.path and self.path.is_dir()):
+            return None
+        return (
+            f"{self.text} names a {suffix[0]} file, a format that fastrl_lite does not read or write. "
+            "Use a .jsonl or .db file, or for a buffer's directory drop the suffix or end the name with /"
+        )
+
 
 def parse_location(location: PathOrUrl) -> Location:
     """A scheme decides first, then a directory that exists, then a suffix. Anything else is a directory to be."""
@@ -44,8 +56,7 @@ def parse_location(location: PathOrUrl) -> Location:
     text = os.fspath(location)
     backend = backend_of_scheme(text)
     if backend is not None:
-        is_file = text.startswith(_SQLITE_FILE)
-        return Location(backend, text, _absolute(text.removeprefix(_SQLITE_FILE)) if is_file else None)
+        return Location(backend, text, sqlite_path(text))
     backend = None if os.path.isdir(text) else backend_of_suffix(text)
     return Location(backend or Backend.DIRECTORY, text, _absolute(text))
 
@@ -58,6 +69,24 @@ def backend_of_suffix(text: str) -> Backend | None:
     if "://" in text:
         return None
     return next((backend for backend, suffixes in _SUFFIXES.items() if text.lower().endswith(suffixes)), None)
+
+
+def sqlite_path(url: str) -> Path | None:
+    """The file that an `sqlite:///` URL names. Not left to SQLAlchemy, which decodes `%20` only from 2.1 on."""
+    match = _SQLITE_FILE.match(url)
+    if match is None:
+        return None
+    name = unquote(match["path"], errors="surrogateescape")
+    if name == ":memory:":
+        return None
+    decoded, as_written = _absolute(name), _absolute(match["path"])
+    was_made_as_written = os.path.exists(as_written) and not os.path.exists(decoded)  # under SQLAlchemy 2.0
+    return as_written if was_made_as_written else decoded
+
+
+def sqlite_url(path: str) -> str:
+    """The inverse of `sqlite_path`."""
+    return "sqlite:///" + quote(os.fsencode(path), safe=" +/")
 
 
 def is_database_url(path: PathOrUrl) -> bool:

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from fastrl_lite.buffers import ReplayBuffer
+from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, parse_location
 from fastrl_lite.stores import FileStorage, SQLExperienceStorage
 
@@ -20,6 +21,11 @@ def open_store(location: str | os.PathLike, *, read_only: bool = False, capacity
         return FileStorage(location, read_only=read_only)
     if parsed.backend is Backend.SQL:
         return SQLExperienceStorage(parsed.text, read_only=read_only)
+    wrong_format = parsed.wrong_format()
     if capacity is None or read_only:
+        if wrong_format:
+            raise StorageError(wrong_format)
         return ReplayBuffer.open(location, read_only=read_only)
+    if wrong_format:
+        raise ValueError(wrong_format)
     return ReplayBuffer(capacity, location)

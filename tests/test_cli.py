@@ -252,3 +252,39 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_a_buffer_that_opens(tmp_pat
     shown = os.read(ours, 1 << 16).decode()
     assert "row/s" in shown and "interrupted" in shown and "Traceback" not in shown
     assert len(ReplayBuffer.open(tmp_path).sample(9)) == 9
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.H5", "new/a.parquet", "a.jsonl.gz"])
+def test_a_suffix_of_another_format_is_refused_unless_it_is_a_directory(run, name):
+    run("collect CartPole-v1 --steps 9 --out ring")
+    before = files()
+    for line in (f"convert ring {name}", f"collect CartPole-v1 --steps 9 --out {name}", f"inspect {name}"):
+        assert "does not read or write" in run(line, 1).err
+    with pytest.raises(ValueError, match="does not read or write"):
+        open_store(name, capacity=9)
+    assert files() == before
+    run(f"convert ring {name}/"), run(f"convert ring {name} --evict")
+    assert open_store(name).total_added == 18
+
+
+def test_stored_text_cannot_steer_the_terminal(run, capsys):
+    name, spelled = "a\nb\x1b[2J", r"a\nb\x1b[2J"
+    FileStorage(f"{name}.jsonl").write({name: [1]})
+    os.truncate(f"{name}.jsonl", os.path.getsize(f"{name}.jsonl") + 9)  # for a warning
+    run("collect CartPole-v1 --steps 9 --capacity 99 --out ring")
+    with ReplayBuffer.open("ring", read_only=False) as buffer:
+        buffer.write_notes({"runs": [{"env": name, "gamma": 0.99}]})
+    for arguments, times in [
+        (["inspect", f"{name}.jsonl"], 3),
+        (["inspect", name], 1),
+        (["collect", "CartPole-v1", "--steps", "9", "--out", "ring"], 1),
+    ]:
+        main(arguments)
+        shown = "".join(capsys.readouterr())
+        assert shown.count(spelled) >= times and "\x1b" not in shown
+
+
+def test_inspect_shows_a_return_that_is_no_number(run):
+    FileStorage("a.jsonl").write({"episode_id": [1, 2], "reward": [1, float("inf")], "terminated": [True, True]})
+    FileStorage("b.jsonl").write({"episode_id": [1], "terminated": [True]})
+    assert "mean inf, from 1 to inf" in run("inspect a.jsonl").out and "\nreturn" not in run("inspect b.jsonl").out

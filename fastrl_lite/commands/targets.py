@@ -40,6 +40,8 @@ def open_target(
     if minari_id(location) is not None:
         raise ValueError("a Minari dataset is written by convert: collect into a directory first")
     parsed = parse_location(location)
+    if wrong_format := parsed.wrong_format():
+        raise ValueError(wrong_format)
     new_paths = _missing_paths(parsed)
     target: Target
     if parsed.is_buffer:

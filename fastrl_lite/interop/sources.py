@@ -6,8 +6,10 @@ from typing import Protocol, runtime_checkable
 from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
+from fastrl_lite.stores import FileStorage, SQLStorage
 
-_STORE_BATCH = 256  # a store's rows can be of any size, so few at a time
+_STORE_BATCH = 256
+_STORE_BATCH_BYTES = 4 << 20  # decoding takes several times as much
 
 
 class BatchSource(Protocol):
@@ -31,7 +33,12 @@ def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator
 
     A Ctrl-C that is waiting is raised between two batches.
     """
-    batches = source.scan(fields=fields) if isinstance(source, ReplayBuffer) else source.scan(_STORE_BATCH)
+    if isinstance(source, ReplayBuffer):
+        batches = source.scan(fields=fields)
+    elif isinstance(source, FileStorage | SQLStorage):
+        batches = source.scan(_STORE_BATCH, max_bytes=_STORE_BATCH_BYTES)
+    else:
+        batches = source.scan(_STORE_BATCH)  # a Minari dataset bounds its own, and a queue is in memory already
     for batch in batches:
         _interrupts.check()
         yield batch

@@ -8,16 +8,15 @@ import functools
 import os
 from collections.abc import Iterator
 
-from fastrl_lite._arguments import check_int
-from fastrl_lite._files import File
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage
+from fastrl_lite.stores.json_file import read_settled
 from fastrl_lite.stores.json_reader import JsonReader
-from fastrl_lite.stores.json_text import under_lock
 from fastrl_lite.stores.json_writer import JsonWriter
 
 
@@ -38,7 +37,7 @@ class FileStorage(Storage[StepBatch]):
         super().__init__()
         if not read_only and not os.path.exists(self.location):
             _create(self.location)
-        under_lock(self.location, File.size)  # refuses now what could never be read
+        self._settled_size()  # refuses now what could never be read
 
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
@@ -76,13 +75,20 @@ class FileStorage(Storage[StepBatch]):
 
         return self._to_batch(self._poll(attempt, timeout))
 
-    def scan(self, batch_size: int) -> Iterator[StepBatch]:
-        """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged."""
+    def scan(self, batch_size: int, *, max_bytes: int | None = None) -> Iterator[StepBatch]:
+        """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged.
+
+        With `max_bytes`, a batch of more than one row is no larger than that.
+        """
         size = check_int("batch_size", batch_size)
+        max_bytes = check_optional_int("max_bytes", max_bytes)
         self._check_open()
-        reader = JsonReader(self.location, stop_offset=under_lock(self.location, File.size))
+        reader = JsonReader(self.location, stop_offset=self._settled_size(), max_bytes=max_bytes)
         batches = iter(lambda: reader.take(size, allow_short=True), None)
         return map(StepBatch.from_rows, batches)
+
+    def _settled_size(self) -> int:
+        return read_settled(self.location, lambda content: content.size)
 
 
 def _create(path: str) -> None:

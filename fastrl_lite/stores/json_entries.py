@@ -8,14 +8,15 @@ import json
 import re
 from typing import NamedTuple
 
-from fastrl_lite._files import File
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.json_text import BLANKS, Layout, TextFormat, is_cut, split_unended_line, under_lock
+from fastrl_lite.stores.json_file import Content, read_settled
+from fastrl_lite.stores.json_text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
 
 JsonObject = dict[str, object]
 
 MAX_LINE_BYTES = 64 << 20  # the reader counts characters, which is never stricter
 _CHUNK_LENGTH = 1 << 18
+_LANDMARK_BYTES = 256
 _LINE_END = re.compile(r"\r?\r?\n|\r")
 _NOT_BLANK = re.compile(f"[^{BLANKS}]")
 _DECODER = json.JSONDecoder()
@@ -38,8 +39,10 @@ class _Chunk(NamedTuple):
     """Text that is ready to be parsed."""
 
     text: str
+    format: TextFormat
     end: int  # the offset at which to go on
-    held_back: Unreadable | CutLine | None = None  # what stands at `end`, if the cursor must stay before it
+    landmark: bytes  # those just before `end`
+    held_back: Unreadable | CutLine | None  # what stands at `end`, if the cursor must stay before it
 
 
 class EntryCursor:
@@ -50,54 +53,67 @@ class EntryCursor:
         self._path = path
         self._line = 1
         self._format: TextFormat | None = None  # unknown while the file is blank
+        self._landmark = b""  # the bytes just before `offset`, which another file would not have there
 
     def advance(self) -> list[Entry]:
         """Some more entries; none at the file's present end."""
         while True:
-            chunk = under_lock(self._path, self._read_chunk)
-            if chunk is None or self._format is None:
+            chunk = read_settled(self._path, self._read_chunk)
+            if chunk is None:
                 return []
-            if self._format.layout is Layout.LINES:
+            if chunk.format.layout is Layout.LINES:
                 entries, next_line = _parse_lines(chunk.text, self._line)
             else:
-                entries, next_line = _parse_document(chunk.text, self._line, self._format.layout)
+                entries, next_line = _parse_document(chunk.text, self._line, chunk.format.layout)
             if chunk.held_back is not None:
                 entries.append(Entry(next_line, chunk.held_back))
             self.offset, self._line = chunk.end, next_line
+            self._format, self._landmark = chunk.format, chunk.landmark
             if entries:
                 return entries
 
-    def _read_chunk(self, file: File) -> _Chunk | None:
-        if self._format is None:
-            found = TextFormat.of(file)
-            if found.layout is Layout.BLANK:
-                return None
-            self._format, self.offset = found, found.start
-        size = file.size()
-        if size < self.offset:
-            raise StorageError(f"{self._path} has become shorter while it was being read")
-        if size == self.offset:
+    def is_in_array(self) -> bool:
+        return self._format is not None and self._format.layout is Layout.ARRAY
+
+    def _read_chunk(self, content: Content) -> _Chunk | None:
+        text_format = self._format or TextFormat.of(content)
+        if text_format.layout is Layout.BLANK:
             return None
-        if self._format.layout is Layout.LINES:
-            return _read_lines(file, self._format, self.offset)
-        if self._format.layout is Layout.ARRAY and self.offset > self._format.start:
+        if content.size < self.offset:
+            raise StorageError(f"{self._path} has become shorter while it was being read")
+        if _landmark_at(content, self.offset) != self._landmark:
+            raise StorageError(f"{self._path} was replaced or edited while it was being read; read it from the start")
+        offset = max(self.offset, text_format.start)
+        if content.size == offset:
+            return None
+        if text_format.layout is Layout.LINES:
+            text, end, held_back = _read_lines(content, text_format, offset)
+        elif text_format.layout is Layout.ARRAY and offset > text_format.start:
             return None  # an array cannot grow
-        with self._format.open(file, self.offset) as stream:
-            return _Chunk(stream.read(), stream.tell())
+        else:
+            with text_format.open(content, offset) as stream:
+                text, end, held_back = stream.read(), stream.tell(), None
+        return _Chunk(text, text_format, end, _landmark_at(content, end), held_back)
 
 
-def _read_lines(file: File, text_format: TextFormat, offset: int) -> _Chunk:
-    with text_format.open(file, offset) as stream:
+def _landmark_at(content: Content, offset: int) -> bytes:
+    start = max(0, offset - _LANDMARK_BYTES)
+    return content.read(start, offset - start)
+
+
+def _read_lines(content: Content, text_format: TextFormat, offset: int) -> tuple[str, int, Unreadable | CutLine | None]:
+    """Some lines, their end, and what is held back there."""
+    with text_format.open(content, offset) as stream:
         text = stream.read(_CHUNK_LENGTH) + stream.readline(MAX_LINE_BYTES)
         lines, unended_line = split_unended_line(text)
         held_back: Unreadable | CutLine
         if len(unended_line) >= MAX_LINE_BYTES:
             held_back = Unreadable(f"it is past the limit of {MAX_LINE_BYTES:,} bytes")
-        elif is_cut(unended_line):
+        elif is_cut(unended_line, is_first=offset == text_format.start and not lines):
             held_back = CutLine()  # the next append replaces it, and that must be read
         else:
-            return _Chunk(text, stream.tell())
-    return _Chunk(lines, text_format.offset_after(file, offset, lines), held_back)
+            return text, stream.tell(), None
+    return lines, text_format.offset_after(content, offset, lines), held_back
 
 
 def _parse_lines(text: str, first_line: int) -> tuple[list[Entry], int]:

@@ -17,7 +17,7 @@ from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores import json_values
+from fastrl_lite.stores import json_columns, json_values
 from fastrl_lite.stores.json_dtypes import DtypeSurvey
 from fastrl_lite.stores.json_entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
 
@@ -33,7 +33,8 @@ class _DecodedRow(NamedTuple):
 
 def check_first_entry(path: str) -> None:
     """Refuse a file that does not begin as rows do."""
-    entries = EntryCursor(path).advance()
+    cursor = EntryCursor(path)
+    entries = cursor.advance()
     if not entries:
         return
     line, value = entries[0]
@@ -41,15 +42,31 @@ def check_first_entry(path: str) -> None:
         raise _error_at(path, line, value.cause)
     if isinstance(value, dict) and MARK in value:
         codec.check_version(value[MARK], VERSION, path)
+    _refuse_columns(path, entries, cursor)
+
+
+def _refuse_columns(path: str, first_entries: list[Entry], cursor: EntryCursor) -> None:
+    """Refuse a file that is one object with, perhaps, many rows in it. `cursor` stands after `first_entries`."""
+    if len(first_entries) != 1 or cursor.is_in_array():
+        return
+    line, value = first_entries[0]
+    if not isinstance(value, dict) or MARK in value:
+        return
+    if json_columns.may_be_columns(value, path) and not copy.copy(cursor).advance():
+        raise _error_at(path, line, json_columns.ADVICE)
 
 
 class JsonReader:
-    """Reads a file from its first row, and starts no chunk at or past `stop_offset`."""
+    """Reads a file from its first row, and starts no chunk at or past `stop_offset`.
 
-    def __init__(self, path: str, stop_offset: float = math.inf) -> None:
+    A batch of more than one row is no larger than `max_bytes`.
+    """
+
+    def __init__(self, path: str, stop_offset: float = math.inf, max_bytes: int | None = None) -> None:
         self.rows_taken = 0
         self._path = path
         self._stop_offset = stop_offset
+        self._max_bytes = max_bytes
         self._cursor = EntryCursor(path)
         self._entries: deque[Entry] = deque()
         self._rows: deque[_DecodedRow] = deque()
@@ -64,7 +81,7 @@ class JsonReader:
         if not self._rows or not (is_whole or allow_short):
             return None
         schema = self._rows[0].schema
-        candidates = itertools.islice(self._rows, min(size, len(self._rows)))
+        candidates = itertools.islice(self._rows, min(self._fitting(size), len(self._rows)))
         batch = list(itertools.takewhile(lambda row: row.schema.same_fields(schema), candidates))
         rows = self._pack_batch(batch, schema)
         for _ in batch:
@@ -72,10 +89,16 @@ class JsonReader:
         self.rows_taken += len(batch)
         return rows
 
+    def _fitting(self, size: int) -> int:
+        """How many of `size` rows the next batch has room for."""
+        if self._max_bytes is None or not self._rows:
+            return size
+        return max(1, min(size, self._max_bytes // self._rows[0].schema.row_bytes))
+
     def _decode_batch(self, size: int) -> bool:
         """Decode until there are `size` rows or the fields change. False if the file ends first."""
         rows = self._rows
-        while len(rows) < size:
+        while len(rows) < self._fitting(size):
             if rows and not rows[-1].schema.same_fields(rows[0].schema):
                 break
             if not self._decode_next():
@@ -85,7 +108,7 @@ class JsonReader:
     def _decode_next(self) -> bool:
         """Deal with one more entry. False at the file's present end."""
         if not self._entries and self._cursor.offset < self._stop_offset:
-            self._entries.extend(self._cursor.advance())
+            self._read_entries()
         if not self._entries:
             return False
         line, value = self._entries[0]
@@ -104,6 +127,14 @@ class JsonReader:
             raise _error_at(self._path, line, error) from error
         self._entries.popleft()
         return True
+
+    def _read_entries(self) -> None:
+        cursor = copy.copy(self._cursor)
+        entries = cursor.advance()
+        if not self._cursor.offset:
+            _refuse_columns(self._path, entries, cursor)
+        self._cursor = cursor
+        self._entries.extend(entries)
 
     def _read_marked(self, line: int, marked: JsonObject) -> None:
         codec.check_version(marked[MARK], VERSION, f"{self._path}, line {line},")

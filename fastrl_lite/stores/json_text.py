@@ -1,41 +1,18 @@
-"""A JSON file as text: its lock, its encoding and its layout."""
+"""A JSON file as text: its encoding and its layout."""
 
 import codecs
 import enum
+import io
 import json
-import os
 import re
-import stat
-from collections.abc import Callable
-from contextlib import closing
-from typing import NamedTuple, TextIO, TypeVar
+from typing import NamedTuple, TextIO
 
-from fastrl_lite._files import File, LockedFile
-from fastrl_lite.errors import StorageError
-
-Result = TypeVar("Result")
+from fastrl_lite.stores.json_file import Content
 
 BLANKS = " \t\r\n\ufeff\x1a"  # joined files bring their BOMs and their DOS end marks along
 _HEAD_LENGTH = 1 << 16
 _INDENTED_OBJECT = re.compile(r'\{\s*?\n\s*"')
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
-
-
-def under_lock(path: str, action: Callable[[File], Result], writing: bool = False) -> Result:
-    """Call `action(file)` while nobody else writes. The file is opened anew, since it may have been replaced."""
-
-    def checked_action(file: File) -> Result:
-        if not stat.S_ISREG(os.fstat(file.descriptor).st_mode):
-            raise StorageError(f"{path} is not a regular file")
-        return action(file)
-
-    access = os.O_RDWR | os.O_APPEND if writing else os.O_RDONLY
-    try:
-        with closing(LockedFile(path, access | os.O_NONBLOCK)) as lock:  # opening a named pipe would block
-            return lock.hold(writing, checked_action)
-    except OSError as error:
-        verb = "write to" if writing else "read"
-        raise StorageError(f"cannot {verb} {path}: {error.strerror or error}") from error
 
 
 class Layout(enum.Enum):
@@ -53,8 +30,8 @@ class TextFormat(NamedTuple):
     layout: Layout
 
     @staticmethod
-    def of(file: File) -> "TextFormat":
-        head = os.pread(file.descriptor, _HEAD_LENGTH, 0)
+    def of(content: Content) -> "TextFormat":
+        head = content.read(0, _HEAD_LENGTH)
         encoding: str = json.detect_encoding(head)
         start = len("".encode(encoding))
         if encoding in ("utf-16", "utf-32"):
@@ -70,14 +47,13 @@ class TextFormat(NamedTuple):
             layout = Layout.BLANK
         return TextFormat(encoding.removesuffix("-sig"), start, layout)
 
-    def open(self, file: File, offset: int) -> TextIO:
+    def open(self, content: Content, offset: int) -> TextIO:
         """The file's text from `offset` on. These codecs keep no state, so after a line `tell()` is a byte offset."""
-        os.lseek(file.descriptor, offset, os.SEEK_SET)
-        return open(file.descriptor, encoding=self.encoding, errors="replace", newline="\n", closefd=False)
+        return io.TextIOWrapper(content.open(offset), encoding=self.encoding, errors="replace", newline="\n")
 
-    def offset_after(self, file: File, offset: int, lines: str) -> int:
+    def offset_after(self, content: Content, offset: int, lines: str) -> int:
         """The end of these whole lines, which were read from `offset`."""
-        with self.open(file, offset) as text:
+        with self.open(content, offset) as text:
             text.read(len(lines))
             return text.tell()
 
@@ -88,8 +64,10 @@ def split_unended_line(text: str) -> tuple[str, str]:
     return text[:end], text[end:]
 
 
-def is_cut(unended_line: str) -> bool:
-    """Whether a line with no newline is the start of an object and no more, as a killed writer leaves it."""
+def is_cut(unended_line: str, is_first: bool) -> bool:
+    """Whether a line with no newline is as a crash leaves it: an object that is not closed, or zeros at its end."""
+    if unended_line.endswith("\0") and not is_first:  # a power cut can keep a file's new size and not its new bytes
+        return True
     bare = _STRING.sub("", unended_line.strip(BLANKS))
     is_one_line = "\r" not in bare
     return is_one_line and bare.startswith("{") and bare.count("{") > bare.count("}")

@@ -23,10 +23,17 @@ LeafValues = dict[FieldPath, object]  # a row's leaves, as JSON gave them
 
 FLOAT_WORDS = ("NaN", "-NaN", "Infinity", "-Infinity")
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
+_CONVERTED_BYTES = 1 << 18  # of rows at a time, since a number takes some forty times its size on the way to text
 _NAN_WITH_BITS = re.compile("NaN:(0x[0-9a-f]{1,16})")
 
 
 def to_objects(rows: Rows) -> Iterator[JsonObject]:
+    count = max(1, _CONVERTED_BYTES // rows.schema.row_bytes)
+    for start in range(0, len(rows), count):
+        yield from _to_objects(rows[start : start + count])
+
+
+def _to_objects(rows: Rows) -> Iterator[JsonObject]:
     schema = rows.schema
     columns = [
         _to_lists(schema.view(rows.records, position).copy(), leaf.dtype) for position, leaf in enumerate(schema.leaves)

@@ -14,7 +14,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, ClassVar, NamedTuple, Self
 
-from fastrl_lite._arguments import check_int
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._optional import require
 from fastrl_lite.data import codec
 from fastrl_lite.data.batch import StepBatch
@@ -31,6 +31,7 @@ from fastrl_lite.stores.sql_columns import Part
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+    from fastrl_lite.stores.database import Database
     from fastrl_lite.stores.sql_table import RowHead, StoredRow
 
 _MAX_NAME_BYTES = 63  # PostgreSQL's limit
@@ -54,11 +55,10 @@ class SQLStorage(Storage[Batch]):
     def __init__(self, url: str | os.PathLike[str], name: str, *, read_only: bool = False) -> None:
         _check_name(name)
         require("sqlalchemy", "sql")
-        from fastrl_lite.stores.database import open_database
         from fastrl_lite.stores.sql_table import StoreTable
 
         super().__init__()
-        self._database = open_database(url, read_only)
+        self._database = _open_database(url, read_only)
         self._table = StoreTable(self._database, name, self._KIND, self._COLUMNS)
         self.name = name
         self.location = self._database.location
@@ -113,12 +113,16 @@ class SQLStorage(Storage[Batch]):
         batch = self._poll(functools.partial(self._try_read, size, min_version), timeout)
         return self._empty_batch() if batch is None else batch
 
-    def scan(self, batch_size: int) -> Iterator[Batch]:
-        """Every row from the first, read or not, up to `batch_size` at a time. Nothing is marked."""
+    def scan(self, batch_size: int, *, max_bytes: int | None = None) -> Iterator[Batch]:
+        """Every row from the first, read or not, up to `batch_size` at a time. Nothing is marked.
+
+        With `max_bytes`, a batch of more than one row is no larger than that.
+        """
         size = min(check_int("batch_size", batch_size), _MAX_BATCH_SIZE)
+        max_bytes = check_optional_int("max_bytes", max_bytes)
         with self._database.transaction() as connection:
             ids = self._table.id_range(connection)
-        return self._scan_range(ids, size)
+        return self._scan_range(ids, size, max_bytes)
 
     def close(self) -> None:
         """Close this handle's connection. The rows stay."""
@@ -167,11 +171,11 @@ class SQLStorage(Storage[Batch]):
             return [row_id for row_id, _ in unread[:count]]
         return []
 
-    def _scan_range(self, ids: range, size: int) -> Iterator[Batch]:
+    def _scan_range(self, ids: range, size: int, max_bytes: int | None) -> Iterator[Batch]:
         while ids:
             batches: list[Batch] = []
             with self._database.transaction() as connection:
-                page = self._table.page(connection, ids, size)
+                page = self._table.page(connection, ids, size, max_bytes)
                 if not page:
                     return
                 last_id, _, _ = page[-1]
@@ -201,6 +205,21 @@ class SQLStorage(Storage[Batch]):
 
     @abstractmethod
     def _empty_batch(self) -> Batch: ...
+
+
+def _open_database(url: str | os.PathLike[str], read_only: bool) -> "Database":
+    from fastrl_lite.stores.sql_url import parse_url
+
+    parsed = parse_url(url)
+    if parsed.drivername == "sqlite":
+        require("sqlite3", "sql")
+        from fastrl_lite.stores.sqlite_database import SQLiteFile, SQLiteInMemory
+
+        return SQLiteFile(parsed, read_only) if parsed.database else SQLiteInMemory(parsed, read_only)
+    require("psycopg", "sql")
+    from fastrl_lite.stores.postgres_database import PostgresDatabase
+
+    return PostgresDatabase(parsed, read_only)
 
 
 def _check_name(name: str) -> None:

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import itertools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -66,8 +66,9 @@ class StoreTable:
         self._database = database
         self._name = name
         self._kind = kind
+        self._column_types = own_columns
         self._table = table = _define_table(name, own_columns)
-        self._inserts: dict[tuple[str, ...], str] = {}  # compiled, by their columns
+        self._inserts: dict[tuple[tuple[str, ...], int], str] = {}  # compiled, by their columns and rows
 
         # The statements of a read are built once, since building one takes longer than running it.
         column = table.c
@@ -77,6 +78,7 @@ class StoreTable:
         self._fetch = select_rows.where(is_chosen)
         self._mark_consumed = sa.update(table).where(is_chosen).values(consumed=sa.true())
         self._page = select_rows.where(column.id.between(sa.bindparam("first"), sa.bindparam("last"))).limit(_COUNT)
+        self._page_sizes = self._page.with_only_columns(sa.func.coalesce(sa.func.length(column.data), 0))
 
     def open(self) -> None:
         """Check that the table is ours and of this kind, or create it if there is none."""
@@ -92,13 +94,22 @@ class StoreTable:
 
     def insert(self, connection: sa.Connection, part: Part, write_id: int) -> None:
         count = len(part.columns["data"])
-        columns = {"write_id": itertools.repeat(write_id, count), **part.columns}
+        columns: dict[str, Iterable[object]] = {"write_id": itertools.repeat(write_id, count)}
+        for name, cells in part.columns.items():
+            columns[name] = self._database.bindable(cells, self._column_types[name])
         if part.header is not None:
             columns["layout"] = itertools.repeat(_store_header(connection, part.header), count)
         ids = self._database.reserve_ids(connection, self._name, count)
         if ids is not None:
             columns["id"] = ids
-        connection.exec_driver_sql(self._compiled_insert(tuple(columns)), list(zip(*columns.values())))
+        rows = list(zip(*columns.values()))
+        size = self._database.rows_an_insert
+        grouped = count - count % size
+        groups = [tuple(itertools.chain(*rows[start : start + size])) for start in range(0, grouped, size)]
+        if groups:
+            connection.exec_driver_sql(self._compiled_insert(tuple(columns), size), groups)
+        if grouped < count:
+            connection.exec_driver_sql(self._compiled_insert(tuple(columns), 1), rows[grouped:])
 
     def has_write(self, connection: sa.Connection, write_id: int) -> bool:
         query = sa.select(self._table.c.id).where(self._table.c.write_id == write_id).limit(1)
@@ -123,9 +134,16 @@ class StoreTable:
             return range(0)
         return range(first, last + 1)
 
-    def page(self, connection: sa.Connection, ids: range, count: int) -> Sequence[StoredRow]:
-        """The first `count` rows with these ids, read or not."""
-        return connection.execute(self._page, {"first": ids[0], "last": ids[-1], "count": count}).all()
+    def page(self, connection: sa.Connection, ids: range, count: int, max_bytes: int | None) -> Sequence[StoredRow]:
+        """The first `count` rows with these ids, read or not; or as many as fit in `max_bytes`, and at least one."""
+        bounds = {"first": ids[0], "last": ids[-1], "count": count}
+        if max_bytes is not None:
+            running_totals = itertools.accumulate(connection.scalars(self._page_sizes, bounds))
+            bounds["count"] = max(1, sum(total <= max_bytes for total in running_totals))
+        rows = connection.execute(self._page, bounds).all()
+        if rows and rows[-1].id < ids[0]:  # a scan would never end
+            raise StorageError(f"{self.place} is damaged: its rows are out of order")
+        return rows
 
     def header_of(self, connection: sa.Connection, layout: int) -> str:
         header = connection.scalar(_FIND_HEADER, {"layout": layout})
@@ -158,16 +176,18 @@ class StoreTable:
         connection.execute(sa.delete(_TABLES).where(_TABLES.c.name == self._name))  # left by a table that was dropped
         connection.execute(sa.insert(_TABLES).values(name=self._name, kind=self._kind, version=VERSION))
 
-    def _compiled_insert(self, names: tuple[str, ...]) -> str:
-        """An INSERT that takes tuples, which a driver binds much sooner than SQLAlchemy's dicts."""
-        if names not in self._inserts:
+    def _compiled_insert(self, names: tuple[str, ...], rows: int) -> str:
+        """An INSERT of so many rows that takes tuples, which a driver binds much sooner than SQLAlchemy's dicts."""
+        if (names, rows) not in self._inserts:
             dialect = self._database.positional_dialect()
             # The table's name goes in last, since SQLAlchemy would take a "%(x)s" in it for a parameter.
             stand_in = sa.table(_STAND_IN_NAME, *map(sa.column, names))
             statement = str(sa.insert(stand_in).compile(dialect=dialect))
+            placeholders = statement.rpartition(" VALUES ")[2]
+            statement += f", {placeholders}" * (rows - 1)
             quoted_name = dialect.identifier_preparer.format_table(self._table)
-            self._inserts[names] = statement.replace(_STAND_IN_NAME, quoted_name)
-        return self._inserts[names]
+            self._inserts[names, rows] = statement.replace(_STAND_IN_NAME, quoted_name)
+        return self._inserts[names, rows]
 
 
 def _define_table(name: str, own_columns: Mapping[str, type]) -> sa.Table:

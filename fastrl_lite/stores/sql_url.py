@@ -9,7 +9,7 @@ import re
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from fastrl_lite.locations import PathOrUrl
+from fastrl_lite.locations import PathOrUrl, sqlite_path, sqlite_url
 
 _SECRET_OPTIONS = ("password", "sslpassword")
 _SCHEME_WITHOUT_SLASHES = re.compile(r"(sqlite|postgres(ql)?)(\+\w+)?:(?!//)")  # a typo, which must not become a file
@@ -34,12 +34,15 @@ def parse_url(given: PathOrUrl) -> URL:
         return url.set(drivername="postgresql")
     if backend != "sqlite" or url.host or url.username or url.query:
         raise ValueError(f"{_URL_FORMS}; other databases, and options for SQLite, are not supported")
-    if not url.database or url.database == ":memory:":
+    path = sqlite_path(text) if "://" in text else text
+    if path is None or path == ":memory:":
         return URL.create("sqlite")
-    return URL.create("sqlite", database=os.path.abspath(os.path.expanduser(url.database)))
+    return URL.create("sqlite", database=os.path.abspath(os.path.expanduser(path)))
 
 
 def without_secrets(url: URL) -> str:
+    if url.drivername == "sqlite" and url.database:
+        return sqlite_url(url.database)
     query = url.difference_update_query(_SECRET_OPTIONS).query
     return URL.create(url.drivername, url.username, None, url.host, url.port, url.database, query).render_as_string()
 

@@ -6,13 +6,14 @@ import time
 import tracemalloc
 import warnings
 
+import pandas as pd
 import pytest
 import torch
 from servers import wait_until
 from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numbers, same
 
 from fastrl_lite import StepBatch, StorageError
-from fastrl_lite.stores import FileStorage, json_entries, json_text
+from fastrl_lite.stores import FileStorage, json_entries, json_file
 
 
 @pytest.fixture
@@ -230,7 +231,7 @@ def test_a_killed_writers_child_does_not_keep_the_lock(path):
         time.sleep(60)
 
     def writer():
-        json_text.under_lock(str(path), fork_and_wait, writing=True)
+        json_file.as_only_writer(str(path), fork_and_wait)
 
     store, process = FileStorage(path), forked(writer)
     wait_until(ready.exists, "the child")
@@ -239,3 +240,35 @@ def test_a_killed_writers_child_does_not_keep_the_lock(path):
     assert ready.exists(), "the write had to wait for the child to end"
     done.touch()
     assert numbers(drain(store)) == [0]
+
+
+TABLE = pd.DataFrame({"action": [0, 1, 0], "reward": [1, 1, 0]})
+
+
+@pytest.mark.parametrize("name", ["rows.json", "rows.jsonl"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(TABLE.to_dict("list")),
+        json.dumps(TABLE.to_dict("list"), indent=2),
+        json.dumps({"observations": {"x": [0, 1, 2]}, "rewards": [1, 0]}),
+        TABLE.to_json(),
+        TABLE.to_json(orient="index"),
+        TABLE.set_axis(list("abc")).to_json(),
+        TABLE.set_axis(list("xy"), axis="columns")[1:].to_json(),
+    ],
+)
+def test_an_object_of_columns_is_not_taken_for_one_row(tmp_path, name, text):
+    store = holding(path := tmp_path / name, text)
+    for call in (lambda: store.read(9), lambda: store.read(9), lambda: store.write(numbered(0, 1))):
+        with pytest.raises(StorageError, match=r"line 1: .*columns, or a single row"):
+            call()
+    assert path.read_text() == text and len(holding(path, f"[{text}]").read(9)) == 1
+
+
+def test_rows_of_arrays_are_not_taken_for_columns(path):
+    vectors, window = '{"state": [1, 2], "action": [0, 1]}\n', '{"action": [0, 1], "reward": [1, 1]}\n'
+    assert len(holding(path, vectors).read(9)) == 1 and len(holding(path, window * 2).read(9)) == 2
+    assert len(holding(path.with_suffix(".json"), '{"state": [1, 2], "reward": 1}').read(9)) == 1
+    with pytest.raises(StorageError, match="columns"):
+        holding(path.with_suffix(".json"), vectors).read(9)

@@ -16,7 +16,8 @@ from postgres_server import PostgresServer
 from servers import wait_until
 from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numbers, same
 
-from fastrl_lite import StepBatch, StorageError
+from fastrl_lite import StepBatch, StorageError, open_store
+from fastrl_lite.locations import parse_location
 from fastrl_lite.stores import SQLExperienceStorage, SQLStorage, SQLTaskStorage
 
 TASKS = [{"id": "CartPole-v1"}, {"id": "Pendulum-v1", "kwargs": {"g": 9.5}}]
@@ -248,3 +249,26 @@ def test_a_dataset_loads_whole_or_not_at_all(url):
     with pytest.raises(ValueError, match="'n'"):
         SQLExperienceStorage.load_from_dataset([{"n": 0.5}] * 600 + [{"n": 2**53 + 1}], url)
     assert same(StepBatch.cat(drain(store)), awkward())
+
+
+def test_a_database_with_no_encoding(postgres_server):
+    with psycopg.connect(url := postgres_server.url(), autocommit=True) as connection:
+        connection.execute("CREATE DATABASE plain ENCODING 'SQL_ASCII' TEMPLATE template0")
+    url = url.partition("/postgres?")[0] + "/plain"
+    SQLExperienceStorage(url, "é").write(awkward())
+    SQLTaskStorage(url).write(TASKS)
+    assert same(SQLExperienceStorage(url, "é").read(9), awkward()) and SQLTaskStorage(url).read(9) == TASKS
+
+
+@pytest.mark.parametrize("name", ["my run.db", "my%20run.db", "a?b#c.db", "é+:@.db"])
+def test_a_path_is_that_file_and_its_location_opens_it_again(name, tmp_path):
+    with open_store(tmp_path / name) as store:
+        store.write(numbered(0, 2))
+    with open_store(store.location) as again:
+        assert numbers(again.scan(9)) == [0, 1]
+    assert list(tmp_path.iterdir()) == [tmp_path / name] == [parse_location(store.location).path]
+
+
+def test_a_url_finds_a_file_that_was_named_without_decoding(tmp_path):
+    SQLExperienceStorage(tmp_path / "my%20run.db").write(numbered(0, 2))
+    assert numbers(open_store(f"sqlite:///{tmp_path}/my%20run.db").scan(9)) == [0, 1]
