@@ -1,6 +1,13 @@
 """The data layer of reinforcement learning in PyTorch."""
 
+import sys as _sys
 from importlib import metadata as _metadata
+
+if _sys.platform == "win32":  # before anything fails on a module that Windows lacks
+    raise ImportError(
+        "fastrl_lite is not supported on Windows, since its buffers need POSIX file locks. "
+        "Use Linux or macOS; on Windows, run it in WSL 2 or in a Linux container."
+    )
 
 from fastrl_lite.agents import (
     AgentBase,

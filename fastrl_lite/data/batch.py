@@ -9,6 +9,7 @@ import torch
 
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, row_count
+from fastrl_lite.data.assignment import set_attribute, slot_setters
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device, SimpleStep, device_of, pack_steps, replaced
@@ -37,26 +38,26 @@ class StepBatch:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
         tensors = {path: as_tensor(value, path) for path, value in flatten(columns)}
-        self._length = row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0
-        self.unpacked_fields = unflatten(tensors.items())
-        self.packed_rows = None
+        _set_length(self, row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0)
+        _set_unpacked_fields(self, unflatten(tensors.items()))
+        _set_packed_rows(self, None)
 
     @classmethod
     def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
         """A batch over packed rows. The tensors of `columns` are added, or stand in for fields; none is checked."""
         batch: Self = object.__new__(cls)
-        batch.packed_rows = rows
-        batch.unpacked_fields = columns or {}
-        batch._length = len(rows.records)
+        _set_packed_rows(batch, rows)
+        _set_unpacked_fields(batch, columns or {})
+        _set_length(batch, len(rows.records))
         return batch
 
     @classmethod
     def from_tensors(cls, columns: dict[str, Tree], length: int) -> Self:
         """A batch of these very tensors, unchecked."""
         batch: Self = object.__new__(cls)
-        batch.packed_rows = None
-        batch.unpacked_fields = columns
-        batch._length = length
+        _set_packed_rows(batch, None)
+        _set_unpacked_fields(batch, columns)
+        _set_length(batch, length)
         return batch
 
     @staticmethod
@@ -108,6 +109,9 @@ class StepBatch:
         except KeyError as error:
             raise AttributeError(*error.args) from None
         raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        set_attribute(self, "batch", name, value)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
@@ -242,6 +246,11 @@ class StepBatch:
                 raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
             column = self.unpacked_fields[name] = rows.schema.column(rows.records, name)
         return column
+
+
+_set_length, _set_packed_rows, _set_unpacked_fields = slot_setters(
+    StepBatch, "_length", "packed_rows", "unpacked_fields"
+)
 
 
 def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.ndarray:

@@ -7,6 +7,7 @@ import torch
 
 from fastrl_lite.data.arrays import column_arrays, row_arrays, row_count
 from fastrl_lite.data.batch import StepBatch
+from fastrl_lite.data.dataframe import dataframe_columns, is_dataframe
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import SimpleStep, pack_steps
@@ -19,7 +20,7 @@ RowsLike = StepBatch | Mapping[str, object] | Iterable[Row]
 
 
 def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None = None) -> Rows | None:
-    """A step, a batch, a mapping or a list of rows, packed less the sampler's fields. None if it has no rows.
+    """A step, a batch, a mapping, a DataFrame or a list of rows, packed less the sampler's fields. None for no rows.
 
     `single` says whether `given` is one row; without it, `is_single` decides. With a `schema`, values must fit that.
     """
@@ -33,6 +34,8 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
         arrays = column_arrays(_stored_fields(given), schema)
         count = row_count({path: array.shape for path, (array, _) in arrays.items()})
         return Rows.from_arrays(arrays, schema) if count else None
+    if is_dataframe(given):
+        return to_rows(dataframe_columns(given, schema), schema, single=False) if len(given) else None
     if not isinstance(given, Iterable) or isinstance(given, str | bytes):
         raise TypeError(f"rows must be a batch, a mapping of columns or a list of rows, not a {type(given).__name__}")
     listed = list(given)

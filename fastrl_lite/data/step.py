@@ -8,6 +8,7 @@ import torch
 
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, row_arrays
+from fastrl_lite.data.assignment import set_attribute, slot_setters
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map, unflatten
@@ -16,8 +17,8 @@ from fastrl_lite.data.values import as_tensor
 Device = torch.device | str | int
 
 
-class SimpleStep(Mapping[str, Tree]):
-    """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
+class _StepSlots:
+    """A step that is being made. It has no `__setattr__` yet, which would make each assignment several times slower."""
 
     # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
     # unpacked when it is first read; from then on that tensor is the truth, since its reader may write into it.
@@ -27,25 +28,37 @@ class SimpleStep(Mapping[str, Tree]):
     is_collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
     unpacked_fields: dict[str, Tree]
 
-    def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
-        self.unpacked_fields = _owned({**(fields or {}), **named})
-        self._schema, self._record, self.is_collated = None, b"", False
 
-    @classmethod
-    def from_record(cls, schema: Schema | None, record: Record) -> Self:
-        step: Self = object.__new__(cls)
-        step._schema = schema
-        step._record = record
+class SimpleStep(_StepSlots, Mapping[str, Tree]):
+    """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
+
+    __slots__ = ()
+
+    def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
+        self._fill(None, b"", _owned({**(fields or {}), **named}), False)
+
+    @staticmethod
+    def from_record(schema: Schema | None, record: Record) -> "SimpleStep":
+        step: Any = _StepSlots()
+        step._schema = schema  # noqa: SLF001
+        step._record = record  # noqa: SLF001
         step.unpacked_fields = {}
         step.is_collated = False
+        step.__class__ = SimpleStep
         return step
 
     @classmethod
     def from_tensors(cls, fields: dict[str, Tree], is_collated: bool = False) -> Self:
         """A step of these very tensors, unchecked."""
-        step = cls.from_record(None, b"")
-        step.unpacked_fields, step.is_collated = fields, is_collated
+        step: Self = object.__new__(cls)
+        step._fill(None, b"", fields, is_collated)
         return step
+
+    def _fill(self, schema: Schema | None, record: Record, unpacked: dict[str, Tree], is_collated: bool) -> None:
+        _set_schema(self, schema)
+        _set_record(self, record)
+        _set_unpacked_fields(self, unpacked)
+        _set_is_collated(self, is_collated)
 
     def to_record(self) -> tuple[Schema, Record]:
         """This step as it is now, in a form that no reader of it can change."""
@@ -83,6 +96,9 @@ class SimpleStep(Mapping[str, Tree]):
             raise AttributeError(f"this step has no field {name!r}")
         return self[name]
 
+    def __setattr__(self, name: str, value: object) -> None:
+        set_attribute(self, "step", name, value)
+
     def __contains__(self, name: object) -> bool:
         return (self._schema is not None and name in self._schema.fields) or name in self.unpacked_fields
 
@@ -114,9 +130,9 @@ class SimpleStep(Mapping[str, Tree]):
 
     def replace(self, **fields: Any) -> "SimpleStep":
         """A step with these fields changed or added. The others are copies."""
-        step = SimpleStep.from_record(self._schema, self._record)
-        step.unpacked_fields = replaced(self.unpacked_fields, _owned(fields) if fields else {})
-        step.is_collated = self.is_collated
+        step = object.__new__(SimpleStep)
+        unpacked = replaced(self.unpacked_fields, _owned(fields) if fields else {})
+        step._fill(self._schema, self._record, unpacked, self.is_collated)
         return step
 
     def to(self, device: Device, non_blocking: bool = False) -> "SimpleStep":
@@ -132,6 +148,11 @@ class SimpleStep(Mapping[str, Tree]):
 
     def _names(self) -> Mapping[str, object]:
         return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
+
+
+_set_record, _set_schema, _set_is_collated, _set_unpacked_fields = slot_setters(
+    _StepSlots, "_record", "_schema", "is_collated", "unpacked_fields"
+)
 
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.convert import is_single
+from fastrl_lite.data.dataframe import is_dataframe
 from fastrl_lite.data.tree import flatten
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.runtime import Stage
@@ -54,6 +55,8 @@ def count_rows(item: object, taker: Stage) -> int:
         return int(item.lengths.sum())
     if isinstance(item, int):
         return item
+    if is_dataframe(item):
+        return len(item)
     if not isinstance(item, Iterable) or isinstance(item, str | bytes):
         raise TypeError(f"rows must be a batch, a mapping of columns or a list of rows, not a {type(item).__name__}")
     return sum(1 if isinstance(part, dict) else count_rows(part, taker) for part in item)
