@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from fastrl_lite.data.arrays import Arrays
 from fastrl_lite.data.kernels import shared_with_kernels
+from fastrl_lite.data.schema import Schema
 
 Steps = int | np.ndarray
 Flags = bool | np.ndarray
@@ -16,6 +18,27 @@ def follows(step_before: Steps, step_n: Steps, starts_at_next_state: Flags) -> F
     as after a row that stands for several merged steps.
     """
     return (step_n == step_before + 1) | ((step_n > step_before) & starts_at_next_state)
+
+
+def has_states(schema: Schema) -> bool:
+    """Whether each leaf of `state` has a twin in `next_state` to be compared with."""
+    states = [leaf for leaf in schema.leaves if leaf.path[0] == "state"]
+    twins = [leaf._replace(path=("next_state", *leaf.path[1:])) for leaf in states]
+    return bool(twins) and set(twins) <= set(schema.leaves)
+
+
+def starts_at_next_state(earlier: Arrays, later: Arrays) -> np.ndarray:
+    """For rows that `has_states`: whether each later `state` is, bit for bit, the earlier `next_state`."""
+    are_equal = []
+    for path, (state, _) in later.items():
+        if path[0] == "state":
+            next_state, _ = earlier["next_state", *path[1:]]
+            are_equal.append((_bytes_by_row(state) == _bytes_by_row(next_state)).all(axis=1))
+    return np.all(are_equal, axis=0)
+
+
+def _bytes_by_row(column: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
 
 
 @shared_with_kernels

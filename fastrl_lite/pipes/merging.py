@@ -10,35 +10,40 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.episodes import fold
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import copy_span
-from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.pipes.foreign import FOLDED, can_merge, missing_fields_error
+from fastrl_lite.pipes.overlap import OverlapCheck
 
-_FOLDED = ("reward", "discount")
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _FLOAT = struct.Struct("f")
+_write_float = _FLOAT.pack_into
 
 
-def merge(window: Sequence[SimpleStep] | WindowBatch, gamma: float) -> SimpleStep | StepBatch:
-    return _merge_batch(window, gamma) if isinstance(window, WindowBatch) else _merge_steps(window, gamma)
+def merge(window: Sequence[SimpleStep] | WindowBatch, gamma: float, may_overlap: bool) -> SimpleStep | StepBatch:
+    """`may_overlap` is for rows of unknown origin, which are checked for having been merged before."""
+    if isinstance(window, WindowBatch):
+        return _merge_batch(window, gamma, may_overlap)
+    return merge_steps(window, gamma, may_overlap)
 
 
 class Layout:
     """Where the bytes of a merged record come from: the window's first step, but for the spans `from_last`."""
 
     def __init__(self, given: Schema) -> None:
-        for name in _FOLDED:
-            if name not in given.fields:
-                raise ValueError(f"merging steps needs the field {name!r}, which these rows lack")
-        leaves = (Leaf(leaf.path, "float32", leaf.shape) if leaf.path[0] in _FOLDED else leaf for leaf in given.leaves)
+        if not all(name in given.fields for name in FOLDED):
+            raise missing_fields_error(given)
+        self.can_merge = can_merge(given)  # or else only windows of one step come out right
+        leaves = (Leaf(leaf.path, "float32", leaf.shape) if leaf.path[0] in FOLDED else leaf for leaf in given.leaves)
         self.schema = schema = Schema.of(leaves)
-        self.read_folded = schema.reader(*_FOLDED)
-        self.reward_offset, self.discount_offset = (schema.offsets[schema.positions[name,]] for name in _FOLDED)
+        self.read_folded = schema.reader(*FOLDED)
+        self.reward_offset, self.discount_offset = (schema.offsets[schema.positions[name,]] for name in FOLDED)
         spans: list[list[int]] = []  # start, size, and whether they come from the last step
         for offset, leaf in sorted(zip(schema.offsets, schema.leaves), key=lambda pair: (pair[0], pair[1].nbytes)):
             is_from_last = leaf.path[0] in _FROM_LAST or leaf.name.startswith("next_")
             # A folded field is overwritten anyway, so it may join either kind of span.
-            if spans and (leaf.path[0] in _FOLDED or spans[-1][2] == is_from_last):
+            if spans and (leaf.path[0] in FOLDED or spans[-1][2] == is_from_last):
                 spans[-1][1] += leaf.nbytes
             else:
                 spans.append([offset, leaf.nbytes, is_from_last])
@@ -46,34 +51,52 @@ class Layout:
         self.spans = np.array(spans, np.int64)
         self.from_last = [slice(start, start + size) for start, size, is_from_last in spans if is_from_last]
 
+    @functools.cached_property
+    def overlap(self) -> OverlapCheck:
+        return OverlapCheck(self.schema)
+
 
 _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
-def _merge_steps(window: Sequence[SimpleStep], gamma: float) -> SimpleStep:
+def merge_steps(window: Sequence[SimpleStep], gamma: float, may_overlap: bool) -> SimpleStep:
     schema, record = window[0].to_record()
     layout = _layout_of(schema)
     merged_schema, read_folded = layout.schema, layout.read_folded
+    if not layout.can_merge and len(window) > 1:
+        raise missing_fields_error(schema)
+    if may_overlap:
+        layout.overlap.check_window([_record_in(merged_schema, step) for step in window])
     if schema is not merged_schema:
-        record = window[0].to_rows(merged_schema).records.tobytes()
+        record = _record_in(merged_schema, window[0])
     merged = bytearray(record)
     reward, discount = read_folded(record)
     for step in window[1:]:
         schema, record = step.to_record()
         if schema is not merged_schema:
-            record = step.to_rows(merged_schema).records.tobytes()
+            record = _record_in(merged_schema, step)
         later_reward, later_discount = read_folded(record)
         reward, discount = fold(reward, discount, later_reward, later_discount, gamma)
     for span in layout.from_last:
         merged[span] = record[span]
-    _FLOAT.pack_into(merged, layout.reward_offset, reward)
-    _FLOAT.pack_into(merged, layout.discount_offset, discount)
+    _write_float(merged, layout.reward_offset, reward)
+    _write_float(merged, layout.discount_offset, discount)
     return SimpleStep.from_record(merged_schema, merged)
 
 
-def _merge_batch(windows: WindowBatch, gamma: float) -> StepBatch:
+def _record_in(schema: Schema, step: SimpleStep) -> Record:
+    own_schema, record = step.to_record()
+    return record if own_schema is schema else step.to_rows(schema).records.tobytes()
+
+
+def _merge_batch(windows: WindowBatch, gamma: float, may_overlap: bool) -> StepBatch:
     layout = _layout_of(windows.parts[0].schema)
-    held, new = (part.repack(layout.schema).records for part in windows.parts)
+    if not layout.can_merge and (windows.lengths > 1).any():
+        raise missing_fields_error(layout.schema)
+    parts = [part.repack(layout.schema) for part in windows.parts]
+    if may_overlap:
+        layout.overlap.check_linked(parts, windows.following)
+    held, new = (part.records for part in parts)
     merged = np.empty((len(windows), layout.schema.row_bytes), np.uint8)
     links = windows.following, windows.firsts, windows.lengths
     columns = layout.reward_offset // _FLOAT.size, layout.discount_offset // _FLOAT.size

@@ -1,17 +1,22 @@
 """Skipping, windows and first-last merging."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.episodes import follows
 from fastrl_lite.data.window_batch import WindowBatch
-from fastrl_lite.datapipes.graph import walk_through_loaders
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
-from fastrl_lite.pipes.merging import merge
-from fastrl_lite.pipes.windows import Windower, ends_of, is_kept, marks_of
+from fastrl_lite.pipes.merging import merge, merge_steps
+from fastrl_lite.pipes.reader import StoreReader
+from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept
+from fastrl_lite.pipes.upstream import is_fed_by_steppers, readers_in_workers, upstream
+from fastrl_lite.pipes.windows import Windower, ends_of, follows_over_jump, marks_of
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
@@ -27,7 +32,25 @@ class _WindowStage(Stage):
 
     def check_chain(self) -> None:
         self._windower.n = self.n
-        self._windower.crosses_gaps = any(isinstance(pipe, NSkipper) and pipe.n > 1 for pipe in _upstream(self))
+        self._windower.skips = _skips_before(self)
+        divided = list(readers_in_workers(self))
+        self._windower.envs_keep_order = not divided  # one env's episodes are then with several workers
+        if self.joins_rows():
+            _refuse_competing(divided)
+            for reader in self._readers():
+                reader.keep_episodes_whole()
+
+    def check_workers(self, workers: int) -> None:
+        super().check_workers(workers)
+        if workers > 1 and self.joins_rows():
+            _refuse_competing(self._readers())
+
+    def joins_rows(self) -> bool:
+        """Whether a window can have more than one row."""
+        return self.n > 1
+
+    def _readers(self) -> list[StoreReader]:
+        return [pipe for pipe in upstream(self) if isinstance(pipe, StoreReader)]
 
     def after_gap(self) -> Iterable[object]:
         return self.flush()
@@ -52,6 +75,8 @@ class NSkipper(_WindowStage):
     With `accumulate`, a kept step is merged with those dropped just before it. Without, their rewards are lost.
     """
 
+    _may_overlap = True
+
     def __init__(self, pipe: Iterable[object], n: int = 1, accumulate: bool = False, gamma: float = 0.99) -> None:
         super().__init__(pipe, n, is_sliding=False)
         self.accumulate = bool(accumulate)
@@ -60,14 +85,18 @@ class NSkipper(_WindowStage):
 
     def check_chain(self) -> None:
         super().check_chain()
-        if any(isinstance(pipe, NStepper) for pipe in _upstream(self)):
+        if any(isinstance(pipe, NStepper) for pipe in upstream(self)):
             raise ValueError("NSkipper cannot come after NStepper: skip first, as in pipe.nskip(...).nstep(...)")
         if self.accumulate:
             _check_gamma(self)
+        self._may_overlap = not is_fed_by_steppers(self)
+
+    def joins_rows(self) -> bool:
+        return self.accumulate and self.n > 1
 
     def push(self, item: object) -> Sequence[object]:
         if self.accumulate:
-            return [merge(window, self.gamma) for window in self._windower.push(item)]
+            return [merge(window, self.gamma, self._may_overlap) for window in self._windower.push(item)]
         if type(item) is SimpleStep and not item.is_collated:
             return (item,) if _keeps_step(item, self.n) else ()
         batch = as_batch(item)
@@ -75,7 +104,7 @@ class NSkipper(_WindowStage):
         return (kept,) if len(kept) else ()
 
     def flush(self) -> Sequence[object]:
-        return [merge(window, self.gamma) for window in self._windower.flush()]
+        return [merge(window, self.gamma, self._may_overlap) for window in self._windower.flush()]
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
@@ -114,7 +143,7 @@ class NStepper(_WindowStage):
 
     def check_chain(self) -> None:
         super().check_chain()
-        if self.n > 1 and any(isinstance(pipe, NStepper) and pipe.n > 1 for pipe in _upstream(self)):
+        if self.n > 1 and any(isinstance(pipe, NStepper) and pipe.n > 1 for pipe in upstream(self)):
             raise ValueError("NStepper cannot come after another NStepper: overlapping rows would count rewards twice")
 
     def push(self, item: object) -> Sequence[object]:
@@ -149,6 +178,9 @@ class FirstLastMerger(_WindowReader):
     Every `next_*` field, the end flags and `total_reward` come from the last step, and all else from the first.
     """
 
+    _may_overlap = True
+    _skips = Skips()
+
     def __init__(self, pipe: Iterable[object], gamma: float = 0.99) -> None:
         super().__init__(pipe)
         self.gamma = check_float("gamma", gamma, 0, 1)
@@ -156,14 +188,18 @@ class FirstLastMerger(_WindowReader):
 
     def check_chain(self) -> None:
         _check_gamma(self)
+        self._may_overlap = not is_fed_by_steppers(self)
+        self._skips = _skips_before(self)
 
     def push(self, item: object) -> Sequence[object]:
+        if type(item) is tuple and item and type(item[0]) is SimpleStep:  # once a step, so it takes the short way
+            return (merge_steps(item, self.gamma, self._may_overlap),)
         window = _as_window(item)
         if window is None:
             return (item,)
         if isinstance(window, list):  # from a DataLoader, or from `.batch` by mistake
-            _check_one_episode(window)
-        return (merge(window, self.gamma),)
+            _check_is_window(window, self._skips)
+        return (merge(window, self.gamma, self._may_overlap),)
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}
@@ -183,13 +219,43 @@ class NStepFlattener(_WindowReader):
         return (item,) if window is None else window
 
 
-def _upstream(stage: Stage) -> Iterator[object]:
-    """The pipes that feed `stage`, also through a loader."""
-    return walk_through_loaders(stage.source_datapipe)
+def merging_gammas(stage: Stage) -> list[float]:
+    """The gamma of each pipe before `stage` that merges several steps into a row."""
+    gammas = []
+    for pipe in upstream(stage):
+        if isinstance(pipe, NSkipper) and pipe.joins_rows():
+            gammas.append(pipe.gamma)
+        elif isinstance(pipe, FirstLastMerger):
+            steppers = [part for part in upstream(pipe) if isinstance(part, NStepper)]
+            if not steppers or any(stepper.joins_rows() for stepper in steppers):
+                gammas.append(pipe.gamma)
+    return gammas
+
+
+def _skips_before(stage: Stage) -> Skips:
+    skippers = [pipe for pipe in upstream(stage) if isinstance(pipe, NSkipper) and pipe.n > 1]
+    if not any(skipper.accumulate for skipper in skippers):
+        return Skips(math.lcm(*(skipper.n for skipper in skippers)))
+    if len(skippers) > 1:
+        return Skips(ANY_STRIDE)  # no simple pattern is left
+    (skipper,) = skippers
+    if skipper.gamma == 1 and is_fed_by_steppers(skipper):
+        return Skips()  # no discount shows a row that a gap cut short, but an env's states do
+    return Skips(skipper.n, True, float(skipper.gamma))
+
+
+def _refuse_competing(readers: Iterable[StoreReader]) -> None:
+    for reader in readers:
+        if reader.competes_for_rows():
+            raise ValueError(
+                f"workers compete for the rows of this {type(reader.store).__name__}, so each would get pieces of "
+                "every episode, and windows need whole ones. Read it with one worker or with consume=False, or make "
+                "the windows before the rows are stored."
+            )
 
 
 def _check_gamma(stage: NSkipper | FirstLastMerger) -> None:
-    for pipe in _upstream(stage):
+    for pipe in upstream(stage):
         if isinstance(pipe, FirstLastMerger) or (isinstance(pipe, NSkipper) and pipe.accumulate):
             if pipe.gamma == stage.gamma:
                 continue
@@ -207,7 +273,14 @@ def _as_window(item: object) -> Sequence[SimpleStep] | WindowBatch | None:
     raise TypeError(f"this pipe takes the windows of NStepper, not a {type(item).__name__}")
 
 
-def _check_one_episode(steps: list[SimpleStep]) -> None:
-    marks = [marks_of(schema).read(record) for schema, record in map(SimpleStep.to_record, steps)]
-    if len({(env, episode_id) for env, _, episode_id, _, _ in marks}) > 1:
-        raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")
+def _check_is_window(steps: list[SimpleStep], skips: Skips) -> None:
+    for earlier, later in itertools.pairwise(map(SimpleStep.to_record, steps)):
+        env_before, step_before, episode_before, *ends_before = marks_of(earlier[0]).read(earlier[1])
+        marks = marks_of(later[0])
+        env, step_n, episode_id, _, _ = marks.read(later[1])
+        if (env, episode_id) != (env_before, episode_before) or any(ends_before):
+            raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")
+        if marks.has_step_n and not (follows(step_before, step_n, False) or follows_over_jump(earlier, later, skips)):
+            raise ValueError(
+                f"step {step_n} does not follow step {step_before}, so they cannot be merged: make windows with nstep"
+            )

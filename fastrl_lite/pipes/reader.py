@@ -1,7 +1,9 @@
 """Reading a store as a pipe."""
 
 import dataclasses
+import enum
 import itertools
+import warnings
 from collections import deque
 from collections.abc import Iterator
 
@@ -22,6 +24,14 @@ _QUEUE_WAIT_SECONDS = 1.0  # of one read, after which a queue gives what it has
 Part = StepBatch | Tasks
 
 
+class _Division(enum.StrEnum):
+    """How workers that each see every row share them out. It never changes in mid-scan, or rows would be lost."""
+
+    BY_ROW = "row"
+    BY_EPISODE = "episode"
+    BY_ENV = "env"
+
+
 @dataclasses.dataclass
 class _Scan:
     parts: Iterator[Part] | None = None
@@ -32,6 +42,8 @@ class StoreReader(Source):
 
     Each read waits up to `timeout` seconds; by default a queue is read until it is closed, and other stores until
     they have no more. With `consume=False`, and for a buffer, each pass scans all rows and marks none.
+
+    Workers that each see every row take turns by row, or by episode if a window comes after the reader.
     """
 
     def __init__(
@@ -51,6 +63,19 @@ class StoreReader(Source):
         self._resume_at: int | None = None  # the row of a file that a resumed run goes on from
         self._stream: RowStream | None = None  # the store, if it is consumed and not scanned
         self._competes = self._waits_for_close = False
+        self._keeps_episodes_whole = False
+        self._division = _Division.BY_ROW
+
+    def competes_for_rows(self) -> bool:
+        """Whether a row that it reads is gone for its copies in other workers."""
+        store = self.store
+        if not self.consume or not isinstance(store, RowStream):
+            return False
+        return store.shares_reads if isinstance(store, DescribedStream) else True
+
+    def keep_episodes_whole(self) -> None:
+        """Give all rows of an episode to one worker. A window further on asks for this."""
+        self._keeps_episodes_whole = True
 
     def begin_pass(self, restart: bool) -> None:
         if restart and self._has_ended:
@@ -76,18 +101,22 @@ class StoreReader(Source):
     def prepare_pass(self) -> None:
         store = self.store
         self._stream = store if self.consume and isinstance(store, RowStream) else None
-        self._competes, self._waits_for_close = self._stream is not None, False
-        if isinstance(store, DescribedStream):
-            self._competes &= store.shares_reads
-            self._waits_for_close = self.timeout is None and store.ends_when_closed
+        self._competes = self.competes_for_rows()
+        self._waits_for_close = isinstance(store, DescribedStream) and self.timeout is None and store.ends_when_closed
         super().prepare_pass()
 
     def _own_rows(self, part: Part) -> Part:
-        """Workers that each see every row take turns by row; those that compete for rows need not."""
         first, self._seen = self._seen, self._seen + len(part)
-        if self._shard.workers == 1 or self._competes:
+        if not first:
+            self._division = _Division.BY_EPISODE if self._keeps_episodes_whole else _Division.BY_ROW
+        if self._shard.workers == 1 or self._competes or not len(part):
             return part
-        is_own = np.asarray(self._shard.owns(np.arange(first, self._seen)))
+        if self._division is _Division.BY_ROW or isinstance(part, list):
+            turns = np.arange(first, self._seen)
+        else:
+            has_episode_id = self._division is _Division.BY_EPISODE and "episode_id" in part
+            turns = _ids(part, "episode_id" if has_episode_id else "env_id")
+        is_own = np.asarray(self._shard.owns(turns))
         return list(itertools.compress(part, is_own)) if isinstance(part, list) else part[is_own]
 
     def _read(self, stream: RowStream) -> Part | None:
@@ -142,8 +171,18 @@ class StoreReader(Source):
     def load_state(self, state: State) -> None:
         self._seen, self._has_ended, self._ready = state["seen"], state["has_ended"], deque(state["ready"])
         self._scan.value.parts, self._resume_at = None, state["position"]
+        self._division = _Division(state.get("division", _Division.BY_ROW))
+        goes_on = self._seen and not (self._has_ended and self._stream is None)
+        if goes_on and self._keeps_episodes_whole and self._division is _Division.BY_ROW and self._shard.workers > 1:
+            warnings.warn(
+                "this state is of workers that took turns by row, which they must go on doing so that no row is lost. "
+                "Windows get pieces of episodes until the store is read from its start again.",
+                stacklevel=2,
+            )
 
     def restrict_to(self, shard: Shard) -> None:
+        if self._keeps_episodes_whole:
+            self._division = _Division.BY_ENV  # as the rows are that were read before the workers started
         self._ready = deque(shard.keep(self._ready))
 
     def list_places(self) -> list[object]:
@@ -153,9 +192,22 @@ class StoreReader(Source):
         return True
 
     def save_progress(self, owed_rows: int) -> State:
-        return {"seen": self._seen, "has_ended": self._has_ended, "position": self._position()}
+        return {
+            "seen": self._seen,
+            "has_ended": self._has_ended,
+            "position": self._position(),
+            "division": self._division.value,
+        }
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
         self._ready.clear()
         if progress is not None:
             self.load_state(progress | {"ready": []})
+
+
+def _ids(rows: StepBatch, name: str) -> np.ndarray:
+    """Zeros if the rows lack the field, so that one worker gets them all."""
+    if name not in rows:
+        return np.zeros(len(rows), np.int64)
+    ids, _ = rows.to_arrays()[name,]  # which leaves them packed
+    return ids.astype(np.int64)

@@ -22,12 +22,15 @@ class SampledBuffer(RowSampler, Protocol):
     @property
     def total_added(self) -> int: ...
 
+    def __len__(self) -> int: ...
+
 
 @method("replay")
 class Replay(Stage):
     """Pulls from a `source` that fills `buffer`, and yields samples of `batch_size`.
 
-    Past the first `warmup` rows, it yields `samples_per_insert` sampled rows for each row pulled.
+    Past the first `warmup` rows, it yields `samples_per_insert` sampled rows for each row pulled. Rows that are
+    in the buffer already count toward `warmup` only with `count_existing`, and never earn samples.
     """
 
     def __init__(
@@ -37,6 +40,8 @@ class Replay(Stage):
         batch_size: int,
         samples_per_insert: float,
         warmup: int = 0,
+        *,
+        count_existing: bool = False,
     ) -> None:
         if not isinstance(buffer, RowSampler):
             raise TypeError(f"buffer must be a ReplayBuffer, not a {type(buffer).__name__}")
@@ -45,8 +50,21 @@ class Replay(Stage):
         self.batch_size = check_int("batch_size", batch_size)
         self.samples_per_insert = check_float("samples_per_insert", samples_per_insert, 1e-6)
         self.warmup = check_int("warmup", warmup, 0)
+        self.count_existing = bool(count_existing)
+        self._existing: int | None = None  # the rows that count, fixed before the first pull
         self._pulled = 0
         self._sampled = 0
+
+    def begin_pass(self, restart: bool) -> None:
+        self._count_existing()  # before a loader's workers start to add rows
+        super().begin_pass(restart)
+
+    def note_workers_start(self) -> None:
+        self._count_existing()
+
+    def _count_existing(self) -> None:
+        if self._existing is None:
+            self._existing = len(self.buffer) if self.count_existing else 0
 
     def push(self, item: object) -> tuple[()]:
         self._pulled += count_rows(item, self)
@@ -55,7 +73,8 @@ class Replay(Stage):
     def poll(self) -> list[StepBatch]:
         # One at a time, so that each is drawn with the priorities that the last one led to.
         sampled_rows, pulled_rows = _ratio(self.samples_per_insert)
-        earned = (self._pulled - self.warmup) * sampled_rows
+        rows_to_wait_for = max(0, self.warmup - (self._existing or 0))
+        earned = (self._pulled - rows_to_wait_for) * sampled_rows
         if (self._sampled + self.batch_size) * pulled_rows > earned:
             return []
         try:
@@ -73,10 +92,11 @@ class Replay(Stage):
         return ItemKind.MANY
 
     def state_dict(self) -> State:
-        return {"pulled": self._pulled, "sampled": self._sampled}
+        return {"pulled": self._pulled, "sampled": self._sampled, "existing": self._existing}
 
     def load_state_dict(self, state: State) -> None:
         self._pulled, self._sampled = state["pulled"], state["sampled"]
+        self._existing = state.get("existing", 0 if self._pulled else None)
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,5 +1,6 @@
 """Writing a stream to a buffer or a store."""
 
+import dataclasses
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
@@ -10,12 +11,25 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.pipes.gammas import note_gamma, noted_gamma, warn_of_two_gammas
 from fastrl_lite.pipes.items import count_rows, is_one_row
+from fastrl_lite.pipes.nstep import merging_gammas
+from fastrl_lite.pipes.reader import StoreReader
 from fastrl_lite.pipes.repeats import RepeatWatch
-from fastrl_lite.places import Reach, RowBuffer, RowSink, reach_of
+from fastrl_lite.pipes.upstream import upstream
+from fastrl_lite.places import NotedBuffer, Reach, RowBuffer, RowSink, reach_of
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, State
 from fastrl_lite.runtime.node_pipe import Source
+
+
+@dataclasses.dataclass(slots=True)
+class _Pass:
+    """What each write needs, in one attribute: those of one of torch's pipes are slow to look up."""
+
+    target: Any
+    is_buffer: bool
+    has_noted_gamma: bool = False
 
 
 @method("sink")
@@ -27,7 +41,8 @@ class StorageSink(Stage):
     def __init__(self, pipe: Iterable[object], target: RowBuffer | RowSink) -> None:
         super().__init__(pipe)
         self.target = target
-        self._is_buffer = _is_buffer(target)
+        self._pass = _Pass(target, _is_buffer(target))
+        self._has_warned_of_gammas = False
         self._home = os.getpid()
         self._repeats = RepeatWatch()
 
@@ -53,17 +68,37 @@ class StorageSink(Stage):
         return written
 
     def push(self, item: Any) -> tuple[object]:
-        target: Any = self.target
+        this_pass = self._pass
+        target = this_pass.target
+        if not this_pass.has_noted_gamma:
+            self._note_gamma()
         if (type(item) is SimpleStep and not item.is_collated) or is_one_row(item, self):
-            if self._is_buffer:
+            if this_pass.is_buffer:
                 target.add(item)
             else:
                 target.write([item])
-        elif self._is_buffer:
+        elif this_pass.is_buffer:
             target.extend(_as_rows(item))
         else:
             target.write(_as_rows(item))
         return (item,)
+
+    def _note_gamma(self) -> None:
+        """Before the first rows: if it failed after them, they would be written again."""
+        gammas = self._check_gammas()
+        if gammas:
+            note_gamma(self.target, gammas[0])
+        self._pass.has_noted_gamma = True
+
+    def _check_gammas(self) -> list[float]:
+        """The gammas that its rows were merged with, in this chain or before they were stored."""
+        if not isinstance(self.target, NotedBuffer):
+            return []
+        stored = [noted_gamma(pipe.store) for pipe in upstream(self) if isinstance(pipe, StoreReader)]
+        gammas = merging_gammas(self) + [gamma for gamma in stored if gamma is not None]
+        if not self._has_warned_of_gammas:
+            self._has_warned_of_gammas = warn_of_two_gammas(self.target, gammas)
+        return gammas
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
@@ -75,11 +110,15 @@ class StorageSink(Stage):
         return [self.target]
 
     def check_chain(self) -> None:
-        self._is_buffer = _is_buffer(self.target)
+        self._pass = _Pass(self.target, _is_buffer(self.target))
         if os.getpid() != self._home and multiprocessing.parent_process() is not None:
-            self.check_workers(1)
+            self._check_reach()
 
     def check_workers(self, workers: int) -> None:
+        self._check_reach()
+        self._check_gammas()  # here, so that the user's process warns, and not each worker
+
+    def _check_reach(self) -> None:
         if reach_of(self.target) is Reach.PROCESS:
             raise ValueError(
                 f"this {type(self.target).__name__} lives in one process, so rows written to it in a worker would be "
@@ -96,6 +135,8 @@ class StorageSink(Stage):
     def set_seed(self, seed: int) -> None:
         """Called by a DataLoader as it starts a pass. A sink has nothing to seed, but it warns if rows will repeat."""
         self._repeats.note_plain_loader(self)
+        if os.getpid() == self._home:
+            self._check_gammas()
 
 
 def _is_buffer(target: object) -> bool:

@@ -2,26 +2,31 @@
 
 An episode holds its latest rows until they fill a window. It is closed, and gives its shorter windows, at its end, at a
 gap, when its env starts the next one, and at the end of a pass. `due_window` says which window is due, and
-`episodes.follows` what a gap is. Single steps are held in lists and batches as links between rows, so each has its own
-loop around those two rules.
+`episodes.follows` what a gap is; steps that are `only_skipped` make none. Single steps are held in lists and batches as
+links between rows, so each has its own loop around those rules.
 """
 
 import functools
-import itertools
+from collections.abc import Callable
+from itertools import starmap
 
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import check_alike
-from fastrl_lite.data.episodes import follows
+from fastrl_lite.data.episodes import follows, has_states
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.window_batch import WindowBatch, list_members, pick_rows
+from fastrl_lite.pipes.foreign import missing_fields_error, mixes_episodes
 from fastrl_lite.pipes.items import as_batch
+from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept, only_skipped
 
 Window = tuple[SimpleStep, ...]
 _Key = tuple[int, int]  # env_id and episode_id
+_Step = tuple[Schema, Record]
+_NO_DISCOUNTS = np.empty(0, np.float32)
 
 
 @shared_with_kernels
@@ -34,12 +39,6 @@ def due_window(held: int, n: int, is_sliding: bool, is_closing: bool) -> tuple[i
     return (held, 1) if is_closing else (0, 0)
 
 
-@shared_with_kernels
-def is_kept(step_n: int | np.ndarray, ends: bool | np.ndarray, n: int) -> bool | np.ndarray:
-    """Whether skipping by `n` keeps this step."""
-    return (step_n == 1) | (step_n % n == 0) | ends
-
-
 class Marks:
     """Where the fields that place a row in its episode lie. One that the rows lack reads as zero."""
 
@@ -47,7 +46,14 @@ class Marks:
         self.read = schema.reader("env_id", "step_n", "episode_id", "terminated", "truncated")
         self.has_step_n = "step_n" in schema.fields
         self.has_env_id = "env_id" in schema.fields
+        self.mixes_episodes = mixes_episodes(schema)
         self.state_spans = _state_spans(schema)
+        self._schema = schema
+
+    @functools.cached_property
+    def read_discount(self) -> Callable[[Record], tuple[int, float]]:
+        """With the `step_n` before it."""
+        return self._schema.reader("step_n", "discount")
 
     def check_can_skip(self) -> None:
         if not self.has_step_n:
@@ -60,12 +66,10 @@ marks_of = functools.lru_cache(maxsize=64)(Marks)
 def _state_spans(schema: Schema) -> np.ndarray:
     """For each leaf of `state`: its offset, that of its twin in `next_state`, and its size. Empty if one has none."""
     spans = []
-    for position in schema.fields.get("state", ()):
+    for position in schema.fields["state"] if has_states(schema) else ():
         leaf = schema.leaves[position]
-        other = schema.positions.get(("next_state", *leaf.path[1:]))
-        if other is None or schema.leaves[other][1:] != leaf[1:]:
-            return np.empty((0, 3), np.int64)
-        spans.append((schema.offsets[position], schema.offsets[other], leaf.nbytes))
+        twin = schema.positions["next_state", *leaf.path[1:]]
+        spans.append((schema.offsets[position], schema.offsets[twin], leaf.nbytes))
     return np.array(spans, np.int64).reshape(-1, 3)
 
 
@@ -88,11 +92,23 @@ def _as_array(record: Record) -> np.ndarray:
     return np.frombuffer(bytearray(record), np.uint8)[None]
 
 
+def follows_over_jump(earlier: _Step, later: _Step, skips: Skips) -> bool:
+    """`follows` for two steps of an episode, with the slow look at skips and states that a jump in `step_n` needs."""
+    (earlier_schema, earlier_record), (schema, record) = earlier, later
+    earlier_marks, marks = marks_of(earlier_schema), marks_of(schema)
+    step_before, step_n = earlier_marks.read(earlier_record)[1], marks.read(record)[1]
+    discount = earlier_marks.read_discount(earlier_record)[1] if skips.accumulates else 1.0
+    joins = only_skipped(step_before, discount, step_n, *skips)
+    if not joins and earlier_schema is schema:
+        joins = _starts_at_next_state(_as_array(earlier_record), 0, _as_array(record), 0, marks.state_spans)
+    return bool(follows(step_before, step_n, joins))
+
+
 class _Episode:
     __slots__ = ("newest_step", "steps")
 
     def __init__(self) -> None:
-        self.steps: list[tuple[Schema, Record]] = []
+        self.steps: list[_Step] = []
         self.newest_step = 0
 
 
@@ -101,14 +117,47 @@ class Windower:
 
     def __init__(self, n: int, is_sliding: bool) -> None:
         self.n, self.is_sliding = n, is_sliding
-        self.crosses_gaps = False  # for the gaps that a skip in the same chain makes on purpose
+        self.skips = Skips()  # of the same chain, whose gaps are made on purpose
+        self.envs_keep_order = True  # whether an env's next episode shows that no more of its last one will come
         self._episodes: dict[_Key, _Episode] = {}
         self._rows: Rows | None = None  # held in place of `_episodes`, once a batch has come
 
     def push(self, item: object) -> list[Window] | list[WindowBatch]:
-        if type(item) is SimpleStep and self._rows is None and not item.is_collated:
-            return self._push_step(item)
-        batch = as_batch(item)
+        if type(item) is not SimpleStep or item.is_collated or self._rows is not None:
+            return self._push_batch(as_batch(item))
+        schema, record = step = item.to_record()
+        marks = marks_of(schema)
+        env, step_n, episode_id, terminated, truncated = marks.read(record)
+        is_closing = terminated or truncated
+        if not self.is_sliding:
+            marks.check_can_skip()
+            is_closing = is_kept(step_n, bool(is_closing), self.n)
+        windows: list[Window] = []
+        key = env, episode_id
+        episode = self._episodes.get(key)
+        if episode is None:
+            self._check_episodes_show(schema)
+            if marks.has_env_id and self.envs_keep_order and (env, episode_id - 1) in self._episodes:
+                self._close((env, episode_id - 1), windows)
+            episode = self._episodes[key] = _Episode()
+        elif marks.has_step_n and not (
+            follows(episode.newest_step, step_n, False) or follows_over_jump(episode.steps[-1], step, self.skips)
+        ):
+            self._close(key, windows)
+            episode = self._episodes[key] = _Episode()
+        steps = episode.steps
+        steps.append(step)
+        episode.newest_step = step_n
+        length, freed = due_window(len(steps), self.n, self.is_sliding, False)
+        if length:
+            # Windows overlap, so each gets steps of its own, which its reader may change.
+            windows.append(tuple(starmap(SimpleStep.from_record, steps[:length])))
+            del steps[:freed]
+        if is_closing or not steps:
+            self._close(key, windows)
+        return windows
+
+    def _push_batch(self, batch: StepBatch) -> list[WindowBatch]:
         if not len(batch):
             return []
         if self._episodes:
@@ -120,7 +169,7 @@ class Windower:
             return self._push_rows(Rows.empty(self._rows.schema), is_last=True)
         windows: list[Window] = []
         for key in list(self._episodes):
-            self._release(key, True, windows)
+            self._close(key, windows)
         return windows
 
     def held(self) -> list[SimpleStep] | list[StepBatch]:
@@ -144,45 +193,16 @@ class Windower:
     def _held_steps(self) -> list[SimpleStep]:
         return [SimpleStep.from_record(*step) for episode in self._episodes.values() for step in episode.steps]
 
-    def _push_step(self, step: SimpleStep) -> list[Window]:
-        schema, record = step.to_record()
-        marks = marks_of(schema)
-        env, step_n, episode_id, terminated, truncated = marks.read(record)
-        is_closing = bool(terminated or truncated)
-        if not self.is_sliding:
-            marks.check_can_skip()
-            is_closing = bool(is_kept(step_n, is_closing, self.n))
-        windows: list[Window] = []
-        key = env, episode_id
-        episode = self._episodes.get(key)
-        if episode is None:
-            if marks.has_env_id and (env, episode_id - 1) in self._episodes:
-                self._release((env, episode_id - 1), True, windows)
-        elif marks.has_step_n and not follows(episode.newest_step, step_n, self.crosses_gaps):
-            schema_before, before = episode.steps[-1]
-            joins = schema_before is schema and _starts_at_next_state(
-                _as_array(before), 0, _as_array(record), 0, marks.state_spans
-            )
-            if not follows(episode.newest_step, step_n, joins):
-                self._release(key, True, windows)
-                episode = None
-        if episode is None:
-            episode = self._episodes[key] = _Episode()
-        episode.steps.append((schema, record))
-        episode.newest_step = step_n
-        self._release(key, is_closing, windows)
-        return windows
-
-    def _release(self, key: _Key, is_closing: bool, windows: list[Window]) -> None:
-        steps = self._episodes[key].steps
+    def _close(self, key: _Key, windows: list[Window]) -> None:
+        steps = self._episodes.pop(key).steps
         while steps:
-            length, freed = due_window(len(steps), self.n, self.is_sliding, is_closing)
-            if not length:
-                return
-            # Windows overlap, so each gets steps of its own, which its reader may change.
-            windows.append(tuple(itertools.starmap(SimpleStep.from_record, steps[:length])))
+            length, freed = due_window(len(steps), self.n, self.is_sliding, True)
+            windows.append(tuple(starmap(SimpleStep.from_record, steps[:length])))
             del steps[:freed]
-        del self._episodes[key]
+
+    def _check_episodes_show(self, schema: Schema) -> None:
+        if self.n > 1 and marks_of(schema).mixes_episodes:
+            raise missing_fields_error(schema)
 
     def _push_rows(self, new: Rows, is_last: bool) -> list[WindowBatch]:
         held = Rows.empty(new.schema) if self._rows is None else self._rows
@@ -197,13 +217,18 @@ class Windower:
         if not self.is_sliding:
             marks.check_can_skip()
             closes = np.asarray(is_kept(step_n, closes, self.n))
+        self._check_episodes_show(held.schema)
+        skips = self.skips
         if not marks.has_step_n:
-            step_n = np.arange(len(closes))
+            step_n, skips = np.arange(len(closes)), Skips(ANY_STRIDE)
+        discounts = _NO_DISCOUNTS
+        if skips.accumulates:
+            discounts = np.concatenate([part.numbers("discount", np.float32) for part in parts])
         links = np.empty((4, len(closes)), np.int32)
         following, firsts, lengths, still_held = links
-        rule = self.n, self.is_sliding, self.crosses_gaps or not marks.has_step_n, marks.has_env_id, is_last
+        rule = self.n, self.is_sliding, *skips, marks.has_env_id and self.envs_keep_order, is_last
         records = held.records, parts[1].records, marks.state_spans
-        window_count, held_count = _cut(env, episode_id, step_n, closes, *records, *rule, links)
+        window_count, held_count = _cut(env, episode_id, step_n, closes, discounts, *records, *rule, links)
         self._rows = None if is_last else pick_rows(parts, still_held[:held_count])
         return [WindowBatch(parts, following, firsts[:window_count], lengths[:window_count])] if window_count else []
 
@@ -224,17 +249,20 @@ def _cut(
     episode_id: np.ndarray,
     step_n: np.ndarray,
     closes: np.ndarray,
+    discounts: np.ndarray,
     held_records: np.ndarray,
     new_records: np.ndarray,
     state_spans: np.ndarray,
     n: int,
     is_sliding: bool,
-    crosses_gaps: bool,
-    has_env_id: bool,
+    stride: int,
+    accumulates: bool,
+    gamma: float,
+    envs_keep_order: bool,
     is_last: bool,
     links: np.ndarray,
 ) -> tuple[int, int]:
-    """`Windower._push_step` over the held rows and then the new ones.
+    """What `Windower.push` does with a step, over the held rows and then the new ones.
 
     `links` gets the row after each, each window's first row and length, and the rows still held. Returns the number
     of windows and of rows still held.
@@ -266,13 +294,16 @@ def _cut(
             table[place] = row
         episode = table[place]
         if not held[episode]:
-            if has_env_id and row >= carried:
+            if envs_keep_order and row >= carried:
                 previous = table[_find(table, env, episode_id, env[row], episode_id[row] - 1)]
                 if previous >= 0:
                     windows = release(previous, True, windows)
-        elif row >= carried and not follows(step_n[newest[episode]], step_n[row], crosses_gaps):
+        elif row >= carried and not follows(step_n[newest[episode]], step_n[row], False):
             before = newest[episode]
-            if before < carried:
+            discount = discounts[before] if accumulates else 1.0
+            if only_skipped(step_n[before], discount, step_n[row], stride, accumulates, gamma):
+                joins = True
+            elif before < carried:
                 joins = _starts_at_next_state(held_records, before, new_records, row - carried, state_spans)
             else:
                 joins = _starts_at_next_state(new_records, before - carried, new_records, row - carried, state_spans)

@@ -4,10 +4,13 @@ Rows of many episodes lie mixed in a ring, so the sampler chains each episode's 
 slot. A sum tree has weight 1 wherever a whole run starts. All of this follows from the rows, so none of it is saved.
 """
 
+import warnings
+
 import numpy as np
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.data.episodes import follows
+from fastrl_lite.data.arrays import column_arrays
+from fastrl_lite.data.episodes import follows, starts_at_next_state
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import KeysAndColumns, Sampler
@@ -23,7 +26,10 @@ class SequenceSampler(Sampler):
     """Gives columns of shape `[batch, length, ...]`, uniform over all runs of one `episode_id` with `step_n` rising.
 
     With `pad`, a run may start at any row; it is filled with zeros, and `sample_mask` marks the real steps.
+    A run goes on over a gap in its episode, and the first gap that is found gets a warning.
     """
+
+    _has_warned = False
 
     def __init__(self, length: int, pad: bool = False) -> None:
         self._length = check_int("length", length)
@@ -76,17 +82,35 @@ class SequenceSampler(Sampler):
     def _link_chunk(self, rows: RingView, keys: np.ndarray) -> None:
         episode_ids, step_n = rows.columns(keys, "episode_id", "step_n")
         self._edits = _HALF_LINKED  # in case of an interruption
-        predecessors = self._find_predecessors(keys, episode_ids, step_n, rows.first)
+        predecessors, steps_before = self._find_predecessors(keys, episode_ids, step_n, rows.first)
         run_length = 0 if self._pad else self._length  # padded runs start anywhere, and need no tree
         start_slots = _link(self._previous_keys, self._next_keys, keys, predecessors, rows.first, run_length)
         self._run_starts.fill(start_slots, 1.0)
         self._seen = rows.first, int(keys[-1]) + 1
         self._edits = rows.edits
+        if self._length > 1 and not self._has_warned:
+            jumps = (predecessors >= 0) & ~np.asarray(follows(steps_before, step_n, starts_at_next_state=False))
+            if jumps.any():
+                self._warn_of_gap(rows, predecessors[jumps], keys[jumps])
+
+    def _warn_of_gap(self, rows: RingView, earlier: np.ndarray, later: np.ndarray) -> None:
+        """Each of the `later` rows has been linked to an `earlier` one, with a jump in `step_n`."""
+        (steps_before,) = rows.columns(earlier, "step_n")
+        step_n, episode_ids = rows.columns(later, "step_n", "episode_id")
+        gaps = np.flatnonzero(~np.asarray(follows(steps_before, step_n, _start_at_next_states(rows, earlier, later))))
+        if len(gaps):
+            self._has_warned, gap = True, gaps[0]
+            warnings.warn(
+                f"episode {episode_ids[gap]} goes from step {steps_before[gap]} to step {step_n[gap]}, and "
+                "SequenceSampler's runs cross such gaps. Store every step, or skip with accumulate=True; "
+                "a sample's step_n shows where steps are missing.",
+                stacklevel=2,
+            )
 
     def _find_predecessors(
         self, keys: np.ndarray, episode_ids: np.ndarray, step_n: np.ndarray, first: int
-    ) -> np.ndarray:
-        """For each new row, the key of the row that it follows, or -1."""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each new row, the key of the row before it in a run, or -1; and that row's `step_n`."""
         order = np.argsort(episode_ids, kind="stable")
         keys, episode_ids, step_n = keys[order], episode_ids[order], step_n[order]
         heads = np.flatnonzero(np.append(True, episode_ids[1:] != episode_ids[:-1]))  # each episode's first new row
@@ -104,11 +128,24 @@ class SequenceSampler(Sampler):
         is_linked = (key_before >= first) & follows(step_before, step_n, starts_at_next_state=True)
         predecessors = np.empty_like(keys)
         predecessors[order] = np.where(is_linked, key_before, -1)
-        return predecessors
+        steps_before = np.empty_like(step_before)
+        steps_before[order] = step_before
+        return predecessors, steps_before
 
     def _forget_episodes_before(self, first: int) -> None:
         self._newest = {episode: (key, step_n) for episode, (key, step_n) in self._newest.items() if key >= first}
         self._prune_at = 2 * len(self._newest) + _SPARE_EPISODES
+
+
+def _start_at_next_states(rows: RingView, earlier: np.ndarray, later: np.ndarray) -> np.ndarray | bool:
+    try:
+        (next_state,), (state,) = rows.columns(earlier, "next_state"), rows.columns(later, "state")
+    except ValueError:  # there are no states to compare
+        return False
+    are_alike = (state.dtype, state.shape) == (next_state.dtype, next_state.shape)
+    return are_alike and starts_at_next_state(
+        column_arrays({"next_state": next_state}), column_arrays({"state": state})
+    )
 
 
 @kernel

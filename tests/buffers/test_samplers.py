@@ -1,11 +1,12 @@
 import collections
 import copy
+import itertools
 import pickle
 
 import numpy as np
 import pytest
 import torch
-from toy_envs import count, single_stepper, vector_stepper
+from toy_envs import collect, count, single_stepper, vector_stepper
 
 from fastrl_lite import (
     NothingToSample,
@@ -161,6 +162,27 @@ def test_padding(make_buffer):
     assert set(sample.sample_key[~sample.sample_mask].tolist()) == {-1}
 
 
+@pytest.mark.parametrize("pad", [False, True])
+def test_sequences_cross_a_gap_with_one_warning(make_buffer, pad):
+    rows = collect(vector_stepper([count(5)], 10))
+    buffer = make_buffer(9, sampler=SequenceSampler(4, pad), seed=0)
+    with pytest.warns(UserWarning, match="from step 2 to step 4") as caught:
+        for half in (rows[:5], rows[5:]):
+            buffer.extend(half[half.step_n != 3])
+            assert (0, 1, 3, 4) in runs(buffer)
+        buffer[0] = buffer[0]
+        buffer.sample(1)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error:.*gaps")
+def test_merged_rows_that_follow_each_other_are_no_gap(make_buffer):
+    buffer = make_buffer(9, sampler=SequenceSampler(3), seed=0)
+    vector_stepper([count(9)], 9).nskip(4, accumulate=True).sink(buffer).run()
+    assert set(runs(buffer)) == {(0, 1, 4), (1, 4, 8)}
+
+
+@pytest.mark.filterwarnings("ignore:.*gaps")
 @pytest.mark.parametrize("seed", range(8))
 def test_sequences_are_exactly_the_runs_that_a_naive_search_finds(seed):
     rng = np.random.default_rng(seed)
@@ -230,6 +252,33 @@ def test_replay_keeps_its_ratio_across_passes(workers):
     )
     assert [len(batch) for batch in replay] == [8] * 7
     assert len(list(replay)) == 8 and len(buffer) == 200
+
+
+def replaying(buffer, workers=0, **options):
+    source = data_loader(VectorStepper([count(9)] * 2, n=40, rollout_len=1).sink(buffer), workers)
+    return data_loader(Replay(source, buffer, 2, samples_per_insert=1, warmup=30, **options))
+
+
+def holding(rows):
+    buffer = ReplayBuffer(500, shared=True)
+    VectorStepper([count(9)], n=rows).sink(buffer).run()
+    return buffer
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("existing", "batches"), [(0, 5), (10, 10), (30, 20), (100, 20)])
+def test_a_warm_up_counts_existing_rows_only_if_asked(workers, existing, batches):
+    assert len(list(replaying(holding(existing), workers))) == 5
+    assert len(list(replaying(holding(existing), workers, count_existing=True))) == batches
+
+
+@pytest.mark.parametrize("taken", [0, 3])
+def test_a_resumed_warm_up_counts_no_row_twice(taken):
+    buffer = holding(10)
+    first, second = replaying(buffer, count_existing=True), replaying(buffer, count_existing=True)
+    assert len(list(itertools.islice(first, taken))) == taken
+    second.load_state_dict(first.state_dict())
+    assert len(list(second)) == 10 - taken
 
 
 def test_replay_waits_for_a_sequence_and_refuses_a_source_that_fills_nothing():

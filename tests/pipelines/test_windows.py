@@ -1,0 +1,378 @@
+"""Windows never join rows that do not follow each other: each case gives right rows or a clear error."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from toy_envs import collect, count, single_stepper, table, vector_stepper
+
+import fastrl_lite.datapipes as dp
+from fastrl_lite import (
+    FileStorage,
+    FirstLastMerger,
+    NSkipper,
+    NStepper,
+    ReplayBuffer,
+    SimpleStep,
+    SQLExperienceStorage,
+    StepBatch,
+    StorageError,
+    StoreReader,
+    VectorStepper,
+    data_loader,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Lambda|.*Local function|.*worker processes")
+FORK = {"multiprocessing_context": "fork"}
+
+
+@pytest.fixture(params=["steps", "batches"])
+def feed(request):
+    """Rows as a pipe of single steps, or of batches of three."""
+
+    def make(rows):
+        items = list(rows) if request.param == "steps" else [rows[at : at + 3] for at in range(0, len(rows), 3)]
+        return dp.iter.IterableWrapper(items)
+
+    return make
+
+
+@pytest.fixture(params=[single_stepper, vector_stepper])
+def stepper(request):
+    return request.param
+
+
+def episodes(lengths, steps):
+    return collect(single_stepper(list(map(count, lengths)), steps))
+
+
+def without(rows, *names):
+    return StepBatch({name: rows[name] for name in rows.fields if name not in names})
+
+
+def buffer_of(rows):
+    buffer = ReplayBuffer(len(rows))
+    buffer.extend(rows)
+    return buffer
+
+
+def merged(source, n=3):
+    return NStepper(source, n).firstlast(0.5)
+
+
+def dropping(pipe, step_n):
+    def drop(rows):
+        if isinstance(rows, SimpleStep):
+            return [] if rows.step_n == step_n else [rows]
+        return [rows[rows.step_n != step_n]]
+
+    return pipe.map(drop).unbatch()
+
+
+def spans(pipe):
+    return table(pipe, "state", "next_state")
+
+
+# Episodes divided among workers
+
+
+@pytest.mark.parametrize("kind", ["buffer", "file", "scanned table"])
+def test_workers_that_scan_get_whole_episodes(kind, tmp_path):
+    rows = episodes([6], 6)
+    store = buffer_of(rows)
+    if kind != "buffer":
+        store = FileStorage(tmp_path / "a.jsonl") if kind == "file" else SQLExperienceStorage(tmp_path / "a.db")
+        store.write(rows)
+    found = table(data_loader(merged(StoreReader(store, 4, consume=kind != "scanned table")), 2, **FORK))
+    assert found[0] == (0, 2.75, 3, 0.25) and found == table(merged([rows]))
+
+
+@pytest.mark.parametrize(
+    "dropped", [(), ("episode_id",), ("episode_id", "env_id"), ("episode_id", "env_id", "step_n")], ids=str
+)
+@pytest.mark.parametrize("place", ["in workers", "after workers", "in a plain loader"])
+def test_windows_are_the_same_under_workers(dropped, place):
+    rows = without(episodes([4] if "env_id" in dropped else [4, 5, 7], 20), *dropped)
+    reader = StoreReader(buffer_of(rows), 7)
+    if place == "in workers":
+        pipe = data_loader(merged(reader), 2, **FORK)
+    elif place == "after workers":
+        pipe = merged(data_loader(reader, 2, **FORK))
+    else:
+        pipe = torch.utils.data.DataLoader(merged(reader), batch_size=None, num_workers=2, **FORK)
+    assert sorted(table(pipe)) == sorted(table(merged([rows])))
+
+
+def test_workers_share_the_episodes_and_with_no_window_the_rows():
+    def tagged(pipe):
+        return pipe.map(lambda rows: rows.replace(worker=[torch.utils.data.get_worker_info().id] * len(rows)))
+
+    buffer = buffer_of(episodes([4], 16))
+    found = collect(data_loader(tagged(merged(StoreReader(buffer, 4))), 2, **FORK))
+    assert found.worker.bincount().tolist() == [8, 8] and len(set(table(found, "episode_id", "worker"))) == 4
+    for pipe in (StoreReader(buffer, 4), StoreReader(buffer, 4).nstep(1).firstlast()):
+        assert [batch.step_n.tolist() for batch in data_loader(tagged(pipe), 2, **FORK)] == [[1, 3], [2, 4]] * 4
+
+
+def test_divided_episodes_resume_exactly():
+    buffer = buffer_of(episodes([4, 5, 7], 20))
+    first, second, whole = (data_loader(merged(StoreReader(buffer, 5)), 2, **FORK) for _ in range(3))
+    head = list(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert table([*head, *second]) == table(whole)
+
+
+@pytest.mark.parametrize("episode_id", [0, 1])
+def test_workers_that_start_in_mid_episode_finish_it(episode_id):
+    rows = episodes([12], 12).replace(episode_id=[episode_id] * 12)
+    pipe = merged(StoreReader(buffer_of(rows), 4))
+    head = next(iter(pipe))
+    assert table([head, *data_loader(pipe, 2, **FORK)]) == table(merged([rows]))
+
+
+def test_a_state_that_was_divided_by_row_loses_no_row_and_says_so():
+    buffer = buffer_of(episodes([4], 12))
+    found = []
+    for worker, seen in enumerate([4, 8]):
+        reader = StoreReader(buffer, 4)
+        merged(reader)
+        reader.apply_sharding(2, worker)
+        reader.prepare_pass()
+        with pytest.warns(UserWarning, match="took turns by row"):
+            reader.load_state({"seen": seen, "has_ended": False, "position": None, "ready": []})
+        found.append(collect(reader).state.tolist())
+        assert collect(reader).step_n.tolist()[:4] == [1, 2, 3, 4]  # the next scan is by episode
+    assert found == [[100, 102, 200, 202], [201, 203]]
+
+
+def test_readers_that_compete_are_refused_before_a_window(tmp_path):
+    store = SQLExperienceStorage(tmp_path / "a.db")
+    store.write(rows := episodes([6], 6))
+    for build in (
+        lambda reader: data_loader(merged(reader), 2),
+        lambda reader: data_loader(reader.nskip(2, accumulate=True), 2),
+        lambda reader: merged(data_loader(reader, 2)),
+        lambda reader: list(torch.utils.data.DataLoader(merged(reader), batch_size=None, num_workers=2, **FORK)),
+    ):
+        with pytest.raises(ValueError, match=r"compete for the rows of this SQLExperienceStorage.*consume=False"):
+            build(StoreReader(store, 4))
+    data_loader(StoreReader(store, 4).nskip(2).nstep(1).firstlast(), 2)
+    assert table(data_loader(merged(StoreReader(store, 4)), 1, **FORK)) == table(merged([rows]))
+
+
+# Gaps
+
+
+def test_a_filtered_step_ends_a_window(stepper):
+    expected = [(0, 2), (1, 2), (3, 6), (4, 6), (5, 6)]
+
+    def source():
+        return dropping(stepper([count(6)], 6), 3)
+
+    assert spans(merged(source())) == expected
+    assert spans(merged(data_loader(source(), 1, **FORK))) == expected
+    assert spans(merged(StoreReader(buffer_of(collect(source())), 2))) == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shuffled_steps_are_merged_only_where_they_follow(feed, seed):
+    rows = episodes([5, 6], 12)
+    found = collect(merged(feed(rows[np.random.default_rng(seed).permutation(24)])))
+    assert len(found) == 24
+    for state, reward, next_state, _ in table(found):
+        rewards = range(int(state) % 100 + 1, int(next_state) % 100 + 1)
+        assert reward == sum(paid * 0.5**at for at, paid in enumerate(rewards))
+
+
+def test_a_skip_excuses_only_its_own_gaps(stepper):
+    def source():
+        return stepper([count(7)], 7)
+
+    whole = [(0, 2), (1, 4), (3, 6), (5, 7), (6, 7)]
+    assert spans(merged(source().nskip(2), 2)) == whole
+    assert spans(merged(data_loader(source().nskip(2), 1, **FORK), 2)) == whole
+    assert spans(merged(dropping(source(), 3).nskip(2), 2)) == whole
+    for pipe in (dropping(source(), 4).nskip(2), dropping(source().nskip(2), 4)):
+        assert spans(merged(pipe, 2)) == [(0, 2), (1, 2), (5, 7), (6, 7)]
+    assert spans(merged(source().nskip(2).nskip(3), 2)) == [(0, 6), (5, 7), (6, 7)]
+    stored = StoreReader(buffer_of(collect(source().nskip(2))), 9)
+    assert spans(merged(stored, 2)) == [(0, 2), (1, 2), (3, 4), (5, 7), (6, 7)]
+
+
+@pytest.mark.parametrize("gamma", [0.5, 1])
+@pytest.mark.parametrize(
+    ("missing", "expected"),
+    [
+        (0, [(0, 4), (1, 8), (4, 9), (8, 9)]),
+        (2, [(0, 1), (2, 8), (4, 9), (8, 9)]),
+        (3, [(0, 2), (1, 2), (3, 8), (4, 9), (8, 9)]),
+        (4, [(0, 3), (1, 3), (4, 9), (8, 9)]),
+    ],
+)
+def test_accumulating_hides_no_gap(stepper, gamma, missing, expected):
+    def accumulated():
+        return dropping(stepper([count(9)], 9), missing).nskip(4, accumulate=True, gamma=gamma)
+
+    assert spans(accumulated().nstep(2).firstlast(gamma)) == expected
+    assert spans(StoreReader(buffer_of(collect(accumulated())), 2).nstep(2).firstlast(gamma)) == expected
+
+
+def test_a_list_of_steps_is_merged_only_if_it_is_a_window():
+    steps = list(episodes([4], 4))
+    assert spans(FirstLastMerger([steps], 0.5)) == [(0, 4)]
+    with pytest.raises(ValueError, match="step 4 does not follow step 2"):
+        list(FirstLastMerger([steps[:2] + steps[3:]], 0.5))
+    with pytest.raises(ValueError, match="several episodes"):
+        list(FirstLastMerger([list(without(episodes([2], 4), "episode_id", "step_n"))], 0.5))
+
+
+def test_a_hundred_interleaved_episodes_with_no_env_id(feed):
+    ones = np.ones(400, np.float32)
+    rows = {"episode_id": np.arange(400) % 100, "step_n": np.arange(400) // 100 + 1, "reward": ones, "discount": ones}
+    found = collect(NStepper(feed(StepBatch(rows)), 3).firstlast(1))
+    assert set(table(found, "step_n", "reward")) == {(1, 3), (2, 3), (3, 2), (4, 1)} and len(found) == 400
+
+
+# Rows that were merged already
+
+
+@pytest.mark.parametrize("gamma", [0.99, 1])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Blackjack-v1"])
+def test_stored_windows_are_not_merged_again(feed, gamma, env):
+    agent = None if env == "CartPole-v1" else lambda state: torch.ones(1, dtype=torch.int64)  # draws until it is bust
+    steps = collect(VectorStepper([env], agent, seed=0, n=200))
+    steps = steps.replace(reward=torch.ones(200), total_reward=steps.step_n.float())
+    stored = collect(NStepper([steps], 2).firstlast(gamma))
+    with pytest.raises(ValueError, match="merged already"):
+        list(NStepper(feed(stored), 3).firstlast(gamma))
+    if gamma < 1:
+        with pytest.raises(ValueError, match="merged already"):
+            list(NSkipper(feed(stored), 4, accumulate=True, gamma=gamma))
+
+
+def test_a_sparse_reward_is_not_counted_twice(feed):
+    paid = torch.tensor([0.0, 0, 0, 1, 0, 0])
+    stored = collect(NStepper([episodes([6], 6).replace(reward=paid, total_reward=paid.cumsum(0))], 2).firstlast(1))
+    with pytest.raises(ValueError, match="merged already"):
+        list(NStepper(feed(stored), 2).firstlast(1))
+
+
+def test_no_row_is_merged_twice_before_the_error():
+    buffer = ReplayBuffer(50)
+    VectorStepper("CartPole-v1", seed=0, n=50).nstep(3).firstlast().sink(buffer).run()
+    with pytest.raises(ValueError, match="merged already"):
+        next(iter(StoreReader(buffer, 8).nstep(3).firstlast()))
+    assert collect(StoreReader(buffer, 8).nstep(1).firstlast()).reward.equal(buffer["reward"])
+
+
+def test_rows_that_only_look_merged_are_merged(feed):
+    steps = episodes([6], 6)
+    discounted = steps.replace(discount=steps.discount / 2)
+    assert table(merged(feed(discounted), 2))[0] == (0, 1.5, 2, 0.125)
+    augmented = steps.replace(state=steps.state + 0.25, reward=steps.reward * 2)
+    assert table(merged(feed(augmented), 2))[0] == (0.25, 4, 2, 0.5)
+    every_third = collect(merged([steps]))[::3]
+    assert table(merged(feed(every_third), 2))[0] == table(merged([steps], 6))[0]
+
+
+# Other libraries' names
+
+
+def foreign(**columns):
+    return StepBatch({"obs": [0.0, 1, 100, 101], "reward": [1.0] * 4, "discount": [1.0] * 4} | columns)
+
+
+@pytest.mark.parametrize("name", ["new_obs", "obs_next", "obs2", "next"])
+def test_a_next_state_under_another_name_is_refused(feed, name):
+    rows = foreign(**{name: [1.0, 2, 101, 102]}, episode_id=[0, 0, 1, 1])
+    with pytest.raises(ValueError, match=f"'next_state' in place of '{name}'"):
+        list(merged(feed(rows)))
+    assert len(collect(merged(feed(rows), 1))) == 4
+    assert collect(merged(feed(rows.replace(next_obs=rows[name])))).next_obs.tolist() == [2, 2, 102, 102]
+
+
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [("timeouts", "truncated"), ("terminals", "terminated"), ("done", "terminated"), ("eps_id", "episode_id")],
+)
+def test_episodes_under_other_names_are_refused(feed, name, ours):
+    rows = foreign(**{name: [0, 0, 1, 1] if name == "eps_id" else [0, 1, 0, 1]})
+    for pipe in (merged(feed(rows)), NStepper(feed(rows), 2).flatten_nstep()):
+        with pytest.raises(ValueError, match=f"'{ours}'.* in place of '{name}'"):
+            list(pipe)
+    assert collect(merged(feed(rows.replace(**{ours: rows[name]})))).reward.tolist() == [1.5, 1, 1.5, 1]
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_every_missing_field_is_listed_at_once(feed, n):
+    rows = StepBatch({"obs": [0.0, 1], "new_obs": [1.0, 2], "rewards": [1.0, 1], "timeouts": [False, True]})
+    with pytest.raises(ValueError, match=r"'reward'; 'discount'; 'next_state'.*'truncated'.*'episode_id'"):
+        list(merged(feed(rows), n))
+
+
+def test_rows_with_no_marks_at_all_are_one_episode(feed):
+    assert collect(merged(feed(foreign()))).reward.tolist() == [1.75, 1.75, 1.5, 1]
+
+
+# Two gammas
+
+
+def filling(buffer, gamma, n=3):
+    return vector_stepper([count(4), count(5)], 4).nstep(n).firstlast(gamma).sink(buffer)
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(warning.message) for warning in caught if "gamma" in str(warning.message)]
+
+
+@pytest.mark.parametrize("place", ["memory", "directory", "redis"])
+def test_a_second_gamma_in_one_buffer_warns_once(place, tmp_path, request):
+    location = request.getfixturevalue("redis_server").url() if place == "redis" else tmp_path / "buffer"
+    buffer = ReplayBuffer(99, None if place == "memory" else location)
+    first, second = filling(buffer, 0.99), filling(buffer, 0.5)
+    assert warnings_of(lambda: [first.run(), filling(buffer, 0.99).run(), filling(buffer, 0.7, n=1).run()]) == []
+    (message,) = warnings_of(lambda: [second.run(), second.run()])
+    assert "gamma 0.99 and with gamma 0.5" in message
+    reopened = buffer if place == "memory" else ReplayBuffer(99, location)
+    assert len(warnings_of(single_stepper([count(4)], 4).nskip(2, True, 0.9).sink(reopened).run)) == 1
+
+
+def test_workers_note_the_gamma_and_their_parent_warns(tmp_path):
+    list(data_loader(filling(ReplayBuffer(99, tmp_path / "a"), 0.99), 2, **FORK))
+    assert len(warnings_of(lambda: list(data_loader(filling(ReplayBuffer(99, tmp_path / "a"), 0.5), 2, **FORK)))) == 1
+    assert ReplayBuffer.open(tmp_path / "a").read_notes() == {"gamma": 0.5}
+
+
+def test_a_read_only_buffer_gets_no_note(tmp_path):
+    ReplayBuffer(9, tmp_path).close()
+    with pytest.raises(StorageError, match="read-only"):
+        filling(ReplayBuffer.open(tmp_path), 0.5).run()
+    assert ReplayBuffer.open(tmp_path).read_notes() == {}
+
+
+def test_a_copy_of_merged_rows_keeps_their_gamma():
+    source, copy = ReplayBuffer(9), ReplayBuffer(99)
+    filling(source, 0.99).run()
+    StoreReader(source, 4).sink(copy).run()
+    assert len(warnings_of(filling(copy, 0.5).run)) == 1
+
+
+def test_the_gamma_is_noted_once_and_read_from_older_notes():
+    class Counting(ReplayBuffer):
+        writes = 0
+
+        def write_notes(self, changes):
+            self.writes += 1
+            super().write_notes(changes)
+
+    buffer = Counting(99)
+    pipe = filling(buffer, 0.5)
+    assert (pipe.run(), pipe.run(), buffer.writes) == (8, 8, 1)
+    buffer.write_notes({"gamma": None, "runs": [{"gamma": 0.9, "nsteps": 3}, {"gamma": 0.5, "nsteps": 1}, "other"]})
+    (message,) = warnings_of(filling(buffer, 0.5).run)
+    assert "gamma 0.9 and" in message

@@ -1,0 +1,19 @@
+import pytest
+from toy_envs import collect, count, single_stepper, table
+
+from fastrl_lite import NStepper, RayCollector, ReplayBuffer, SQLExperienceStorage, StoreReader
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_actors_that_scan_get_whole_episodes_and_those_that_compete_are_refused(tmp_path):
+    rows = collect(single_stepper([count(4), count(7)], 20))
+    buffer = ReplayBuffer(40, tmp_path / "buffer")
+    buffer.extend(rows)
+    with RayCollector(StoreReader(buffer, 5).nstep(3).firstlast(0.5), 2, resources={"near": 1}) as collector:
+        assert sorted(table(collector)) == sorted(table(NStepper([rows], 3).firstlast(0.5)))
+    store = SQLExperienceStorage(tmp_path / "rows.db")
+    with pytest.raises(ValueError, match="compete"):
+        RayCollector(StoreReader(store, 5).nstep(3), 2)
+    with pytest.raises(ValueError, match="compete"):
+        RayCollector(StoreReader(store, 5), 2).nstep(3)
