@@ -12,7 +12,7 @@ from fastrl_lite._optional import require
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.tree import label
-from fastrl_lite.interop.episodes import FIELDS, episode_database
+from fastrl_lite.interop.episodes import FIELDS, episode_database, is_summable
 from fastrl_lite.interop.reading import numpy_leaves
 from fastrl_lite.interop.sources import BatchSource, scan
 
@@ -27,6 +27,10 @@ _ACTIONS_KEPT = 100_000  # for each panel
 _LARGEST_DRAWN = 1e300  # leaves room to add and subtract without overflow
 
 _WITH_A_RETURN = f'FROM episodes WHERE finished AND ABS("return") < {_LARGEST_DRAWN}'
+_UNDRAWN_RETURNS = f"""
+SELECT COUNT(*) - COUNT("return"), COUNT(NULLIF(ABS("return") < {_LARGEST_DRAWN}, 1))
+FROM episodes WHERE finished AND knows_return
+"""
 _RETURN_CURVE = f"""
 WITH ranked AS (
     SELECT position + 1 AS row_n, "return", ROW_NUMBER() OVER (ORDER BY position) - 1 AS rank {_WITH_A_RETURN}
@@ -112,13 +116,19 @@ def _draw_returns(axes: "Axes", database: sqlite3.Connection) -> None:
     from matplotlib.ticker import EngFormatter
 
     (count,) = database.execute(f"SELECT COUNT(*) {_WITH_A_RETURN}").fetchone()
+    nans, infinite = database.execute(_UNDRAWN_RETURNS).fetchone()
+    undrawn = " and ".join(f"{number:,} {kind}" for number, kind in ((nans, "NaN"), (infinite, "infinite")) if number)
+    note = f"\n(not drawn: {undrawn})" if undrawn else ""
     if not count:
-        _draw_nothing(axes, "Return", "no finished episode with a return")
+        reason = "no finished episode with a return"
+        if not is_summable(database):
+            reason = "no total_reward, and rows\nare merged or have gaps"
+        _draw_nothing(axes, f"Return{note}", reason)
         return
     episodes_a_point = math.ceil(count / _CURVE_POINTS)
     points = database.execute(_RETURN_CURVE, {"episodes_a_point": episodes_a_point}).fetchall()
     rows, means, lowest, highest = np.array(points).T
-    axes.set(title=f"Return of {counted(count, 'episode')}", xlabel="row", ylabel="return")
+    axes.set(title=f"Return of {counted(count, 'episode')}{note}", xlabel="row", ylabel="return")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     style = ".-" if episodes_a_point == 1 else "-"
     axes.plot(rows, means, style, linewidth=1, label=f"mean of {episodes_a_point:,}")

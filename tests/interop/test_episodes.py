@@ -1,3 +1,4 @@
+import math
 import random
 
 import pytest
@@ -88,3 +89,67 @@ def test_without_ids_only_endings_are_counted():
 def test_an_empty_buffer_has_the_columns():
     found = ReplayBuffer(3).episodes()
     assert (len(found), list(found)) == (0, ["episode_id", "env_id", "length", "return", "end"])
+
+
+def without(rows, *names):
+    return StepBatch({name: rows[name] for name in rows.fields if name not in names})
+
+
+def in_pieces(rows):
+    return statistics(rows[at : at + 2] for at in range(0, len(rows), 2))
+
+
+@pytest.mark.parametrize("dropped", [(), ("total_reward",), ("episode_id",)], ids=str)
+def test_a_nan_return_shows(dropped):
+    rows = collect(vector_stepper([count(2), count(2, reward=math.nan)], 10))
+    found = in_pieces(without(rows, *dropped))
+    assert found["episodes"] == 10 and all(math.isnan(found[f"{name}_return"]) for name in ("mean", "min", "max"))
+    if "episode_id" not in dropped:
+        assert episodes_of(without(rows, *dropped))["return"].isna().sum() == 5
+
+
+def test_a_nan_total_is_not_replaced_by_a_sum_and_infinities_cancel_to_nan():
+    ends = {"episode_id": [1, 2], "reward": [1.0, 1.0], "terminated": [True, True]}
+    assert episodes_of(ends | {"total_reward": [math.nan, 1]})["return"].isna().tolist() == [True, False]
+    found = statistics([StepBatch(ends | {"total_reward": [math.inf, -math.inf]})])
+    assert math.isnan(found["mean_return"]) and (found["min_return"], found["max_return"]) == (-math.inf, math.inf)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pipe: pipe.nstep(3).firstlast(0.5),
+        lambda pipe: pipe.nstep(3).firstlast(1),
+        lambda pipe: pipe.nstep(2).flatten_nstep(),
+        lambda pipe: pipe.nskip(3),
+        lambda pipe: pipe.nskip(3, accumulate=True, gamma=0.5),
+        lambda pipe: pipe.map(lambda rows: rows[rows.step_n != 2]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*Lambda")
+def test_merged_or_gapped_rows_with_no_total_have_no_return(change):
+    rows = without(collect(change(vector_stepper(ENVS, 7))), "total_reward")
+    found = in_pieces(rows)
+    assert (found["episodes"], found["mean_return"], found["min_return"], found["max_return"]) == (4, None, None, None)
+    with pytest.raises(ValueError, match="no 'total_reward', and are merged or have gaps"):
+        episodes_of(rows)
+
+
+def test_single_steps_with_no_total_are_summed_unless_the_first_are_gone():
+    rows = without(collect(vector_stepper(ENVS, 7)), "total_reward")
+    assert sorted(lines(episodes_of(rows))) == EXPECTED
+    assert sorted(lines(episodes_of(rows.replace(discount=rows.discount * 0.9)))) == EXPECTED
+    rows = without(collect(vector_stepper([count(3)], 6)), "total_reward")
+    assert episodes_of(rows, capacity=5)["return"].isna().tolist() == [True, False]
+    assert in_pieces(rows[1:])["mean_return"] == 6
+
+
+def test_steps_that_count_from_0():
+    from_1 = collect(vector_stepper(ENVS, 7))
+    rows = from_1.replace(step_n=from_1.step_n - 1)
+    assert sorted(lines(episodes_of(rows))) == sorted(lines(episodes_of(without(rows, "total_reward")))) == EXPECTED
+    assert in_pieces(without(rows, "episode_id"))["mean_length"] == 3.75
+    for evicted in (3, 6):  # one and two steps of each env
+        assert sorted(lines(episodes_of(rows[evicted:]))) == EXPECTED
+    both = StepBatch.cat([rows, from_1.replace(episode_id=-from_1.episode_id)])
+    assert sorted(lines(episodes_of(both))) == sorted(EXPECTED * 2)

@@ -33,6 +33,16 @@ def test_the_plot_shows_the_data_of_a_buffer_or_a_store(tmp_path):
     assert DisplayFormatter().format(figure)[0]["image/png"]
 
 
+def test_the_plot_says_which_returns_it_cannot_draw():
+    ends = {"episode_id": [1, 2, 3, 4], "terminated": [True] * 4}
+    returns = buffer_of(StepBatch(ends | {"total_reward": [1, torch.nan, torch.nan, torch.inf]})).plot().axes[0]
+    assert returns.get_title() == "Return of 1 episode\n(not drawn: 2 NaN and 1 infinite)"
+    rows = collect(vector_stepper([count(4)], 4).nstep(3).firstlast())
+    columns = {name: rows[name] for name in ("episode_id", "reward", "truncated")} | {"step_n": rows.step_n - 1}
+    returns, lengths, _ = buffer_of(StepBatch(columns)).plot().axes
+    assert not returns.lines and "no total_reward" in returns.texts[0].get_text() and bars(lengths) == {4: 1}
+
+
 def test_many_episodes_are_averaged_and_many_actions_sampled():
     at = torch.arange(250_000)
     columns = {"episode_id": at // 5, "reward": at // 5, "terminated": at % 5 == 4, "action": at >= 50_000}
