@@ -208,7 +208,15 @@ def test_a_failed_write_opens_the_next_pass(stepper):
     class Flaky(ReplayBuffer):
         failures = 1
 
-        def _check_writable(self):
+        def add(self, row):
+            self.fail_once()
+            super().add(row)
+
+        def extend(self, rows):
+            self.fail_once()
+            super().extend(rows)
+
+        def fail_once(self):
             if self.total_added >= 2 and self.failures:
                 self.failures -= 1
                 raise StorageError("not now")
