@@ -290,8 +290,7 @@ class ReplayBuffer:
         def read_next(span: Span) -> tuple[StepBatch | None, int]:
             """The next batch, and the key after it."""
             first = max(start, span.first)
-            if self._ring.rewinds != rewinds:
-                raise StorageError(f"{self._ring.name} was put back to an earlier time while it was being read")
+            self._check_not_rewound(rewinds)
             if first >= end:
                 return None, end
             keys = next(self._ring.chunks(first, end)) if size is None else np.arange(first, min(end, first + size))
@@ -312,7 +311,10 @@ class ReplayBuffer:
     def read_keys(self, keys: np.ndarray) -> StepBatch:
         """The rows of keys that were in the ring when they were chosen."""
 
+        rewinds = self._ring.rewinds
+
         def read(span: Span) -> StepBatch:
+            self._check_not_rewound(rewinds)
             if keys.min() < span.first:
                 raise StorageError(f"a writer evicted rows of {self._ring.name} while they were read; use a snapshot")
             return self._ring.read(keys)
@@ -366,21 +368,21 @@ class ReplayBuffer:
 
     def save(self, directory: PathOrUrl) -> None:
         """Write a snapshot that `open` reads. It replaces an earlier snapshot in one step, and holds no writer up."""
-        self._held(lambda span: self._restart_if_rewound())
+        self._check_open()
         path = directory_of(directory)
         ring = self._ring
         is_own_directory = isinstance(ring, DirectoryRing) and path.exists() and path.samefile(ring.directory)
         if is_own_directory:
             self._check_writable()
             ring.flush()
-            ring.save_sampler(self._held(lambda span: self._draw_state.encode(with_rng=True)))
+            ring.save_sampler(self._held(lambda span: self._encode_sampler(with_rng=True)))
         else:
-            snapshot.to_directory(ring, self._draw_state, path)
+            snapshot.to_directory(ring, self._encode_sampler, path)
 
     def state_dict(self) -> dict[str, Any]:
         """The rows, the sampler and its random state, as tensors and plain values."""
-        self._held(lambda span: self._restart_if_rewound())
-        return snapshot.to_state_dict(self._ring, self._draw_state)
+        self._check_open()
+        return snapshot.to_state_dict(self._ring, self._encode_sampler)
 
     def to_store(
         self,
@@ -395,11 +397,11 @@ class ReplayBuffer:
         **kwargs: object,
     ) -> Self:
         """Upload in chunks to a fresh name below `prefix`, and return the buffer there. `kwargs` go to redis-py."""
-        self._held(lambda span: self._restart_if_rewound())
+        self._check_open()
         uploaded: Self = object.__new__(type(self))
         uploaded._configure(None, None, self.device if device is None else device, read_only=False)
         server = RedisServer.with_unused_name(backend, host, port, db, unix_socket_path, prefix, kwargs)
-        uploaded._attach(snapshot.to_server(self._ring, self._draw_state, server), server.location)
+        uploaded._attach(snapshot.to_server(self._ring, self._encode_sampler, server), server.location)
         return uploaded
 
     def __copy__(self) -> Self:
@@ -489,6 +491,14 @@ class ReplayBuffer:
         self._draw_state.restart(ring.capacity, ring.load_sampler(), ring.sampler_place)
         self._rewinds = ring.rewinds
         return True
+
+    def _encode_sampler(self, with_rng: bool) -> bytes:
+        self._restart_if_rewound()
+        return self._draw_state.encode(with_rng)
+
+    def _check_not_rewound(self, rewinds: int) -> None:
+        if self._ring.rewinds != rewinds:
+            raise StorageError(f"{self._ring.name} was put back to an earlier time while it was being read")
 
     def _load_schema(self) -> Schema | None:
         """Another handle may have made the first write."""

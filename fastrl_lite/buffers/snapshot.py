@@ -6,13 +6,12 @@ import os
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from fastrl_lite._files import File
-from fastrl_lite.buffers.draw_state import DrawState
 from fastrl_lite.buffers.rings import cursor, housekeeping
 from fastrl_lite.buffers.rings.base import LogPiece, Ring
 from fastrl_lite.buffers.rings.directory import DirectoryRing
@@ -28,11 +27,15 @@ _STATE = "this state dict"
 _NO_ID = "0" * 16  # a state dict has no files to name
 
 
-def to_directory(ring: Ring, draw_state: DrawState, directory: Path) -> None:
-    housekeeping.claim(directory, lambda: _replace_snapshot(ring, draw_state, directory))
+class EncodeSampler(Protocol):
+    def __call__(self, with_rng: bool) -> bytes: ...
 
 
-def _replace_snapshot(ring: Ring, draw_state: DrawState, directory: Path) -> None:
+def to_directory(ring: Ring, encode_sampler: EncodeSampler, directory: Path) -> None:
+    housekeeping.claim(directory, lambda: _replace_snapshot(ring, encode_sampler, directory))
+
+
+def _replace_snapshot(ring: Ring, encode_sampler: EncodeSampler, directory: Path) -> None:
     """Build the new files beside the old ones; replacing the manifest is the one step that switches over."""
     old = _manifest_in(directory)
     if old is None:
@@ -50,7 +53,7 @@ def _replace_snapshot(ring: Ring, draw_state: DrawState, directory: Path) -> Non
             ring.keep_frames(span)
             chunks = map(ring.records, ring.chunks(span.first, span.end))
             draft.hold(lambda _: draft.restore(schema, span, chunks, ring.log_pieces), write=True)
-        return draw_state.encode(with_rng=True)
+        return encode_sampler(with_rng=True)
 
     try:
         File(marker, os.O_WRONLY | os.O_CREAT).close()
@@ -68,7 +71,7 @@ def _manifest_in(directory: Path) -> Manifest | None:
     return Manifest.read(directory) if Manifest.exists(directory) else None
 
 
-def to_server(ring: Ring, draw_state: DrawState, server: RedisServer) -> RedisRing:
+def to_server(ring: Ring, encode_sampler: EncodeSampler, server: RedisServer) -> RedisRing:
     """A copy that cannot be finished is removed, if the server still answers."""
 
     def upload(span: Span) -> RedisRing:
@@ -76,8 +79,10 @@ def to_server(ring: Ring, draw_state: DrawState, server: RedisServer) -> RedisRi
         try:
             for keys in ring.chunks(span.first, span.end):
                 copy.append(ring.read(keys).to_rows(ring.schema))
+            if copy.hold(lambda stored: stored.end) != span.end:
+                raise StorageError(f"{copy.name} lost rows during the upload, as in a restart: upload them again")
             copy.write_notes(ring.read_notes())
-            copy.save_sampler(draw_state.encode(with_rng=False))
+            copy.save_sampler(encode_sampler(with_rng=False))
         except BaseException:
             with suppress(StorageError):
                 copy.delete()
@@ -88,7 +93,7 @@ def to_server(ring: Ring, draw_state: DrawState, server: RedisServer) -> RedisRi
     return ring.at_one_moment(upload)
 
 
-def to_state_dict(ring: Ring, draw_state: DrawState) -> dict[str, object]:
+def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object]:
     def gather(span: Span) -> dict[str, object]:
         manifest = Manifest(ring.capacity, ring.frames, _NO_ID, ring.schema, notes=ring.read_notes())
         records = np.empty(_records_shape(manifest, span), np.uint8)
@@ -101,7 +106,7 @@ def to_state_dict(ring: Ring, draw_state: DrawState) -> dict[str, object]:
             "span": list(span),
             "records": torch.from_numpy(records),
             "frames": tuple((piece.segment, piece.start, torch.from_numpy(piece.data)) for piece in pieces),
-            "sampler": torch.frombuffer(bytearray(draw_state.encode(with_rng=True)), dtype=torch.uint8),
+            "sampler": torch.frombuffer(bytearray(encode_sampler(with_rng=True)), dtype=torch.uint8),
         }
 
     return ring.at_one_moment(gather)
