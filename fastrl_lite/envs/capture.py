@@ -14,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from fastrl_lite.envs import atari
@@ -27,7 +28,7 @@ _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
 def capture(env: AnyEnv, actions: RandomActions) -> bytes:
     """Raises if the env would lose state."""
     file = io.BytesIO()
-    _Pickler(file).dump((env, actions.space, actions.drawn))
+    _Pickler(file).dump((env, actions.space, np.array(actions.drawn)))
     return file.getvalue()
 
 

@@ -236,6 +236,12 @@ def _write_scalars(
 def _scatter(records: np.ndarray, offset: int, source: np.ndarray, width: int, is_filler: np.ndarray) -> None:
     """Put the values of `source` that are no filler, each `width` bytes, at `offset` in the records."""
     for position in range(len(is_filler)):
-        if not is_filler[position]:
-            copy_span(records, offset, source, position * width, width)
-            offset += records.shape[1]
+        if is_filler[position]:
+            continue
+        start = position * width
+        if 8 <= width <= 16:  # two copies of a fixed size, which may overlap, need no call of memcpy
+            copy_span(records, offset, source, start, 8)
+            copy_span(records, offset + width - 8, source, start + width - 8, 8)
+        else:
+            copy_span(records, offset, source, start, width)
+        offset += records.shape[1]

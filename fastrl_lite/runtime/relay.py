@@ -80,6 +80,7 @@ class Relay(Node):
     # The contract
 
     def next_item(self) -> object:
+        """It runs for every item of every pipe, so it spells out for `push` what `_release` does for other hooks."""
         flow = self._flow
         ready, given = flow.ready, flow.given
         if flow.most is not None and given.total - given.start >= flow.most:
@@ -90,8 +91,20 @@ class Relay(Node):
         while not ready:
             if flow.has_poll and self._release(self.poll):
                 break
-            if self._pull_and_push(flow):
-                continue
+            item, may_force = END, permission.may_force
+            try:
+                item = flow.unpushed.popleft() if flow.unpushed else flow.sources[0].next_item()
+                if item is not END:
+                    permission.may_force = flow.is_flushed = False
+                    released = self.push(item)
+                    ready += released if type(released) is list or type(released) is tuple else self._checked(released)
+                    flow.taken += 1
+                    continue
+            except BaseException as error:
+                self._note_failure(item, error)
+                raise
+            finally:
+                permission.may_force = may_force
             if flow.is_flushed:
                 return END
             self._release(self.flush)
@@ -105,24 +118,6 @@ class Relay(Node):
             released = self._checked(hook())
             self._flow.ready += released
         return bool(released)
-
-    def _pull_and_push(self, flow: Flow) -> bool:
-        """False at the source's end. It runs for every item of every pipe, so it spells out what `_release` does."""
-        item, may_force = END, permission.may_force
-        try:
-            item = flow.unpushed.popleft() if flow.unpushed else flow.sources[0].next_item()
-            if item is END:
-                return False
-            permission.may_force = flow.is_flushed = False
-            released = self.push(item)
-            flow.ready += released if type(released) is tuple or type(released) is list else self._checked(released)
-            flow.taken += 1
-            return True
-        except BaseException as error:
-            self._note_failure(item, error)
-            raise
-        finally:
-            permission.may_force = may_force
 
     def _note_failure(self, pushed: object, error: BaseException) -> None:
         """Ctrl-C is no fault of the item's. After an error, pushing it again would most likely fail again."""

@@ -66,7 +66,8 @@ class Replayed(Adapter[Iterable[object]]):
     def next_item(self) -> object:
         if self._has_ended:
             return END
-        _interrupts.check_overdue()
+        if _interrupts.deferred.pressed_at is not None:  # spares a call for each item
+            _interrupts.check_overdue()
         iterator, self._iterator = self._iterator, None  # a generator that raised would only seem to have ended
         if iterator is None:
             iterator = self._seek()
@@ -83,11 +84,13 @@ class Replayed(Adapter[Iterable[object]]):
 
     def _seek(self, states: list[State] | None = None) -> Iterator[object]:
         """An iterator that is past the items taken. `states` are the pipes' state dicts at that place."""
-        if self._stateful and self.taken and states is None:
+        if not self.taken:
+            return self._start()
+        if self._stateful and states is None:
             states = copy.deepcopy([part.state_dict() for part in self._stateful])
         iterator = self._start()
         is_generator = iterator is self.pipe and not isinstance(self.pipe, DataPipe)  # which goes on by itself
-        if not self.taken or is_generator:
+        if is_generator:
             return iterator
         skipped = sum(1 for _ in itertools.islice(iterator, self.taken))
         if not states:

@@ -196,8 +196,16 @@ class Head(_Counting[pipes.Header]):
 
 
 class Cycle(_Counting[pipes.Cycler]):
+    def __init__(self, pipe: pipes.Cycler) -> None:
+        super().__init__(pipe)
+        self._most = pipe.count  # any attribute of one of torch's pipes is slow to look up
+
+    def prepare_pass(self) -> None:
+        super().prepare_pass()
+        self._most = self.pipe.count
+
     def next_item(self) -> object:
-        source, cycles, most = self.source_nodes[0], self.count, self.pipe.count
+        source, cycles, most = self.source_nodes[0], self.count, self._most
         if most is not None and cycles.total - cycles.start >= most:
             return END
         item = source.next_item()
