@@ -22,7 +22,7 @@ def declared_mode(env: gym.vector.VectorEnv) -> AutoresetMode:
 
 
 def _shares_metadata(env: gym.vector.VectorEnv) -> bool:
-    """ALE, and Gymnasium before 1.4, write their mode into a class's metadata, where the next env overwrites it."""
+    """ALE and Gymnasium 1.1 write their mode into a class's metadata, where the next env overwrites it."""
     if isinstance(env, SyncVectorEnv):
         return env.metadata is env.envs[0].metadata
     return isinstance(env, AsyncVectorEnv) or env.metadata is type(env).metadata

@@ -1,6 +1,7 @@
 """Seeding an EnvPool, which takes its seeds when it is made and ignores those of `reset`."""
 
 import sys
+import warnings
 from typing import Any
 
 import gymnasium as gym
@@ -14,14 +15,22 @@ def with_own_seeds(env: AnyEnv, copy: tuple[int, ...]) -> AnyEnv:
 
     `copy` tells the copies apart. The first, which is all zeros, keeps the seeds that the factory chose.
     """
-    if not any(copy) or not _is_pool(env.unwrapped):
+    pool = env.unwrapped
+    if not any(copy) or not _is_pool(pool):
         return env
-    if env is env.unwrapped:
-        return _made_again(env, copy)
-    wrapper: Any = env
-    while isinstance(wrapper.env, gym.vector.VectorWrapper | gym.Wrapper):
-        wrapper = wrapper.env
-    wrapper.env = _made_again(wrapper.env, copy)
+    if env is pool:
+        return _made_again(pool, copy)
+    layer: Any = env
+    while isinstance(layer, gym.vector.VectorWrapper | gym.Wrapper):
+        if layer.env is pool:
+            layer.env = _made_again(pool, copy)
+            return env
+        layer = layer.env
+    warnings.warn(
+        f"the EnvPool inside {env} cannot be seeded from outside, so copies of it may repeat each other. "
+        "Have the factory pass envpool.make a seed that differs at each call.",
+        stacklevel=2,
+    )
     return env
 
 

@@ -20,6 +20,8 @@ from fastrl_lite.envs.sub_envs import SubEnvs
 
 
 class VectorGroup:
+    """It goes by the mode that the env declares, and checks that against what it does at the ends of episodes."""
+
     can_step_some = False
 
     def __init__(self, handle: EnvHandle, env: gym.vector.VectorEnv, info_keys: InfoKeys) -> None:
@@ -124,7 +126,7 @@ class VectorGroup:
         if self._info_keys.keys and "final_info" not in info:
             raise ValueError(f"{self.env} gives no 'final_info', so info_keys need it in next-step autoreset mode")
         for env in envs:
-            put(rollout.next_states, (call, env), self._part_of(info["final_obs"], env))
+            put(rollout.next_states, (call, env), self._final_of(info, env))
         if not self._trusts_finals and not self._shows_a_reset(rollout, call, envs, info):
             warnings.warn(
                 f"the final observation that {self.env} gave equals the next episode's first. If the env rewrites "
@@ -138,16 +140,19 @@ class VectorGroup:
         if "final_obs" not in info:
             return False
         for env in ended:
-            finals = self._part_of(info["final_obs"], env)
+            finals = self._final_of(info, env)
             if any(final.tobytes() != states[call + 1, env].tobytes() for final, states in zip(finals, rollout.states)):
                 return True
         return False
 
+    def _final_of(self, info: RawInfo, env: int) -> list[np.ndarray]:
+        finals = info["final_obs"]
+        has_one_for_each_env = isinstance(finals, np.ndarray | list)  # or else it is nested arrays with an env axis
+        return fitted(finals[env], self.spaces.state) if has_one_for_each_env else self._part_of(finals, env)
+
     def _part_of(self, observations: Tree, env: int) -> list[np.ndarray]:
         """One env's observation. The others' are not looked at, since they may hold anything."""
         leaves = self.spaces.state
-        if isinstance(observations, np.ndarray | list):
-            return fitted(observations[env], leaves)
         return fitted(nested((part[env] for part in parts(observations, leaves)), leaves), leaves)
 
     def _watched(self) -> AbstractContextManager[None]:

@@ -100,6 +100,12 @@ def test_a_resumed_pool_does_not_repeat_its_episodes():
     assert len(set(map(tuple, seen))) == 6
 
 
+def test_a_pool_that_takes_over_from_a_dead_worker_has_other_seeds():
+    first, second = (VectorStepper(seeded_pool, lambda state: 0, num_envs=2, n=2) for _ in range(2))
+    second.take_over(1, None)
+    assert first_states(first) != first_states(second)
+
+
 def test_an_asynchronous_pool_is_refused():
     with pytest.raises(ValueError, match="batch_size"):
         collect(VectorStepper(pool("CartPole-v1", batch_size=2), n=10))
