@@ -62,8 +62,9 @@ class SimpleStep(_StepSlots, Mapping[str, Tree]):
 
     def to_record(self) -> tuple[Schema, Record]:
         """This step as it is now, in a form that no reader of it can change."""
-        if self._schema is not None and not self.unpacked_fields:
-            return self._schema, self._record
+        schema = self._schema
+        if schema is not None and not self.unpacked_fields:
+            return schema, self._record
         rows = self.to_rows()
         return rows.schema, rows.records.tobytes()
 

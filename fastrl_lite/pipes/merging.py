@@ -18,7 +18,8 @@ from fastrl_lite.pipes.overlap import OverlapCheck
 
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _FLOAT = struct.Struct("f")
-_write_float = _FLOAT.pack_into
+# Looked up once, since they run at every step. A method of a step is slow to find, because of its `__getattr__`.
+_write_float, _to_record, _from_record = _FLOAT.pack_into, SimpleStep.to_record, SimpleStep.from_record
 
 
 def merge(window: Sequence[SimpleStep] | WindowBatch, gamma: float, may_overlap: bool) -> SimpleStep | StepBatch:
@@ -60,7 +61,7 @@ _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
 def merge_steps(window: Sequence[SimpleStep], gamma: float, may_overlap: bool) -> SimpleStep:
-    schema, record = window[0].to_record()
+    schema, record = _to_record(window[0])
     layout = _layout_of(schema)
     merged_schema, read_folded = layout.schema, layout.read_folded
     if not layout.can_merge and len(window) > 1:
@@ -72,7 +73,7 @@ def merge_steps(window: Sequence[SimpleStep], gamma: float, may_overlap: bool) -
     merged = bytearray(record)
     reward, discount = read_folded(record)
     for step in window[1:]:
-        schema, record = step.to_record()
+        schema, record = _to_record(step)
         if schema is not merged_schema:
             record = _record_in(merged_schema, step)
         later_reward, later_discount = read_folded(record)
@@ -81,7 +82,7 @@ def merge_steps(window: Sequence[SimpleStep], gamma: float, may_overlap: bool) -
         merged[span] = record[span]
     _write_float(merged, layout.reward_offset, reward)
     _write_float(merged, layout.discount_offset, discount)
-    return SimpleStep.from_record(merged_schema, merged)
+    return _from_record(merged_schema, merged)
 
 
 def _record_in(schema: Schema, step: SimpleStep) -> Record:

@@ -8,7 +8,6 @@ links between rows, so each has its own loop around those rules.
 
 import functools
 from collections.abc import Callable
-from itertools import starmap
 
 import numpy as np
 
@@ -104,6 +103,14 @@ def follows_over_jump(earlier: _Step, later: _Step, skips: Skips) -> bool:
     return bool(follows(step_before, step_n, joins))
 
 
+def _window_of(steps: list[_Step]) -> Window:
+    """Windows overlap, so each gets steps of its own, which its reader may change."""
+    window = []
+    for schema, record in steps:  # quicker than a comprehension, for so few
+        window.append(SimpleStep.from_record(schema, record))
+    return tuple(window)
+
+
 class _Episode:
     __slots__ = ("newest_step", "steps")
 
@@ -125,7 +132,7 @@ class Windower:
     def push(self, item: object) -> list[Window] | list[WindowBatch]:
         if type(item) is not SimpleStep or item.is_collated or self._rows is not None:
             return self._push_batch(as_batch(item))
-        schema, record = step = item.to_record()
+        schema, record = step = SimpleStep.to_record(item)  # sooner found than the step's own method
         marks = marks_of(schema)
         env, step_n, episode_id, terminated, truncated = marks.read(record)
         is_closing = terminated or truncated
@@ -150,8 +157,7 @@ class Windower:
         episode.newest_step = step_n
         length, freed = due_window(len(steps), self.n, self.is_sliding, False)
         if length:
-            # Windows overlap, so each gets steps of its own, which its reader may change.
-            windows.append(tuple(starmap(SimpleStep.from_record, steps[:length])))
+            windows.append(_window_of(steps[:length]))
             del steps[:freed]
         if is_closing or not steps:
             self._close(key, windows)
@@ -197,7 +203,7 @@ class Windower:
         steps = self._episodes.pop(key).steps
         while steps:
             length, freed = due_window(len(steps), self.n, self.is_sliding, True)
-            windows.append(tuple(starmap(SimpleStep.from_record, steps[:length])))
+            windows.append(_window_of(steps[:length]))
             del steps[:freed]
 
     def _check_episodes_show(self, schema: Schema) -> None:
