@@ -1,5 +1,8 @@
 """Writing episodes into Minari's HDF5 file, a batch at a time, so that no episode need fit in memory."""
 
+import errno
+import os
+import shutil
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     import h5py
 
 _COMPRESSED_FROM = 1024  # bytes in a frame
+_SPARE_BYTES = 1 << 20  # for what HDF5 adds to an episode
 
 
 class _Column(NamedTuple):
@@ -65,6 +69,7 @@ class EpisodeWriter:
 
     def _write_steps(self, columns: dict[str, _Column], start: int, stop: int, length: int) -> None:
         """Add these rows of a batch to the current episode, which has `length` steps in all."""
+        self._check_room(sum(column.values[start:stop].nbytes for column in columns.values()))
         group = self._file.require_group(group_name(self._episode))
         ends_episode = self._steps_written + stop - start == length
         for name, column in columns.items():
@@ -81,6 +86,13 @@ class EpisodeWriter:
             group.require_group("infos")  # Minari's repr of an episode fails without
             self._episode += 1
             self._steps_written = 0
+
+    def _check_room(self, nbytes: int) -> None:
+        """Stop before the disk is full. h5py would go on after a failed write, and then crash the process."""
+        path = self._file.filename
+        unwritten = max(0, self._file.id.get_filesize() - os.stat(path).st_blocks * 512)
+        if shutil.disk_usage(path).free < unwritten + 2 * nbytes + _SPARE_BYTES:  # twice, for the last observation
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _after(leaves: NumpyLeaves, path: FieldPath) -> np.ndarray | None:

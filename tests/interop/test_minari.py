@@ -13,6 +13,7 @@ import torch
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from pixel_envs import noise, pixels
+from small_disk import on_small_disk
 from toy_envs import assert_same_rows, collect, count, single_stepper, table, vector_stepper
 
 from fastrl_lite import FileStorage, ReplayBuffer, StepBatch, StorageError, VectorStepper, open_store
@@ -226,6 +227,17 @@ def test_a_failure_midway_leaves_nothing(root, monkeypatch):
     with pytest.raises(StorageError, match="evicted rows"):
         export(buffer, ID, lambda rows: buffer.extend(buffer[:]))
     assert not list(root.iterdir())
+
+
+@pytest.mark.parametrize("width", [1, 5000])
+def test_an_export_to_a_full_disk_is_an_error_and_leaves_nothing(root, width):
+    def work():
+        with pytest.raises(StorageError, match="disk is full"):
+            export(buffer, ID)
+        assert not list(root.iterdir())
+
+    buffer = buffer_of(collect(vector_stepper([count(2)], 1000)).replace(wide=torch.ones(1000, width)))
+    on_small_disk(root, work, megabytes=2)
 
 
 def test_a_dataset_is_never_overwritten_even_one_that_appears_meanwhile():

@@ -1,7 +1,6 @@
 """Stopped readers, full disks, forks, and files that change under an open handle."""
 
 import contextlib
-import ctypes
 import os
 import resource
 import shutil
@@ -17,6 +16,7 @@ import numpy as np
 import pytest
 import sqlalchemy
 from processes import FORK, running
+from small_disk import on_small_disk
 from store_samples import FIXTURES, drain, forked, join, mutations, numbered, numbers
 
 from fastrl_lite import SQLExperienceStorage, StorageError, _interrupts, open_store
@@ -249,22 +249,6 @@ def test_a_failed_write_leaves_every_byte(path):
     before = path.read_bytes()
     join(forked(work))
     assert path.read_bytes() == before
-
-
-def on_small_disk(directory, work):
-    """Run `work` in a child that alone sees a 1 MB disk at `directory`."""
-    new_mount_namespace = 0x20000
-    probe = ["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", directory]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
-        pytest.skip("this user cannot have a mount namespace")
-
-    def child():
-        assert ctypes.CDLL(None).unshare(new_mount_namespace) == 0
-        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", directory], check=True)
-        work()
-
-    join(forked(child))
 
 
 def test_a_full_disk_keeps_exactly_the_writes_that_returned(path):
