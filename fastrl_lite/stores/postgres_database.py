@@ -6,11 +6,11 @@ call. This module imports SQLAlchemy and psycopg, so it is itself imported late.
 """
 
 import os
+import selectors
 import threading
-import time
 import weakref
 from collections.abc import Generator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -22,9 +22,10 @@ from fastrl_lite.places import Reach
 from fastrl_lite.stores.database import ID_BLOCK, Database
 
 Result = TypeVar("Result")
-Exchange = Generator[Any, Any, Result]  # psycopg's: yields what to wait for on the socket, and is sent what is ready
+Exchange = Generator[Any, Any, Result]  # psycopg's: yields the `selectors` events to wait for, and is sent those ready
 
 SILENCE_SECONDS = 20
+_CANCEL_SECONDS = 2
 _CREATION_LOCK = 0x46524C42
 # No `tcp_user_timeout`: it also ends a large write that the server does not take in while it waits for a lock.
 _DEFAULT_OPTIONS = {
@@ -45,26 +46,43 @@ class _WatchedConnection(psycopg.Connection):
     arguments: dict[str, Any] | None = None  # what connects again; None for the connection that only asks
 
     def wait(self, gen: Exchange[Result], *args: Any, **kwargs: Any) -> Result:
-        return super().wait(self._watch(gen), *args, **kwargs)
-
-    def _watch(self, exchange: Exchange[Result]) -> Exchange[Result]:
-        heard_at = time.monotonic()
+        """In place of psycopg's own, which has no limit."""
         try:
-            awaited = next(exchange)
+            return self._complete(gen, next(gen))
+        except StopIteration as end:  # there was nothing to wait for
+            return end.value
+        except KeyboardInterrupt:
+            if self.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE:
+                self._cancel(gen)
+            raise
+
+    def _cancel(self, exchange: Exchange[Result]) -> None:
+        try:
+            self.cancel_safe(timeout=_CANCEL_SECONDS)
+        except psycopg.Error:
+            self.pgconn.finish()
+            return
+        with suppress(psycopg.Error, StopIteration):
+            self._complete(exchange, exchange.send(0))
+
+    def _complete(self, exchange: Exchange[Result], events: int) -> Result:
+        try:
             while True:
-                ready = yield awaited  # nothing is, several times a second, while the server is silent
-                if ready:
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > SILENCE_SECONDS:
-                    if not self._is_server_working():
-                        ready = yield awaited  # it may have finished while we asked
-                        if not ready:
-                            self.pgconn.finish()
-                            raise psycopg.OperationalError(f"the server has not answered for {SILENCE_SECONDS} seconds")
-                    heard_at = time.monotonic()
-                awaited = exchange.send(ready)
+                events = exchange.send(self._await_socket(events))
         except StopIteration as end:
             return end.value
+
+    def _await_socket(self, events: int) -> int:
+        """Those of `events` that are ready."""
+        with selectors.PollSelector() as selector:
+            selector.register(self.fileno(), events)
+            while not (found := selector.select(SILENCE_SECONDS)):
+                # It may also finish while it is being asked.
+                if not self._is_server_working() and not selector.select(0):
+                    self.pgconn.finish()
+                    raise psycopg.OperationalError(f"the server has not answered for {SILENCE_SECONDS} seconds")
+        ((_, ready),) = found
+        return ready
 
     def _is_server_working(self) -> bool:
         if self.arguments is None:

@@ -73,3 +73,20 @@ def test_a_connection_that_falls_silent_in_mid_write_is_given_up(postgres_server
             store.write(numbered(0, 2))
     store.write(numbered(0, 2))
     assert numbers(drain(store)) == [0, 1]
+
+
+@pytest.mark.timeout(60)
+def test_ctrl_c_ends_the_wait_for_a_lock(postgres_server):
+    def press_ctrl_c():
+        wait_until(lambda: blocker.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone(), "the write")
+        os.kill(os.getpid(), signal.SIGINT)
+
+    store = SQLExperienceStorage(url := postgres_server.url())
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with ThreadPoolExecutor() as pool, psycopg.connect(url) as blocker, pytest.raises(KeyboardInterrupt):
+        blocker.execute("LOCK TABLE experience")
+        pool.submit(press_ctrl_c)
+        store.write(numbered(0, 2))
+    signal.signal(signal.SIGINT, usual)
+    store.write(numbered(2, 4))
+    assert numbers(drain(store)) == [2, 3]
