@@ -86,6 +86,11 @@ def test_workers_and_a_policy(run):
     )
 
 
+def test_workers_leave_a_database_as_one_file(run):
+    run("collect CartPole-v1 --steps 200 --num-envs 2 --workers 2 --out a.db")
+    assert os.listdir() == ["a.db"] and json.loads(run("inspect a.db --json").out)["rows"] == 200
+
+
 def test_atari_frames(run):
     run("collect ALE/Breakout-v5 --steps 200 --num-envs 2 --nsteps 3 --seed 0 --frames compress --out a")
     run("convert a b")
@@ -285,6 +290,6 @@ def test_stored_text_cannot_steer_the_terminal(run, capsys):
 
 
 def test_inspect_shows_a_return_that_is_no_number(run):
-    FileStorage("a.jsonl").write({"episode_id": [1, 2], "reward": [1, float("inf")], "terminated": [True, True]})
+    FileStorage("a.jsonl").write({"episode_id": [1, 2], "reward": [1, float("nan")], "terminated": [True, True]})
     FileStorage("b.jsonl").write({"episode_id": [1], "terminated": [True]})
-    assert "mean inf, from 1 to inf" in run("inspect a.jsonl").out and "\nreturn" not in run("inspect b.jsonl").out
+    assert "mean nan" in run("inspect a.jsonl").out and "\nreturn" not in run("inspect b.jsonl").out

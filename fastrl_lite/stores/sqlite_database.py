@@ -95,7 +95,7 @@ class _File:
         _open_files.disconnect_stale()
         self.frozen_at = None
         if self._cannot_make_log():
-            self.frozen_at = os.stat(self._path).st_mtime_ns
+            self.frozen_at = _changed_at(self._path)
             return _connect(f"{self._uri}?mode=ro&immutable=1")
         may_create = not self._read_only and self._id is None
         # Even a reader opens it for writing where it may, to roll back what a killed writer left.
@@ -121,6 +121,9 @@ class _File:
     def is_gone(self) -> bool:
         return self._id is not None and self._id != _file_id(self._path)
 
+    def has_log(self) -> bool:
+        return os.path.exists(self._log)
+
     def has_lost_log(self) -> bool:
         """As when this process closes a descriptor of the file, which drops its locks, and another then tidies up."""
         return self._log_id is not None and self._log_id != _file_id(self._log)
@@ -128,7 +131,7 @@ class _File:
     def is_stale(self) -> bool:
         """Whether the connection has files that others no longer see as they are."""
         if self.frozen_at is not None:
-            return self.frozen_at != os.stat(self._path).st_mtime_ns
+            return self.frozen_at != _changed_at(self._path)
         return self.is_gone() or self.has_lost_log()
 
     def is_cut_short(self, connection: _Connection) -> bool:
@@ -138,7 +141,7 @@ class _File:
 
     def _cannot_make_log(self) -> bool:
         """Whether it is in WAL mode with no log, on a disk that is read-only or full. Even reading needs a log."""
-        if os.path.exists(self._log) or not _size(self._path):
+        if self.has_log() or not _size(self._path):
             return False
         directory = os.path.dirname(self._log)
         is_writable = os.access(self._path, os.W_OK) and os.access(directory, os.W_OK)
@@ -158,6 +161,13 @@ def _file_id(path: str) -> FileId | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def _changed_at(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return -1
 
 
 def _size(path: str) -> int:
@@ -234,6 +244,13 @@ class SQLiteFile(SQLiteDatabase):
         elif not os.path.exists(self.address):
             raise StorageError(f"{self.location} does not exist")
         _open_files.add(self)
+
+    def close(self) -> None:
+        # The last connection to close removes the log, and forked workers end without closing theirs.
+        if not self._is_connected and self._file.has_log():
+            with suppress(StorageError), self.transaction():
+                pass
+        super().close()
 
     @contextmanager
     def disconnected(self) -> Iterator[None]:
