@@ -93,6 +93,9 @@ class FileBlock(RecordBlock):
     def write(self, slot: int, records: np.ndarray) -> None:
         self._file.write(slot * self._row_bytes, records)
 
+    def file_size(self) -> int:
+        return self._file.size()
+
     def write_one(self, slot: int, record: Record) -> None:
         self._file.write(slot * self._row_bytes, record)
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import time
 import traceback
 import warnings
@@ -94,8 +95,9 @@ class Round:
         positions = [self.place.roles.index(role) for role in roles]
         turns, deadline = self.met["turns"], time.monotonic() + PATIENCE_SECONDS
         before = list(turns)
-        while any(turns[position] < before[position] + 1 for position in positions):
+        while waiting := [role for role, position in zip(roles, positions) if turns[position] == before[position]]:
             if time.monotonic() > deadline:
+                print(f"{' and '.join(waiting)} stalled", file=sys.stderr)
                 return 1
             time.sleep(0.001)
         return 0

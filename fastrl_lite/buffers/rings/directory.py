@@ -274,7 +274,8 @@ class DirectoryRing(LocalRing):
 
     def _replace_manifest(self, manifest: Manifest) -> None:
         if not self._is_draft:
-            manifest.write(self.directory, self._durable)
+            # With no rows there is nothing to lose, and the first write syncs it.
+            manifest.write(self.directory, sync=self._durable and manifest.schema is not None)
         self.manifest = manifest
 
     def _make_frame_store(self, schema: Schema) -> FrameStore | None:
@@ -294,12 +295,15 @@ class DirectoryRing(LocalRing):
         path = self._path("rows.memmap")
         stored_schema = schema if frame_store is None else frame_store.stored_schema
         block = FileBlock(path, self.capacity, stored_schema.row_bytes, self._read_only)
-        size, expected = path.stat().st_size, self.capacity * stored_schema.row_bytes
+        size, expected = block.file_size(), self.capacity * stored_schema.row_bytes
         if size != expected:
             raise StorageError(f"{path} has {size:,} bytes, but {MANIFEST_NAME} says {expected:,}")
         self._attach(schema, block, frame_store)
 
     def read_notes(self) -> dict[str, object]:
+        with self._lock, suppress(StorageError):  # a directory that has moved or gone has no newer ones
+            self._check_open()
+            self._reload_manifest()
         return dict(self.manifest.notes)
 
     def write_notes(self, changes: Mapping[str, object]) -> None:
@@ -348,6 +352,8 @@ class DirectoryRing(LocalRing):
         # Rows before the cursor, and neither under the lock: writers need not wait for the disk.
         if self.schema is not None:
             self._block.flush()
+        elif not self._is_draft:
+            sync_path(self.directory / MANIFEST_NAME)
         frame_store = self._frame_store
         if frame_store is not None:
             frame_store.log.flush()
