@@ -1,12 +1,13 @@
 """Redis, SQLite and the queues."""
 
+import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import torch
-from harness import OURS, Result, race, repeating
+from harness import OURS, Result, Rival, race, repeating
 from sampling import LEARNER, make_rows, read
 from servers import RedisServer
 
@@ -28,21 +29,31 @@ def redis() -> Iterator[Result]:
         theirs.close()
 
 
+def bare_writer(connection: sqlite3.Connection, journal_mode: str) -> Rival:
+    """Writes the table's present rows again and again."""
+    connection.execute(f"PRAGMA journal_mode = {journal_mode}")
+    names = [f'"{column[1]}"' for column in connection.execute("PRAGMA table_info(experience)") if not column[5]]
+    values = connection.execute(f"SELECT {', '.join(names)} FROM experience").fetchall()
+    insert = f"INSERT INTO experience ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+
+    def write() -> None:
+        with connection:
+            connection.executemany(insert, values)
+
+    return repeating(write, 40)
+
+
 def sqlite() -> Iterator[Result]:
     batch = next(iter(VectorStepper("CartPole-v1", num_envs=64, seed=0).batch_steps(1024)))
-    with tempfile.TemporaryDirectory() as directory, SQLExperienceStorage(f"sqlite:///{directory}/rows.db") as store:
+    with ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory())
+        store = stack.enter_context(SQLExperienceStorage(f"{directory}/rows.db"))
         store.write(batch)
-        with closing(sqlite3.connect(f"{directory}/rows.db")) as bare:
-            names = [f'"{column[1]}"' for column in bare.execute("PRAGMA table_info(experience)") if not column[5]]
-            values = bare.execute(f"SELECT {', '.join(names)} FROM experience").fetchall()
-            insert = f"INSERT INTO experience ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
-
-            def write_bare():
-                with bare:
-                    bare.executemany(insert, values)
-
-            rivals = {OURS: repeating(lambda: store.write(batch), 40), "bare executemany": repeating(write_bare, 40)}
-            yield from race("write 1,024 rows to SQLite", "writes/s", rivals, {"bare executemany": 0.5})
+        rivals = {OURS: repeating(lambda: store.write(batch), 40)}
+        for name, mode in (("bare executemany", "DELETE"), ("the same in WAL mode", "WAL")):
+            copy = shutil.copy(f"{directory}/rows.db", f"{directory}/{mode}.db")
+            rivals[name] = bare_writer(stack.enter_context(closing(sqlite3.connect(copy))), mode)
+        yield from race("write 1,024 rows to SQLite", "writes/s", rivals, {"bare executemany": 0.5})
 
 
 def queues() -> Iterator[Result]:

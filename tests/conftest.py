@@ -1,8 +1,8 @@
 import functools
-import subprocess
 
 import pytest
 import torch
+from small_disk import required
 
 from fastrl_lite import ReplayBuffer
 
@@ -23,10 +23,6 @@ def make_buffer(request, tmp_path):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    from servers import unavailable  # late, so that pytest loads it as a plugin first
-
-    (mount := tmp_path / "mount").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", mount], capture_output=True).returncode:
-        unavailable("mounting a small tmpfs needs root on Linux")
-    yield mount
-    subprocess.run(["umount", "--lazy", mount], check=True)
+    (tmp_path / "mount").mkdir()
+    with required(tmp_path / "mount") as disk:
+        yield disk

@@ -16,6 +16,7 @@ from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.targets import open_target
+from fastrl_lite.data.display import printable
 from fastrl_lite.envs import VectorStepper
 from fastrl_lite.runtime import data_loader
 
@@ -66,7 +67,7 @@ def collect(
                 written += count
                 bar.update(count)
                 _interrupts.check()
-    print(f"wrote {written:,} rows to {target.location} in {time.perf_counter() - started:.1f} s")
+    print(printable(f"wrote {written:,} rows to {target.location} in {time.perf_counter() - started:.1f} s"))
 
 
 def _load_policy(name: str) -> Callable[..., object]:
@@ -96,7 +97,8 @@ def _warn_if_unsuited(run: Run, earlier_runs: list[Run], location: str) -> None:
     seed = run["seed"]
     if seed is not None and any(earlier.get("seed") == seed for earlier in earlier_runs):
         warnings.warn(f"seed {seed} was used for {location} before, so rows may repeat", stacklevel=2)
-    for setting in ("env", "gamma"):
+    merges = run["nsteps"] != 1 or run["nskips"] != 1  # then the sink warns of another gamma
+    for setting in ("env",) if merges else ("env", "gamma"):
         before = earlier_runs[-1].get(setting)
         if before != run[setting]:
             warnings.warn(f"{location} was filled with {setting} {before}, not {run[setting]}", stacklevel=2)

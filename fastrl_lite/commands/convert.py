@@ -11,6 +11,7 @@ from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.sources import Place, minari_id, open_source
 from fastrl_lite.commands.targets import Target, open_target
+from fastrl_lite.data.display import printable
 from fastrl_lite.interop.minari_export import export
 from fastrl_lite.interop.sources import frames_of, notes_of, scan, total_rows
 from fastrl_lite.locations import Backend, parse_location
@@ -39,7 +40,7 @@ def convert(
                     _check_can_copy(reader, writer, total, evict)
                     written = _copy(reader, writer, total, bar)
                     written_to = str(writer.location)  # with no password
-    print(f"copied {written:,} rows from {reader.location} to {written_to}")
+    print(printable(f"copied {written:,} rows from {reader.location} to {written_to}"))
 
 
 def _is_new_directory(location: str) -> bool:

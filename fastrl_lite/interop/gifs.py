@@ -45,10 +45,12 @@ def _episode_keys(buffer: ReplayBuffer, episode: SupportsIndex) -> np.ndarray:
 
 
 def _id_at_position(buffer: ReplayBuffer, position: int) -> int:
-    ids = buffer.episodes().episode_id
+    rows = buffer["episode_id"].numpy()
+    unique, from_the_end = np.unique(rows[::-1], return_index=True)
+    ids = unique[np.argsort(-from_the_end)]  # in the order of their last rows, as in `episodes`
     if not -len(ids) <= position < len(ids):
         raise ValueError(f"episode {position} is neither an episode_id nor a position among {len(ids):,} episodes")
-    return ids.iloc[position]
+    return int(ids[position])
 
 
 def _picture_leaf(buffer: ReplayBuffer) -> Leaf:

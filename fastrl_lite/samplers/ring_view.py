@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.episodes import has_states, starts_at_next_state
 from fastrl_lite.data.schema import Schema
 
 PADDING = -1  # the key that stands for no row, and reads as zeros
@@ -59,6 +60,15 @@ class RingView:
                 raise ValueError(f"this sampler needs the field {name!r}, which the rows lack")
         arrays = self._ring.columns(keys, names).to_arrays()
         return [np.ascontiguousarray(arrays[(name,)][0]) for name in names]
+
+    def start_at_next_states(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray | bool:
+        """Whether each `later` row's `state` is the `earlier` one's `next_state`. False if the rows have none."""
+        schema = self._ring.schema
+        if schema is None or not has_states(schema):
+            return False
+        before = self._ring.columns(check_keys(earlier, self), ["next_state"])
+        after = self._ring.columns(check_keys(later, self), ["state"])
+        return starts_at_next_state(before.to_arrays(), after.to_arrays())
 
     def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
         """The keys of a range, few enough at a time to bound memory."""

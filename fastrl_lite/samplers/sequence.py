@@ -9,8 +9,7 @@ import warnings
 import numpy as np
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.data.arrays import column_arrays
-from fastrl_lite.data.episodes import follows, starts_at_next_state
+from fastrl_lite.data.episodes import follows
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import KeysAndColumns, Sampler
@@ -97,7 +96,7 @@ class SequenceSampler(Sampler):
         """Each of the `later` rows has been linked to an `earlier` one, with a jump in `step_n`."""
         (steps_before,) = rows.columns(earlier, "step_n")
         step_n, episode_ids = rows.columns(later, "step_n", "episode_id")
-        gaps = np.flatnonzero(~np.asarray(follows(steps_before, step_n, _start_at_next_states(rows, earlier, later))))
+        gaps = np.flatnonzero(~np.asarray(follows(steps_before, step_n, rows.start_at_next_states(earlier, later))))
         if len(gaps):
             self._has_warned, gap = True, gaps[0]
             warnings.warn(
@@ -135,17 +134,6 @@ class SequenceSampler(Sampler):
     def _forget_episodes_before(self, first: int) -> None:
         self._newest = {episode: (key, step_n) for episode, (key, step_n) in self._newest.items() if key >= first}
         self._prune_at = 2 * len(self._newest) + _SPARE_EPISODES
-
-
-def _start_at_next_states(rows: RingView, earlier: np.ndarray, later: np.ndarray) -> np.ndarray | bool:
-    try:
-        (next_state,), (state,) = rows.columns(earlier, "next_state"), rows.columns(later, "state")
-    except ValueError:  # there are no states to compare
-        return False
-    are_alike = (state.dtype, state.shape) == (next_state.dtype, next_state.shape)
-    return are_alike and starts_at_next_state(
-        column_arrays({"next_state": next_state}), column_arrays({"state": state})
-    )
 
 
 @kernel

@@ -180,6 +180,9 @@ def test_merged_rows_that_follow_each_other_are_no_gap(make_buffer):
     buffer = make_buffer(9, sampler=SequenceSampler(3), seed=0)
     vector_stepper([count(9)], 9).nskip(4, accumulate=True).sink(buffer).run()
     assert set(runs(buffer)) == {(0, 1, 4), (1, 4, 8)}
+    rows, nested = buffer[:], ReplayBuffer(9, sampler=SequenceSampler(3))
+    nested.extend(rows.replace(state={"a": rows.state}, next_state={"a": rows.next_state}))
+    nested.sample(1)
 
 
 @pytest.mark.filterwarnings("ignore:.*gaps")

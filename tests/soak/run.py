@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import subprocess
 import tempfile
 import warnings
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from postgres_server import PostgresServer
 from processes import kill
 from servers import RedisServer
+from small_disk import mounted
 
 from soak.faults import Round
 from soak.places import Buffer, Store
@@ -33,8 +33,12 @@ def soak(count, seed, places=PLACES, advance=lambda: None):
             if name in places
         }
         for done, name in zip(range(0, count, FAULTS_A_ROUND), itertools.cycle(places)):
-            with tempfile.TemporaryDirectory() as scratch, _small_disk(Path(scratch, "disk")) as disk:
-                place = _make(name, Path(scratch, "disk"), servers.get(name))
+            with (
+                tempfile.TemporaryDirectory() as scratch,
+                tempfile.TemporaryDirectory() as home,
+                mounted(Path(home), 48) as disk,
+            ):
+                place = _make(name, Path(home), servers.get(name))
                 with contextlib.closing(place):
                     round_ = Round(place, Path(scratch), disk, rng)
                     for fault, found in _play(round_, min(FAULTS_A_ROUND, count - done), rng):
@@ -68,19 +72,6 @@ def _make(name, directory, server):
         return Store(directory / ("rows.db" if name == "SQLite" else "rows.jsonl"))
     frames = name if name in ("dedupe", "compress") else None
     return Buffer(directory / "buffer", directory, frames=frames, is_prioritized=name == "prioritized")
-
-
-@contextlib.contextmanager
-def _small_disk(path):
-    """None, and a plain directory, where a file system cannot be mounted. The disk is then never full."""
-    path.mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=48m", "tmpfs", path], capture_output=True).returncode:
-        yield None
-        return
-    try:
-        yield path
-    finally:
-        subprocess.run(["umount", "--lazy", path], check=True)
 
 
 def count_wrong(results):
