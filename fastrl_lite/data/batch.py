@@ -9,7 +9,7 @@ import torch
 
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, row_count
-from fastrl_lite.data.assignment import set_attribute, slot_setters
+from fastrl_lite.data.assignment import refuse_assignment
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device, SimpleStep, device_of, pack_steps, replaced
@@ -38,27 +38,28 @@ class StepBatch:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
         tensors = {path: as_tensor(value, path) for path, value in flatten(columns)}
-        _set_length(self, row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0)
-        _set_unpacked_fields(self, unflatten(tensors.items()))
-        _set_packed_rows(self, None)
+        length = row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0
+        self._fill(None, unflatten(tensors.items()), length)
 
     @classmethod
     def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
         """A batch over packed rows. The tensors of `columns` are added, or stand in for fields; none is checked."""
         batch: Self = object.__new__(cls)
-        _set_packed_rows(batch, rows)
-        _set_unpacked_fields(batch, columns or {})
-        _set_length(batch, len(rows.records))
+        batch._fill(rows, columns or {}, len(rows.records))
         return batch
 
     @classmethod
     def from_tensors(cls, columns: dict[str, Tree], length: int) -> Self:
         """A batch of these very tensors, unchecked."""
         batch: Self = object.__new__(cls)
-        _set_packed_rows(batch, None)
-        _set_unpacked_fields(batch, columns)
-        _set_length(batch, length)
+        batch._fill(None, columns, length)
         return batch
+
+    def _fill(self, rows: Rows | None, unpacked: dict[str, Tree], length: int) -> None:
+        assign = object.__setattr__  # this class's own is slower, and only adds a message
+        assign(self, "packed_rows", rows)
+        assign(self, "unpacked_fields", unpacked)
+        assign(self, "_length", length)
 
     @staticmethod
     def stack(steps: Iterable[Mapping[str, Any]]) -> "StepBatch":
@@ -111,7 +112,10 @@ class StepBatch:
         raise AttributeError(name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        set_attribute(self, "batch", name, value)
+        try:
+            super().__setattr__(name, value)
+        except AttributeError:
+            refuse_assignment("batch", self.unpacked_fields, name, value)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
@@ -246,11 +250,6 @@ class StepBatch:
                 raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
             column = self.unpacked_fields[name] = rows.schema.column(rows.records, name)
         return column
-
-
-_set_length, _set_packed_rows, _set_unpacked_fields = slot_setters(
-    StepBatch, "_length", "packed_rows", "unpacked_fields"
-)
 
 
 def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, row_arrays
-from fastrl_lite.data.assignment import set_attribute, slot_setters
+from fastrl_lite.data.assignment import StepField
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map, unflatten
@@ -17,8 +17,8 @@ from fastrl_lite.data.values import as_tensor
 Device = torch.device | str | int
 
 
-class _StepSlots:
-    """A step that is being made. It has no `__setattr__` yet, which would make each assignment several times slower."""
+class SimpleStep(Mapping[str, Tree]):
+    """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
 
     # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
     # unpacked when it is first read; from then on that tensor is the truth, since its reader may write into it.
@@ -28,23 +28,31 @@ class _StepSlots:
     is_collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
     unpacked_fields: dict[str, Tree]
 
-
-class SimpleStep(_StepSlots, Mapping[str, Tree]):
-    """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
-
-    __slots__ = ()
+    state = StepField()
+    action = StepField()
+    next_state = StepField()
+    reward = StepField()
+    total_reward = StepField()
+    terminated = StepField()
+    truncated = StepField()
+    discount = StepField()
+    env_id = StepField()
+    proc_id = StepField()
+    step_n = StepField()
+    episode_n = StepField()
+    episode_id = StepField()
+    image = StepField()
 
     def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
         self._fill(None, b"", _owned({**(fields or {}), **named}), False)
 
     @staticmethod
     def from_record(schema: Schema | None, record: Record) -> "SimpleStep":
-        step: Any = _StepSlots()
-        step._schema = schema  # noqa: SLF001
-        step._record = record  # noqa: SLF001
+        step = object.__new__(SimpleStep)
+        step._schema = schema  # as in `_fill`, whose call would be a large part of the cost
+        step._record = record
         step.unpacked_fields = {}
         step.is_collated = False
-        step.__class__ = SimpleStep
         return step
 
     @classmethod
@@ -55,10 +63,10 @@ class SimpleStep(_StepSlots, Mapping[str, Tree]):
         return step
 
     def _fill(self, schema: Schema | None, record: Record, unpacked: dict[str, Tree], is_collated: bool) -> None:
-        _set_schema(self, schema)
-        _set_record(self, record)
-        _set_unpacked_fields(self, unpacked)
-        _set_is_collated(self, is_collated)
+        self._schema = schema
+        self._record = record
+        self.unpacked_fields = unpacked
+        self.is_collated = is_collated
 
     def to_record(self) -> tuple[Schema, Record]:
         """This step as it is now, in a form that no reader of it can change."""
@@ -97,9 +105,6 @@ class SimpleStep(_StepSlots, Mapping[str, Tree]):
             raise AttributeError(f"this step has no field {name!r}")
         return self[name]
 
-    def __setattr__(self, name: str, value: object) -> None:
-        set_attribute(self, "step", name, value)
-
     def __contains__(self, name: object) -> bool:
         return (self._schema is not None and name in self._schema.fields) or name in self.unpacked_fields
 
@@ -116,7 +121,9 @@ class SimpleStep(_StepSlots, Mapping[str, Tree]):
         return _bits(self) == _bits(other)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self]
+        standard = {name for name, member in vars(SimpleStep).items() if isinstance(member, StepField)}
+        absent = {name for name in standard - set(self) if not hasattr(self, name)}
+        return list({*super().__dir__(), *self} - absent)
 
     def __repr__(self) -> str:
         return display.step_text(dict(self.replace()))
@@ -149,11 +156,6 @@ class SimpleStep(_StepSlots, Mapping[str, Tree]):
 
     def _names(self) -> Mapping[str, object]:
         return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
-
-
-_set_record, _set_schema, _set_is_collated, _set_unpacked_fields = slot_setters(
-    _StepSlots, "_record", "_schema", "is_collated", "unpacked_fields"
-)
 
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:

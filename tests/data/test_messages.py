@@ -1,5 +1,6 @@
 """What people try first either works, or says what to do."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -9,7 +10,16 @@ import pytest
 import torch
 from toy_envs import assert_same_rows
 
-from fastrl_lite import FileStorage, QueueStorage, ReplayBuffer, SQLExperienceStorage, StepBatch, StorageSink
+from fastrl_lite import (
+    FileStorage,
+    QueueStorage,
+    ReplayBuffer,
+    SimpleStep,
+    SQLExperienceStorage,
+    StepBatch,
+    StorageSink,
+    VectorStepper,
+)
 
 
 def nested_rows():
@@ -18,8 +28,7 @@ def nested_rows():
     return StepBatch({"state": state, "id": ids, "exact": np.full(3, 0.1), "done": [True, False, True]})
 
 
-@pytest.mark.parametrize("noun", ["batch", "step"])
-@pytest.mark.parametrize("name", ["reward", "advantage"])
+@pytest.mark.parametrize(("noun", "name"), [("batch", "reward"), ("batch", "advantage"), ("step", "reward")])
 def test_assigning_to_a_field_points_at_replace(noun, name):
     batch = StepBatch.stack([{"reward": 1.0}])
     rows = batch if noun == "batch" else batch[0]
@@ -29,13 +38,43 @@ def test_assigning_to_a_field_points_at_replace(noun, name):
     assert rows.reward.sum() == 2 and rows.fields == ("reward",)
 
 
-def test_a_subclass_keeps_attributes_of_its_own():
-    class Tagged(StepBatch):
+def test_every_standard_field_of_a_step_points_at_replace():
+    step = next(iter(VectorStepper(["CartPole-v1"], n=1)))[0]
+    for name in (*step.fields, "image"):
+        with pytest.raises(AttributeError, match=rf"replace\({name}="):
+            setattr(step, name, 0)
+
+
+def test_a_step_shows_only_the_fields_that_it_has():
+    step = SimpleStep(reward=1.0, advantage=2.0)
+    assert {"reward", "advantage", "replace"} <= set(dir(step)) and "image" not in dir(step)
+    with pytest.raises(AttributeError, match="this step has no field 'image'"):
+        _ = step.image
+
+
+@pytest.mark.parametrize("base", [StepBatch, SimpleStep])
+@pytest.mark.parametrize("name", ["tag", "reward", "image"])
+def test_a_subclass_keeps_attributes_of_its_own(base, name):
+    class Tagged(base):
         pass
 
-    batch = Tagged({"reward": [1.0]})
-    batch.tag = "mine"
-    assert (batch.tag, batch.fields) == ("mine", ("reward",))
+    rows = Tagged({"reward": [1.0]})
+    setattr(rows, name, "mine")
+    assert (getattr(rows, name), rows.fields, rows["reward"].tolist()) == ("mine", ("reward",), [1])
+    assert name in dir(rows)
+    delattr(rows, name)
+    assert rows.reward.tolist() == [1] and hasattr(rows, name) == (name == "reward")
+    with pytest.raises(AttributeError):
+        delattr(rows, name)
+
+
+def test_a_subclass_of_a_step_may_be_a_dataclass():
+    @dataclasses.dataclass
+    class Noted(SimpleStep):
+        reward: float
+        note: str
+
+    assert Noted(1.0, "mine").reward == 1
 
 
 @pytest.mark.parametrize("kind", ["buffer", "file", "sqlite", "queue"])
