@@ -20,7 +20,7 @@ Info = dict[str, tuple[np.ndarray, str]]  # the chosen keys that an env gave, co
 class InfoKeys:
     """Turns chosen keys of `info` into the extras `k` and `next_k`.
 
-    `keys` may map each to a default, which fixes its dtype and shape. Otherwise the first step does.
+    `keys` may map each to a default, which fixes its dtype and shape. Otherwise, or for None, the first step does.
     """
 
     def __init__(self, keys: Iterable[str]) -> None:
@@ -74,7 +74,9 @@ class InfoKeys:
         return fields
 
     def extra_leaves(self) -> list[Leaf]:
-        return [part for key, leaf in self.leaves.items() for part in (leaf, leaf._replace(path=(f"next_{key}",)))]
+        """In the order of `extras`, though a key with a default has its leaf sooner."""
+        leaves = (self.leaves[key] for key in self.keys if key in self.leaves)
+        return [part for leaf in leaves for part in (leaf, leaf._replace(path=(f"next_{leaf.name}",)))]
 
     def for_agent(self, infos: list[Info]) -> dict[str, np.ndarray]:
         """Each `next_k`, a row an env. Before any env has given `k`, it is a zero."""
@@ -89,6 +91,8 @@ class InfoKeys:
 def _checked_defaults(given: Mapping[str, object]) -> Info:
     defaults = {}
     for key, default in given.items():
+        if default is None:
+            continue
         if "." in key:  # or its default would stand in at every step, in silence
             raise ValueError(f"info_keys cannot reach into a nested info, as {key!r} would: flatten it in a wrapper")
         array, dtype = to_array(default, (key,))

@@ -3,15 +3,22 @@
 It keeps a final observation by reference while it resets that env, casts observations to the space's dtype, and gives
 each info key the type of the first env's value. None of that can be told from its results. So for the length of each
 call, and no longer, its `envs` are proxies that check and copy observations and note the infos.
+
+A user's code must never meet a proxy. So a subclass of `SyncVectorEnv` is not watched, nor one inside a wrapper that
+may run such code, and the real envs are put back while any of them runs.
 """
 
 import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import vector as wrappers
 
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
@@ -21,10 +28,40 @@ from fastrl_lite.envs.info_keys import RawInfo
 
 Numbers = dict[str, np.ndarray]
 
+# Those of Gymnasium's wrappers that take no function of the user's.
+_PLAIN_WRAPPERS = (
+    wrappers.ClipAction,
+    wrappers.ClipReward,
+    wrappers.DtypeObservation,
+    wrappers.FilterObservation,
+    wrappers.FlattenObservation,
+    wrappers.GrayscaleObservation,
+    wrappers.NormalizeObservation,
+    wrappers.NormalizeReward,
+    wrappers.RecordEpisodeStatistics,
+    wrappers.RescaleAction,
+    wrappers.RescaleObservation,
+    wrappers.ReshapeObservation,
+    wrappers.ResizeObservation,
+)
+
+
+def can_be_watched(env: VectorEnv) -> bool:
+    """Whether this is a `SyncVectorEnv`, and only Gymnasium's code lies between its caller and its envs."""
+    if isinstance(env, _PLAIN_WRAPPERS):
+        return type(env) in _PLAIN_WRAPPERS and can_be_watched(env.env)
+    return type(env) is SyncVectorEnv
+
 
 class _Proxy:
-    def __init__(self, env: gym.Env, leaves: list[Leaf] | None, keys: tuple[str, ...]) -> None:
-        self._env, self._leaves, self._keys = env, leaves, keys
+    def __init__(
+        self,
+        env: gym.Env,
+        leaves: list[Leaf] | None,
+        keys: tuple[str, ...],
+        unwatched: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._env, self._leaves, self._keys, self._unwatched = env, leaves, keys, unwatched
         self.noted_at_step: Numbers = {}
         self.noted_at_reset: Numbers = {}
 
@@ -32,12 +69,14 @@ class _Proxy:
         return getattr(self._env, name)
 
     def step(self, action: Tree) -> tuple[object, ...]:
-        observation, reward, terminated, truncated, info = self._env.step(action)
+        with self._unwatched():
+            observation, reward, terminated, truncated, info = self._env.step(action)
         self.noted_at_step = self._numbers(info)
         return self._copied(observation), reward, terminated, truncated, info
 
     def reset(self, **arguments: Any) -> tuple[Tree, RawInfo]:
-        observation, info = self._env.reset(**arguments)
+        with self._unwatched():
+            observation, info = self._env.reset(**arguments)
         self.noted_at_reset = self._numbers(info)
         return self._copied(observation), info
 
@@ -52,36 +91,39 @@ class _Proxy:
 
 
 class SubEnvs:
-    """The envs of one `SyncVectorEnv`."""
+    """The envs of a vector env that `can_be_watched`."""
 
-    def __init__(self, vector: gym.vector.SyncVectorEnv, info_keys: tuple[str, ...]) -> None:
-        self._vector, self._keys = vector, info_keys
+    def __init__(self, env: VectorEnv, info_keys: tuple[str, ...]) -> None:
+        self._vector, self._keys = cast(SyncVectorEnv, env.unwrapped), info_keys
         self._proxies: list[Any] = []
         self._leaves: list[Leaf] | None = None
         with contextlib.suppress(TypeError):  # a space that cannot be stored, which a wrapper turns into one that can
-            self._leaves = space_leaves(vector.single_observation_space, ("state",))
+            self._leaves = space_leaves(self._vector.single_observation_space, ("state",))
+
+    def watched(self) -> AbstractContextManager[None]:
+        envs = self._vector.envs
+        unwatched = functools.partial(self._holding, envs)
+        self._proxies = [_Proxy(env, self._leaves, self._keys, unwatched) for env in envs]
+        return self._holding(self._proxies)
 
     @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
-        envs = self._vector.envs
-        self._proxies = [_Proxy(env, self._leaves, self._keys) for env in envs]
+    def _holding(self, envs: list[gym.Env]) -> Iterator[None]:
+        before = self._vector.envs
         try:
-            self._vector.envs = self._proxies
+            self._vector.envs = envs
             yield
         finally:
-            self._vector.envs = envs
+            self._vector.envs = before
 
     def exact_info(self, env: int, info: RawInfo, is_reset: bool) -> RawInfo:
         """One env's part of the last call's info, with its own values in place of those that batching has cast."""
-        if env >= len(self._proxies):  # a wrapper shows more envs than there are
-            return info
         proxy = self._proxies[env]
         noted = proxy.noted_at_reset if is_reset else proxy.noted_at_step
         return {key: noted[key] if key in noted and _was_cast(noted[key], info[key]) else info[key] for key in info}
 
 
 def _was_cast(own: np.ndarray, batched: object) -> bool:
-    """False for a value that is unchanged, and for one that a wrapper has changed on purpose."""
+    """Whether batching has changed the value, and not only its type."""
     if not isinstance(batched, np.generic | np.ndarray) or batched.dtype == own.dtype or np.array_equal(own, batched):
         return False
     with np.errstate(all="ignore"):

@@ -16,7 +16,7 @@ from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.envs.rollout import Rollout, put
-from fastrl_lite.envs.sub_envs import SubEnvs
+from fastrl_lite.envs.sub_envs import SubEnvs, can_be_watched
 
 
 class VectorGroup:
@@ -38,7 +38,7 @@ class VectorGroup:
         self._info_keys = info_keys
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
         self._has_plain_actions = plain_dtype(self.spaces.action) is not None
-        self._sub_envs = SubEnvs(inner, info_keys.keys) if isinstance(inner, gym.vector.SyncVectorEnv) else None
+        self._sub_envs = SubEnvs(env, info_keys.keys) if can_be_watched(env) else None
         self._games = AtariGames() if atari.is_atari_vector(inner) else None
         is_number = isinstance(env.single_observation_space, gym.spaces.Discrete)  # which no reset can overwrite
         self._trusts_finals = is_number or self._sub_envs is not None or self._games is not None

@@ -1,5 +1,6 @@
 """What an env returns reaches the rows unchanged, or the stepper says why it cannot."""
 
+import copy
 import functools
 import itertools
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import vector as vector_wrappers
 from toy_envs import Count, assert_same_rows, by_env, collect, count, single_stepper, table, vector_stepper
 
 from fastrl_lite import VectorStepper, data_loader
@@ -214,11 +216,74 @@ def test_a_sync_vector_env_is_left_with_its_own_envs():
     assert env.envs is envs and type(envs[0]) is Scripted
 
 
+class Calling(VectorWrapper):
+    def __init__(self, env, function=lambda: None):
+        super().__init__(env)
+        self.function = function
+
+    def step(self, actions):
+        results = self.env.step(actions)
+        self.function()
+        return results
+
+
+def calling(place, function):
+    """A vector env of one env that calls `function` in each step, from this place."""
+
+    def call(value):
+        function()
+        return value
+
+    class Subclass(SyncVectorEnv):
+        def step(self, actions):
+            return call(super().step(actions))
+
+    class Statistics(vector_wrappers.RecordEpisodeStatistics):
+        def step(self, actions):
+            return call(super().step(actions))
+
+    class Env(Count):
+        def step(self, action):
+            return call(super().step(action))
+
+    envs = [count(9)]
+    return {
+        "wrapper": lambda: Calling(SyncVectorEnv(envs), function),
+        "inner wrapper": lambda: vector_wrappers.RecordEpisodeStatistics(Calling(SyncVectorEnv(envs), function)),
+        "subclass": lambda: Subclass(envs),
+        "subclass of a wrapper": lambda: Statistics(SyncVectorEnv(envs)),
+        "callback": lambda: vector_wrappers.TransformReward(SyncVectorEnv(envs), call),
+        "env": lambda: SyncVectorEnv([lambda: Env(9)]),
+    }[place]()
+
+
+@pytest.mark.parametrize("place", ["wrapper", "inner wrapper", "subclass", "subclass of a wrapper", "callback", "env"])
+@pytest.mark.parametrize("change", ["set an attribute", "replace with a copy"])
+def test_a_users_code_meets_its_own_envs(place, change):
+    def skip_ahead():
+        envs = vector.unwrapped.envs
+        assert isinstance(envs[0], gym.Env)
+        if change == "replace with a copy":
+            envs[0] = copy.deepcopy(envs[0])
+        envs[0].k += 1
+
+    vector = calling(place, skip_ahead)
+    assert collect(VectorStepper(vector, n=3)).next_state.tolist() == [1, 3, 5]
+
+
+@pytest.mark.filterwarnings("error")
+def test_gymnasiums_plain_wrappers_hide_nothing():
+    env = vector_wrappers.ClipReward(SyncVectorEnv([Reusing], autoreset_mode=SAME_STEP), 0, 1)
+    rows = collect(VectorStepper(vector_wrappers.RecordEpisodeStatistics(env), n=6))
+    assert (rows.next_state == rows.state + 1).all()
+
+
+@pytest.mark.parametrize("vector", [AsyncVectorEnv, lambda envs, **options: Calling(SyncVectorEnv(envs, **options))])
 @pytest.mark.parametrize(("env", "expected"), [(Reusing, 1), (count(3), 0)])
-def test_an_overwritten_final_observation_that_cannot_be_saved_gives_one_warning(env, expected):
+def test_an_overwritten_final_observation_that_cannot_be_saved_gives_one_warning(vector, env, expected):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with VectorStepper(lambda: AsyncVectorEnv([env], autoreset_mode=SAME_STEP), n=9) as steps:
+        with VectorStepper(lambda: vector([env], autoreset_mode=SAME_STEP), n=9) as steps:
             list(steps)
     assert sum("final observation" in str(warning.message) for warning in caught) == expected
 
@@ -316,6 +381,16 @@ def test_a_default_stands_in_for_an_absent_key(any_stepper):
     assert table(rows, "absent", "next_absent", "told", "mask") == [(-1, -1, -1, 0), (-1, -1, -1, 1), (-1, -1, -1, 100)]
     with pytest.raises(ValueError, match="nested"):
         any_stepper([count(2)], 3, info_keys={"episode.r": 0.0})
+
+
+def test_none_is_no_default(any_stepper):
+    def rows(info_keys):
+        return collect(any_stepper([count(2)], 3, lambda obs: 0, info_keys=info_keys))
+
+    assert_same_rows(rows(dict.fromkeys(["mask"])), rows(["mask"]), IDS)
+    assert table(rows({"mask": None, "absent": -1}), "absent") == [(-1,)] * 3
+    with pytest.raises(ValueError, match="no such key"):
+        rows({"absent": None})
 
 
 @pytest.mark.parametrize("workers", [0, 2])
