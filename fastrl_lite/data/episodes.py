@@ -37,6 +37,16 @@ def starts_at_next_state(earlier: Arrays, later: Arrays) -> np.ndarray:
     return np.all(are_equal, axis=0)
 
 
+def digest_states(arrays: Arrays, name: str, episode_id: np.ndarray) -> np.ndarray:
+    """For rows that `has_states` but are not at hand together: a number for each row's `state`, or its `next_state`.
+
+    Within one process, two are equal if they are of one episode and the same bit for bit.
+    """
+    leaves = [_bytes_by_row(arrays[name, *path[1:]][0]) for path in sorted(arrays, key=str) if path[0] == "state"]
+    rows = zip(episode_id.tolist(), *(map(np.ndarray.tobytes, leaf) for leaf in leaves))
+    return np.fromiter(map(hash, rows), np.int64, len(episode_id))
+
+
 def _bytes_by_row(column: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
 

@@ -24,6 +24,7 @@ from fastrl_lite.places import Reach, reach_of
 from fastrl_lite.runtime.node import END
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.whole_episodes import would_split_episodes
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -52,6 +53,7 @@ class ActorPool:
         self.pipe = pipe
         self.runner = Runner(pipe)
         self.runner.check_workers(size)
+        self.has_split_episodes = False
         self._max_restarts = max_restarts
         self._actor_class = connected_ray().remote(Actor).options(**options)
         self._workers = [_Worker(Shard(size, worker)) for worker in range(size)]
@@ -147,6 +149,7 @@ class ActorPool:
     def _start(self) -> None:
         ray = connected_ray()
         self.runner.check_workers(len(self._workers))
+        self.has_split_episodes = would_split_episodes(self.pipe, len(self._workers), in_turn=False)
         places = [place for node in self.runner.nodes() for place in node.list_places()]
         local = next((repr(place) for place in places if reach_of(place) is Reach.MACHINE), None)
         token = channel_for_copies.set(self._channel_for_copy)

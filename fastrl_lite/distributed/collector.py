@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, Self
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.datapipes.graph import RunsPipeline
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.distributed.actor_pool import ActorPool
 from fastrl_lite.runtime.node import ItemKind, Node
 from fastrl_lite.runtime.node_pipe import NodePipe
+from fastrl_lite.runtime.whole_episodes import RunsCopies
 
 _OWN_OPTIONS = ("name", "get_if_exists", "lifetime", "max_task_retries", "max_concurrency", "max_pending_calls")
 
 
-class RayCollector(NodePipe, RunsPipeline):
+class RayCollector(NodePipe, RunsCopies):
     """Runs `pipe` in `num_actors` Ray actors, with its envs divided among them, and yields items as they come.
 
     `ray_options` go to each actor, as in `num_cpus=1`. An actor that dies is replaced up to `max_restarts` times
@@ -56,6 +56,12 @@ class RayCollector(NodePipe, RunsPipeline):
 
     def inner_pipeline(self) -> object:
         return self._pool.pipe
+
+    def count_copies(self) -> int:
+        return self.num_actors
+
+    def has_split_episodes(self) -> bool:
+        return self._pool.has_split_episodes
 
     # The contract
 

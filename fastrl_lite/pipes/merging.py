@@ -14,7 +14,7 @@ from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.pipes.foreign import FOLDED, can_merge, missing_fields_error
-from fastrl_lite.pipes.overlap import OverlapCheck
+from fastrl_lite.pipes.overlap import OverlapAlarm, OverlapCheck
 
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _FLOAT = struct.Struct("f")
@@ -22,11 +22,13 @@ _FLOAT = struct.Struct("f")
 _write_float, _to_record, _from_record = _FLOAT.pack_into, SimpleStep.to_record, SimpleStep.from_record
 
 
-def merge(window: Sequence[SimpleStep] | WindowBatch, gamma: float, may_overlap: bool) -> SimpleStep | StepBatch:
-    """`may_overlap` is for rows of unknown origin, which are checked for having been merged before."""
+def merge(
+    window: Sequence[SimpleStep] | WindowBatch, gamma: float, alarm: OverlapAlarm | None
+) -> SimpleStep | StepBatch:
+    """`alarm` is for rows of unknown origin, which are checked for having been merged before."""
     if isinstance(window, WindowBatch):
-        return _merge_batch(window, gamma, may_overlap)
-    return merge_steps(window, gamma, may_overlap)
+        return _merge_batch(window, gamma, alarm)
+    return merge_steps(window, gamma, alarm)
 
 
 class Layout:
@@ -60,14 +62,14 @@ class Layout:
 _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
-def merge_steps(window: Sequence[SimpleStep], gamma: float, may_overlap: bool) -> SimpleStep:
+def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> SimpleStep:
     schema, record = _to_record(window[0])
     layout = _layout_of(schema)
     merged_schema, read_folded = layout.schema, layout.read_folded
     if not layout.can_merge and len(window) > 1:
         raise missing_fields_error(schema)
-    if may_overlap:
-        layout.overlap.check_window([_record_in(merged_schema, step) for step in window])
+    if alarm is not None:
+        layout.overlap.check_window([_record_in(merged_schema, step) for step in window], alarm)
     if schema is not merged_schema:
         record = _record_in(merged_schema, window[0])
     merged = bytearray(record)
@@ -90,13 +92,13 @@ def _record_in(schema: Schema, step: SimpleStep) -> Record:
     return record if own_schema is schema else step.to_rows(schema).records.tobytes()
 
 
-def _merge_batch(windows: WindowBatch, gamma: float, may_overlap: bool) -> StepBatch:
+def _merge_batch(windows: WindowBatch, gamma: float, alarm: OverlapAlarm | None) -> StepBatch:
     layout = _layout_of(windows.parts[0].schema)
     if not layout.can_merge and (windows.lengths > 1).any():
         raise missing_fields_error(layout.schema)
     parts = [part.repack(layout.schema) for part in windows.parts]
-    if may_overlap:
-        layout.overlap.check_linked(parts, windows.following)
+    if alarm is not None:
+        layout.overlap.check_linked(parts, windows.following, alarm)
     held, new = (part.records for part in parts)
     merged = np.empty((len(windows), layout.schema.row_bytes), np.uint8)
     links = windows.following, windows.firsts, windows.lengths

@@ -13,9 +13,9 @@ from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.merging import merge, merge_steps
-from fastrl_lite.pipes.reader import StoreReader
+from fastrl_lite.pipes.overlap import OverlapAlarm
 from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept
-from fastrl_lite.pipes.upstream import is_fed_by_steppers, readers_in_workers, upstream
+from fastrl_lite.pipes.upstream import gathers_stored_rows, has_foreign_pipe, is_fed_by_steppers, upstream
 from fastrl_lite.pipes.windows import Windower, ends_of, follows_over_jump, marks_of
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
@@ -31,26 +31,17 @@ class _WindowStage(Stage):
         self._windower = Windower(self.n, is_sliding)
 
     def check_chain(self) -> None:
+        super().check_chain()
         self._windower.n = self.n
         self._windower.skips = _skips_before(self)
-        divided = list(readers_in_workers(self))
-        self._windower.envs_keep_order = not divided  # one env's episodes are then with several workers
-        if self.joins_rows():
-            _refuse_competing(divided)
-            for reader in self._readers():
-                reader.keep_episodes_whole()
+        self._windower.envs_keep_order = not gathers_stored_rows(self)  # an env's episodes then overtake each other
 
-    def check_workers(self, workers: int) -> None:
-        super().check_workers(workers)
-        if workers > 1 and self.joins_rows():
-            _refuse_competing(self._readers())
+    def needs_whole_episodes(self) -> bool:
+        return self.joins_rows()
 
     def joins_rows(self) -> bool:
         """Whether a window can have more than one row."""
         return self.n > 1
-
-    def _readers(self) -> list[StoreReader]:
-        return [pipe for pipe in upstream(self) if isinstance(pipe, StoreReader)]
 
     def after_gap(self) -> Iterable[object]:
         return self.flush()
@@ -75,7 +66,7 @@ class NSkipper(_WindowStage):
     With `accumulate`, a kept step is merged with those dropped just before it. Without, their rewards are lost.
     """
 
-    _may_overlap = True
+    _alarm: OverlapAlarm | None = None
 
     def __init__(self, pipe: Iterable[object], n: int = 1, accumulate: bool = False, gamma: float = 0.99) -> None:
         super().__init__(pipe, n, is_sliding=False)
@@ -89,14 +80,14 @@ class NSkipper(_WindowStage):
             raise ValueError("NSkipper cannot come after NStepper: skip first, as in pipe.nskip(...).nstep(...)")
         if self.accumulate:
             _check_gamma(self)
-        self._may_overlap = not is_fed_by_steppers(self)
+        self._alarm = _overlap_alarm(self)
 
     def joins_rows(self) -> bool:
         return self.accumulate and self.n > 1
 
     def push(self, item: object) -> Sequence[object]:
         if self.accumulate:
-            return [merge(window, self.gamma, self._may_overlap) for window in self._windower.push(item)]
+            return [merge(window, self.gamma, self._alarm) for window in self._windower.push(item)]
         if type(item) is SimpleStep and not item.is_collated:
             return (item,) if _keeps_step(item, self.n) else ()
         batch = as_batch(item)
@@ -104,7 +95,7 @@ class NSkipper(_WindowStage):
         return (kept,) if len(kept) else ()
 
     def flush(self) -> Sequence[object]:
-        return [merge(window, self.gamma, self._may_overlap) for window in self._windower.flush()]
+        return [merge(window, self.gamma, self._alarm) for window in self._windower.flush()]
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
@@ -178,7 +169,7 @@ class FirstLastMerger(_WindowReader):
     Every `next_*` field, the end flags and `total_reward` come from the last step, and all else from the first.
     """
 
-    _may_overlap = True
+    _alarm: OverlapAlarm | None = None
     _skips = Skips()
 
     def __init__(self, pipe: Iterable[object], gamma: float = 0.99) -> None:
@@ -188,18 +179,18 @@ class FirstLastMerger(_WindowReader):
 
     def check_chain(self) -> None:
         _check_gamma(self)
-        self._may_overlap = not is_fed_by_steppers(self)
+        self._alarm = _overlap_alarm(self)
         self._skips = _skips_before(self)
 
     def push(self, item: object) -> Sequence[object]:
         if type(item) is tuple and item and type(item[0]) is SimpleStep:  # once a step, so it takes the short way
-            return (merge_steps(item, self.gamma, self._may_overlap),)
+            return (merge_steps(item, self.gamma, self._alarm),)
         window = _as_window(item)
         if window is None:
             return (item,)
         if isinstance(window, list):  # from a DataLoader, or from `.batch` by mistake
             _check_is_window(window, self._skips)
-        return (merge(window, self.gamma, self._may_overlap),)
+        return (merge(window, self.gamma, self._alarm),)
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}
@@ -239,19 +230,13 @@ def _skips_before(stage: Stage) -> Skips:
     if len(skippers) > 1:
         return Skips(ANY_STRIDE)  # no simple pattern is left
     (skipper,) = skippers
-    if skipper.gamma == 1 and is_fed_by_steppers(skipper):
+    if skipper.gamma == 1 and is_fed_by_steppers(skipper) and not has_foreign_pipe(stage, since=skipper):
         return Skips()  # no discount shows a row that a gap cut short, but an env's states do
     return Skips(skipper.n, True, float(skipper.gamma))
 
 
-def _refuse_competing(readers: Iterable[StoreReader]) -> None:
-    for reader in readers:
-        if reader.competes_for_rows():
-            raise ValueError(
-                f"workers compete for the rows of this {type(reader.store).__name__}, so each would get pieces of "
-                "every episode, and windows need whole ones. Read it with one worker or with consume=False, or make "
-                "the windows before the rows are stored."
-            )
+def _overlap_alarm(stage: Stage) -> OverlapAlarm | None:
+    return None if is_fed_by_steppers(stage) else OverlapAlarm(may_raise=not has_foreign_pipe(stage))
 
 
 def _check_gamma(stage: NSkipper | FirstLastMerger) -> None:

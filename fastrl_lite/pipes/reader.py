@@ -18,6 +18,7 @@ from fastrl_lite.places import DescribedStream, PositionedStream, RowSource, Row
 from fastrl_lite.runtime.node import END, ItemKind, Setting, State
 from fastrl_lite.runtime.node_pipe import Source
 from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.whole_episodes import RowDivider
 
 _QUEUE_WAIT_SECONDS = 1.0  # of one read, after which a queue gives what it has
 
@@ -30,6 +31,7 @@ class _Division(enum.StrEnum):
     BY_ROW = "row"
     BY_EPISODE = "episode"
     BY_ENV = "env"
+    ALL_TO_FIRST = "first"
 
 
 @dataclasses.dataclass
@@ -37,7 +39,7 @@ class _Scan:
     parts: Iterator[Part] | None = None
 
 
-class StoreReader(Source):
+class StoreReader(Source, RowDivider):
     """Yields a store's rows, up to `batch_size` at a time, until a read comes back empty.
 
     Each read waits up to `timeout` seconds; by default a queue is read until it is closed, and other stores until
@@ -63,19 +65,30 @@ class StoreReader(Source):
         self._resume_at: int | None = None  # the row of a file that a resumed run goes on from
         self._stream: RowStream | None = None  # the store, if it is consumed and not scanned
         self._competes = self._waits_for_close = False
-        self._keeps_episodes_whole = False
-        self._division = _Division.BY_ROW
+        self._division = self._next_division = _Division.BY_ROW  # of this scan, and from the next on
 
-    def competes_for_rows(self) -> bool:
+    def _competes_for_rows(self) -> bool:
         """Whether a row that it reads is gone for its copies in other workers."""
         store = self.store
         if not self.consume or not isinstance(store, RowStream):
             return False
         return store.shares_reads if isinstance(store, DescribedStream) else True
 
-    def keep_episodes_whole(self) -> None:
-        """Give all rows of an episode to one worker. A window further on asks for this."""
-        self._keeps_episodes_whole = True
+    def keep_episodes_whole(self, workers: int, in_one_worker: bool) -> None:
+        if max(workers, self._shard.workers) > 1 and self._competes_for_rows():
+            raise ValueError(
+                f"workers compete for the rows of this {type(self.store).__name__}, so each would get pieces of "
+                "every episode, and windows need whole ones. Read it with one worker or with consume=False, or make "
+                "the windows before the rows are stored."
+            )
+        if in_one_worker:
+            self._next_division = _Division.ALL_TO_FIRST
+        elif self._next_division is _Division.BY_ROW:
+            self._next_division = _Division.BY_EPISODE
+
+    def splits_episodes(self, in_turn: bool) -> bool:
+        keeps_order = in_turn and self.batch_size == 1
+        return self._next_division is _Division.BY_ROW and not keeps_order
 
     def begin_pass(self, restart: bool) -> None:
         if restart and self._has_ended:
@@ -101,17 +114,19 @@ class StoreReader(Source):
     def prepare_pass(self) -> None:
         store = self.store
         self._stream = store if self.consume and isinstance(store, RowStream) else None
-        self._competes = self.competes_for_rows()
+        self._competes = self._competes_for_rows()
         self._waits_for_close = isinstance(store, DescribedStream) and self.timeout is None and store.ends_when_closed
         super().prepare_pass()
 
     def _own_rows(self, part: Part) -> Part:
         first, self._seen = self._seen, self._seen + len(part)
         if not first:
-            self._division = _Division.BY_EPISODE if self._keeps_episodes_whole else _Division.BY_ROW
+            self._division = self._next_division
         if self._shard.workers == 1 or self._competes or not len(part):
             return part
-        if self._division is _Division.BY_ROW or isinstance(part, list):
+        if self._division is _Division.ALL_TO_FIRST:
+            turns = np.zeros(len(part), np.int64)
+        elif self._division is _Division.BY_ROW or isinstance(part, list):
             turns = np.arange(first, self._seen)
         else:
             has_episode_id = self._division is _Division.BY_EPISODE and "episode_id" in part
@@ -173,7 +188,8 @@ class StoreReader(Source):
         self._scan.value.parts, self._resume_at = None, state["position"]
         self._division = _Division(state.get("division", _Division.BY_ROW))
         goes_on = self._seen and not (self._has_ended and self._stream is None)
-        if goes_on and self._keeps_episodes_whole and self._division is _Division.BY_ROW and self._shard.workers > 1:
+        is_outdated = self._division is _Division.BY_ROW and self._next_division is not _Division.BY_ROW
+        if goes_on and is_outdated and self._shard.workers > 1:
             warnings.warn(
                 "this state is of workers that took turns by row, which they must go on doing so that no row is lost. "
                 "Windows get pieces of episodes until the store is read from its start again.",
@@ -181,7 +197,8 @@ class StoreReader(Source):
             )
 
     def restrict_to(self, shard: Shard) -> None:
-        if self._keeps_episodes_whole:
+        self._division = self._next_division
+        if self._division is _Division.BY_EPISODE:
             self._division = _Division.BY_ENV  # as the rows are that were read before the workers started
         self._ready = deque(shard.keep(self._ready))
 

@@ -7,6 +7,7 @@ links between rows, so each has its own loop around those rules.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +19,7 @@ from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.window_batch import WindowBatch, list_members, pick_rows
-from fastrl_lite.pipes.foreign import missing_fields_error, mixes_episodes
+from fastrl_lite.pipes.foreign import foreign_episode_id, missing_fields_error, mixes_episodes
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept, only_skipped
 
@@ -46,6 +47,7 @@ class Marks:
         self.has_step_n = "step_n" in schema.fields
         self.has_env_id = "env_id" in schema.fields
         self.mixes_episodes = mixes_episodes(schema)
+        self.foreign_id = foreign_episode_id(schema)
         self.state_spans = _state_spans(schema)
         self._schema = schema
 
@@ -53,6 +55,10 @@ class Marks:
     def read_discount(self) -> Callable[[Record], tuple[int, float]]:
         """With the `step_n` before it."""
         return self._schema.reader("step_n", "discount")
+
+    @functools.cached_property
+    def read_foreign_id(self) -> Callable[[Record], tuple[int, ...]]:
+        return self._schema.reader("env_id", self.foreign_id or "")
 
     def check_can_skip(self) -> None:
         if not self.has_step_n:
@@ -126,6 +132,7 @@ class Windower:
         self.n, self.is_sliding = n, is_sliding
         self.skips = Skips()  # of the same chain, whose gaps are made on purpose
         self.envs_keep_order = True  # whether an env's next episode shows that no more of its last one will come
+        self._has_warned = False
         self._episodes: dict[_Key, _Episode] = {}
         self._rows: Rows | None = None  # held in place of `_episodes`, once a batch has come
 
@@ -144,14 +151,21 @@ class Windower:
         episode = self._episodes.get(key)
         if episode is None:
             self._check_episodes_show(schema)
-            if marks.has_env_id and self.envs_keep_order and (env, episode_id - 1) in self._episodes:
-                self._close((env, episode_id - 1), windows)
+            if self._episodes and marks.has_env_id and self.envs_keep_order:
+                if (env, episode_id - 1) in self._episodes:
+                    self._close((env, episode_id - 1), windows)
+                if (env, episode_id + 1) in self._episodes and (step_n > 1 or not marks.has_step_n):
+                    self._warn_of_interleaving()
             episode = self._episodes[key] = _Episode()
         elif marks.has_step_n and not (
             follows(episode.newest_step, step_n, False) or follows_over_jump(episode.steps[-1], step, self.skips)
         ):
             self._close(key, windows)
             episode = self._episodes[key] = _Episode()
+        elif marks.foreign_id:
+            read_id, (earlier_schema, earlier) = marks.read_foreign_id, episode.steps[-1]
+            if earlier_schema is schema and read_id(earlier) != read_id(record):
+                raise missing_fields_error(schema)
         steps = episode.steps
         steps.append(step)
         episode.newest_step = step_n
@@ -210,6 +224,15 @@ class Windower:
         if self.n > 1 and marks_of(schema).mixes_episodes:
             raise missing_fields_error(schema)
 
+    def _warn_of_interleaving(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "an episode goes on after the next episode_id of its env_id has begun, which cuts its windows short. "
+                "Keep rows in order, and give episodes that run side by side different env_ids or none.",
+                stacklevel=2,
+            )
+
     def _push_rows(self, new: Rows, is_last: bool) -> list[WindowBatch]:
         held = Rows.empty(new.schema) if self._rows is None else self._rows
         check_alike(new.schema.leaves, held.schema.leaves)
@@ -234,7 +257,13 @@ class Windower:
         following, firsts, lengths, still_held = links
         rule = self.n, self.is_sliding, *skips, marks.has_env_id and self.envs_keep_order, is_last
         records = held.records, parts[1].records, marks.state_spans
-        window_count, held_count = _cut(env, episode_id, step_n, closes, discounts, *records, *rule, links)
+        window_count, held_count, interleaves = _cut(env, episode_id, step_n, closes, discounts, *records, *rule, links)
+        if interleaves:
+            self._warn_of_interleaving()
+        if marks.foreign_id:
+            ids = np.concatenate([part.numbers(marks.foreign_id, np.int64) for part in parts])
+            if ((following >= 0) & (ids != ids[following])).any():
+                raise missing_fields_error(held.schema)
         self._rows = None if is_last else pick_rows(parts, still_held[:held_count])
         return [WindowBatch(parts, following, firsts[:window_count], lengths[:window_count])] if window_count else []
 
@@ -267,11 +296,11 @@ def _cut(
     envs_keep_order: bool,
     is_last: bool,
     links: np.ndarray,
-) -> tuple[int, int]:
+) -> tuple[int, int, bool]:
     """What `Windower.push` does with a step, over the held rows and then the new ones.
 
     `links` gets the row after each, each window's first row and length, and the rows still held. Returns the number
-    of windows and of rows still held.
+    of windows and of rows still held, and whether an episode went on after its env had begun the next.
     """
     count, carried = len(env), len(held_records)
     following, firsts, lengths, still_held = links
@@ -293,7 +322,7 @@ def _cut(
         oldest[episode], held[episode] = first, left
         return windows
 
-    windows = 0
+    windows, interleaves = 0, False
     for row in range(count):
         place = _find(table, env, episode_id, env[row], episode_id[row])
         if table[place] < 0:
@@ -304,6 +333,9 @@ def _cut(
                 previous = table[_find(table, env, episode_id, env[row], episode_id[row] - 1)]
                 if previous >= 0:
                     windows = release(previous, True, windows)
+                later = table[_find(table, env, episode_id, env[row], episode_id[row] + 1)]
+                if later >= 0 and held[later] and step_n[row] > 1:
+                    interleaves = True
         elif row >= carried and not follows(step_n[newest[episode]], step_n[row], False):
             before = newest[episode]
             discount = discounts[before] if accumulates else 1.0
@@ -327,4 +359,4 @@ def _cut(
     if is_last:
         for position in range(len(open_episodes)):
             windows = release(open_episodes[position], True, windows)
-    return windows, list_members(following, oldest[open_episodes], held[open_episodes], still_held)
+    return windows, list_members(following, oldest[open_episodes], held[open_episodes], still_held), interleaves

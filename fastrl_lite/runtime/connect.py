@@ -12,6 +12,7 @@ from fastrl_lite.runtime.adapter import Adapter, Stateful
 from fastrl_lite.runtime.node import Node, walk_nodes
 from fastrl_lite.runtime.replayed import Replayed
 from fastrl_lite.runtime.tapped import Subclassed, Tapped, feeders_of, keeps_nodes_in_workers
+from fastrl_lite.runtime.whole_episodes import pass_on_need
 
 _STAND_INS: dict[type, type[Adapter]] = {
     pipes.IterableWrapper: stand_ins.Wrapper,
@@ -35,7 +36,10 @@ _STAND_INS: dict[type, type[Adapter]] = {
 def prepare(root: Node) -> None:
     """Connect a pipeline, and get each node ready to run, sources first."""
     connect(root)
-    for node in reversed(list(walk_nodes(root))):
+    nodes = list(walk_nodes(root))
+    for node in nodes:
+        pass_on_need(node)
+    for node in reversed(nodes):
         node.prepare_pass()
 
 

@@ -11,7 +11,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from fastrl_lite._arguments import check_int
 from fastrl_lite._interrupts import deferred
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.datapipes.graph import RunsPipeline
 from fastrl_lite.datapipes.workarounds import take_redirected
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
@@ -19,6 +18,7 @@ from fastrl_lite.runtime.node_pipe import deliver
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard, divide
+from fastrl_lite.runtime.whole_episodes import RunsCopies
 from fastrl_lite.runtime.worker import Message, WorkerDataset
 
 
@@ -31,7 +31,7 @@ def data_loader(pipe: Iterable[object], num_workers: int = 0, **kwargs: Any) -> 
     return PipeLoader(pipe, check_int("num_workers", num_workers, 0), **kwargs)
 
 
-class PipeLoader(StatefulDataLoader, RunsPipeline, Node):
+class PipeLoader(StatefulDataLoader, RunsCopies, Node):
     """See `data_loader`. It is a node too, so that it can be the source of further pipes."""
 
     def __init__(self, pipe: Iterable[object], num_workers: int, **kwargs: Any) -> None:
@@ -92,6 +92,12 @@ class PipeLoader(StatefulDataLoader, RunsPipeline, Node):
 
     def inner_pipeline(self) -> object:
         return self._runner.pipe
+
+    def count_copies(self) -> int:
+        return max(1, self.num_workers)
+
+    def has_split_episodes(self) -> bool:
+        return self._pool.has_split_episodes
 
     # The contract
 

@@ -157,6 +157,10 @@ class Node:
     def check_workers(self, workers: int) -> None:
         """Raise if copies of it in so many workers would give wrong rows."""
 
+    def needs_whole_episodes(self) -> bool:
+        """Whether it joins rows of an episode. Sources that would deal them out by row then go by episode, or raise."""
+        return False
+
     def note_workers_start(self) -> None:
         """Called in the parent, each time that it is copied to new workers."""
 

@@ -18,10 +18,13 @@ from fastrl_lite.datapipes.workarounds import ExceptionWrapper, end_workers, pin
 from fastrl_lite.runtime.checkpoint import Checkpoint, Saved, load_runner, save_runner, write_checkpoint
 from fastrl_lite.runtime.node import END, State
 from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.whole_episodes import would_split_episodes
 from fastrl_lite.runtime.worker import Command, Kind, Message, WorkerDataset
 
 
 class Pool(Protocol):
+    has_split_episodes: bool
+
     def begin(self, may_restart: bool) -> None:
         """Start a pass. Sources that cannot go on start again only if all of the last pass has been delivered."""
 
@@ -37,6 +40,8 @@ class Pool(Protocol):
 
 
 class InProcess:
+    has_split_episodes = False
+
     def __init__(self, runner: Runner, pins_memory: bool) -> None:
         self._runner = runner
         self._pins_memory = pins_memory and torch.accelerator.is_available()
@@ -73,7 +78,7 @@ class WorkerPool:
 
     def _forget_workers(self) -> None:
         self._epoch: Iterator[Message] | None = None
-        self._are_running = False
+        self._are_running = self.has_split_episodes = False
         self._undelivered: list[deque[object]] = [deque() for _ in range(self._size)]
         self._has_ended = [True] * self._size  # this pass, perhaps by an error
         self._is_exhausted = [True] * self._size
@@ -145,6 +150,7 @@ class WorkerPool:
         dataset = self._dataset
         if not self._are_running:
             dataset.runner.check_workers(self._size)
+            self.has_split_episodes = would_split_episodes(dataset.runner.pipe, self._size, self._loader.in_order)
             if dataset.saved is None:
                 for node in dataset.runner.nodes():
                     node.note_workers_start()

@@ -30,6 +30,7 @@ from fastrl_lite.runtime.node import (
 )
 from fastrl_lite.runtime.relay import HoldingRelay
 from fastrl_lite.runtime.sharding import dividers
+from fastrl_lite.runtime.whole_episodes import pass_on_need
 
 _HISTORY = 1024  # items; far more than a loader prefetches
 
@@ -125,6 +126,7 @@ class Runner:
         dividers(self.pipe)
         for node in self.nodes():
             node.check_workers(workers)
+            pass_on_need(node, workers)
 
     def has_given_all(self) -> bool:
         return self.is_exhausted or self.root.has_given_all()

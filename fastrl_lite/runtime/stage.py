@@ -19,6 +19,7 @@ from fastrl_lite.runtime.node import Setting, State
 from fastrl_lite.runtime.node_pipe import NodePipe
 from fastrl_lite.runtime.relay import Relay
 from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.whole_episodes import pass_on_need
 
 # What `Stage` and torch put on a pipe. All other attributes are the subclass's.
 _BASE_ATTRIBUTES = {
@@ -55,6 +56,7 @@ class Stage(Relay, NodePipe):
 
     def check_chain(self) -> None:
         """Raise if this pipe would give wrong rows where it stands. It runs before each pass: pipelines get edited."""
+        pass_on_need(self)  # for a pipe that checks as it is built
 
     def describe_settings(self) -> dict[str, Setting]:
         """What a chain must share with this one to load its state. By default, the arguments that are data."""

@@ -1,5 +1,6 @@
 import math
 import random
+import warnings
 
 import pytest
 import torch
@@ -150,6 +151,43 @@ def test_steps_that_count_from_0():
     assert sorted(lines(episodes_of(rows))) == sorted(lines(episodes_of(without(rows, "total_reward")))) == EXPECTED
     assert in_pieces(without(rows, "episode_id"))["mean_length"] == 3.75
     for evicted in (3, 6):  # one and two steps of each env
-        assert sorted(lines(episodes_of(rows[evicted:]))) == EXPECTED
+        assert sorted(lines(episodes_of(rows, capacity=len(rows) - evicted))) == EXPECTED
     both = StepBatch.cat([rows, from_1.replace(episode_id=-from_1.episode_id)])
     assert sorted(lines(episodes_of(both))) == sorted(EXPECTED * 2)
+
+
+@pytest.mark.parametrize("steps_from_1", [6, 12])
+def test_steps_from_1_before_steps_from_0_keep_their_length(steps_from_1):
+    from_1, later = (collect(vector_stepper([count(6)], n)) for n in (steps_from_1, 12))
+    rows = StepBatch.cat([from_1, later.replace(step_n=later.step_n - 1)])
+    assert set(episodes_of(rows).length) == {6}
+    if steps_from_1 == 12:  # a stream does not say whether rows were evicted, but the second episode starts at 1
+        assert in_pieces(rows)["mean_length"] == 6
+
+
+@pytest.mark.parametrize("dropped", [(), ("state", "next_state"), ("step_n",)], ids=str)
+@pytest.mark.parametrize(("steps", "returns"), [(12, [21, 21]), (4, [10])])
+def test_discounts_of_their_own_keep_no_rows_from_being_summed(dropped, steps, returns):
+    rows = without(collect(vector_stepper([count(6)], steps)), "total_reward", *dropped)
+    for discount in (torch.linspace(0.9, 0.99, steps), torch.full((steps,), 0.99)):
+        with warnings.catch_warnings(action="error"):
+            assert episodes_of(rows.replace(discount=discount))["return"].tolist() == returns
+
+
+def test_rows_are_summed_if_their_states_join_and_with_a_warning_if_that_does_not_show(monkeypatch):
+    monkeypatch.setattr("fastrl_lite.interop.episodes._STEPS_AT_ONCE", 1)
+    steps = without(collect(vector_stepper([count(6)], 12)), "total_reward")
+    rows = without(collect(vector_stepper([count(6)], 12).nskip(2, accumulate=True, gamma=1)), "total_reward")
+    with warnings.catch_warnings(action="error"):
+        assert episodes_of(rows)["return"].tolist() == [21, 21]
+        assert in_pieces(rows[list(range(len(rows)))[::-1]])["mean_return"] == 21
+    for doubtful in (without(rows, "next_state"), steps.replace(state=steps.state + 0.01)):
+        with pytest.warns(UserWarning, match="rewards are summed"):
+            assert episodes_of(doubtful)["return"].tolist() == [21, 21]
+
+
+@pytest.mark.parametrize("dropped", [(), ("step_n",)], ids=str)
+def test_unfinished_rows_that_were_merged_with_gamma_1_are_not_summed(dropped):
+    rows = collect(vector_stepper([count(6)], 5).nstep(3).firstlast(1))
+    with pytest.raises(ValueError, match="are merged"):
+        episodes_of(without(rows, "total_reward", *dropped))

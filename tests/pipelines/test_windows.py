@@ -17,6 +17,7 @@ from fastrl_lite import (
     ReplayBuffer,
     SimpleStep,
     SQLExperienceStorage,
+    Stage,
     StepBatch,
     StorageError,
     StoreReader,
@@ -162,6 +163,103 @@ def test_readers_that_compete_are_refused_before_a_window(tmp_path):
     assert table(data_loader(merged(StoreReader(store, 4)), 1, **FORK)) == table(merged([rows]))
 
 
+class Pairs(Stage):
+    """A user's window: the states of each step and the one before it."""
+
+    def __init__(self, source):
+        super().__init__(source)
+        self.last = {}
+
+    def needs_whole_episodes(self):
+        return True
+
+    def push(self, rows):
+        pairs = []
+        for episode_id, state in table(rows, "episode_id", "state"):
+            pairs += [(self.last[episode_id], state)] if episode_id in self.last else []
+            self.last[episode_id] = state
+        return pairs
+
+
+@pytest.mark.parametrize("place", ["in workers", "after workers", "in a plain loader", "after a plain loader"])
+def test_a_stage_of_the_users_gets_whole_episodes(place, tmp_path):
+    def run(store):
+        reader = StoreReader(store, 4)
+        loader = data_loader if "plain" not in place else torch.utils.data.DataLoader
+        options = {"num_workers": 2, "batch_size": None, **FORK}
+        return sorted(Pairs(loader(reader, **options)) if "after" in place else loader(Pairs(reader), **options))
+
+    rows = episodes([4], 12)
+    assert list(map(tuple, run(buffer_of(rows)))) == list(Pairs([rows]))
+    store = SQLExperienceStorage(tmp_path / "a.db")
+    store.write(rows)
+    with pytest.raises(ValueError, match="compete"):
+        run(store)
+
+
+@pytest.mark.parametrize("place", ["in workers", "after workers", "each in workers"])
+def test_zipped_readers_stay_paired(place):
+    rows = episodes([6], 24)
+    labels = buffer_of(StepBatch({"label": rows.state}))
+
+    def build():
+        first, second = StoreReader(buffer_of(rows), 1), StoreReader(labels, 1)
+        if place == "each in workers":
+            first, second = (dp.iter.IterableWrapper(data_loader(r, 2, **FORK), False) for r in (first, second))
+        joined = first.zip(second).map(lambda pair: pair[0].replace(label=pair[1].label))
+        if place == "after workers":
+            joined = data_loader(joined, 2, **FORK)
+        return data_loader(merged(joined), 2 * (place == "in workers"), **FORK if place == "in workers" else {})
+
+    first, second = build(), build()
+    head = list(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    found = collect([*head, *second])
+    assert table(found) == table(merged([rows])) and found.label.equal(found.state)
+
+
+def test_readers_in_turn_lose_no_row_and_those_in_a_row_are_still_shared():
+    def readers():
+        return [StoreReader(buffer_of(episodes([6], 6).replace(episode_id=[n] * 6, env_id=[n] * 6)), 2) for n in (0, 1)]
+
+    assert len(collect(data_loader(merged(dp.iter.Multiplexer(*readers())), 2, **FORK))) == 12
+    pipe = merged(dp.iter.Concater(*readers())).map(lambda rows: torch.utils.data.get_worker_info().id)
+    assert set(data_loader(pipe, 2, **FORK)) == {0, 1}
+
+
+def test_a_reader_zipped_with_a_sharding_filter_is_refused_under_workers():
+    labels = dp.iter.IterableWrapper(range(6)).sharding_filter()
+    pipe = merged(StoreReader(buffer_of(episodes([6], 6)), 1).zip(labels).map(lambda pair: pair[0]))
+    with pytest.raises(ValueError, match="a zip before it"):
+        data_loader(pipe, 2)
+    assert len(collect(pipe)) == 6
+
+
+def test_a_loader_whose_workers_take_turns_by_row_is_refused():
+    rows = episodes([6], 12)
+    loader = data_loader(StoreReader(buffer_of(rows), 4), 2, **FORK)
+    list(loader)
+    for window in (merged, Pairs):
+        with pytest.raises(ValueError, match="have started, and take turns by row"):
+            list(window(loader))
+    assert len(collect(merged(loader, 1))) == 12
+    loader.close()
+    for _ in range(2):  # the second time its workers have started, but by episode
+        assert sorted(table(merged(loader))) == table(merged([rows]))
+
+
+def test_a_used_loader_that_keeps_the_order_is_not_refused():
+    rows = episodes([6], 6)
+    for pipe, workers in (
+        (StoreReader(buffer_of(rows), 4), 1),
+        (StoreReader(buffer_of(rows), 1), 2),
+        (vector_stepper([count(6), count(6)], 6), 2),
+    ):
+        loader = data_loader(pipe, workers, **FORK)
+        list(loader)
+        assert {row[1] for row in table(merged(loader))} == {row[1] for row in table(merged([rows]))}
+
+
 # Gaps
 
 
@@ -177,6 +275,7 @@ def test_a_filtered_step_ends_a_window(stepper):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.filterwarnings("ignore:an episode goes on")
 def test_shuffled_steps_are_merged_only_where_they_follow(feed, seed):
     rows = episodes([5, 6], 12)
     found = collect(merged(feed(rows[np.random.default_rng(seed).permutation(24)])))
@@ -219,6 +318,17 @@ def test_accumulating_hides_no_gap(stepper, gamma, missing, expected):
     assert spans(StoreReader(buffer_of(collect(accumulated())), 2).nstep(2).firstlast(gamma)) == expected
 
 
+@pytest.mark.parametrize("change", ["noise", "no next_state"])
+def test_a_map_after_accumulating_makes_no_gap(stepper, change):
+    def changed(rows):
+        if change == "noise":
+            return rows.replace(state=rows.state + 0.01)
+        return without(collect([rows]), "next_state")
+
+    pipe = stepper([count(9)], 9).nskip(3, accumulate=True, gamma=1).map(changed).nstep(2).firstlast(1)
+    assert collect(pipe).reward.tolist() == [6, 20, 39, 24]
+
+
 def test_a_list_of_steps_is_merged_only_if_it_is_a_window():
     steps = list(episodes([4], 4))
     assert spans(FirstLastMerger([steps], 0.5)) == [(0, 4)]
@@ -233,6 +343,19 @@ def test_a_hundred_interleaved_episodes_with_no_env_id(feed):
     rows = {"episode_id": np.arange(400) % 100, "step_n": np.arange(400) // 100 + 1, "reward": ones, "discount": ones}
     found = collect(NStepper(feed(StepBatch(rows)), 3).firstlast(1))
     assert set(table(found, "step_n", "reward")) == {(1, 3), (2, 3), (3, 2), (4, 1)} and len(found) == 400
+
+
+@pytest.mark.parametrize("dropped", [(), ("step_n",)], ids=str)
+def test_interleaved_episodes_of_one_env_id_warn_once(feed, dropped):
+    ones = np.ones(30, np.float32)
+    rows = {"episode_id": np.arange(30) % 10, "step_n": np.arange(30) // 10 + 1, "reward": ones, "discount": ones}
+    rows = without(StepBatch(rows | {"env_id": [0] * 30}), *dropped)
+    with pytest.warns(UserWarning, match="different env_ids") as caught:
+        list(merged(feed(rows)))
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        in_order = rows[rows.episode_id.argsort(stable=True)]
+        assert collect(merged(feed(in_order))).episode_id.equal(in_order.episode_id)
 
 
 # Rows that were merged already
@@ -277,6 +400,34 @@ def test_rows_that_only_look_merged_are_merged(feed):
     assert table(merged(feed(every_third), 2))[0] == table(merged([steps], 6))[0]
 
 
+@pytest.mark.parametrize("change", ["half", "bfloat16", "obs", "pixels", "none"])
+def test_merged_rows_are_noticed_by_any_twins_or_by_their_discount(feed, change):
+    def changed(rows):
+        if change in ("half", "bfloat16"):
+            return rows.replace(state=rows.state + 0.1, next_state=(rows.next_state + 0.1).to(getattr(torch, change)))
+        twins = {} if change == "none" else {change: rows.state, f"next_{change}": rows.next_state}
+        return without(rows, "state", "next_state").replace(**twins, mask=rows.env_id, next_mask=rows.env_id)
+
+    steps = episodes([9], 9)
+    stored = changed(collect(merged([steps])))
+    if change == "none":
+        stored = without(stored, "mask", "next_mask")
+    is_sure = change not in ("pixels", "none")
+    with pytest.raises(ValueError, match="merged already") if is_sure else pytest.warns(match="merged already"):
+        list(merged(feed(stored)))
+    with warnings.catch_warnings(action="error"):
+        assert len(collect(merged(feed(changed(steps.replace(discount=steps.discount / 2)))))) == 9
+
+
+@pytest.mark.parametrize("discount", [1, 0.99])
+def test_behind_a_map_the_signs_of_merging_only_warn(feed, discount):
+    steps = episodes([6], 6).replace(discount=torch.full((6,), float(discount)))
+    noisy = feed(steps).map(lambda rows: rows.replace(state=rows.state + 0.01, reward=rows.reward.clamp(-1, 1)))
+    with pytest.warns(UserWarning, match="unless they are single steps") as caught:
+        found = collect(merged(noisy, 2))
+    assert len(caught) == 1 and found.reward[0] == pytest.approx(1 + discount / 2)
+
+
 # Other libraries' names
 
 
@@ -303,6 +454,35 @@ def test_episodes_under_other_names_are_refused(feed, name, ours):
         with pytest.raises(ValueError, match=f"'{ours}'.* in place of '{name}'"):
             list(pipe)
     assert collect(merged(feed(rows.replace(**{ours: rows[name]})))).reward.tolist() == [1.5, 1, 1.5, 1]
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"eps_id": [0, 1, 0, 1], "step_n": [1, 1, 2, 2]},
+        {"eps_id": [0, 1, 0, 1], "terminated": [False] * 4, "truncated": [False, False, True, True]},
+        {"episode_index": [0, 0, 1, 1], "env_id": [0] * 4, "terminated": [False] * 4},
+        {"episode_n": [0, 0, 1, 1], "env_id": [0] * 4},
+    ],
+    ids=lambda marks: " ".join(marks),
+)
+def test_no_window_joins_two_ids_of_another_name(feed, marks):
+    with pytest.raises(ValueError, match=f"'episode_id' in place of '{next(iter(marks))}'"):
+        list(NStepper(feed(foreign(**marks)), 2))
+
+
+@pytest.mark.parametrize("marks", [{"step_n": [1, 1, 2, 2]}, {"truncated": [False, False, True, True]}], ids=str)
+def test_an_id_of_another_name_is_no_error_where_windows_are_right(feed, marks):
+    rows = foreign(eps_id=[5, 6, 5, 6], env_id=[0, 1, 0, 1], **marks)
+    assert sorted(collect(merged(feed(rows))).reward.tolist()) == [1, 1, 1.5, 1.5]
+    assert collect(merged(feed(without(rows, "env_id")[[0, 2, 1, 3]]))).reward.tolist() == [1.5, 1, 1.5, 1]
+
+
+def test_only_a_twin_of_the_observation_stands_for_a_next_state(feed):
+    rows = foreign(new_obs=[1.0, 2, 101, 102], next_action_mask=[1] * 4, episode_id=[0, 0, 1, 1])
+    with pytest.raises(ValueError, match="'next_state' in place of 'new_obs'"):
+        list(merged(feed(rows)))
+    assert len(collect(merged(feed(without(rows, "obs").replace(pixels=rows.obs, next_pixels=rows.new_obs))))) == 4
 
 
 @pytest.mark.parametrize("n", [1, 3])

@@ -17,3 +17,15 @@ def test_actors_that_scan_get_whole_episodes_and_those_that_compete_are_refused(
         RayCollector(StoreReader(store, 5).nstep(3), 2)
     with pytest.raises(ValueError, match="compete"):
         RayCollector(StoreReader(store, 5), 2).nstep(3)
+
+
+def test_a_collector_divides_by_episode_for_a_window_behind_it_unless_it_has_started(tmp_path):
+    rows = collect(single_stepper([count(6)], 12))
+    buffer = ReplayBuffer(12, tmp_path / "buffer")
+    buffer.extend(rows)
+    with RayCollector(StoreReader(buffer, 4), 2, resources={"near": 1}) as collector:
+        assert sorted(table(collector.nstep(3).firstlast(0.5))) == table(NStepper([rows], 3).firstlast(0.5))
+    with RayCollector(StoreReader(buffer, 4), 2, resources={"near": 1}) as collector:
+        list(collector)
+        with pytest.raises(ValueError, match="take turns by row"):
+            collector.nstep(3)
