@@ -18,7 +18,7 @@ a source that will now repeat it, just as torch's pipes start afresh at each `it
 import dataclasses
 import enum
 from collections.abc import Iterator, Sequence
-from typing import Any, Final, TypedDict
+from typing import Any, ClassVar, Final, TypedDict
 
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datapipes.display import pipe_name
@@ -77,6 +77,8 @@ class SourceNodes(list["Node"]):
 
 class Node:
     """One pipe's answers. Each speaks of that pipe alone; the functions below nest them."""
+
+    starts_rows: ClassVar[bool] = False  # whatever feeds it gives no rows: a stepper is fed envs
 
     def __init__(self) -> None:
         self.source_nodes = SourceNodes()  # `connect` keeps them in line with `list_feeders`

@@ -53,6 +53,7 @@ class NodePipe(Pipe, Node):
 class Source(NodePipe):
     """The start of a pipeline, which gives each worker a part of its work."""
 
+    starts_rows = True
     seed: int | None = None
 
     def __init__(self) -> None:

@@ -56,7 +56,8 @@ class Stage(Relay, NodePipe):
 
     def check_chain(self) -> None:
         """Raise if this pipe would give wrong rows where it stands. It runs before each pass: pipelines get edited."""
-        pass_on_need(self)  # for a pipe that checks as it is built
+        if not self.source_nodes:  # it is being built, so the runtime has not done this yet
+            pass_on_need(self)
 
     def describe_settings(self) -> dict[str, Setting]:
         """What a chain must share with this one to load its state. By default, the arguments that are data."""

@@ -39,8 +39,8 @@ class RunsCopies(RunsPipeline):
 
 def row_feeders(part: object) -> list[object]:
     """The pipes and loaders that `part` takes rows from, in any process."""
-    if isinstance(part, Node) and isinstance(part, Divider):
-        return []  # what feeds a stepper is envs, and no rows
+    if isinstance(part, Node) and part.starts_rows:
+        return []
     if isinstance(part, RunsPipeline):
         return [part.inner_pipeline()]
     if isinstance(part, DataLoader):
@@ -70,7 +70,7 @@ def would_split_episodes(pipe: object, workers: int, in_turn: bool) -> bool:
 
 def pass_on_need(node: Node, workers: int = 1) -> None:
     """If `node` needs whole episodes, tell its sources, or raise. So many `workers` are about to get a copy of it."""
-    if not node.needs_whole_episodes():
+    if not node.needs_whole_episodes() or not row_dividers(node):
         return
     workers = max(workers, node.find_shard().workers)
     for part in walk_rows(node):
