@@ -50,10 +50,14 @@ class File:
 
     descriptor = -1
 
-    def __init__(self, path: Path | str, flags: int) -> None:
+    def __init__(self, path: Path | str, flags: int, directory: "File | None" = None) -> None:
+        """With its open `directory`, it is found wherever that has moved to."""
         self.path = Path(path)
         with reported(path):
-            self.descriptor = os.open(path, flags, 0o666)
+            if directory is None:
+                self.descriptor = os.open(path, flags, 0o666)
+            else:
+                self.descriptor = os.open(self.path.name, flags, 0o666, dir_fd=directory.descriptor)
 
     def size(self) -> int:
         return os.lseek(self.descriptor, 0, os.SEEK_END)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 from soak.run import PLACES, count_wrong, soak, table
 
+from fastrl_lite._files import File
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.local import LocalRing
 
@@ -37,3 +38,8 @@ def test_it_finds_records_that_were_half_written(monkeypatch):
 
     monkeypatch.setattr(LocalRing, "_write_records", write_half)
     assert total("torn", soak(5, seed=0, places=["plain"]))
+
+
+def test_it_finds_a_flush_that_syncs_nothing(monkeypatch):
+    monkeypatch.setattr(File, "sync", lambda file: None)
+    assert count_wrong(soak(5, seed=0, places=["plain"]))

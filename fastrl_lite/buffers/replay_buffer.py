@@ -23,7 +23,7 @@ from fastrl_lite.buffers import snapshot
 from fastrl_lite.buffers.draw_state import DrawState
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.buffers.indexing import RowIndex, is_one_position, keys_and_priorities, keys_at
-from fastrl_lite.buffers.rings.base import Ring
+from fastrl_lite.buffers.rings.base import Ring, Wait
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.opening import directory_of, open_or_create_ring, open_ring, ring_exists
@@ -43,6 +43,9 @@ from fastrl_lite.samplers import RingView, Sampler
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+
+_NEVER, _IF_EMPTY = Wait.NEVER, Wait.IF_EMPTY  # an enum's members are slow to look up
 
 
 class ReplayBuffer:
@@ -145,7 +148,7 @@ class ReplayBuffer:
     @property
     def total_added(self) -> int:
         """The number of rows ever added, which is the next row's key."""
-        return self._held(lambda span: span.end)
+        return self._held(lambda span: span.end, wait=_NEVER)
 
     @property
     def sampler(self) -> Any:
@@ -244,7 +247,7 @@ class ReplayBuffer:
             batch.unpacked_fields.update(sampler_columns)
             return batch
 
-        return self._on_device(self._held(draw))
+        return self._on_device(self._held(draw, False, _IF_EMPTY))
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled rows. Keys that have left the ring are ignored."""
@@ -254,7 +257,7 @@ class ReplayBuffer:
             if not self._restart_if_rewound():
                 self._draw_state.update_priorities(RingView(self._ring, span), flat_keys, flat_priorities)
 
-        self._held(update)
+        self._held(update, False, _NEVER)
 
     # Reading
 
@@ -478,10 +481,10 @@ class ReplayBuffer:
 
     # Helpers
 
-    def _held(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+    def _held(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
         if self._closed:
             self._check_open()
-        return self._ring.at_one_moment(action, write)
+        return self._ring.at_one_moment(action, write, wait)
 
     def _restart_if_rewound(self) -> bool:
         """If the ring has been put back to an earlier time, what the sampler knows is of other rows."""
@@ -502,7 +505,7 @@ class ReplayBuffer:
 
     def _load_schema(self) -> Schema | None:
         """Another handle may have made the first write."""
-        return self._held(lambda span: self._ring.schema)
+        return self._held(lambda span: self._ring.schema, wait=_NEVER)
 
     def _release(self) -> None:
         self._closed = True

@@ -13,7 +13,7 @@ import torch
 
 from fastrl_lite._files import File
 from fastrl_lite.buffers.rings import cursor, housekeeping
-from fastrl_lite.buffers.rings.base import LogPiece, Ring
+from fastrl_lite.buffers.rings.base import LogPiece, Ring, Wait
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.manifest import Manifest
 from fastrl_lite.buffers.rings.memory import MemoryRing
@@ -59,7 +59,9 @@ def _replace_snapshot(ring: Ring, encode_sampler: EncodeSampler, directory: Path
         File(marker, os.O_WRONLY | os.O_CREAT).close()
         cursor.create(directory / manifest.file_name("cursor"), sync=False)
         with closing(DirectoryRing(directory, manifest, read_only=False, is_draft=True)) as draft:
-            draft.save_sampler(ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft)))
+            draft.save_sampler(
+                ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft), wait=Wait.FULLY)
+            )
             draft.flush()
             draft.manifest.write(directory)
     finally:
@@ -90,7 +92,7 @@ def to_server(ring: Ring, encode_sampler: EncodeSampler, server: RedisServer) ->
             raise
         return copy
 
-    return ring.at_one_moment(upload)
+    return ring.at_one_moment(upload, wait=Wait.FULLY)
 
 
 def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object]:
@@ -109,7 +111,7 @@ def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object
             "sampler": torch.frombuffer(bytearray(encode_sampler(with_rng=True)), dtype=torch.uint8),
         }
 
-    return ring.at_one_moment(gather)
+    return ring.at_one_moment(gather, wait=Wait.FULLY)
 
 
 def from_state_dict(state: Mapping[str, Any]) -> tuple[MemoryRing, bytes]:

@@ -9,8 +9,8 @@ import os
 import selectors
 import threading
 import weakref
-from collections.abc import Generator
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -142,8 +142,16 @@ class PostgresDatabase(Database):
         sa.event.listen(engine, "connect", lambda connection, _: connections.add(connection))
         return engine
 
-    def _transaction(self, writing: bool) -> AbstractContextManager[sa.Connection]:
-        return self.engine.begin()
+    @contextmanager
+    def _transaction(self, writing: bool) -> Iterator[sa.Connection]:
+        try:
+            with self.engine.begin() as connection:
+                yield connection
+        except KeyboardInterrupt:  # it may have left a connection in the middle of an exchange, even in the pool
+            for interrupted in list(self._connections):
+                interrupted.close()
+            self.engine.dispose()
+            raise
 
     def _leave_parent(self) -> None:
         self._lock = threading.RLock()

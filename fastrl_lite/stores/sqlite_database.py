@@ -6,6 +6,7 @@ its files, while it has them open, and would lose writes in silence: hence the f
 transaction. This module imports SQLAlchemy, so it is itself imported late.
 """
 
+import multiprocessing
 import os
 import shutil
 import sqlite3
@@ -304,6 +305,12 @@ class SQLiteFile(SQLiteDatabase):
     def _check_present(self) -> None:
         if self._file.is_gone():
             raise StorageError(f"{self.location} was removed or replaced while it was open; open it again")
+
+    def _cause_of(self, error: Exception) -> str:
+        cause = super()._cause_of(error)
+        if multiprocessing.parent_process() is not None and ("disk I/O error" in cause or "not a database" in cause):
+            cause += ". If this is a forked worker, close your own sqlite3 connections to the file before workers start"
+        return cause
 
 
 class _OpenFiles:

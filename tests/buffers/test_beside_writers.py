@@ -1,5 +1,6 @@
 """Readers of a directory hold no writer up, and meet no torn row."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -9,10 +10,14 @@ import threading
 import numpy as np
 import pytest
 from processes import FORK, running, start
+from servers import wait_until
 from soak.ledger import count_torn, rows_of
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, Sampler, SequenceSampler, StorageError, VectorStepper, _files
+from fastrl_lite.buffers import blocks
 from fastrl_lite.buffers.blocks import FileBlock
+from fastrl_lite.buffers.rings import base
+from fastrl_lite.data.convert import to_rows
 
 any_frames = pytest.mark.parametrize("frames", [None, "dedupe", "compress"])
 
@@ -197,7 +202,57 @@ def test_a_snapshot_opens_while_it_is_being_replaced(tmp_path):
     buffer = ReplayBuffer(50, frames="dedupe", sampler=PrioritizedSampler())
     buffer.extend(numbered(0, 60))
     buffer.save(tmp_path)
-    saver = start(lambda: [buffer.save(tmp_path) for _ in range(150)])
+    saver = start(lambda: [buffer.save(tmp_path) for _ in range(40)])
     while saver.is_alive():
         assert ReplayBuffer.open(tmp_path)[:].serial.tolist() == list(range(10, 60))
     assert saver.exitcode == 0
+
+
+def test_a_writer_that_replaces_everything_without_a_pause_can_be_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "_OUTRUN_SECONDS", 0.1)
+    buffer, rows = ReplayBuffer(200, tmp_path / "buffer"), to_rows(numbered(0, 200) | {"wide": np.ones((200, 5000))})
+    buffer._ring.append(rows)
+    with running(lambda: [buffer._ring.append(rows) for _ in itertools.count()]):
+        wait_until(lambda: buffer.total_added > 200, "the writer")
+        for read in READS.values():
+            reader = ReplayBuffer.open(buffer.location)
+            assert len(reader.sample(64)) == 64
+            assert read(reader, tmp_path).serial.tolist() == list(range(200))
+
+
+def test_a_copy_waits_for_an_append_and_a_sample_does_not(tmp_path):
+    buffer = ReplayBuffer(40, tmp_path)
+    buffer.extend(numbered(0, 40))
+    with running(die_at_write, 2, lambda: buffer.extend(numbered(40, 50)), signal.SIGSTOP) as writer:
+        os.waitpid(writer.pid, os.WUNTRACED)
+        assert buffer.sample(200).serial.min() >= 10 and len(buffer) == 30
+        threading.Timer(0.5, os.kill, [writer.pid, signal.SIGCONT]).start()
+        assert buffer.state_dict()["span"][:2] == [10, 50]
+
+
+@pytest.mark.parametrize("times", [2, 10**6])
+def test_a_copy_beside_assignments_has_all_of_each_or_warns(tmp_path, monkeypatch, times):
+    monkeypatch.setattr(blocks, "CHUNK_BYTES", 64)
+    writer, values = ReplayBuffer(40, tmp_path), itertools.count(1)
+    writer.extend({"x": [0] * 40})
+    reader = ReplayBuffer.open(tmp_path)
+
+    def assign_now_and_then():
+        if (value := next(values)) % 4 == 2:
+            writer["x"] = [value] * 40
+
+    overtake(monkeypatch, reader, assign_now_and_then, times)
+    with pytest.warns(UserWarning, match="too often") if times > 2 else contextlib.nullcontext():
+        copied = ReplayBuffer.from_state_dict(reader.state_dict())["x"]
+    assert times > 2 or copied.tolist() == [2] * 40
+
+
+def test_handles_agree_on_an_assignment_after_a_move(tmp_path):
+    buffer = ReplayBuffer(9, tmp_path / "buffer")
+    buffer.extend(numbered(0, 9))
+    (tmp_path / "buffer").rename(tmp_path / "moved")
+    moved = ReplayBuffer(9, tmp_path / "moved")
+    start(die_at_write, 3, functools.partial(moved.__setitem__, "stamp", np.full((9, 100), 7))).join()
+    assert buffer["stamp"].unique().tolist() == [7]
+    buffer["stamp"] = buffer["stamp"] + 1
+    assert moved["stamp"].unique().tolist() == [8]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from processes import start
 from soak.ledger import count_torn, rows_of
-from soak.power_cut import image_of, write_after_cut
+from soak.power_cut import image_of, watching_syncs, write_after_cut
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StorageError, _files
 
@@ -169,10 +169,10 @@ def test_after_a_power_cut_it_opens_with_every_flushed_row_that_was_not_replaced
         live, cut = tmp_path / f"live {trial}", tmp_path / f"cut {trial}"
         buffer = ReplayBuffer(300, live, frames=frames)
         buffer.extend(numbered(0, at_flush))
-        buffer.flush()
-        flushed = image_of(live)
-        for first in range(at_flush, at_flush + since, 10):
-            buffer.extend(numbered(first, first + 10))
+        with watching_syncs(live) as flushed:
+            buffer.flush()
+            for first in range(at_flush, at_flush + since, 10):
+                buffer.extend(numbered(first, first + 10))
         write_after_cut(cut, flushed, image_of(live), rng)
         due = range(max(0, buffer.total_added - 300), at_flush)
 
@@ -226,3 +226,26 @@ def test_a_handle_that_only_samples_keeps_the_learners_priorities(make_buffer, o
     assert reopened.sample(2000).sample_key.float().mean() == pytest.approx(0.99, abs=0.01)
     is_newer_choice = other_sampler == "given" and not opens_first
     assert reopened.sampler.beta == (0.7 if other_sampler == "annealed" else 0.4 if is_newer_choice else 0.9)
+
+
+@with_frames
+def test_a_flushed_segment_that_is_missing_after_a_kill_is_damage_and_changes_nothing(tmp_path, frames):
+    killed = ReplayBuffer(2000, tmp_path / "buffer", frames=frames)
+    killed.extend(numbered(0, 1500))
+    killed.flush()
+    killed.extend(numbered(1500, 1501))
+    (path,) = (tmp_path / "buffer").glob("*.frames-3")
+    path.rename(tmp_path / "aside")
+    with pytest.raises(StorageError, match=path.name):
+        ReplayBuffer(2000, tmp_path / "buffer")
+    (tmp_path / "aside").rename(path)
+    assert ReplayBuffer.open(tmp_path / "buffer")["serial"].tolist() == list(range(1501))
+
+
+def test_a_directory_that_goes_under_workers_is_an_error_in_their_parent(tmp_path):
+    ReplayBuffer(50, tmp_path / "buffer").extend(numbered(0, 5))
+    buffer = ReplayBuffer(50, tmp_path / "buffer")
+    start(buffer.extend, numbered(5, 9)).join()
+    shutil.rmtree(tmp_path / "buffer")
+    with pytest.raises(StorageError, match="removed or swapped"):
+        buffer.flush()

@@ -99,3 +99,17 @@ def test_a_read_ends_though_assignments_never_pause(redis_server, monkeypatch):
     reader = ReplayBuffer.open(writer.location)
     with before_each_read(lambda: writer.__setitem__(slice(0, 2), rows(0, 2))), pytest.warns(match="too often"):
         assert reader["i"].tolist() == list(range(32))
+
+
+def test_large_appends_that_evict_nothing_make_no_read_start_again(redis_server, monkeypatch):
+    writer = ReplayBuffer(10**6, redis_server.url())
+    writer.extend({"x": np.arange(10)})
+    reader, run_commands, appends = ReplayBuffer.open(writer.location), redis_ring.RedisServer.run_commands, []
+
+    def append_first(server, *arguments, **options):
+        if server is reader._ring._server:
+            appends.append(writer.extend({"x": np.zeros(20_000, np.int64)}))
+        return run_commands(server, *arguments, **options)
+
+    monkeypatch.setattr(redis_ring.RedisServer, "run_commands", append_first)
+    assert reader[:10].x.tolist() == list(range(10)) and len(appends) == 1

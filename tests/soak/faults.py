@@ -18,7 +18,7 @@ from processes import kill, start
 from fastrl_lite import ReplayBuffer, StepBatch, StorageError
 from soak.ledger import LARGEST_APPEND, WRITERS, count_torn
 from soak.places import CAPACITY, Buffer
-from soak.power_cut import image_of, write_after_cut
+from soak.power_cut import image_of, watching_syncs, write_after_cut
 
 PATIENCE_SECONDS = 20
 
@@ -154,10 +154,11 @@ class Round:
         for writer in writers:
             kill(self.children[writer])
         place.handle.write_notes({"settled": True})  # a write, which finishes a killed assignment
-        place.handle.flush()
-        flushed, kept = image_of(place.location), place.handle[:]
-        for _ in range(self.rng.choice([1, 5, 20, 70])):
-            place.ledger.append(place.handle.extend, 0, int(self.rng.integers(1, LARGEST_APPEND)))
+        with watching_syncs(place.location) as flushed:
+            place.handle.flush()
+            kept = place.handle[:]
+            for _ in range(self.rng.choice([1, 5, 20, 70])):
+                place.ledger.append(place.handle.extend, 0, int(self.rng.integers(1, LARGEST_APPEND)))
         latest, now = image_of(place.location), place.handle[:]
         for writer in writers:
             self.launch(writer)
@@ -165,9 +166,14 @@ class Round:
         copy = self.scratch / "after the cut"
         write_after_cut(copy, flushed, latest, self.rng)
         due = set(_names(kept)) & set(_names(now))
-        with warnings.catch_warnings(action="ignore"), ReplayBuffer(CAPACITY, copy) as buffer:
-            rows = _flushed_rows(buffer, due)
-        shutil.rmtree(copy)
+        try:
+            with warnings.catch_warnings(action="ignore"), ReplayBuffer(CAPACITY, copy) as buffer:
+                rows = _flushed_rows(buffer, due)
+        except StorageError:
+            traceback.print_exc()
+            return {"errors": 1}
+        finally:
+            shutil.rmtree(copy)
         return {"rows": len(rows), "torn": count_torn(rows), "lost": len(due) - len(rows)}
 
     def restart_server(self, role):

@@ -42,7 +42,8 @@ class Ledger:
         serials = self.begun[writer] + np.arange(count)
         self.begun[writer] += count
         try:
-            write(rows_of(np.full(count, writer), serials, self.width))
+            writers = np.full(count, writer)
+            write(rows_of(writers, serials, self.width) | {"episode_id": writers, "step_n": serials})
         except refusal:
             self.fates[writer, serials] = REFUSED
             raise

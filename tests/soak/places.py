@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from fastrl_lite import PrioritizedSampler, ReplayBuffer, StepBatch, StorageError, open_store
+from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StepBatch, StorageError, open_store
 from soak.ledger import LARGEST_APPEND, WRITERS, Ledger, count_torn
 
 CAPACITY = 1000
@@ -35,6 +35,7 @@ class Buffer:
     def start(self, role, rng):
         """A function that does this role's work once, and returns the number of torn rows that it met."""
         buffer = self.open() if role.startswith("writer") else ReplayBuffer.open(self.location)
+        runs = ReplayBuffer.open(self.location, sampler=SequenceSampler(3)) if role == "sampler" else None
 
         def add(columns):
             buffer.add({name: column[0] for name, column in columns.items()})
@@ -47,17 +48,30 @@ class Buffer:
                 self.ledger.append(buffer.extend, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
             if rng.random() < 0.02 and not self.frames:
                 with contextlib.suppress(ValueError):  # the buffer's length has changed
-                    buffer["stamp"] = np.full((len(buffer), self.ledger.width), rng.integers(2**62))
+                    return assign()
             if rng.random() < 0.02 and self.is_prioritized:
                 sample()
                 buffer.flush()
             return 0
 
+        def assign():
+            end = buffer.total_added
+            buffer["stamp"] = np.full((len(buffer), self.ledger.width), rng.integers(1, 2**62))
+            if self.server:  # which may have gone back since
+                return 0
+            first, rows = buffer.read_columns(["stamp"])
+            return int((rows.stamp[: max(0, end - first), 0] == 0).sum())
+
+        def sample_runs():
+            """A sampler that missed a restart would join rows of both writers."""
+            batch = runs.sample(16)
+            return int(((batch.writer.diff() != 0) | (batch.serial.diff() <= 0)).sum())
+
         def sample():
             batch = buffer.sample(64)
             if self.is_prioritized:
                 buffer.update_priorities(batch.sample_key, rng.random(64) + 0.1)
-            return count_torn(batch)
+            return count_torn(batch) + (sample_runs() if runs is not None else 0)
 
         def save():
             buffer.save(self.snapshot)
@@ -103,7 +117,7 @@ class Store:
         def write():
             refusal = () if self.server else StorageError
             self.ledger.append(store.write, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
-            time.sleep(rng.uniform(0, 0.004))  # or the checks could not keep up
+            time.sleep(rng.uniform(0, 0.015))  # or the checks could not keep up
             return 0
 
         def scan():

@@ -163,7 +163,7 @@ class FileFrameLog(FrameLog):
         return sorted(int(ending) for ending in endings if ending.isdecimal())
 
     def remove_all_but(self, kept: Collection[int]) -> None:
-        for number in set(self.segment_numbers()).difference(kept):
+        for number in sorted(set(self.segment_numbers()).difference(kept)):
             with suppress(OSError):  # the rows are in already, and the next sweep tries again
                 os.unlink(self.segment_name(number))
         self._unmap_all_but(kept)

@@ -127,9 +127,10 @@ class FrameStore:
         self.log.forget_cut()
         return {reference // segment_bytes: self.log.end_in_segment(reference) for reference in used}
 
-    def refer_past(self, records: np.ndarray, log_end: int) -> np.ndarray:
-        """For each stored record, whether it refers to a frame past `log_end`."""
-        return records.view(np.int64)[:, self._layout.reference_words].max(axis=1) >= log_end
+    def reference_bounds(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest reference of each stored record."""
+        references = records.view(np.int64)[:, self._layout.reference_words]
+        return references.min(axis=1), references.max(axis=1)
 
     def _oldest_reusable(self, span: Span) -> int:
         """Reusing one old frame keeps its whole segment from being removed, so look back only over the newest rows."""

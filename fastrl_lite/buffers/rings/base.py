@@ -2,10 +2,12 @@
 
 Readers take no lock that a writer needs. Keys only grow, so a reader copies its rows and then checks that none has been
 evicted meanwhile. If one has, it tries again, and first sets aside a copy of the oldest rows, which are the next to go.
-That copy grows until the writers no longer get past it.
+That copy grows until the writers no longer get past it. Only writers that replace the whole ring faster than it can be
+copied are held off, since there is then no other way to read it.
 """
 
 import abc
+import enum
 import functools
 import math
 import os
@@ -27,7 +29,17 @@ from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.samplers.ring_view import PADDING
 
-_OUTRUN_SECONDS = 30  # for which a read is tried again once a copy of the whole ring has not been enough
+# A reader is outrun once copies of the whole ring have failed so often, and for so long.
+_OUTRUN_TRIES, _OUTRUN_SECONDS = 10, 2.0
+
+
+class Wait(enum.Enum):
+    """How long a read waits for an append that has taken old rows out of the span, and not yet added the new."""
+
+    NEVER = enum.auto()
+    IF_EMPTY = enum.auto()  # any rows will do for a sample
+    BRIEFLY = enum.auto()
+    FULLY = enum.auto()  # for a copy of the ring
 
 
 class LogPiece(NamedTuple):
@@ -68,6 +80,7 @@ class Ring(abc.ABC):
         """Set up what a forked child must not inherit."""
         self._lock = threading.RLock()  # for the threads that share this handle
         self._oldest: _Oldest | None = None
+        self._wait = Wait.NEVER  # of the read under way
 
     @abc.abstractmethod
     def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
@@ -126,30 +139,37 @@ class Ring(abc.ABC):
         """For messages."""
         return f"the sampler state of {self.name}"
 
-    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
         """As `hold`, and again for as long as writers evict the rows that `action` reads."""
-        try:
-            return self.hold(action, write)
-        except Evicted:
-            pass
         with self._lock:
-            return self._outrun_writers(action, write)
+            outer, self._wait = self._wait, wait
+            try:
+                try:
+                    return self.hold(action, write)
+                except Evicted:
+                    pass
+                return self._outrun_writers(action, write)
+            finally:
+                self._wait = outer
+
+    def _hold_writers_off(self, action: Callable[[Span], Result]) -> Result:
+        return self.hold(action, write=True)
 
     def _outrun_writers(self, action: Callable[[Span], Result], write: bool) -> Result:
-        count = 16
-        deadline = math.inf
-        while time.monotonic() < deadline:
+        count, failures, deadline = 16, 0, math.inf
+        while failures < _OUTRUN_TRIES or time.monotonic() < deadline:
             outer = self._oldest
             try:
                 self._oldest = self.hold(functools.partial(self._copy_oldest, count=count))
                 return self.hold(functools.partial(self._run_on_copy, action, is_whole=count >= self.capacity), write)
             except Evicted:
                 if count >= self.capacity:
+                    failures += 1
                     deadline = min(deadline, time.monotonic() + _OUTRUN_SECONDS)
                 count = min(8 * count, self.capacity)
             finally:
                 self._oldest = outer
-        raise StorageError(f"writers replace all rows of {self.name} faster than they can be read: raise its capacity")
+        return self._hold_writers_off(action)
 
     def _copy_oldest(self, span: Span, count: int) -> _Oldest:
         """Up to `count` rows, less any that go before they have been copied."""

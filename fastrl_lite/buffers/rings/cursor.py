@@ -30,11 +30,10 @@ class Cursor:
         self.file = File(path, os.O_RDONLY if read_only else os.O_RDWR)
         self.span = Span()  # as last seen
         self.is_retired = False
-        self.was_written = False  # through this handle
         self.rewinds = 0
         self._capacity = capacity
         self._data = encode(self.span)  # which spares decoding the same bytes again
-        self._settled_first = 0
+        self._settled_first = self._awaited_first = 0
 
     def read(self) -> Span:
         try:
@@ -45,25 +44,30 @@ class Cursor:
             self._take_up(data)
         return self.span
 
-    def read_between_appends(self) -> Span:
-        """An append first takes the rows that it replaces out of the span. Give it a moment to add the new ones.
+    def is_between_appends(self) -> bool:
+        """An append first takes the rows that it replaces out of the span, which stays short if its writer dies."""
+        first, end, _, _ = self.span
+        return end - first == self._capacity or first == self._settled_first
 
-        The span stays short if its writer has died or is stopped, so each such span is waited on only once.
-        """
-        span = self.read()
-        deadline = None
-        while span.end - span.first < self._capacity and span.first != self._settled_first:
-            now = time.monotonic()
-            deadline = deadline or now + _APPEND_SECONDS
-            if now > deadline:
-                self._settled_first = span.first
-            else:
-                time.sleep((now + _APPEND_SECONDS - deadline) / 4)  # longer as the wait goes on
-                span = self.read()
-        return span
+    def await_append(self) -> bool:
+        """Give the append under way a moment. False if none was seen to end. Each span is waited on only once."""
+        started, first = time.monotonic(), self.span.first
+        while not self.is_between_appends():
+            waited = time.monotonic() - started
+            if waited > _APPEND_SECONDS or first == self._awaited_first:
+                self._awaited_first = first
+                return False
+            time.sleep(min(waited / 4, 0.001))
+            self.read()
+        return True
+
+    def read_settled(self) -> Span:
+        """For the holder of a lock, who can meet no append but its own."""
+        self._settled_first = self.read().first
+        return self.span
 
     def read_locked(self) -> Span:
-        """For the holder of the lock, who can meet no append but its own."""
+        """As `read_settled`, for a writer."""
         span = self.read()
         if self.is_retired:
             raise StorageError(f"the buffer at {self.file.path.parent} has been removed or replaced; open it again")
@@ -72,7 +76,6 @@ class Cursor:
 
     def write(self, span: Span) -> None:
         data = encode(span)
-        self.was_written = True
         try:
             os.pwrite(self.file.descriptor, data, 0)  # within one page, so it is never cut short
         except OSError as error:

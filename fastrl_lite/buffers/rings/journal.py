@@ -7,6 +7,7 @@ The file holds the count of edits that it belongs to, the number of rows, and th
 come the keys, rising, and their records.
 """
 
+import functools
 import os
 import struct
 import zlib
@@ -34,31 +35,6 @@ class Journal(NamedTuple):
         rising, from_the_end = np.unique(keys[::-1], return_index=True)
         return Journal(rising, records[::-1][from_the_end])
 
-    def write(self, path: Path, edits: int) -> None:
-        checksum = zlib.crc32(self.records.data, zlib.crc32(self.keys.data))
-        try:
-            with File(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
-                file.write(0, _HEADER.pack(edits, len(self.keys), checksum) + self.keys.tobytes())
-                file.write(_HEADER.size + self.keys.nbytes, self.records)
-        except BaseException:
-            remove_journal(path)
-            raise
-
-    @staticmethod
-    def read(path: Path, edits: int, row_bytes: int) -> "Journal | None":
-        """None unless it is whole and of this count. Release 0.1.0 left odd counts with no journal."""
-        data = b""
-        with reported(path), suppress(FileNotFoundError):
-            data = path.read_bytes()
-        if len(data) < _HEADER.size:
-            return None
-        found_edits, count, checksum = _HEADER.unpack_from(data)
-        body = np.frombuffer(data, np.uint8, offset=_HEADER.size)
-        if found_edits != edits or len(body) != count * (_KEY_BYTES + row_bytes) or zlib.crc32(body.data) != checksum:
-            return None
-        keys, records = np.split(body, [count * _KEY_BYTES])
-        return Journal(keys.view(np.int64), records.reshape(count, row_bytes)) if count else None
-
     def apply_to(self, keys: np.ndarray, records: np.ndarray) -> None:
         """Replace those of `records` that the journal has."""
         positions = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
@@ -66,6 +42,51 @@ class Journal(NamedTuple):
         records[is_assigned] = self.records[positions[is_assigned]]
 
 
-def remove_journal(path: Path) -> None:
-    with suppress(OSError):  # one that is left belongs to no count that will come again
-        path.unlink()
+class JournalFile:
+    """It is found through its directory's descriptor, so that handles agree on it also after a move."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._directory = File(path.parent, os.O_RDONLY)
+        self._last: tuple[int, Journal | None] = 0, None  # the count of edits last asked for, and its journal
+
+    def write(self, journal: Journal, edits: int) -> None:
+        keys, records = journal
+        header = _HEADER.pack(edits, len(keys), zlib.crc32(records.data, zlib.crc32(keys.data)))
+        try:
+            with File(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, self._directory) as file:
+                file.write(0, header + keys.tobytes())
+                file.write(_HEADER.size + keys.nbytes, records)
+        except BaseException:
+            self.remove()
+            raise
+
+    def read(self, edits: int, row_bytes: int) -> Journal | None:
+        """None unless it is whole and of this count. Release 0.1.0 left odd counts with no journal."""
+        if self._last[0] != edits:
+            self._last = edits, _parse(self._read_bytes(), edits, row_bytes) if edits % 2 else None
+        return self._last[1]
+
+    def remove(self) -> None:
+        with suppress(OSError):  # one that is left belongs to no count that will come again
+            os.unlink(self._path.name, dir_fd=self._directory.descriptor)
+
+    def close(self) -> None:
+        self._directory.close()
+
+    def _read_bytes(self) -> bytes:
+        opener = functools.partial(os.open, dir_fd=self._directory.descriptor)
+        with reported(self._path), suppress(FileNotFoundError), open(self._path.name, "rb", opener=opener) as file:
+            return file.read()
+        return b""
+
+
+def _parse(data: bytes, edits: int, row_bytes: int) -> Journal | None:
+    if len(data) < _HEADER.size:
+        return None
+    found_edits, count, checksum = _HEADER.unpack_from(data)
+    body = np.frombuffer(data, np.uint8, offset=_HEADER.size)
+    if found_edits != edits or len(body) != count * (_KEY_BYTES + row_bytes) or zlib.crc32(body.data) != checksum:
+        return None
+    keys, records = np.split(body, [count * _KEY_BYTES])
+    return Journal(keys.view(np.int64), records.reshape(count, row_bytes)) if count else None

@@ -210,9 +210,15 @@ class LocalRing(Ring):
         with suppress(StorageError):  # the rows are in already, and whoever reads damaged ones hears of it
             if remove:
                 being_written = span.log_end // log.segment_bytes
-                log.remove_all_but([*frame_store.used_segments(self._in_place(span), span.log_end), being_written])
+                kept = {*frame_store.used_segments(self._in_place(span), span.log_end), being_written}
+                if not kept.issuperset(log.numbers_at_hand()):
+                    self._prepare_to_remove_frames(span)
+                    log.remove_all_but(kept)
             else:
                 log.forget_removed()
+
+    def _prepare_to_remove_frames(self, span: Span) -> None:
+        pass
 
     def _check_open(self) -> None:
         if self._is_closed:

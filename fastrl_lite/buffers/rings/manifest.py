@@ -115,7 +115,7 @@ class Manifest:
             raise StorageError(f"no buffer at {directory}: it {_why_no_buffer(directory)}")
         path = directory / MANIFEST_NAME
         with File(path, os.O_RDONLY | os.O_NONBLOCK) as file, reported(path):
-            text = os.read(file.descriptor, codec.MAX_HEADER_BYTES + 1)
+            text = os.read(file.descriptor, min(os.fstat(file.descriptor).st_size, codec.MAX_HEADER_BYTES) + 1)
         return Manifest.from_json(codec.parse_json(text, str(path)), str(path))
 
 

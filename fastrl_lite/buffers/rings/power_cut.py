@@ -45,18 +45,24 @@ def sound_part(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None)
     except StorageError as error:
         damage = error
 
-    broken, blank, is_any_newer = [], [], False
+    broken, blank, beyond_excuse, is_any_newer = [], [], [], False
+    log_start = min(frames.log.segment_numbers(), default=0) * frames.log.segment_bytes
     for keys, records in _live_rows(ring, span):
-        is_newer = frames.refer_past(records, span.log_end)
+        lowest, highest = frames.reference_bounds(records)
+        is_newer = highest >= span.log_end
         is_any_newer |= bool(is_newer.any())
-        broken += [*keys[is_newer].tolist(), *_unreadable(frames, keys[~is_newer], records[~is_newer])]
+        unreadable = _unreadable(frames, keys[~is_newer], records[~is_newer])
+        broken += [*keys[is_newer].tolist(), *unreadable]
         blank += keys[~records.any(axis=1)].tolist()
+        if flushed is not None:  # a flushed row is broken only by a later one in its slot, or by its eviction
+            was_safe = (keys < flushed.end) & (highest < flushed.log_end) & (lowest >= log_start)
+            beyond_excuse += np.intersect1d(keys[was_safe], unreadable).tolist()
     # Beside a live writer, frames also go because their rows have been evicted.
     first_now = ring.hold(lambda now: now.first)
     broken = [key for key in broken if key >= first_now]
     if not broken:
         return span
-    if flushed is None or not (was_written_since or is_any_newer):
+    if flushed is None or not (was_written_since or is_any_newer) or max(beyond_excuse, default=-1) >= first_now:
         raise damage
     return _best_run(span, flushed, [*broken, *(key for key in blank if key >= flushed.end)])
 

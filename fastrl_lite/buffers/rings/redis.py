@@ -19,7 +19,7 @@ import numpy as np
 from fastrl_lite._files import Result
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, rows_in_chunk
 from fastrl_lite.buffers.rings import redis_scripts as scripts
-from fastrl_lite.buffers.rings.base import Ring
+from fastrl_lite.buffers.rings.base import Ring, Wait
 from fastrl_lite.buffers.rings.redis_history import History, Mark
 from fastrl_lite.buffers.rings.redis_journal import OpenJournal
 from fastrl_lite.buffers.rings.redis_scripts import RingKeys
@@ -38,6 +38,7 @@ PATIENCE_SECONDS = 2.0  # for which a read starts again when assignments come be
 _RESIGNED_SECONDS = 10.0  # after that has not been enough, for which reads do not even try
 _OVERTAKEN_SECONDS = 30.0  # for which anything else that is overtaken starts again
 _ROWS_A_READ = 65_536  # in one command, during which the server answers nobody
+_TRIES_A_READ = 20
 _LUA_INTEGER_LIMIT = 2**53
 _STATE_FIELDS = (b"id", b"first", b"end", b"edits", b"run", b"journal", b"closed")
 
@@ -165,13 +166,13 @@ class RedisRing(Ring):
         self._state_reply = reply
         return True
 
-    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
         with self._lock:
             self._patient_until = math.inf
             deadline = math.inf
             while True:
                 try:
-                    return super().at_one_moment(action, write)
+                    return super().at_one_moment(action, write, wait)
                 except _Overtaken:
                     deadline = min(deadline, time.monotonic() + _OVERTAKEN_SECONDS)
                     if time.monotonic() > deadline:
@@ -215,9 +216,10 @@ class RedisRing(Ring):
     def _fetch(self, keys: np.ndarray) -> tuple[bytes, int]:
         self._writer.renew_lease()
         edits_before = self._state.span.edits
-        data = None
-        while data is None:
-            data = self._try_to_fetch(keys)
+        tries = (self._try_to_fetch(keys) for _ in range(_TRIES_A_READ))
+        data = next((data for data in tries if data is not None), None)
+        if data is None:
+            raise _Overtaken(f"large assignments to {self.name} leave no time to read it")
         span = self._state.span
         if self._edits_read is None:
             self._edits_read = edits_before
@@ -226,8 +228,10 @@ class RedisRing(Ring):
         return data, span.first if keys.min() < span.first else 0
 
     def _try_to_fetch(self, keys: np.ndarray) -> bytes | None:
-        """None if a journal has been opened or closed since the state was last read."""
-        _, journal, closed = self._state
+        """None if a journal that may hold these keys has been opened or closed since the state was last read."""
+        span, journal, closed = self._state
+        if journal and keys.max() < journal.base:  # it is of a later append
+            journal = None
         slots = [b"%d" % slot for slot in (keys % self.capacity).tolist()]  # redis-py is slower to format them
         commands: list[tuple[Argument, ...]] = [
             ("HMGET", self._keys.rows, *slots),
@@ -239,7 +243,8 @@ class RedisRing(Ring):
         *from_journal, records, state = self._server.run_commands(commands)
         if not self._take_state(state):
             raise self._gone_back()
-        if (self._state.journal, self._state.closed) != (journal, closed):
+        may_be_affected = journal is not None or self._state.span.edits != span.edits
+        if may_be_affected and (self._state.journal, self._state.closed) != (journal, closed):
             return None
         if journal:
             seal, *blocks = from_journal[0]
