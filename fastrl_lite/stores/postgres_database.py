@@ -7,6 +7,7 @@ call. This module imports SQLAlchemy and psycopg, so it is itself imported late.
 
 import os
 import selectors
+import sys
 import threading
 import weakref
 from collections.abc import Generator, Iterator
@@ -102,6 +103,15 @@ def _connect(
     return connection
 
 
+def _interrupt_behind(error: BaseException | None, older: BaseException | None) -> KeyboardInterrupt | None:
+    """A Ctrl-C inside the driver can make its tidying up fail, and that error then takes the Ctrl-C's place."""
+    while error is not None and error is not older:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = error.__context__
+    return None
+
+
 class PostgresDatabase(Database):
     """Writers work at once, and a forked child makes connections of its own."""
 
@@ -144,14 +154,19 @@ class PostgresDatabase(Database):
 
     @contextmanager
     def _transaction(self, writing: bool) -> Iterator[sa.Connection]:
+        being_handled = sys.exception()
         try:
             with self.engine.begin() as connection:
                 yield connection
-        except KeyboardInterrupt:  # it may have left a connection in the middle of an exchange, even in the pool
+        except BaseException as error:
+            interrupt = _interrupt_behind(error, being_handled)
+            if interrupt is None:
+                raise
+            # It may have left a connection in the middle of an exchange, even in the pool.
             for interrupted in list(self._connections):
                 interrupted.close()
             self.engine.dispose()
-            raise
+            raise interrupt from None
 
     def _leave_parent(self) -> None:
         self._lock = threading.RLock()

@@ -42,7 +42,7 @@ def write_after_cut(directory, flushed, latest, rng):
         if old is None or new is None:  # made or removed since
             if (rng.random() < share_kept) == (new is None):
                 continue
-            old, new = old or b"", new or old
+            old, new = old or b"", new or old or b""
         data = bytearray(old.ljust(len(new), b"\0"))
         for start in np.flatnonzero(rng.random(len(new) // mmap.PAGESIZE + 1) < share_kept) * mmap.PAGESIZE:
             data[start : start + mmap.PAGESIZE] = new[start : start + mmap.PAGESIZE]

@@ -90,3 +90,17 @@ def test_ctrl_c_ends_the_wait_for_a_lock(postgres_server):
     signal.signal(signal.SIGINT, usual)
     store.write(numbered(2, 4))
     assert numbers(drain(store)) == [2, 3]
+
+
+def test_ctrl_c_in_the_middle_of_an_exchange_stays_a_ctrl_c_and_the_handle_goes_on(postgres_server, monkeypatch):
+    def interrupted(connection, exchange, *args, **kwargs):
+        monkeypatch.undo()
+        next(exchange)
+        raise KeyboardInterrupt
+
+    with SQLExperienceStorage(postgres_server.url()) as store:
+        monkeypatch.setattr(postgres_database._WatchedConnection, "wait", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            store.write({"x": [1]})
+        store.write({"x": [2]})
+        assert store.read(5).x.tolist() == [2]
