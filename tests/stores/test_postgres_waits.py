@@ -94,8 +94,11 @@ def test_ctrl_c_ends_the_wait_for_a_lock(postgres_server):
 
 def test_ctrl_c_in_the_middle_of_an_exchange_stays_a_ctrl_c_and_the_handle_goes_on(postgres_server, monkeypatch):
     def interrupted(connection, exchange, *args, **kwargs):
+        try:
+            next(exchange)
+        except StopIteration as end:  # nothing was sent
+            return end.value
         monkeypatch.undo()
-        next(exchange)
         raise KeyboardInterrupt
 
     with SQLExperienceStorage(postgres_server.url()) as store:
