@@ -5,6 +5,7 @@ what a fork needs. This module imports SQLAlchemy, so it is itself imported late
 """
 
 import os
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -50,7 +51,7 @@ class Database(ABC):
             if self._closed:
                 raise StoreClosed(f"{self.location} is closed")
             try:
-                with self._transaction(writing) as connection:
+                with self._keeping_interrupts(), self._transaction(writing) as connection:
                     yield connection
             except (SQLAlchemyError, self._DRIVER_ERROR, UnicodeError, OSError) as error:
                 raise StorageError(f"{self.location}: {self._cause_of(error)}") from None
@@ -83,10 +84,35 @@ class Database(ABC):
     def _transaction(self, writing: bool) -> AbstractContextManager[sa.Connection]:
         """Commits at its end, or on an error rolls back."""
 
+    @contextmanager
+    def _keeping_interrupts(self) -> Iterator[None]:
+        being_handled = sys.exception()
+        try:
+            yield
+        except BaseException as error:
+            interrupt = _interrupt_behind(error, being_handled)
+            if interrupt is None:
+                raise
+            self._recover_from_interrupt()
+            raise interrupt from None
+
+    @abstractmethod
+    def _recover_from_interrupt(self) -> None:
+        """End whatever a Ctrl-C may have left half done."""
+
     def _cause_of(self, error: Exception) -> str:
         # SQLAlchemy's own message would add the statement and its parameters.
         cause = error.orig if isinstance(error, StatementError) and error.orig else error
         return mask_secrets(" ".join(str(cause).split()), self._url)
+
+
+def _interrupt_behind(error: BaseException | None, older: BaseException | None) -> KeyboardInterrupt | None:
+    """A Ctrl-C inside the driver can make its tidying up fail, and that error then takes the Ctrl-C's place."""
+    while error is not None and error is not older:
+        if isinstance(error, KeyboardInterrupt):
+            return error
+        error = error.__context__
+    return None
 
 
 def _dispose_if_creator(engine: sa.Engine, creator: int) -> None:

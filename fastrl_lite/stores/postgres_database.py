@@ -7,11 +7,10 @@ call. This module imports SQLAlchemy and psycopg, so it is itself imported late.
 
 import os
 import selectors
-import sys
 import threading
 import weakref
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Generator
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any, TypeVar
 
 import psycopg
@@ -103,15 +102,6 @@ def _connect(
     return connection
 
 
-def _interrupt_behind(error: BaseException | None, older: BaseException | None) -> KeyboardInterrupt | None:
-    """A Ctrl-C inside the driver can make its tidying up fail, and that error then takes the Ctrl-C's place."""
-    while error is not None and error is not older:
-        if isinstance(error, KeyboardInterrupt):
-            return error
-        error = error.__context__
-    return None
-
-
 class PostgresDatabase(Database):
     """Writers work at once, and a forked child makes connections of its own."""
 
@@ -152,21 +142,14 @@ class PostgresDatabase(Database):
         sa.event.listen(engine, "connect", lambda connection, _: connections.add(connection))
         return engine
 
-    @contextmanager
-    def _transaction(self, writing: bool) -> Iterator[sa.Connection]:
-        being_handled = sys.exception()
-        try:
-            with self.engine.begin() as connection:
-                yield connection
-        except BaseException as error:
-            interrupt = _interrupt_behind(error, being_handled)
-            if interrupt is None:
-                raise
-            # It may have left a connection in the middle of an exchange, even in the pool.
-            for interrupted in list(self._connections):
-                interrupted.close()
-            self.engine.dispose()
-            raise interrupt from None
+    def _transaction(self, writing: bool) -> AbstractContextManager[sa.Connection]:
+        return self.engine.begin()
+
+    def _recover_from_interrupt(self) -> None:
+        # A connection may be in the middle of an exchange, even in the pool.
+        for connection in list(self._connections):
+            connection.close()
+        self.engine.dispose()
 
     def _leave_parent(self) -> None:
         self._lock = threading.RLock()

@@ -231,6 +231,10 @@ class SQLiteInMemory(SQLiteDatabase):
             _driver_of(connection).begin(writing)
             yield connection
 
+    def _recover_from_interrupt(self) -> None:
+        with self.engine.connect() as connection:  # closing it would lose the database
+            _driver_of(connection).rollback()
+
 
 class SQLiteFile(SQLiteDatabase):
     reach = Reach.MACHINE
@@ -301,6 +305,9 @@ class SQLiteFile(SQLiteDatabase):
             self._disconnect()
             self._check_present()
             raise StorageError(f"{self.location} or its log was changed in the middle of this call; try again")
+
+    def _recover_from_interrupt(self) -> None:
+        self._disconnect()
 
     def _check_present(self) -> None:
         if self._file.is_gone():

@@ -272,3 +272,20 @@ def test_a_path_is_that_file_and_its_location_opens_it_again(name, tmp_path):
 def test_a_url_finds_a_file_that_was_named_without_decoding(tmp_path):
     SQLExperienceStorage(tmp_path / "my%20run.db").write(numbered(0, 2))
     assert numbers(open_store(f"sqlite:///{tmp_path}/my%20run.db").scan(9)) == [0, 1]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_ctrl_c_that_breaks_sqlalchemys_tidying_up_stays_a_ctrl_c(tmp_path, monkeypatch, in_memory):
+    def interrupted_commit(transaction):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise AssertionError
+
+    with SQLExperienceStorage(":memory:" if in_memory else tmp_path / "rows.db") as store:
+        store.write({"x": [1]})
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("sqlalchemy.engine.RootTransaction.commit", interrupted_commit)
+            store.write({"x": [2]})
+        store.write({"x": [3]})
+        assert store.read(5).x.tolist() == [1, 3]
