@@ -15,7 +15,7 @@ import warnings
 import numpy as np
 from processes import kill, start
 
-from fastrl_lite import ReplayBuffer, StepBatch, StorageError
+from fastrl_lite import ReplayBuffer, StorageError
 from soak.ledger import LARGEST_APPEND, WRITERS, count_torn
 from soak.places import CAPACITY, Buffer
 from soak.power_cut import image_of, watching_syncs, write_after_cut
@@ -156,25 +156,29 @@ class Round:
         place.handle.write_notes({"settled": True})  # a write, which finishes a killed assignment
         with watching_syncs(place.location) as flushed:
             place.handle.flush()
-            kept = place.handle[:]
+            kept, flushed_end = place.handle[:], place.handle.total_added
             for _ in range(self.rng.choice([1, 5, 20, 70])):
                 place.ledger.append(place.handle.extend, 0, int(self.rng.integers(1, LARGEST_APPEND)))
-        latest, now = image_of(place.location), place.handle[:]
+        latest = image_of(place.location)
+        due = range(max(flushed_end - len(kept), place.handle.total_added - CAPACITY), flushed_end)
         for writer in writers:
             self.launch(writer)
 
         copy = self.scratch / "after the cut"
         write_after_cut(copy, flushed, latest, self.rng)
-        due = set(_names(kept)) & set(_names(now))
         try:
             with warnings.catch_warnings(action="ignore"), ReplayBuffer(CAPACITY, copy) as buffer:
-                rows = _flushed_rows(buffer, due)
+                first = buffer.total_added - len(buffer)
+                keys = np.array([key for key in due if first <= key < buffer.total_added], np.int64)
+                rows = buffer[keys - first]  # the others may be damaged
         except StorageError:
             traceback.print_exc()
             return {"errors": 1}
         finally:
             shutil.rmtree(copy)
-        return {"rows": len(rows), "torn": count_torn(rows), "lost": len(due) - len(rows)}
+        expected = kept[keys - flushed_end + len(kept)]
+        replaced = int(((rows.serial != expected.serial) | (rows.writer != expected.writer)).sum())
+        return {"rows": len(rows), "torn": count_torn(rows), "lost": len(due) - len(rows) + replaced}
 
     def restart_server(self, role):
         place, ledger = self.place, self.place.ledger
@@ -190,16 +194,6 @@ class Round:
                 _wait_until_loaded(place.server)
                 ledger.excused += [(writer, unsaved_from[writer], ledger.begun[writer]) for writer in range(WRITERS)]
             return {"stalls": self.stalls(*place.roles)}
-
-
-def _names(rows):
-    return zip(rows.writer.tolist(), rows.serial.tolist())
-
-
-def _flushed_rows(buffer, due):
-    """Those of its rows that are `due`. The others may be damaged, so their frames are not read."""
-    marks = StepBatch({name: buffer[name] for name in ("writer", "serial")})
-    return buffer[[position for position, name in enumerate(_names(marks)) if name in due]]
 
 
 def _client(server):
