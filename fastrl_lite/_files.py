@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import shutil
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,11 +18,12 @@ from fastrl_lite._process import after_fork
 from fastrl_lite.data.display import size_text
 from fastrl_lite.errors import StorageError
 
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
+Bytes = bytes | bytearray | memoryview  # a view has one axis, and items of one byte
 
 LONG_WAIT_SECONDS = 5.0  # for a lock, after which a warning says so
 _EXCLUSIVE, _SHARED = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_SH | fcntl.LOCK_NB
-_BYTE_STRINGS = (bytes, bytearray)
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses to read or write 2 GiB in one call
 
 
@@ -62,9 +62,9 @@ class File:
     def size(self) -> int:
         return os.lseek(self.descriptor, 0, os.SEEK_END)
 
-    def read(self, offset: int, into: bytearray | memoryview | np.ndarray) -> None:
+    def read(self, offset: int, into: bytearray | np.ndarray) -> None:
         """Fill all of `into`."""
-        unfilled = _as_bytes(into)
+        unfilled = as_bytes(into) if isinstance(into, np.ndarray) else memoryview(into)
         with reported(self.path):
             while unfilled:
                 count = os.preadv(self.descriptor, [unfilled[:_LARGEST_TRANSFER]], offset)
@@ -73,16 +73,12 @@ class File:
                 unfilled = unfilled[count:]
                 offset += count
 
-    def write(self, offset: int, data: bytes | bytearray | memoryview | np.ndarray) -> None:
-        """Write bytes or a contiguous array."""
-        size = len(data) if isinstance(data, _BYTE_STRINGS) else data.nbytes
+    def write(self, offset: int, data: Bytes) -> None:
+        size = len(data)
         try:  # not `reported`, which would cost as much as a small write
-            written = 0
-            if size <= _LARGEST_TRANSFER:
-                # An array is a buffer, though NumPy's stubs say so only from Python 3.12.
-                written = os.pwrite(self.descriptor, data, offset)  # type: ignore[arg-type, unused-ignore]
+            written = os.pwrite(self.descriptor, data, offset) if size <= _LARGEST_TRANSFER else 0
             while written < size:
-                piece = _as_bytes(data)[written : written + _LARGEST_TRANSFER]
+                piece = memoryview(data)[written : written + _LARGEST_TRANSFER]
                 written += os.pwrite(self.descriptor, piece, offset + written)
         except OSError as error:
             raise failure(self.path, error) from error
@@ -149,58 +145,63 @@ class File:
             self.close()
 
 
-def _as_bytes(data: bytes | bytearray | memoryview | np.ndarray) -> memoryview:
-    view = data.data if isinstance(data, np.ndarray) else memoryview(data)
-    return view.cast("B")
+def as_bytes(array: np.ndarray) -> memoryview:
+    """A contiguous array, in place."""
+    return array.data.cast("B") if array.size else memoryview(b"")
 
 
 class LockedFile:
-    """A file that threads and processes take turns on. The kernel frees the lock when its holder dies."""
+    """A file that processes take turns on. The kernel frees the lock when its holder dies.
+
+    Threads take turns too if each has its own `LockedFile`. Those that share one need a lock of their own around it.
+    """
 
     def __init__(self, path: Path | str, flags: int) -> None:
         self.path = Path(path)
         self._flags = flags
-        self._file: File | None = None
+        self.file: File | None = None  # the one that is locked, while it is open
         self._start_afresh()
         after_fork(self, LockedFile._start_afresh)
 
     def _start_afresh(self) -> None:
         # A forked child shares the lock of an inherited descriptor, and would keep it alive for a killed parent.
         self.close()
-        self._thread_lock = threading.RLock()
         self._is_held = False
 
     def open(self) -> File:
         """The file that is locked. A forked child opens its own."""
-        self._file = self._file or File(self.path, self._flags)
-        return self._file
+        self.file = self.file or File(self.path, self._flags)
+        return self.file
 
-    def hold(self, exclusive: bool, action: Callable[..., Result], *arguments: object) -> Result:
-        """Call `action(file, *arguments)` under the lock.
+    def hold(self, exclusive: bool, action: Callable[[File], Result]) -> Result:
+        """Call `action(file)` under the lock."""
+        return self.hold_for(exclusive, action, self.open())
+
+    def hold_for(self, exclusive: bool, action: Callable[[Argument], Result], argument: Argument) -> Result:
+        """Call `action(argument)` under the lock.
 
         A context manager would cost more than the lock does, and Ctrl-C could slip past its exit.
         """
-        with self._thread_lock:
-            file = self._file or self.open()
-            if self._is_held:  # by this thread, further up the stack
-                return action(file, *arguments)
+        file = self.file or self.open()
+        if self._is_held:  # further up the stack
+            return action(argument)
+        try:
+            self._is_held = True
+            operation = _EXCLUSIVE if exclusive else _SHARED
             try:
-                self._is_held = True
-                operation = _EXCLUSIVE if exclusive else _SHARED
-                try:
-                    fcntl.flock(file.descriptor, operation)
-                except BlockingIOError:
-                    _wait_for_lock(file, operation)
-                return action(file, *arguments)
-            finally:
-                self._is_held = False
-                if file.descriptor >= 0:
-                    fcntl.flock(file.descriptor, fcntl.LOCK_UN)
+                fcntl.flock(file.descriptor, operation)
+            except BlockingIOError:
+                _wait_for_lock(file, operation)
+            return action(argument)
+        finally:
+            self._is_held = False
+            if file.descriptor >= 0:
+                fcntl.flock(file.descriptor, fcntl.LOCK_UN)
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file = None
+        if self.file is not None:
+            self.file.close()
+        self.file = None
 
 
 def _wait_for_lock(file: File, operation: int) -> None:

@@ -1,14 +1,15 @@
 """A fixed number of packed records, in memory or in a file. A block knows slots, and nothing of keys or locks."""
 
 import abc
+import functools
 import mmap
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from fastrl_lite._files import File, check_memory, reported
-from fastrl_lite.data.rows import Record
+from fastrl_lite._files import Bytes, File, as_bytes, check_memory, reported
 from fastrl_lite.errors import StorageError
 
 CHUNK_BYTES = 8 << 20  # what is held at a time while streaming
@@ -19,8 +20,13 @@ def rows_in_chunk(row_bytes: int) -> int:
 
 
 class RecordBlock(abc.ABC):
-    def __init__(self, records: np.ndarray) -> None:
+    """Successive slots go round: after the last comes the first."""
+
+    def __init__(self, records: np.ndarray, write_at: Callable[[int, Bytes], None], has_holes: bool) -> None:
+        self.has_holes = has_holes  # so that a write may find no room
         self._records = records
+        self._write_at = write_at  # takes an offset in bytes
+        self._slots, self._row_bytes = records.shape
         self._is_closed = False
 
     def view(self) -> np.ndarray:
@@ -31,11 +37,15 @@ class RecordBlock(abc.ABC):
 
     @abc.abstractmethod
     def read(self, slot: int, into: np.ndarray) -> None:
-        """Copy out successive records."""
+        """Copy out successive records, up to the last slot at most."""
 
-    @abc.abstractmethod
-    def write(self, slot: int, records: np.ndarray) -> None:
-        """Write contiguous records that are known to fit."""
+    def write(self, slot: int, records: Bytes) -> None:
+        """Write successive records, no more than there are slots."""
+        room = (self._slots - slot) * self._row_bytes
+        if len(records) > room:
+            self._write_at(0, records[room:])
+            records = records[:room]
+        self._write_at(slot * self._row_bytes, records)
 
     def reserve(self, slot: int, count: int) -> None:  # noqa: B027
         """Raise now if there will be no room to write these slots."""
@@ -55,16 +65,22 @@ class RecordBlock(abc.ABC):
 class MemoryBlock(RecordBlock):
     def __init__(self, slots: int, row_bytes: int) -> None:
         check_memory(slots * row_bytes)
-        super().__init__(np.zeros((slots, row_bytes), np.uint8))
+        records = np.zeros((slots, row_bytes), np.uint8)
+        super().__init__(records, functools.partial(_copy_into, as_bytes(records)), has_holes=False)
 
     def read(self, slot: int, into: np.ndarray) -> None:
         into[...] = self._records[slot : slot + len(into)]
 
-    def write(self, slot: int, records: np.ndarray) -> None:
-        self._records[slot : slot + len(records)] = records
-
     def flush(self) -> None:
         pass
+
+    def close(self) -> None:
+        self._write_at = functools.partial(_copy_into, memoryview(b""))  # which lets go of the memory
+        super().close()
+
+
+def _copy_into(memory: memoryview, offset: int, data: Bytes) -> None:
+    memory[offset : offset + len(data)] = data
 
 
 class FileBlock(RecordBlock):
@@ -75,11 +91,10 @@ class FileBlock(RecordBlock):
 
     def __init__(self, path: Path, slots: int, row_bytes: int, read_only: bool) -> None:
         self._file = File(path, os.O_RDONLY if read_only else os.O_RDWR)
-        self._row_bytes = row_bytes
-        self._has_holes = self._file.has_holes()  # as a snapshot's has, or a sparse copy
+        has_holes = self._file.has_holes()  # as a snapshot's has, or a sparse copy
         access = mmap.ACCESS_READ if read_only else mmap.ACCESS_WRITE
         mapping = map_file(self._file, slots * row_bytes, access)
-        super().__init__(np.ndarray((slots, row_bytes), np.uint8, mapping))
+        super().__init__(np.ndarray((slots, row_bytes), np.uint8, mapping), self._file.write, has_holes)
 
     def view(self) -> np.ndarray:
         records = super().view()
@@ -90,18 +105,16 @@ class FileBlock(RecordBlock):
         if into.size:
             self._file.read(slot * self._row_bytes, into)
 
-    def write(self, slot: int, records: np.ndarray) -> None:
-        self._file.write(slot * self._row_bytes, records)
-
     def file_size(self) -> int:
         return self._file.size()
 
-    def write_one(self, slot: int, record: Record) -> None:
-        self._file.write(slot * self._row_bytes, record)
-
     def reserve(self, slot: int, count: int) -> None:
-        if self._has_holes and count:
-            self._file.reserve(slot * self._row_bytes, count * self._row_bytes)
+        if not self.has_holes or not count:
+            return
+        room = self._slots - slot
+        self._file.reserve(slot * self._row_bytes, min(room, count) * self._row_bytes)
+        if count > room:
+            self._file.reserve(0, (count - room) * self._row_bytes)
 
     def is_gone(self) -> bool:
         return self._file.is_gone()

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_choice, check_int, check_optional_int
-from fastrl_lite._files import Result
+from fastrl_lite._files import Result, as_bytes
 from fastrl_lite._optional import require
 from fastrl_lite._process import scratch_directory
 from fastrl_lite.buffers import snapshot
@@ -31,7 +31,8 @@ from fastrl_lite.buffers.rings.redis_server import RedisServer
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.data import SimpleStep, StepBatch, display
 from fastrl_lite.data.convert import Row, RowsLike, to_rows
-from fastrl_lite.data.packer import pack_quickly
+from fastrl_lite.data.packer import pack_quickly, packed_already
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device
 from fastrl_lite.data.tree import Tree, tree_map
@@ -189,18 +190,28 @@ class ReplayBuffer:
         schema = self._ring.schema or self._load_schema()
         record = None if schema is None else pack_quickly(row, schema)
         if record is not None:
-            self._ring.append_record(record)
-            return
-        rows = to_rows(row, schema, single=True)
-        assert rows is not None
-        self._ring.append(rows)
+            self._ring.append_records(record)
+        else:
+            self._append(to_rows(row, schema, single=True))
 
     def extend(self, rows: RowsLike) -> None:
         """Append a batch, a mapping of columns or a list of rows: all of them, or on an error none."""
-        self._check_writable()
-        packed = to_rows(rows, self._ring.schema or self._load_schema(), single=False)
-        if packed is not None:
-            self._ring.append(packed)
+        if self._closed or self.read_only:
+            self._check_writable()
+        schema = self._ring.schema or self._load_schema()
+        records = packed_already(rows, schema)
+        if records is not None:
+            self._ring.append_records(as_bytes(records))
+        else:
+            self._append(to_rows(rows, schema, single=False))
+
+    def _append(self, rows: Rows | None) -> None:
+        if rows is None:
+            return
+        if rows.schema is self._ring.schema and len(rows):
+            self._ring.append_records(as_bytes(rows.records))
+        else:
+            self._ring.append(rows)
 
     def __setitem__(self, index: RowIndex | str, rows: Tree) -> None:
         """Overwrite a row, rows or a column."""

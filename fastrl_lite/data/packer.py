@@ -1,4 +1,4 @@
-"""The fast path from one row to its record.
+"""The fast paths from one row to its record, and from a packed batch to its records.
 
 It packs only what it can pack exactly as `convert.to_rows` would: arrays of the stored dtype and shape, and numbers
 that need no more checks than `struct` makes. For anything else it gives None, and `to_rows` then packs the row or says
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.rows import Record
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import SimpleStep
@@ -30,18 +31,29 @@ def pack_quickly(row: object, schema: Schema) -> Record | None:
     if type(row) is dict:
         return _packer_of(schema).pack(row)
     if type(row) is SimpleStep and not row.unpacked_fields and not row.is_collated:
-        own_schema, record = row.to_record()
+        own_schema, record = SimpleStep.to_record(row)  # methods are slow to look up on a step
         return record if own_schema is schema else None
     return None
 
 
+def packed_already(batch: object, schema: Schema | None) -> np.ndarray | None:
+    """The records of a batch that is nothing but one or more rows in `schema`."""
+    if type(batch) is not StepBatch or batch.unpacked_fields:
+        return None
+    rows = batch.packed_rows
+    if rows is None or rows.schema is not schema:
+        return None
+    records = rows.records
+    return records if records.ndim == 2 and len(records) else None
+
+
 class _Plan(NamedTuple):
-    """How to pack the values of a row, when they are of certain types. Positions are those of the schema's leaves."""
+    """How to pack the values of a row, when they are of certain types. Positions count them as a record holds them."""
 
     tensors: list[int]
     arrays: list[tuple[int, np.dtype, tuple[int, ...]]]  # the tensors too
     bounded: list[int]  # numbers that are sure to reach a float field unchanged only if they are small, and not NaN
-    pack: Callable[[Sequence[object]], bytes]
+    pack: Callable[..., bytes]
 
 
 class _Packer:
@@ -49,18 +61,23 @@ class _Packer:
         self._schema = schema
         self._field_count = len(schema.fields)
         self._plans: dict[tuple[type, ...], _Plan | None] = {}
+        self._last: tuple[list[type], _Plan | None] = [], None  # the types of the last row, and their plan
+        places = {schema.leaves[at].path: position for position, at in enumerate(schema.record_order)}
         self._values_of: Callable[[Tree], Sequence[Tree]] = self._nested_values
         if schema.flat and self._field_count > 1:
-            self._values_of = operator.itemgetter(*schema.fields)
-        self._positions = unflatten((leaf.path, position) for position, leaf in enumerate(schema.leaves))
+            self._values_of = operator.itemgetter(*(name for (name,) in places))
+        self._positions = unflatten((leaf.path, places[leaf.path]) for leaf in schema.leaves)
 
     def pack(self, row: dict[str, Tree]) -> bytes | None:
         if len(row) != self._field_count:
             return None
         try:
             values = [*self._values_of(row)]
-            types = tuple(map(type, values))
-            plan = self._plans.get(types) or self._find_plan(types)
+            types = [*map(type, values)]
+            last_types, plan = self._last
+            if types != last_types:
+                plan = self._find_plan(tuple(types))
+                self._last = types, plan
             if plan is None:
                 return None
             tensors, arrays, bounded, pack = plan
@@ -74,7 +91,7 @@ class _Packer:
             for position in bounded:
                 if not -_EXACT_IN_FLOAT32 <= float(values[position]) <= _EXACT_IN_FLOAT32:
                     return None
-            return pack(values)
+            return pack(*values)
         except (KeyError, OverflowError, struct.error, RuntimeError, TypeError):  # the last two are torch's
             return None
 
@@ -102,21 +119,20 @@ def _paired(positions: Tree, values: Tree) -> Iterator[tuple[int, Tree]]:
 
 
 def _make_plan(schema: Schema, types: tuple[type, ...]) -> _Plan | None:
-    if len(schema.leaves) == 1:  # `Schema.writer` needs several
-        return None
     tensors, arrays, bounded, numbers = [], [], [], []
-    for position, (leaf, kind) in enumerate(zip(schema.leaves, types)):
+    for position, (at, kind) in enumerate(zip(schema.record_order, types)):
+        leaf = schema.leaves[at]
         if kind in (np.ndarray, torch.Tensor) and leaf.dtype != "bfloat16":
             arrays.append((position, NUMPY_DTYPES[leaf.dtype], leaf.shape))
             if kind is torch.Tensor:
                 tensors.append(position)
         elif _takes_number(leaf, kind):
-            numbers.append(position)
+            numbers.append(at)
             if "float" in leaf.dtype and kind not in _DOUBLES:
                 bounded.append(position)
         else:
             return None
-    return _Plan(tensors, arrays, bounded, schema.writer(numbers))
+    return _Plan(tensors, arrays, bounded, schema.layout(numbers).pack)
 
 
 def _takes_number(leaf: Leaf, kind: type) -> bool:

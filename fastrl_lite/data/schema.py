@@ -57,6 +57,8 @@ class Schema:
             self.fields.setdefault(str(leaf.path[0]), []).append(position)
         self.flat = all(len(leaf.path) == 1 for leaf in leaves)
         self.offsets, self.row_bytes = _lay_out(leaves)
+        # The positions of the leaves as a record holds them. An empty one shares its offset with the next.
+        self.record_order = sorted(range(len(leaves)), key=lambda at: (self.offsets[at], leaves[at].nbytes))
 
         # What `view` and `column` need, worked out once. Plain tuples unpack faster than named ones.
         self._views: list[tuple[np.dtype, tuple[int, ...], tuple[int, ...], int]] = []
@@ -134,11 +136,14 @@ class Schema:
 
     def writer(self, numbers: Collection[int]) -> Callable[[Sequence[object]], bytes]:
         """A function from a value for each leaf to a record: numbers at the positions `numbers`, else raw bytes."""
-        raw = set(range(len(self.leaves))).difference(numbers)
-        layout, order = self._struct(numbers, raw)
-        pack = layout.pack
-        arrange = operator.itemgetter(*order)
+        pack = self.layout(numbers).pack
+        arrange = operator.itemgetter(*self.record_order)
         return lambda values: pack(*arrange(values))
+
+    def layout(self, numbers: Collection[int]) -> struct.Struct:
+        """A record as its leaves in `record_order`: numbers at the positions `numbers`, else raw bytes."""
+        raw = set(range(len(self.leaves))).difference(numbers)
+        return self._struct(numbers, raw)[0]
 
     def _number_position(self, name: str) -> int | None:
         if name not in self.fields:
@@ -151,8 +156,7 @@ class Schema:
 
     def _struct(self, numbers: Collection[int], raw: Collection[int]) -> tuple[struct.Struct, list[int]]:
         """A struct of a whole record that skips all other leaves, and the positions of its items in their order."""
-        # An empty leaf shares its offset with the next one, and must come before it.
-        order = sorted([*numbers, *raw], key=lambda position: (self.offsets[position], self.leaves[position].nbytes))
+        order = [position for position in self.record_order if position in numbers or position in raw]
         codes = "="
         end = 0
         for position in order:

@@ -1,12 +1,12 @@
-"""The fast path of `add` stores the bytes that the slow one does, and leaves all errors to it."""
+"""The fast paths of `add` and `extend` store the bytes that the slow one does, and leave all errors to it."""
 
 import numpy as np
 import pytest
 import torch
 
-from fastrl_lite import SimpleStep
+from fastrl_lite import SimpleStep, StepBatch
 from fastrl_lite.data.convert import to_rows
-from fastrl_lite.data.packer import pack_quickly
+from fastrl_lite.data.packer import pack_quickly, packed_already
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES
 
 SIGNALLING_NAN = np.array(0x7F800001, np.uint32).view(np.float32)[()]
@@ -90,3 +90,38 @@ def test_rows_added_one_at_a_time_go_round_the_ring(make_buffer, as_row):
         state[:] = number
         buffer.add(as_row(state=state, number=number))
         assert buffer["number"].tolist() == buffer["state"][:, 1].tolist() == list(range(number + 1))[-3:]
+
+
+def packed(**columns):
+    return StepBatch.from_rows(StepBatch(columns).to_rows())
+
+
+def test_packed_batches_of_any_size_go_round_the_ring(make_buffer):
+    rng, buffer, added = np.random.default_rng(0), make_buffer(7), 0
+    for count in [1, *rng.integers(17, size=60)]:
+        numbers = np.arange(added, added + count)
+        batch = packed(number=numbers, state=np.stack([numbers, -numbers], axis=1))
+        assert (packed_already(batch, buffer.row_schema()) is not None) == (added > 0 and count > 0)
+        buffer.extend(batch)
+        added += count
+        assert buffer["number"].tolist() == (-buffer["state"][:, 1]).tolist() == list(range(added))[-7:]
+    assert buffer.total_added == added
+
+
+def test_a_packed_batch_that_differs_from_the_stored_rows_is_checked(make_buffer):
+    buffer = make_buffer(8)
+    buffer.extend(packed(a=[1], b=[2]))
+    buffer.extend(packed(b=[4], a=[3]))
+    changed = packed(a=[0], b=[6])
+    changed.a += 5
+    buffer.extend(changed)
+    sequences = StepBatch.from_rows(packed(a=[7, 7], b=[8, 8]).to_rows()[np.array([[0, 1]])])
+    for bad in (packed(a=[0.5], b=[1]), packed(b=[1]), sequences):
+        with pytest.raises(ValueError, match="'a'"):
+            buffer.extend(bad)
+    assert buffer["a"].tolist() == [1, 3, 5] and buffer["b"].tolist() == [2, 4, 6]
+
+
+def test_a_row_of_one_field_takes_the_fast_path():
+    schema = to_rows({"a": 1}, single=True).schema
+    assert pack_quickly({"a": 2}, schema) == to_rows({"a": 2}, single=True).records.tobytes()

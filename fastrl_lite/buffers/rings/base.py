@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrl_lite._files import Result, check_memory
+from fastrl_lite._files import Bytes, Result, check_memory
 from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.rows import Record, Rows
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
@@ -90,10 +90,10 @@ class Ring(abc.ABC):
     def append(self, rows: Rows) -> None:
         """Add all of these rows or none. The first call fixes the schema."""
 
-    def append_record(self, record: Record) -> None:
-        """Add one row that is packed in the ring's schema. A back end may have a quicker way than `append`."""
+    def append_records(self, records: Bytes) -> None:
+        """Add rows, at least one, packed in the ring's schema. A back end may have a quicker way than `append`."""
         assert self.schema is not None
-        self.append(Rows.from_records(self.schema, [record]))
+        self.append(Rows(self.schema, np.frombuffer(records, np.uint8).reshape(-1, self.schema.row_bytes)))
 
     @abc.abstractmethod
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:

@@ -16,9 +16,10 @@ from fastrl_lite.buffers.span import Span
 from fastrl_lite.errors import StorageError
 
 _SPAN = struct.Struct("<4q")
-_CRC_BYTES = 8
-_SIZE = _SPAN.size + _CRC_BYTES
+_CRC = struct.Struct("<q")
+_SIZE = _SPAN.size + _CRC.size
 _RETIRED = b"\0"
+_RETIRED_SIZE = _SIZE + len(_RETIRED)
 _PAUSES = (0, 0, 0.001, 0.01, 0.05)  # in seconds, before reading again what seemed damaged
 _APPEND_SECONDS = 0.25
 
@@ -37,7 +38,7 @@ class Cursor:
 
     def read(self) -> Span:
         try:
-            data = os.pread(self.file.descriptor, _SIZE + len(_RETIRED), 0)
+            data = os.pread(self.file.descriptor, _RETIRED_SIZE, 0)
         except OSError as error:
             raise failure(self.file.path, error) from error
         if data != self._data:
@@ -92,7 +93,7 @@ class Cursor:
             if span is None:
                 time.sleep(pause)
                 with reported(self.file.path):
-                    data = os.pread(self.file.descriptor, _SIZE + len(_RETIRED), 0)
+                    data = os.pread(self.file.descriptor, _RETIRED_SIZE, 0)
                 span = decode(data, self._capacity)
         if span is None:
             raise StorageError(f"{self.file.path} is damaged or cut short")
@@ -103,8 +104,9 @@ class Cursor:
 
 
 def encode(span: Span) -> bytes:
-    packed = _SPAN.pack(*span)
-    return packed + zlib.crc32(packed).to_bytes(_CRC_BYTES, "little")
+    first, end, edits, log_end = span  # `*span` would copy it
+    packed = _SPAN.pack(first, end, edits, log_end)
+    return packed + _CRC.pack(zlib.crc32(packed))
 
 
 def decode(data: bytes, capacity: int) -> Span | None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite._files import File, reported
+from fastrl_lite._files import File, as_bytes, reported
 
 _HEADER = struct.Struct("<3q")
 _KEY_BYTES = 8
@@ -56,7 +56,7 @@ class JournalFile:
         try:
             with File(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, self._directory) as file:
                 file.write(0, header + keys.tobytes())
-                file.write(_HEADER.size + keys.nbytes, records)
+                file.write(_HEADER.size + keys.nbytes, as_bytes(records))
         except BaseException:
             self.remove()
             raise

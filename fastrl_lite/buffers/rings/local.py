@@ -10,10 +10,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from fastrl_lite._files import Bytes, as_bytes
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
 from fastrl_lite.buffers.frames import FrameStore, PreparedRows
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
-from fastrl_lite.buffers.span import Span
+from fastrl_lite.buffers.span import Span, make_span
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.raw_memory import gather
 from fastrl_lite.data.rows import Rows
@@ -33,7 +34,10 @@ class LocalRing(Ring):
     _stored_schema: Schema  # of the records, which hold references in place of frames
     _frame_store: FrameStore | None = None
     _swept_at = 0  # the first key at the time of the last sweep
-    _is_closed = False
+
+    def __init__(self) -> None:
+        self._is_closed = False
+        super().__init__()
 
     @abc.abstractmethod
     def _read_span(self) -> Span:
@@ -65,57 +69,54 @@ class LocalRing(Ring):
         if frame_store is None:
             if rows.schema is not self.schema:
                 rows = rows.repack(self.schema)
-            self._commit(rows.records, len(rows.records), span.log_end, span)
+            self._commit(as_bytes(rows.records), len(rows.records), span.log_end, span)
             return
         written = frame_store.write(prepared or frame_store.prepare(rows), span)
-        published = self._commit(written.records, len(rows), written.log_end, span)
+        published = self._commit(as_bytes(written.records), len(rows), written.log_end, span)
         frame_store.remember(written)
         self._sweep(published, remove=True)
 
-    def _commit(self, records: np.ndarray, count: int, log_end: int, span: Span) -> Span:
-        """Add `count` rows, of which `records` has at least those that fit. Returns the new span."""
-        first, start, edits, _ = span
-        end = start + count
-        if end - first > self.capacity:
-            published = Span(end - self.capacity, end, edits, log_end)
-            self._replace_oldest(records[-self.capacity :], span, published)
-        else:
-            published = Span(first, end, edits, log_end)
-            self._write_records(start, records)
-            self._publish(published)
-        return published
+    def _commit(self, records: Bytes, count: int, log_end: int, span: Span) -> Span:
+        """Retire, write and publish `count` rows, of which `records` has at least those that fit. Returns the new span.
 
-    def _replace_oldest(self, records: np.ndarray, span: Span, published: Span) -> None:
-        key = published.end - len(records)
-        self._reserve(key, len(records))
-        free_slots = self.capacity - (span.end - span.first)
+        Every append to a file comes through here, so it works on plain bytes and makes few calls.
+        """
+        first, start, edits, old_log_end = span
+        block, capacity = self._block, self.capacity
+        end = start + count
+        if end - first <= capacity:
+            published = make_span((first, end, edits, log_end))
+            block.write(start % capacity, records)
+            self._publish(published)
+            return published
+
+        first_kept = end - capacity
+        first_written, oldest_left = start, first_kept
+        if count > capacity:  # no old row is left, and the oldest of the new ones are evicted too
+            first_written, oldest_left = first_kept, start
+            records = records[-capacity * self._stored_schema.row_bytes :]
+        slot = first_written % capacity
+        if block.has_holes:
+            block.reserve(slot, end - first_written)
+        free_slots = capacity - (start - first)
         if free_slots:  # they may be the first to find the disk full, so they are tried before any row goes
-            self._write_records(span.end, records[:free_slots])
-        retired = Span(min(published.first, span.end), span.end, span.edits, span.log_end)
+            block.write(start % capacity, records[: free_slots * self._stored_schema.row_bytes])
+
+        retired = make_span((oldest_left, start, edits, old_log_end))
+        published = make_span((first_kept, end, edits, log_end))
         try:
             self._publish(retired)
-            self._write_records(key, records)
+            block.write(slot, records)
             self._publish(published)
         except KeyboardInterrupt:
             if self._read_span() == retired:  # the old rows are gone, so the new ones must come
-                self._write_records(key, records)
+                block.write(slot, records)
                 self._publish(published)
             raise
-
-    def _reserve(self, key: int, count: int) -> None:
-        slot = key % self.capacity
-        room = self.capacity - slot
-        self._block.reserve(slot, min(room, count))
-        if count > room:
-            self._block.reserve(0, count - room)
+        return published
 
     def _write_records(self, key: int, records: np.ndarray) -> None:
-        slot = key % self.capacity
-        room = self.capacity - slot
-        if len(records) > room:
-            self._block.write(0, records[room:])
-            records = records[:room]
-        self._block.write(slot, records)
+        self._block.write(key % self.capacity, as_bytes(records))
 
     def _write_scattered(self, keys: np.ndarray, records: np.ndarray) -> None:
         for run in successive_runs(keys):

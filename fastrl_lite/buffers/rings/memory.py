@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fastrl_lite._files import Result, check_memory
+from fastrl_lite._files import Bytes, Result, as_bytes, check_memory
 from fastrl_lite.buffers.blocks import MemoryBlock
 from fastrl_lite.buffers.frames import FrameLog, FrameStore
 from fastrl_lite.buffers.rings.local import LocalRing
 from fastrl_lite.buffers.span import Span, make_span
-from fastrl_lite.data.rows import Record
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.places import Reach
 
@@ -33,16 +32,22 @@ class MemoryRing(LocalRing):
                 self._check_open()
             return action(self._span)
 
-    def append_record(self, record: Record) -> None:
-        """The fast path for one row. Nobody can look between its two assignments, so no row need be retired first."""
+    def append_records(self, records: Bytes) -> None:
+        """The fast path for rows that end by the last slot.
+
+        Nobody can look between its two assignments, so no row need be retired first.
+        """
         with self._lock:
-            if self._is_closed or self.frames:
-                super().append_record(record)
+            first, start, edits, log_end = self._span
+            capacity, row_bytes = self.capacity, self._stored_schema.row_bytes
+            end = start + len(records) // row_bytes
+            offset = start % capacity * row_bytes
+            end_offset = offset + len(records)
+            if end_offset > capacity * row_bytes or self._is_closed or self.frames:
+                super().append_records(records)
                 return
-            first, end, edits, log_end = self._span
-            span = make_span((first + (end - first == self.capacity), end + 1, edits, log_end))
-            start = end % self.capacity * len(record)
-            self._bytes[start : start + len(record)] = record
+            span = make_span((first if end - first <= capacity else end - capacity, end, edits, log_end))
+            self._bytes[offset:end_offset] = records
             self._span = span
 
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
@@ -62,7 +67,7 @@ class MemoryRing(LocalRing):
         frame_store = FrameStore(schema, self.frames, self.capacity, FrameLog) if self.frames else None
         stored_schema = schema if frame_store is None else frame_store.stored_schema
         block = MemoryBlock(self.capacity, stored_schema.row_bytes)
-        self._bytes = block.view().reshape(-1).data
+        self._bytes = as_bytes(block.view())
         self._attach(schema, block, frame_store)
 
     def read_notes(self) -> dict[str, object]:

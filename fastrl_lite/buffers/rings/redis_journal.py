@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl_lite.buffers.blocks import rows_in_chunk
+from fastrl_lite.buffers.rings.journal import Journal
 from fastrl_lite.buffers.rings.redis_server import Argument
 
 BATCH_ROWS = 16_384  # in one script, during which the server answers nobody
@@ -26,9 +27,7 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def of_assignment(keys: np.ndarray, records: np.ndarray) -> "Blocks":
-        """Of a key that is given twice, the later record counts."""
-        distinct_keys, from_the_end = np.unique(keys[::-1], return_index=True)
-        return Blocks(distinct_keys, records[len(keys) - 1 - from_the_end], 1)
+        return Blocks(*Journal.of(keys, records), block_rows=1)
 
     def batches(self) -> Iterator[list[Argument]]:
         """Names and blocks in turn, as many at a time as one command should carry."""

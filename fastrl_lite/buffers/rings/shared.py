@@ -15,14 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fastrl_lite._files import File, LockedFile, Result
+from fastrl_lite._files import Bytes, File, LockedFile, Result
 from fastrl_lite.buffers.blocks import FileBlock
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Wait
 from fastrl_lite.buffers.rings.journal import Journal, JournalFile
 from fastrl_lite.buffers.rings.local import LocalRing, successive_runs
-from fastrl_lite.buffers.span import Span, make_span
-from fastrl_lite.data.rows import Record, Rows
+from fastrl_lite.buffers.span import Span
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
@@ -100,7 +99,7 @@ class SharedRing(LocalRing):
             if self._is_closed:
                 self._check_open()
             if write:
-                return self._file_lock.hold(True, self._run_locked, action)
+                return self._file_lock.hold_for(True, self._run_locked, action)
             span = self._cursor.read()
             if not self._cursor.is_between_appends():
                 span = self._wait_for_append(span)
@@ -158,55 +157,24 @@ class SharedRing(LocalRing):
 
     # Writing, under the lock
 
-    def append(self, rows: Rows) -> None:
-        if rows.schema is not self.schema or self.frames:
-            super().append(rows)
-            return
-        # The usual case goes through descriptors alone, so it need not check what now stands at the paths.
-        with self._lock:
-            if self._is_closed:
-                self._check_open()
-            self._file_lock.hold(True, self._append_records, rows.records)
-
-    def append_record(self, record: Record) -> None:
+    def append_records(self, records: Bytes) -> None:
         with self._lock:
             if self._is_closed or self.frames:
-                super().append_record(record)
+                super().append_records(records)
             else:
-                self._file_lock.hold(True, self._append_one, record)
+                self._file_lock.hold_for(True, self._append_locked, records)
 
-    def _append_records(self, locked_file: File, records: np.ndarray) -> None:
-        span = self._span_to_append_to(locked_file)
-        self._commit(records, len(records), span.log_end, span)
-
-    def _append_one(self, locked_file: File, record: Record) -> None:
-        """The fast path for one row: the steps of `_commit`, with no arrays."""
-        first, end, edits, log_end = self._span_to_append_to(locked_file)
-        slot = end % self.capacity
-        is_full = end - first == self.capacity
-        published = make_span((first + is_full, end + 1, edits, log_end))
-        try:
-            if is_full:
-                self._block.reserve(slot, 1)
-                self._cursor.write(make_span((first + 1, end, edits, log_end)))
-            self._block.write_one(slot, record)
-            self._cursor.write(published)
-        except KeyboardInterrupt:
-            if self._cursor.read().first > first:
-                self._block.write_one(slot, record)
-                self._cursor.write(published)
-            raise
-
-    def _span_to_append_to(self, locked_file: File) -> Span:
+    def _append_locked(self, records: Bytes) -> None:
+        """The usual append goes through descriptors alone, so it need not check what now stands at the paths."""
         span = self._cursor.read_locked()
-        if locked_file is not self._checked_lock or span.edits % 2:
-            return self._run_locked(locked_file, lambda span: span)
-        return span
+        if self._file_lock.file is not self._checked_lock or span.edits % 2:
+            span = self._run_locked(lambda span: span)
+        self._commit(records, len(records) // self._stored_schema.row_bytes, span.log_end, span)
 
-    def _run_locked(self, locked_file: File, action: Callable[[Span], Result]) -> Result:
+    def _run_locked(self, action: Callable[[Span], Result]) -> Result:
         span = self._cursor.read_locked()
         self._check_in_place()
-        self._checked_lock = locked_file
+        self._checked_lock = self._file_lock.open()
         if self.schema is None:
             self._take_up_first_write(span)
         if span.edits % 2 and self.schema is not None:
@@ -217,7 +185,7 @@ class SharedRing(LocalRing):
         span = self._cursor.span
         journal = Journal.of(keys, records)
         for run in successive_runs(journal.keys):
-            self._reserve(int(journal.keys[run.start]), run.stop - run.start)
+            self._block.reserve(int(journal.keys[run.start]) % self.capacity, run.stop - run.start)
         under_way = span._replace(edits=span.edits + 1)
         self._journal_file.write(journal, under_way.edits)
         self._publish(under_way)
