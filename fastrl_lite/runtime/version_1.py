@@ -4,6 +4,7 @@ That format pickled the private objects of release 0.1.0, in a flat list with an
 Here they are unpickled as bare attributes, and their values are moved into the tree that today's nodes load.
 """
 
+import copy
 import io
 import pickle
 import sys
@@ -54,10 +55,15 @@ class _OldShard(tuple):
 
 
 class _OldWindowBatch(WindowBatch):
+    """Unpickled from the attributes of version 1, and pickled again as an ordinary `WindowBatch`."""
+
     def __setstate__(self, state: State) -> None:
         parts = [Rows(*part) for part in state["_parts"]]
         super().__init__(parts, state["_following"], state["_firsts"], state["_lengths"])
-        self.__class__ = WindowBatch  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # Whole and as an argument, so that a state dict stores it as plain data and names no class of ours.
+        return copy.copy, (WindowBatch(self.parts, self.following, self.firsts, self.lengths),)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -68,9 +74,8 @@ class _Unpickler(pickle.Unpickler):
                 return Old
             if name in ("Shard", "WindowBatch"):
                 return _OldShard if name == "Shard" else _OldWindowBatch
-            if name in vars(sys.modules["fastrl_lite"]).get(
-                "__all__", ()
-            ):  # a public name, whose module may have moved
+            public_names = sys.modules["fastrl_lite"].__all__
+            if name in public_names:  # its module may have moved
                 module = "fastrl_lite"
         return super().find_class(module, name)
 
