@@ -1,9 +1,12 @@
 """A connection to SQLite, safe across threads and forks.
 
-A new file gets a write-ahead log, with which a reader holds no writer up. Each write then empties the log into the file
-unless a reader is in the way, so that the file alone has the rows. SQLite assumes that nobody forks, or moves or cuts
-its files, while it has them open, and would lose writes in silence: hence the fork gate, and the checks around each
-transaction. This module imports SQLAlchemy, so it is itself imported late.
+SQLite assumes that nobody forks, or moves or cuts its files, while it has them open, and would lose writes in silence:
+hence the fork gate, and the checks around each transaction.
+
+A new file has SQLite's rollback journal. With a write-ahead log no reader would hold a writer up, but even an idle
+connection then holds locks, and a fork cannot close the user's own connections: see `_OpenFiles`. A file that the user
+has put in WAL mode stays so. Each write empties its log unless a reader is in the way, so that the file alone has the
+rows. This module imports SQLAlchemy, so it is itself imported late.
 """
 
 import multiprocessing
@@ -11,7 +14,6 @@ import os
 import shutil
 import sqlite3
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -21,7 +23,7 @@ from urllib.parse import quote
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from fastrl_lite import _interrupts
+from fastrl_lite._waiting import retry_while_busy
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.database import Database
@@ -30,7 +32,6 @@ Result = TypeVar("Result")
 FileId = tuple[int, int]  # a device and an inode
 
 WAIT_SECONDS = 30
-_LONGEST_PAUSE_SECONDS = 0.02
 _ROOM_FOR_LOG_INDEX = 1 << 16
 _FLAG_NUMBERS = {False: 0, True: 1}
 _ERROR_KIND = 0xFF  # the bits of an extended error code that hold the primary one
@@ -38,21 +39,18 @@ _ERROR_KIND = 0xFF  # the bits of an extended error code that hold the primary o
 
 def _when_free(statement: Callable[[], Result]) -> Result:
     """Repeat `statement` while another connection is in its way. SQLite's own wait would not heed Ctrl-C."""
-    started = time.monotonic()
-    while True:
-        try:
-            return statement()
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & _ERROR_KIND != sqlite3.SQLITE_BUSY:
-                raise
-        waited = time.monotonic() - started
-        if waited > WAIT_SECONDS:
-            raise sqlite3.OperationalError(
-                f"another connection has kept the database locked for {WAIT_SECONDS} seconds: is its process stopped?"
-            )
-        if waited > _interrupts.OVERDUE_SECONDS:
-            _interrupts.check()
-        time.sleep(min(waited / 8, _LONGEST_PAUSE_SECONDS))
+    return retry_while_busy(statement, _is_busy, WAIT_SECONDS, _give_up)
+
+
+def _is_busy(error: Exception) -> bool:
+    return isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode & _ERROR_KIND == sqlite3.SQLITE_BUSY
+
+
+def _give_up() -> None:
+    raise sqlite3.OperationalError(
+        f"another connection has kept the database locked for {WAIT_SECONDS} seconds: "
+        "is its process stopped, or a query of yours unfinished?"
+    )
 
 
 class _Connection(sqlite3.Connection):
@@ -103,9 +101,8 @@ class _File:
         connection = _connect(f"{self._uri}?mode={'rwc' if may_create else 'rw'}")
         try:
             self._id = self._id or _file_id(self._path)
-            connection.pragma("synchronous = FULL")
-            if may_create and not connection.pragma("page_count"):
-                connection.pragma("journal_mode = WAL")
+            # Removing the journal is the commit. With FULL, a power cut could bring it back and undo the write.
+            connection.pragma("synchronous = EXTRA")
         except BaseException:
             connection.close()
             raise
@@ -251,11 +248,14 @@ class SQLiteFile(SQLiteDatabase):
         _open_files.add(self)
 
     def close(self) -> None:
-        # The last connection to close removes the log, and forked workers end without closing theirs.
+        self.join_log()  # the last connection to close removes it, and forked workers end without closing theirs
+        super().close()
+
+    def join_log(self) -> None:
+        """If the file has a log, be one of its users. No other connection removes it until this one closes."""
         if not self._is_connected and self._file.has_log():
             with suppress(StorageError), self.transaction():
                 pass
-        super().close()
 
     @contextmanager
     def disconnected(self) -> Iterator[None]:
@@ -315,8 +315,9 @@ class SQLiteFile(SQLiteDatabase):
 
     def _cause_of(self, error: Exception) -> str:
         cause = super()._cause_of(error)
-        if multiprocessing.parent_process() is not None and ("disk I/O error" in cause or "not a database" in cause):
-            cause += ". If this is a forked worker, close your own sqlite3 connections to the file before workers start"
+        looks_damaged = any(text in cause for text in ("disk I/O error", "not a database", "malformed"))
+        if looks_damaged and self._file.has_log() and multiprocessing.parent_process() is not None:
+            cause += ". In WAL mode, close your own connections to the file before workers are forked"
         return cause
 
 
@@ -325,13 +326,16 @@ class _OpenFiles:
 
     A child would believe that it holds its parent's locks. The parent, as it closes, would find no other user and
     delete the log that the child writes to. So a fork waits for all transactions to end, and closes all connections.
+
+    The user's own connection stays open. If it has read a file in WAL mode, the child takes no lock on the log and
+    relies on the parent's. So the parent connects again, and keeps the log for as long as it has the store open.
     """
 
     def __init__(self) -> None:
         self._references: list[weakref.ref[SQLiteFile]] = []  # replaced, never changed, so reading needs no lock
         self._guard = threading.RLock()
         self._held = ExitStack()
-        os.register_at_fork(before=self._hold_all, after_in_parent=self._release_all, after_in_child=self._release_all)
+        os.register_at_fork(before=self._hold_all, after_in_parent=self._rejoin_logs, after_in_child=self._release_all)
 
     def add(self, database: SQLiteFile) -> None:
         with self._guard:
@@ -353,6 +357,11 @@ class _OpenFiles:
     def _release_all(self) -> None:
         self._held.close()
         self._guard.release()
+
+    def _rejoin_logs(self) -> None:
+        self._release_all()
+        for database in self._list():
+            database.join_log()
 
 
 _open_files = _OpenFiles()

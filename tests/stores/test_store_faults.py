@@ -1,6 +1,8 @@
 """Stopped readers, full disks, forks, and files that change under an open handle."""
 
 import contextlib
+import gc
+import itertools
 import os
 import resource
 import shutil
@@ -24,18 +26,35 @@ from fastrl_lite.interop.sources import scan
 from fastrl_lite.stores import json_entries, json_file, sql_table, sqlite_database
 
 
-@pytest.fixture(params=["rows.jsonl", "rows.db"])
+@pytest.fixture(params=["json/rows.jsonl", "rollback/rows.db", "wal/rows.db"])
 def path(request, tmp_path):
+    (tmp_path / request.param).parent.mkdir()
     return tmp_path / request.param
 
 
-@pytest.fixture
-def database(tmp_path):
-    return tmp_path / "rows.db"
+@pytest.fixture(params=["rollback", "wal"])
+def database(request, tmp_path):
+    (tmp_path / request.param).mkdir()
+    return tmp_path / request.param / "rows.db"
+
+
+def query(database, statement):
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def is_wal(path):
+    return path.parent.name == "wal"
+
+
+def opened(path):
+    if is_wal(path) and not path.exists():
+        query(path, "PRAGMA journal_mode = WAL")
+    return open_store(path)
 
 
 def filled(path, stop, start=0):
-    store = open_store(path)
+    store = opened(path)
     store.write(numbered(start, stop))
     return store
 
@@ -56,6 +75,7 @@ def wait_until_stopped(process):
 
 
 @pytest.mark.timeout(60)
+@pytest.mark.parametrize("path", ["json/rows.jsonl", "wal/rows.db"], indirect=True)
 def test_a_stopped_reader_delays_no_writer(path, monkeypatch):
     def read():
         stop_after(json_entries, "_read_lines")
@@ -69,6 +89,20 @@ def test_a_stopped_reader_delays_no_writer(path, monkeypatch):
         filled(path, 5, start=3).close()
         assert stored(path) == list(range(5))
     assert stored(path) == list(range(5))
+
+
+@pytest.mark.timeout(60)
+def test_a_write_that_gives_up_on_a_reader_stores_nothing_and_keeps_no_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite_database, "WAIT_SECONDS", 0)
+    store = filled(database := tmp_path / "rows.db", 3)
+    with contextlib.closing(sqlite3.connect(database)) as own:
+        unfinished = own.execute("SELECT * FROM experience")
+        with pytest.raises(StorageError, match="unfinished"):
+            store.write(numbered(3, 5))
+        assert stored(database) == [0, 1, 2]
+        unfinished.close()
+    store.write(numbered(3, 5))
+    assert stored(database) == list(range(5))
 
 
 @pytest.mark.timeout(60)
@@ -142,24 +176,55 @@ def test_ctrl_c_in_a_statement_leaves_a_database_in_memory_its_rows():
     assert numbers(drain(store)) == [0, 1]
 
 
-@pytest.mark.parametrize("mode", ["wal", "delete"])
-def test_a_child_writes_after_its_parent_has_closed(database, mode):
+def test_a_child_writes_after_its_parent_has_closed(database):
     def write():
         store.write(numbered(1, 2))
         turns.wait(), turns.wait()
         for start in range(2, 1002, 100):
             store.write(numbered(start, start + 100))
 
-    filled(database, 1).close()
-    with contextlib.closing(sqlite3.connect(database)) as connection:
-        connection.execute(f"PRAGMA journal_mode = {mode}")
-    store, turns = open_store(database), FORK.Barrier(2, timeout=60)
+    store, turns = filled(database, 1), FORK.Barrier(2, timeout=60)
     child = forked(write)
     turns.wait(), store.close(), turns.wait()
     join(child)
     assert stored(database) == list(range(1002))
-    with contextlib.closing(sqlite3.connect(database)) as connection:
-        assert connection.execute("PRAGMA journal_mode").fetchone() == (mode,)
+    assert query(database, "PRAGMA journal_mode") == [("wal" if is_wal(database) else "delete",)]
+
+
+@pytest.mark.parametrize("has_read", [False, True])
+@pytest.mark.parametrize(
+    ("database", "event"),
+    [
+        *itertools.product(["rollback", "wal"], ["nothing", "parent closes it", "child collects it"]),
+        ("rollback", "parent closes the store too"),  # in WAL mode, nothing would then keep the log
+    ],
+    indirect=["database"],
+)
+def test_a_child_writes_though_it_inherited_the_users_own_connection(database, has_read, event):
+    def write():
+        store.write(numbered(1, 2))
+        if event == "child collects it":
+            own.clear()
+            gc.collect()
+        turns.wait(), turns.wait()
+        store.write(numbered(1000, 1100))
+
+    store, turns = filled(database, 1), FORK.Barrier(2, timeout=60)
+    own = [sqlite3.connect(database)]
+    if has_read:
+        assert own[0].execute("SELECT COUNT(*) FROM experience").fetchall() == [(1,)]
+    child = forked(write)
+    turns.wait()
+    if event.startswith("parent closes"):
+        own[0].close()
+    if event == "parent closes the store too":
+        store.close()
+    filled(database, 1000, start=2).close()
+    turns.wait()
+    join(child)
+    own[0].close(), store.close()
+    assert stored(database) == list(range(1100))
+    assert query(database, "PRAGMA integrity_check") == [("ok",)]
 
 
 def test_a_copy_of_an_open_file_has_every_row_and_its_writers_go_on(path):
@@ -254,7 +319,7 @@ def test_a_failed_write_leaves_every_byte(path):
 def test_a_full_disk_keeps_exactly_the_writes_that_returned(path):
     def work():
         (spare := path.with_name("spare")).write_bytes(bytes(300_000))
-        store, count = open_store(path), 0
+        store, count = opened(path), 0
         with pytest.raises(StorageError, match=r"full|space"):
             while True:
                 store.write(numbered(count, count + 700))
@@ -299,7 +364,8 @@ def test_a_cut_database_is_an_error(database, kept):
             call()
 
 
-def test_any_bytes_of_a_database_give_rows_or_a_storage_error(database):
+def test_any_bytes_of_a_database_give_rows_or_a_storage_error(tmp_path):
+    database = tmp_path / "rows.db"
     whole, outcomes = (FIXTURES / "stores-v1.db").read_bytes(), set()
     in_use = np.flatnonzero(np.frombuffer(whole, np.uint8))
     rng = np.random.default_rng(0)
@@ -326,8 +392,8 @@ def test_a_scan_is_bounded_in_bytes(place, tmp_path, request):
         assert max(len(batch) for batch in batches if "wide" in batch.fields) == largest
 
 
-def test_commands_hold_few_wide_rows_at_a_time(database):
-    store = open_store(database)
+def test_commands_hold_few_wide_rows_at_a_time(tmp_path):
+    store = open_store(tmp_path / "rows.db")
     store.write({"wide": np.ones((64, 1 << 20), np.uint8)})
     tracemalloc.start()
     try:
