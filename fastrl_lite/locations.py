@@ -25,7 +25,9 @@ _SUFFIXES = {
     Backend.JSON: (".json", ".jsonl", ".ndjson"),
     Backend.SQL: (".db", ".sqlite", ".sqlite3"),
 }
-_OTHER_FORMATS = re.compile(r"\.(csv|tsv|xlsx|np[yz]|h5|hdf5|parquet|arrow|feather|pkl|pickle|gz|zip)\Z", re.IGNORECASE)
+_OTHER_FORMATS = re.compile(
+    r"\.(txt|[ct]sv|xlsx?|np[yz]|h5|hdf5?|parquet|arrow|feather|pkl|pickle|gz|bz2|xz|zst|tar|zip)\Z", re.IGNORECASE
+)
 _SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?P<path>[^?]+)", re.IGNORECASE)
 
 

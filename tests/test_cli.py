@@ -259,7 +259,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_a_buffer_that_opens(tmp_pat
     assert len(ReplayBuffer.open(tmp_path).sample(9)) == 9
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.H5", "new/a.parquet", "a.jsonl.gz"])
+@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.H5", "new/a.parquet", "a.jsonl.gz", "a.jsonl.zst", "a.hdf"])
 def test_a_suffix_of_another_format_is_refused_unless_it_is_a_directory(run, name):
     run("collect CartPole-v1 --steps 9 --out ring")
     before = files()
