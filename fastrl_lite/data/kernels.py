@@ -1,4 +1,9 @@
-"""How loops are compiled. Kernels are plain loops over typed arrays; `raw_memory.py` has the copies that they use."""
+"""How loops are compiled. Kernels are plain loops over typed arrays; `raw_memory.py` has the copies that they use.
+
+A user's first run waits for the compiler, so a kernel allocates nothing and fills the arrays that it is given. Each of
+`min`, `max`, `int`, a NumPy function, an array expression and a slice assignment is one more function to compile, and
+some take seconds. A conditional, `np.int64(...)` or a loop costs nothing.
+"""
 
 import hashlib
 import pickle
@@ -12,6 +17,9 @@ from numba.core.compiler import CompileResult
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+# No code is made for calls from C, or to raise on a division by zero.
+_OPTIONS: dict[str, Any] = {"no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 class _ChecksummedResult(caching.CompileResultCacheImpl):
@@ -47,17 +55,13 @@ class _ExpendableCache(caching.FunctionCache):
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile on first use, and cache the result where there is a place to write it.
-
-    Returning an array to Python costs microseconds, so hot kernels fill one that they are given. None returns a tuple
-    of arrays, since Ctrl-C at that moment would become a SystemError.
-    """
-    compiled: Any = numba.njit(nogil=True)(function)
+    """Compile on first use, and cache the result where there is a place to write it."""
+    compiled: Any = numba.njit(nogil=True, **_OPTIONS)(function)
     with suppress(RuntimeError):  # there is no such place
         compiled._cache = _ExpendableCache(function)  # noqa: SLF001 - what `cache=True` sets, to a class of numba's choice
     return compiled
 
 
 def shared_with_kernels(function: Function) -> Function:
-    """Leave `function` as plain Python, and let kernels call it too."""
-    return register_jitable(function)
+    """Leave `function` as plain Python, and let kernels call it too. It compiles sooner than a kernel would."""
+    return register_jitable(forceinline=True, **_OPTIONS)(function)

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -16,7 +15,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic as _intrinsic
 
-from fastrl_lite.data.kernels import kernel, shared_with_kernels
+from fastrl_lite.data.kernels import kernel
 
 Values = Sequence[ir.Value]
 # What an intrinsic returns: its signature for the given types, and the function that writes its code.
@@ -68,24 +67,58 @@ def copy_span(
 
 
 @intrinsic
+def clear_span(context: Context, target: types.Array, start: types.Integer, count: types.Integer) -> Intrinsic | None:
+    """Zero `count` bytes of a contiguous array, from an offset in bytes. Nothing checks the bounds."""
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        cgutils.memset(builder, _pointer(context, builder, signature, values, 0), values[2], 0)
+
+    if target.layout != "C":
+        return None
+    return types.void(target, types.int64, types.int64), build
+
+
+@intrinsic
+def load_word(context: Context, array: types.Array, start: types.Integer) -> Intrinsic | None:
+    """The int64 that lies `start` bytes into a contiguous array, aligned or not. Nothing checks the bounds."""
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        pointer = _pointer(context, builder, signature, values, 0)
+        return builder.load(builder.bitcast(pointer, ir.IntType(64).as_pointer()), align=1)
+
+    if array.layout != "C":
+        return None
+    return types.int64(array, types.int64), build
+
+
+def _prefetch_line(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # for reading, keep it close, data
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * len(flags))
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, *flags])
+
+
+@intrinsic
 def prefetch(context: Context, array: types.Array, start: types.Integer) -> Intrinsic:
     """Ask for the cache line `start` bytes into an array, without waiting for it. Past the end it does no harm."""
 
     def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
-        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # for reading, keep it close, data
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] + [cgutils.int32_t] * len(flags))
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [_pointer(context, builder, signature, values, 0), *flags])
+        _prefetch_line(builder, _pointer(context, builder, signature, values, 0))
 
     return types.void(array, types.int64), build
 
 
-@shared_with_kernels
-def prefetch_span(array: np.ndarray, start: int, count: int) -> None:
+@intrinsic
+def prefetch_span(context: Context, array: types.Array, start: types.Integer, count: types.Integer) -> Intrinsic:
     """Ask for every cache line that these bytes of an array touch."""
-    for offset in range(0, count, CACHE_LINE):
-        prefetch(array, start + offset)
-    prefetch(array, start + count - 1)
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> None:
+        first_byte, count = _pointer(context, builder, signature, values, 0), values[2]
+        with cgutils.for_range_slice(builder, count.type(0), count, count.type(CACHE_LINE)) as (offset, _):
+            _prefetch_line(builder, builder.gep(first_byte, [offset]))
+        _prefetch_line(builder, builder.gep(first_byte, [builder.sub(count, count.type(1))]))
+
+    return types.void(array, types.int64, types.int64), build
 
 
 def aligned_zeros(count: int) -> np.ndarray:
@@ -94,14 +127,6 @@ def aligned_zeros(count: int) -> np.ndarray:
     memory = np.zeros(nbytes + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + nbytes].view(np.float64)
-
-
-@intrinsic
-def _as_pointer(context: Context, address: types.Integer) -> Intrinsic:
-    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
-        return builder.inttoptr(values[0], cgutils.voidptr_t)
-
-    return types.CPointer(types.uint8)(types.int64), build
 
 
 def table_of(arrays: Sequence[memoryview]) -> np.ndarray:
@@ -113,10 +138,23 @@ def table_of(arrays: Sequence[memoryview]) -> np.ndarray:
     return np.array(places, np.int64).reshape(-1, 2)
 
 
-@shared_with_kernels
-def array_in(table: np.ndarray, index: int) -> np.ndarray:
+@intrinsic
+def array_in(context: Context, table: types.Array, index: types.Integer) -> Intrinsic:
     """Within a kernel, one of the arrays that `table_of` was given."""
-    return numba.carray(_as_pointer(table[index, 0]), table[index, 1])
+    byte_array = types.Array(types.uint8, 1, "C")
+
+    def build(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: Values) -> ir.Value:
+        places = context.make_array(table)(context, builder, values[0])
+        address, length = (
+            builder.load(cgutils.get_item_pointer(context, builder, table, places, [values[1], cgutils.intp_t(column)]))
+            for column in (0, 1)
+        )
+        array = context.make_array(byte_array)(context, builder)
+        data, one_byte = builder.inttoptr(address, cgutils.voidptr_t), cgutils.intp_t(1)
+        context.populate_array(array, data=data, shape=[length], strides=[one_byte], itemsize=one_byte, meminfo=None)
+        return array._getvalue()  # noqa: SLF001 - numba has no other name for it
+
+    return byte_array(table, types.int64), build
 
 
 def map_ahead(descriptor: int, size: int) -> memoryview:
@@ -167,18 +205,19 @@ def _probe_pipe() -> tuple[int, int]:
 def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> int:
     """Copy row `key % len(ring)` for each key into `out`, or zeros for a negative key. Returns the lowest other key."""
     capacity, row_bytes = ring.shape
-    starts = keys % capacity * row_bytes
-    # Random rows miss the cache; asking early lets the misses overlap.
-    early_bytes = min(row_bytes, _BYTES_AHEAD)
-    for row in range(min(_ROWS_AHEAD, len(keys))):
-        prefetch_span(ring, starts[row], early_bytes)
+    early_bytes = row_bytes if row_bytes < _BYTES_AHEAD else _BYTES_AHEAD
     lowest = NO_KEY
-    for row in range(len(keys)):
-        if row + _ROWS_AHEAD < len(keys):
-            prefetch_span(ring, starts[row + _ROWS_AHEAD], early_bytes)
-        if keys[row] < 0:
-            out[row] = 0
-        else:
-            copy_span(out, row * row_bytes, ring, starts[row], row_bytes)
-            lowest = min(lowest, keys[row])
+    for ahead in range(len(keys) + _ROWS_AHEAD):
+        if ahead < len(keys):  # random rows miss the cache; asking early lets the misses overlap
+            prefetch_span(ring, keys[ahead] % capacity * row_bytes, early_bytes)
+        row = ahead - _ROWS_AHEAD
+        if row < 0:
+            continue
+        key = keys[row]
+        if key < 0:
+            clear_span(out, row * row_bytes, row_bytes)
+            continue
+        copy_span(out, row * row_bytes, ring, key % capacity * row_bytes, row_bytes)
+        if key < lowest:
+            lowest = key
     return lowest

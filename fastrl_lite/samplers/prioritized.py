@@ -139,8 +139,10 @@ def _store_priorities(
         stored[slots[at]] = 0.0
     highest = 0.0
     for at in range(count):
-        stored[slots[at]] = max(stored[slots[at]], weights[at])
-        highest = max(highest, weights[at])
+        if weights[at] > stored[slots[at]]:
+            stored[slots[at]] = weights[at]
+        if weights[at] > highest:
+            highest = weights[at]
     for at in range(count):
         priority = stored[slots[at]]
         weights[at] = priority**alpha if priority else 0.0  # zero is never drawn, even when alpha is 0
@@ -150,7 +152,10 @@ def _store_priorities(
 @kernel
 def _importance_weights(weights: np.ndarray, beta: float, out: np.ndarray) -> None:
     """(len·P)^-beta over its largest value, which comes to (least weight / weight)^beta."""
-    least = weights.min()
+    least = weights[0]
+    for at in range(len(weights)):
+        if weights[at] < least:
+            least = weights[at]
     for at in range(len(weights)):
         ratio = least / weights[at]
         if ratio > _SMALLEST_FLOAT32_RATIO:

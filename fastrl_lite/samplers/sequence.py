@@ -57,12 +57,19 @@ class SequenceSampler(Sampler):
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray | KeysAndColumns:
         self._catch_up(rows)
         if self._pad:
-            keys = _runs_from(self._next_keys, UniformSampler().draw(rows, batch_size, rng), self._length)
+            keys = self._runs_from(UniformSampler().draw(rows, batch_size, rng))
             return keys, {"sample_mask": keys != PADDING}
         if not self._run_starts.total:
             raise NothingToSample(f"no episode in the buffer has {self._length} successive rows; try pad=True")
         starts, _ = self._run_starts.draw(rng.random(batch_size), rows.first)
-        return _runs_from(self._next_keys, starts, self._length)
+        return self._runs_from(starts)
+
+    def _runs_from(self, starts: np.ndarray) -> np.ndarray:
+        """The keys of a run from each start, padded where its episode has no more rows."""
+        keys = np.empty((len(starts), self._length), np.int64)
+        keys[:, 0] = starts
+        _follow_links(self._next_keys, keys)
+        return keys
 
     def _catch_up(self, rows: RingView) -> None:
         if rows.edits != self._edits:  # an assignment may have moved any row to another episode
@@ -83,8 +90,9 @@ class SequenceSampler(Sampler):
         self._edits = _HALF_LINKED  # in case of an interruption
         predecessors, steps_before = self._find_predecessors(keys, episode_ids, step_n, rows.first)
         run_length = 0 if self._pad else self._length  # padded runs start anywhere, and need no tree
-        start_slots = _link(self._previous_keys, self._next_keys, keys, predecessors, rows.first, run_length)
-        self._run_starts.fill(start_slots, 1.0)
+        start_slots = np.empty(len(keys), np.int64)
+        count = _link(self._previous_keys, self._next_keys, keys, predecessors, rows.first, run_length, start_slots)
+        self._run_starts.fill(start_slots[:count], 1.0)
         self._seen = rows.first, int(keys[-1]) + 1
         self._edits = rows.edits
         if self._length > 1 and not self._has_warned:
@@ -144,10 +152,10 @@ def _link(
     predecessors: np.ndarray,
     first: int,
     run_length: int,
-) -> np.ndarray:
-    """Chain new rows on, and return the slots where a run of `run_length` has now become whole; none for 0."""
+    start_slots: np.ndarray,
+) -> int:
+    """Chain new rows on. Fill in and count the slots where a run of `run_length` has now become whole; none for 0."""
     capacity = len(previous_keys)
-    start_slots = np.empty(len(keys), np.int64)
     count = 0
     for at in range(len(keys)):
         key, predecessor = keys[at], predecessors[at]
@@ -163,16 +171,14 @@ def _link(
         if run_length > 0 and run_start >= first:
             start_slots[count] = run_start % capacity
             count += 1
-    return start_slots[:count]
+    return count
 
 
 @kernel
-def _runs_from(next_keys: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    """The keys of a run from each start, padded where its episode has no more rows."""
-    keys = np.empty((len(starts), length), np.int64)
-    keys[:, 0] = starts
+def _follow_links(next_keys: np.ndarray, keys: np.ndarray) -> None:
+    """Fill in each run of `keys` from its first key."""
+    runs, length = keys.shape
     for step in range(1, length):  # all runs a step at a time, so that their cache misses overlap
-        for run in range(len(starts)):
+        for run in range(runs):
             key = keys[run, step - 1]
             keys[run, step] = next_keys[key % len(next_keys)] if key >= 0 else PADDING
-    return keys

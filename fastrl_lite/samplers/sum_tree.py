@@ -9,7 +9,7 @@ in two steps: which quarter of them, and then which of those four.
 
 import numpy as np
 
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.raw_memory import aligned_zeros, prefetch_span
 
 _FANOUT_BITS = 4
@@ -51,18 +51,18 @@ def _padded(size: int) -> int:
     return (size + _FANOUT - 1) // _FANOUT * _FANOUT
 
 
-@kernel
+@shared_with_kernels
 def _four_nodes(nodes: np.ndarray, start: int) -> tuple[float, float, float, float]:
     at = np.uint64(start)  # an unsigned index spares each read its test for a negative one
     return nodes[at], nodes[at + np.uint64(1)], nodes[at + np.uint64(2)], nodes[at + np.uint64(3)]
 
 
-@kernel
+@shared_with_kernels
 def _total(four: tuple[float, float, float, float]) -> float:
     return (four[0] + four[1]) + (four[2] + four[3])
 
 
-@kernel
+@shared_with_kernels
 def _quarter_sums(nodes: np.ndarray, first_child: int) -> tuple[float, float, float, float]:
     """The sums of one node's children, four at a time."""
     return (
@@ -73,7 +73,7 @@ def _quarter_sums(nodes: np.ndarray, first_child: int) -> tuple[float, float, fl
     )
 
 
-@kernel
+@shared_with_kernels
 def _choose(mass: float, weights: tuple[float, float, float, float]) -> tuple[int, float]:
     """Which of four weights `mass` falls in, and how far in. Rounding never lands it on a weight of zero."""
     a, b, c, d = weights
@@ -82,7 +82,8 @@ def _choose(mass: float, weights: tuple[float, float, float, float]) -> tuple[in
     is_past_b = (mass >= a + b) & (c + d > 0)
     is_past_c = (mass >= a + b + c) & (d > 0)
     left_sum = a * is_past_a + b * is_past_b + c * is_past_c
-    return int(is_past_a) + int(is_past_b) + int(is_past_c), max(0.0, mass - left_sum)
+    chosen = 1 * is_past_a + is_past_b + is_past_c
+    return chosen, mass - left_sum if mass > left_sum else 0.0
 
 
 @kernel
@@ -106,7 +107,8 @@ def _draw(
     nodes: np.ndarray, level_starts: np.ndarray, masses: np.ndarray, first: int, capacity: int, chosen: np.ndarray
 ) -> None:
     """`masses` comes as uniforms and leaves as weights. `chosen` comes as zeros, the root, and leaves as keys."""
-    masses *= nodes[-1]
+    for draw in range(len(masses)):
+        masses[draw] *= nodes[-1]
     # Level by level, so that the cache misses of all draws overlap.
     for level in range(len(level_starts) - 2, -1, -1):
         for draw in range(len(chosen)):

@@ -20,4 +20,4 @@ class UniformSampler(Sampler):
 def _scale_to_keys(uniforms: np.ndarray, first: int, end: int, keys: np.ndarray) -> None:
     # Several times quicker than `rng.integers`, and uneven by under (end - first) / 2**53.
     for draw in range(len(keys)):
-        keys[draw] = first + int(uniforms[draw] * (end - first))
+        keys[draw] = first + np.int64(uniforms[draw] * (end - first))

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl_lite.buffers.frames.layout import FrameLayout
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
+from fastrl_lite.data.raw_memory import load_word
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 _WORD_BYTES = 8
-_LANES = 4
+_ROUND_BYTES = 4 * _WORD_BYTES
 
 
 class DistinctFrames(NamedTuple):
@@ -21,37 +22,41 @@ class DistinctFrames(NamedTuple):
 def find_distinct(records: np.ndarray, layout: FrameLayout) -> DistinctFrames:
     indices = np.empty((len(records), len(layout.sizes)), np.int64)
     found = np.empty((3, indices.size), np.int64)
-    count = _find_distinct(records, layout.row_offsets, layout.sizes, indices, found)
+    table = np.full(2 << indices.size.bit_length(), -1)  # a hash table of indices into `found`, probed linearly
+    data = records.reshape(-1)
+    count = _find_distinct(data, records.shape[1], layout.row_offsets, layout.sizes, table, indices, found)
     starts, sizes, fingerprints = found[:, :count].tolist()
-    data = records.reshape(-1).data
-    frames = [data[start : start + size] for start, size in zip(starts, sizes)]
+    in_place = data.data
+    frames = [in_place[start : start + size] for start, size in zip(starts, sizes)]
     return DistinctFrames(frames, fingerprints, indices)
 
 
 @kernel
 def _find_distinct(
-    records: np.ndarray, row_offsets: np.ndarray, frame_sizes: np.ndarray, indices: np.ndarray, found: np.ndarray
+    data: np.ndarray,
+    row_bytes: int,
+    row_offsets: np.ndarray,
+    frame_sizes: np.ndarray,
+    table: np.ndarray,
+    indices: np.ndarray,
+    found: np.ndarray,
 ) -> int:
     """Fill `indices`, and `found` with the start, size and fingerprint of each distinct frame. Returns their count."""
-    data = records.reshape(-1)
     starts, sizes, fingerprints = found[0], found[1], found[2]
-    table_size = 2
-    while table_size < 2 * indices.size:
-        table_size *= 2
-    table = np.full(table_size, -1)  # a hash table of indices into `found`, probed linearly
+    slot_mask = len(table) - 1
     count = 0
-    for row in range(len(records)):
+    for row in range(len(indices)):
         for frame in range(len(frame_sizes)):
-            start = row * records.shape[1] + row_offsets[frame]
+            start = row * row_bytes + row_offsets[frame]
             size = frame_sizes[frame]
-            fingerprint = _fingerprint(data[start : start + size])
-            slot = fingerprint & (table_size - 1)
+            fingerprint = _fingerprint(data, start, size)
+            slot = fingerprint & slot_mask
             while table[slot] >= 0:
                 seen = table[slot]
                 is_candidate = fingerprints[seen] == fingerprint and sizes[seen] == size
-                if is_candidate and _equal(data[starts[seen] : starts[seen] + size], data[start : start + size]):
+                if is_candidate and _equal(data, starts[seen], start, size):
                     break
-                slot = (slot + 1) & (table_size - 1)
+                slot = (slot + 1) & slot_mask
             if table[slot] < 0:
                 table[slot] = count
                 starts[count], sizes[count], fingerprints[count] = start, size, fingerprint
@@ -60,41 +65,35 @@ def _find_distinct(
     return count
 
 
-@kernel
-def _words(frame: np.ndarray) -> np.ndarray:
-    """A frame as int64, less the bytes that are left over."""
-    return frame[: len(frame) // _WORD_BYTES * _WORD_BYTES].view(np.int64)
-
-
-@kernel
+@shared_with_kernels
 def _mix(state: int, value: int) -> int:
     return (state ^ (state >> 29) ^ value) * _ODD_MULTIPLIER
 
 
-@kernel
-def _fingerprint(frame: np.ndarray) -> int:
-    words = _words(frame)
-    rounds = len(words) // _LANES
-    a = b = c = d = len(frame)  # four lanes, so that the multiplications overlap
+@shared_with_kernels
+def _fingerprint(data: np.ndarray, start: int, size: int) -> int:
+    rounds = size // _ROUND_BYTES
+    a = b = c = d = size  # four lanes, so that the multiplications overlap
     for turn in range(rounds):
-        a = _mix(a, words[_LANES * turn])
-        b = _mix(b, words[_LANES * turn + 1])
-        c = _mix(c, words[_LANES * turn + 2])
-        d = _mix(d, words[_LANES * turn + 3])
-    for at in range(rounds * _LANES * _WORD_BYTES, len(frame)):
-        a = _mix(a, np.int64(frame[at]))
-    for lane in (b, c, d, 0):
-        a = _mix(a, 0) + lane
+        at = start + turn * _ROUND_BYTES
+        a = _mix(a, load_word(data, at))
+        b = _mix(b, load_word(data, at + _WORD_BYTES))
+        c = _mix(c, load_word(data, at + 2 * _WORD_BYTES))
+        d = _mix(d, load_word(data, at + 3 * _WORD_BYTES))
+    for at in range(start + rounds * _ROUND_BYTES, start + size):
+        a = _mix(a, np.int64(data[at]))
+    for lane in (b, c, d, size):
+        a = _mix(a, size) + lane
     return a ^ (a >> 32)
 
 
-@kernel
-def _equal(one: np.ndarray, other: np.ndarray) -> bool:
-    """Of two frames of one size. It never stops early, so that the loop is vectorized."""
-    one_words, other_words = _words(one), _words(other)
+@shared_with_kernels
+def _equal(data: np.ndarray, one: int, other: int, size: int) -> bool:
+    """Of the frames at two starts. It never stops early, so that the loop is vectorized."""
+    words = size // _WORD_BYTES
     difference = 0
-    for at in range(len(one_words)):
-        difference |= one_words[at] ^ other_words[at]
-    for at in range(len(one_words) * _WORD_BYTES, len(one)):
-        difference |= one[at] ^ other[at]
+    for word in range(words):
+        difference |= load_word(data, one + word * _WORD_BYTES) ^ load_word(data, other + word * _WORD_BYTES)
+    for at in range(words * _WORD_BYTES, size):
+        difference |= data[one + at] ^ data[other + at]
     return difference == 0

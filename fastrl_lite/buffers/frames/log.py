@@ -14,8 +14,8 @@ import numpy as np
 
 from fastrl_lite._files import File, reported, sync_path
 from fastrl_lite.buffers.frames.cut_watch import CutWatch
-from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.raw_memory import array_in, copy_span, map_ahead, prefetch, table_of
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
+from fastrl_lite.data.raw_memory import array_in, clear_span, copy_span, map_ahead, prefetch, table_of
 from fastrl_lite.errors import StorageError
 
 NO_FRAME = -1
@@ -243,6 +243,19 @@ class LogAppender:
             self._log.write(number, start, b"".join(parts))
 
 
+@shared_with_kernels
+def segment_index(log_starts: np.ndarray, reference: int) -> int:
+    """The index of the last of these rising starts that is not past `reference`, or -1."""
+    low, high = 0, len(log_starts)
+    while low < high:
+        middle = (low + high) // 2
+        if log_starts[middle] <= reference:
+            low = middle + 1
+        else:
+            high = middle
+    return low - 1
+
+
 @kernel
 def _locate(table: np.ndarray, log_starts: np.ndarray, references: np.ndarray, located: np.ndarray) -> int:
     """Fill `located`. Returns the position of the first frame that is not wholly in a known segment, or -1."""
@@ -255,7 +268,7 @@ def _locate(table: np.ndarray, log_starts: np.ndarray, references: np.ndarray, l
             continue
         # The frames of a row mostly share a segment.
         if index < 0 or not 0 <= reference - log_starts[index] < len(array_in(table, index)):
-            index = int(np.searchsorted(log_starts, reference, side="right")) - 1
+            index = segment_index(log_starts, reference)
         if index < 0:
             return at
         header = reference - log_starts[index]
@@ -272,7 +285,7 @@ def _locate(table: np.ndarray, log_starts: np.ndarray, references: np.ndarray, l
         start = located[at, _START]
         length = 0
         for byte in range(_HEADER_BYTES):
-            length |= int(segment[start - _HEADER_BYTES + byte]) << (8 * byte)
+            length |= np.int64(segment[start - _HEADER_BYTES + byte]) << (8 * byte)
         if start + length > len(segment):
             return at
         located[at, _LENGTH] = length
@@ -288,7 +301,7 @@ def _copy_frames(table: np.ndarray, located: np.ndarray, starts: np.ndarray, siz
             for offset in range(0, located[at + 1, _LENGTH], _PREFETCH_STRIDE):
                 prefetch(next_segment, located[at + 1, _START] + offset)
         if located[at, _SEGMENT] == NO_FRAME:
-            out[starts[at] : starts[at] + sizes[at]] = 0
+            clear_span(out, starts[at], sizes[at])
         elif located[at, _LENGTH] == sizes[at]:
             copy_span(out, starts[at], array_in(table, located[at, _SEGMENT]), located[at, _START], sizes[at])
         else:

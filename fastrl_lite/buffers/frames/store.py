@@ -14,7 +14,7 @@ import numpy as np
 from fastrl_lite._optional import require
 from fastrl_lite.buffers.frames.distinct import find_distinct
 from fastrl_lite.buffers.frames.layout import FrameLayout
-from fastrl_lite.buffers.frames.log import NO_FRAME, FrameLog, LogAppender
+from fastrl_lite.buffers.frames.log import NO_FRAME, FrameLog, LogAppender, segment_index
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.rows import Rows
@@ -151,7 +151,7 @@ class FrameStore:
         self.log.forget_cut()
         layout = self._layout
         listed = np.empty((3, len(keys) * len(layout.sizes)), np.int64)
-        _list_frames(records, keys, layout.reference_words, layout.sizes, layout.depths, listed)
+        _list_frames(records.view(np.int64), keys, layout.reference_words, layout.sizes, layout.depths, listed)
         references, starts, sizes = listed[0], listed[1], listed[2]
         if self._lz4 is not None:
             return self._decompress(self._lz4, references, starts, sizes)
@@ -187,7 +187,7 @@ def _segment_bytes(layout: FrameLayout, capacity: int, is_compressed: bool) -> i
 
 @kernel
 def _list_frames(
-    records: np.ndarray,
+    words: np.ndarray,
     keys: np.ndarray,
     reference_words: np.ndarray,
     frame_sizes: np.ndarray,
@@ -198,7 +198,6 @@ def _list_frames(
 
     The list goes row by row, so that a frame of both `state` and `next_state` is still in the cache the second time.
     """
-    words = records.view(np.int64)
     references, starts, sizes = listed[0], listed[1], listed[2]
     at = 0
     for row in range(len(keys)):
@@ -230,8 +229,9 @@ def _find_highest_references(
             reference = words[row, word]
             # Successive frames mostly share a segment.
             if index < 0 or not 0 <= reference - log_starts[index] < segment_bytes:
-                index = int(np.searchsorted(log_starts, reference, side="right")) - 1
+                index = segment_index(log_starts, reference)
                 if index < 0 or reference - log_starts[index] >= segment_bytes:
                     return False, reference
-            highest[index] = max(highest[index], reference)
+            if reference > highest[index]:
+                highest[index] = reference
     return True, 0
