@@ -81,7 +81,7 @@ def _fingerprint(data: np.ndarray, start: int, size: int) -> int:
         c = _mix(c, load_word(data, at + 2 * _WORD_BYTES))
         d = _mix(d, load_word(data, at + 3 * _WORD_BYTES))
     for at in range(start + rounds * _ROUND_BYTES, start + size):
-        a = _mix(a, np.int64(data[at]))
+        a = _mix(a, data[at])
     for lane in (b, c, d, size):
         a = _mix(a, size) + lane
     return a ^ (a >> 32)

@@ -283,7 +283,7 @@ def _locate(table: np.ndarray, log_starts: np.ndarray, references: np.ndarray, l
             continue
         segment = array_in(table, located[at, _SEGMENT])
         start = located[at, _START]
-        length = 0
+        length = np.int64(0)
         for byte in range(_HEADER_BYTES):
             length |= np.int64(segment[start - _HEADER_BYTES + byte]) << (8 * byte)
         if start + length > len(segment):
