@@ -12,7 +12,7 @@ import numpy as np
 from harness import OURS, Busy, Result, memmap, race, result, timed
 
 import fastrl_lite.datapipes as dp
-from fastrl_lite import GymStepper, GymTypeTransform, TypeTransformer, VectorStepper, data_loader
+from fastrl_lite import GymStepper, GymTransformBlock, GymTypeTransform, TypeTransformer, VectorStepper, data_loader
 
 ENV, SB3 = "CartPole-v1", "Stable-Baselines3"
 
@@ -52,6 +52,16 @@ def sb3_buffer(rows: int, envs: int):
     return NStepReplayBuffer(rows, env.observation_space, env.action_space, "cpu", envs, n_steps=3, gamma=0.99)
 
 
+def step_dummy_envs(envs, buffer, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """One call of a `DummyVecEnv` into a buffer of Stable-Baselines3. Returns the next states."""
+    next_state, reward, done, infos = envs.step(actions)
+    final = next_state.copy()
+    for env in np.flatnonzero(done):
+        final[env] = infos[env]["terminal_observation"]
+    buffer.add(state, final, actions, reward, done, infos)
+    return next_state
+
+
 def native() -> Iterator[Result]:
     make_envs, calls = functools.partial(gym.make_vec, ENV, 256), 4000
     rows = real_rows(make_envs(), calls)
@@ -69,7 +79,7 @@ def native() -> Iterator[Result]:
         "the bare env loop": lambda: bare_loop(make_envs, calls, rows),
         SB3: lambda: timed(feed_sb3, rows),
     }
-    yield from race("collect, 256 native CartPole", "rows/s", rivals, {"the bare env loop": 0.7, SB3: 1.0})
+    yield from race("collect, 256 native CartPole", "rows/s", rivals, {"the bare env loop": 0.8, SB3: 1.1})
 
 
 def listed() -> Iterator[Result]:
@@ -85,13 +95,7 @@ def listed() -> Iterator[Result]:
         envs, buffer, rng = DummyVecEnv([make] * 8), sb3_buffer(rows, 8), np.random.default_rng(0)
         state = envs.reset()
         for _ in range(rows // 8):
-            actions = rng.integers(2, size=8)
-            next_state, reward, done, infos = envs.step(actions)
-            final = next_state.copy()
-            for env in np.flatnonzero(done):
-                final[env] = infos[env]["terminal_observation"]
-            buffer.add(state, final, actions, reward, done, infos)
-            state = next_state
+            state = step_dummy_envs(envs, buffer, state, rng.integers(2, size=8))
 
     class RandomAgent(ptan.agent.BaseAgent):
         rng = np.random.default_rng(0)
@@ -115,6 +119,10 @@ def listed() -> Iterator[Result]:
         envs = dp.iter.MapToIterConverter(TypeTransformer([ENV] * 8, [GymTypeTransform])).in_memory_cache()
         return GymStepper(envs.cycle(rows // 8), seed=0, seed_mode="distinct")
 
+    def block():
+        for batch in GymTransformBlock(None, seed=0, nsteps=3, firstlast=True, bs=64, n=rows)([ENV] * 8):
+            _ = batch.state, batch.action, batch.reward, batch.next_state, batch.discount
+
     rivals = {
         OURS: lambda: ours(lambda: VectorStepper([ENV] * 8, seed=0, n=rows), rows),
         SB3: lambda: timed(sb3, rows),
@@ -123,7 +131,9 @@ def listed() -> Iterator[Result]:
     }
     yield from race("collect, a list of 8 CartPole", "rows/s", rivals, {SB3: 1.2, "ptan": 1.1})
     rivals = {OURS: lambda: ours(step_by_step, rows), SB3: rivals[SB3]}
-    yield from race("collect, the same 8 step by step", "rows/s", rivals, {SB3: 0.5})
+    yield from race("collect, the same 8 step by step", "rows/s", rivals, {SB3: 0.6})
+    rivals = {OURS: lambda: timed(block, rows), SB3: rivals[SB3]}
+    yield from race("collect, the same 8 through the block", "rows/s", rivals, {SB3: 0.9})
 
 
 def workers() -> Iterator[Result]:

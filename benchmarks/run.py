@@ -15,6 +15,8 @@ HERE = Path(__file__).resolve().parent
 BENCHMARKS = [
     "adding.rows",
     *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
+    "acting.in_the_loop",
+    "first_run.compiling",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
     "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
