@@ -19,11 +19,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import TypeVar
 
 OVERDUE_SECONDS = 0.2
 FORCE_SECONDS = 1.0
 
 Handler = Callable[[int, FrameType | None], object]
+Result = TypeVar("Result")
 
 
 class _Permission(threading.local):
@@ -141,3 +143,12 @@ def never_forced() -> Iterator[None]:
             yield
         finally:
             permission.may_force = before
+
+
+def call_unforced(function: Callable[..., Result], *arguments: object) -> Result:
+    """As `never_forced`, at a fraction of its cost, for code that already runs within `deferred`."""
+    before, permission.may_force = permission.may_force, False
+    try:
+        return function(*arguments)
+    finally:
+        permission.may_force = before

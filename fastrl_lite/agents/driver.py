@@ -13,7 +13,7 @@ from fastrl_lite.data.arrays import Arrays, check_paths
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
-from fastrl_lite.data.values import NUMPY_DTYPES, cast, is_inexact, to_array
+from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, cast, is_inexact, to_array
 from fastrl_lite.datapipes.iter import IterDataPipe
 
 
@@ -34,20 +34,33 @@ class Driver:
         self._actions = space_leaves(action_space, ("action",))
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
         self.wants_step = self._position is not None
+        self._head = agent if isinstance(agent, AgentHead) else None
+        first = self._actions[0]
+        self._plain_dtype = TORCH_DTYPES[first.dtype] if len(first.path) == 1 else None  # of an action of one array
 
     def act(
         self, leaves: list[Leaf], observation: list[np.ndarray], context: Callable[[], dict[str, Tree]]
     ) -> tuple[list[np.ndarray], Arrays]:
         """An array for each leaf of the action, and the extras, all with a leading env axis."""
-        tensors = unflatten((leaf.path[1:], torch.from_numpy(part.copy())) for leaf, part in zip(leaves, observation))
+        if len(leaves[0].path) == 1:
+            tensors = torch.from_numpy(observation[0].copy())
+        else:
+            paths = (leaf.path[1:] for leaf in leaves)
+            tensors = unflatten(zip(paths, (torch.from_numpy(part.copy()) for part in observation)))
         step = StepBatch({"next_state": tensors, **context()}) if self.wants_step else None
-        if isinstance(self.agent, AgentHead):
-            self.agent.act_for(self._space, self._seed)
-        with torch.no_grad():
-            actions, extras = split_extras(call(self.agent, self._position, tensors, step), self._space)
+        if self._head is not None:
+            self._head.act_for(self._space, self._seed)
+        with torch.set_grad_enabled(False):  # which `no_grad` would call twice
+            answer = call(self.agent, self._position, tensors, step)
+        envs = len(observation[0])
+        if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():
+            # The fast path: a tensor that is just what the space needs. Any other answer gets the checks below.
+            array = answer.numpy(force=True)
+            if array.shape == (envs, *self._actions[0].shape):
+                return [array.copy()], {}
+        actions, extras = split_extras(answer, self._space)
         if actions is None:
             raise ValueError("the agent returned nothing: it must return actions, or (actions, extras)")
-        envs = len(observation[0])
         return [self._action(actions, leaf, envs) for leaf in self._actions], self._checked_extras(extras, envs)
 
     def _action(self, actions: Tree, leaf: Leaf, envs: int) -> np.ndarray:

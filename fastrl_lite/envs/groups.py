@@ -80,9 +80,11 @@ class ListGroup:
         """An action for each env that steps. They are recorded first, since an env may change its action in place."""
         leaves = self.spaces.action
         if actions is not None:
-            put(rollout.actions, call, actions)
             if self._has_plain_actions:
-                return list(actions[0][:count])
+                (array,) = actions
+                rollout.actions[0][call] = array
+                return list(map(array.__getitem__, range(count)))  # iterating an array ends in a slow IndexError
+            put(rollout.actions, call, actions)
             return [nested((array[env] for array in actions), leaves) for env in range(count)]
         drawn = [handle.actions.sample() for handle in self.handles[:count]]
         if self._has_plain_actions:

@@ -1,20 +1,17 @@
-"""The raw results of stepping many envs, and their assembly into packed rows."""
+"""The raw results of stepping many envs."""
 
-import math
-import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.data.values import NUMPY_DTYPES
 from fastrl_lite.envs.fields import Spaces, nested
 from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
-from fastrl_lite.envs.ledger import LEDGERS, SCALARS, first_episode_id, record_step
+from fastrl_lite.envs.ledger import LEDGERS, first_episode_id
+from fastrl_lite.envs.packing import IS_FILLER, TERMINATED, TRUNCATED, PackingPlan
 from fastrl_lite.runtime.node import State
 
 Where = int | tuple[int, int]  # a call, or a call and an env
@@ -39,15 +36,17 @@ class Rollout:
         self.spaces, self.info_keys = spaces, info_keys
         self.calls, self.size, self._most_bytes = calls, len(env_ids), most_bytes
         self._extras: dict[Leaf, np.ndarray] = {}
-        self._lay_out([])
+        self._plan: PackingPlan | None = None
+        self._choose_schema()
         calls = self.calls
         self.resets_by_stepping = resets_by_stepping
         self.states = [self._array(leaf, calls + 1) for leaf in spaces.state]
         self.next_states = [states[1:] if resets_by_stepping else np.zeros_like(states[1:]) for states in self.states]
         self.actions = [self._array(leaf, calls) for leaf in spaces.action]
         self.reward = np.zeros((calls, self.size))
-        self.terminated, self.truncated = np.zeros((2, calls, self.size), bool)
-        self.is_filler = np.zeros((calls + 1, self.size), bool)  # the call only reset this env, or did not step it
+        self._flags = np.zeros((3, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
+        self.terminated, self.truncated = self._flags[TERMINATED], self._flags[TRUNCATED]
+        self.is_filler = self._flags[IS_FILLER]  # the call only reset this env, or did not step it
         self.infos: list[Info] = [{} for _ in env_ids]
         self.ledgers = np.zeros(self.size, LEDGERS)
         self.ledgers["env_id"] = env_ids
@@ -58,33 +57,38 @@ class Rollout:
         self.last_reward = np.zeros(self.size, np.float32)
         self.last_actions = [np.zeros_like(array[0]) for array in self.actions]
 
-    def _lay_out(self, extras: list[Leaf]) -> None:
-        """Work out where each leaf lies in a record, and how many calls fit, with these extras."""
-        spaces = self.spaces
-        self._extra_leaves = sorted(extras, key=lambda leaf: leaf.path[0] in self.info_keys.taken)
-        schema = self._schema = spaces.schema(self._extra_leaves)
-        offsets = dict(zip(schema.leaves, schema.offsets))
-        self._scalar_offsets = np.array([offsets[leaf] for leaf in SCALARS])
-        leaves = [*spaces.state, *spaces.action, *spaces.next_state, *self._extra_leaves]
-        self._spans = [(offsets[leaf], leaf.nbytes) for leaf in leaves]
+    def _choose_schema(self) -> None:
+        """Work out the rows' layout with the present extras, and how many calls fit."""
+        extras = sorted(self._extras, key=lambda leaf: leaf.path[0] in self.info_keys.taken)
+        self._schema = self.spaces.schema(extras)
         if self._most_bytes is not None:
-            self.calls = min(self.calls, max(1, self._most_bytes // (schema.row_bytes * self.size)))
+            self.calls = min(self.calls, max(1, self._most_bytes // (self._schema.row_bytes * self.size)))
+
+    def _plan_packing(self) -> PackingPlan:
+        spaces = self.spaces
+        leaves = [*spaces.state, *spaces.action, *spaces.next_state, *self._extras]
+        arrays = [*self.states, *self.actions, *self.next_states, *self._extras.values()]
+        self._plan = PackingPlan(self._schema, dict(zip(leaves, arrays)), self.reward, self._flags, self.ledgers)
+        return self._plan
+
+    def _set_extras(self, extras: dict[Leaf, np.ndarray]) -> None:
+        self._plan = None
+        self._extras = extras
+        self._choose_schema()
 
     def _array(self, leaf: Leaf, calls: int) -> np.ndarray:
         return np.zeros((calls, self.size, *leaf.shape), NUMPY_DTYPES[leaf.dtype])
 
     def put_extra(self, leaf: Leaf, where: Where, value: np.ndarray) -> None:
         if leaf not in self._extras:
-            self._lay_out([*self._extras, leaf])
-            self._extras[leaf] = self._array(leaf, len(self.reward))
+            self._set_extras(self._extras | {leaf: self._array(leaf, len(self.reward))})
         self._extras[leaf][where] = value
 
     def forget_extras(self) -> None:
-        self._extras = {}
-        self._lay_out([])
+        self._set_extras({})
 
     def clear_flags(self) -> None:
-        """Start a rollout. A group need then write only the flags that are set."""
+        """Forget those of a call that failed half way."""
         self.terminated.fill(False)
         self.truncated.fill(False)
         self.is_filler[1:] = False
@@ -147,20 +151,10 @@ class Rollout:
             array[:] = saved
 
     def finish(self, calls: int, terminate_on_truncation: bool) -> Rows:
-        """The rows of the first `calls` calls. The next rollout starts where these end."""
-        is_filler = self.is_filler[:calls]
-        records = np.empty((is_filler.size - np.count_nonzero(is_filler), self._schema.row_bytes), np.uint8)
-        views = records, records.view(np.float32), records.view(np.int64)
-        outcomes = is_filler, self.reward, self.terminated, self.truncated
-        self.has_huge_reward = _write_scalars(
-            *views, self._scalar_offsets, *outcomes, terminate_on_truncation, self.ledgers, os.getpid()
-        )
-        arrays = [*self.states, *self.actions, *self.next_states, *(self._extras[leaf] for leaf in self._extra_leaves)]
-        for array, (offset, width) in zip(arrays, self._spans):
-            _scatter(records, offset, array.reshape(-1).view(np.uint8), width, is_filler.reshape(-1))
-        for array in (*self.states, self.is_filler):
-            array[0] = array[calls]
-        return Rows(self._schema, records)
+        """The rows of the first `calls` calls. The next rollout starts where these end, with its flags clear."""
+        plan = self._plan or self._plan_packing()
+        rows, self.has_huge_reward = plan.pack(calls, terminate_on_truncation)
+        return rows
 
 
 def select_carried(carried: State, positions: list[int]) -> State:
@@ -176,72 +170,3 @@ def put(arrays: list[np.ndarray], where: Where, values: Iterable[np.ndarray]) ->
     """Write a value for each leaf of a space into a rollout's arrays for that space."""
     for array, value in zip(arrays, values):
         array[where] = value
-
-
-@kernel
-def _write_scalars(
-    records: np.ndarray,
-    floats: np.ndarray,
-    integers: np.ndarray,
-    offsets: np.ndarray,
-    is_filler: np.ndarray,
-    reward: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    terminate_on_truncation: bool,
-    ledgers: np.ndarray,
-    process: int,
-) -> bool:
-    """Write the fields of `SCALARS`, which lie at `offsets`, move each env's ledger on, and say if a reward overflowed.
-
-    `floats` and `integers` are the records again, seen as those types.
-    """
-    at_reward, at_total, at_discount = offsets[0] // 4, offsets[1] // 4, offsets[4] // 4
-    at_terminated, at_truncated = offsets[2], offsets[3]
-    at_env, at_process, at_step = offsets[5] // 8, offsets[6] // 8, offsets[7] // 8
-    at_episode, at_id = offsets[8] // 8, offsets[9] // 8
-    row = 0
-    has_overflowed = False
-    for call in range(is_filler.shape[0]):
-        for env in range(is_filler.shape[1]):
-            if is_filler[call, env]:
-                continue
-            integers[row, integers.shape[1] - 1] = 0  # the padding
-            (
-                floats[row, at_reward],
-                floats[row, at_total],
-                records[row, at_terminated],
-                records[row, at_truncated],
-                floats[row, at_discount],
-                integers[row, at_env],
-                integers[row, at_process],
-                integers[row, at_step],
-                integers[row, at_episode],
-                integers[row, at_id],
-            ) = record_step(
-                ledgers[env],
-                reward[call, env],
-                terminated[call, env],
-                truncated[call, env],
-                terminate_on_truncation,
-                process,
-            )
-            if math.isinf(floats[row, at_reward]) or math.isinf(floats[row, at_total]):
-                has_overflowed |= math.isfinite(ledgers[env].total_reward)
-            row += 1
-    return has_overflowed
-
-
-@kernel
-def _scatter(records: np.ndarray, offset: int, source: np.ndarray, width: int, is_filler: np.ndarray) -> None:
-    """Put the values of `source` that are no filler, each `width` bytes, at `offset` in the records."""
-    for position in range(len(is_filler)):
-        if is_filler[position]:
-            continue
-        start = position * width
-        if 8 <= width <= 16:  # two copies of a fixed size, which may overlap, need no call of memcpy
-            copy_span(records, offset, source, start, 8)
-            copy_span(records, offset + width - 8, source, start + width - 8, 8)
-        else:
-            copy_span(records, offset, source, start, width)
-        offset += records.shape[1]

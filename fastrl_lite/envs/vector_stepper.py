@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._interrupts import deferred
 from fastrl_lite._seeding import env_seed, later_seed
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
@@ -61,6 +62,11 @@ class _Run:
     ready: deque[StepBatch] = dataclasses.field(default_factory=deque)  # rows that were stepped and not yet given
     carried: State | None = None  # for the next `Rollout`, while there is none
     stepping: _Stepping | None = None
+
+    def finish_rollout(self, rollout: Rollout, calls: int, terminate_on_truncation: bool) -> None:
+        rows = rollout.finish(calls, terminate_on_truncation)
+        if len(rows.records):
+            self.ready.append(StepBatch.from_rows(rows))
 
     def put_rollout_away(self) -> None:
         if self.stepping is not None:
@@ -120,10 +126,11 @@ class VectorStepper(Stepper):
             _interrupts.check_overdue()
             self._roll_out(left)
         batch = run.ready.popleft()
-        if left is not None and len(batch) > left:
+        count = len(batch)
+        if left is not None and count > left:
             run.ready.appendleft(batch[left:])
-            batch = batch[:left]
-        run.limit.total += len(batch)
+            batch, count = batch[:left], left
+        run.limit.total += count
         return batch
 
     def put_back(self, item: object) -> None:
@@ -136,38 +143,29 @@ class VectorStepper(Stepper):
         run, stepping = self._run, self._open()
         group, rollout, driver = stepping.group, stepping.rollout, stepping.driver
         if run.needs_reset:
+            rollout.clear_flags()
             group.reset(rollout, list(range(group.size)))
         run.needs_reset = True  # until this rollout is whole
-        rollout.clear_flags()
         left = wanted if wanted is not None and wanted < rollout.calls * group.size else None
         calls = 0
         try:
             while calls < rollout.calls and (left is None or left > 0):
                 count = min(group.size, left) if left is not None and group.can_step_some else group.size
-                actions = None if driver is None else self._ask_agent(driver, rollout, calls)
+                actions = None if driver is None else _ask_agent(driver, rollout, calls)
                 group.step(rollout, calls, actions, count)
                 if driver is not None and driver.wants_step:
                     rollout.remember(calls, count)
                 if left is not None:
                     left -= group.size - int(np.count_nonzero(rollout.is_filler[calls]))
                 calls += 1
-                if _interrupts.is_overdue():
+                if deferred.pressed_at is not None and _interrupts.is_overdue():
                     break
         finally:
             if calls:  # after an exception, the calls that went well open the next pass
-                with _interrupts.never_forced():  # the first time, this compiles
-                    rows = rollout.finish(calls, self.terminate_on_truncation)
-                    if len(rows):
-                        run.ready.append(StepBatch.from_rows(rows))
+                _interrupts.call_unforced(run.finish_rollout, rollout, calls, self.terminate_on_truncation)
         run.needs_reset = False
         if rollout.has_huge_reward:
             warn_of_huge_reward()
-
-    def _ask_agent(self, driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
-        actions, extras = driver.act(rollout.spaces.state, [array[call] for array in rollout.states], rollout.context)
-        for leaf in driver.extras or ():
-            rollout.put_extra(leaf, call, extras[leaf.path][0])
-        return actions
 
     def _open(self) -> _Stepping:
         run = self._run
@@ -304,3 +302,10 @@ class VectorStepper(Stepper):
         run.is_vector, run.restart_count = state["is_vector"], state["restart_count"]
         run.needs_reset, run.needs_new_ids = state["needs_reset"], state["needs_new_ids"]
         run.ready, run.carried = deque(state["ready"]), state["carried"]
+
+
+def _ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
+    actions, extras = driver.act(rollout.spaces.state, [array[call] for array in rollout.states], rollout.context)
+    for leaf in driver.extras or ():
+        rollout.put_extra(leaf, call, extras[leaf.path][0])
+    return actions

@@ -240,3 +240,35 @@ def test_a_synced_policy_can_act_in_training_mode(stepper, training, workers):
     rows = collect(data_loader(stepper([count(9)] * 2, 3, policy), workers))
     assert (rows.action > 0).tolist() == [training] * 6 and module.training != training
     assert policy.state_dict()["weights"]["calls"] == 0
+
+
+@pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+def test_an_answer_after_plain_tensors_is_checked_as_the_first_was(stepper):
+    def rows(*later):
+        answers = iter([torch.tensor([1]), torch.tensor([2]), *later])
+        return collect(stepper([count(9)], 2 + len(later), lambda state: next(answers)))
+
+    assert rows(torch.tensor(3), torch.tensor([4.0]), torch.tensor([5], dtype=torch.int32)).action.tolist() == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+    with pytest.raises(ValueError, match=r"has shape \(2,\)"):
+        rows(torch.tensor([1, 2]))
+    with pytest.raises(ValueError, match=r"cannot hold 0\.5"):
+        rows(torch.tensor([0.5]))
+    with pytest.raises(ValueError, match="'value' is not in the other rows"):
+        rows((torch.tensor([1]), {"value": 0.0}))
+
+
+def test_an_env_that_changes_its_action_leaves_the_agents_tensor_alone():
+    class Clipping(gym.Wrapper):
+        def step(self, action):
+            action *= 0
+            return super().step(action)
+
+    action = torch.ones(1, 1)
+    rows = collect(vector_stepper([lambda: Clipping(gym.make("Pendulum-v1"))], 4, lambda state: action))
+    assert rows.action.tolist() == [[1.0]] * 4
