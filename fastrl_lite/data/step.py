@@ -15,6 +15,7 @@ from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map, unflatten
 from fastrl_lite.data.values import as_tensor
 
 Device = torch.device | str | int
+PackedStep = tuple[Schema, Record]
 
 
 class SimpleStep(Mapping[str, Tree]):
@@ -68,7 +69,7 @@ class SimpleStep(Mapping[str, Tree]):
         self.unpacked_fields = unpacked
         self.is_collated = is_collated
 
-    def to_record(self) -> tuple[Schema, Record]:
+    def to_record(self) -> PackedStep:
         """This step as it is now, in a form that no reader of it can change."""
         schema = self._schema
         if schema is not None and not self.unpacked_fields:
@@ -159,7 +160,7 @@ class SimpleStep(Mapping[str, Tree]):
 
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
-    schemas, records = zip(*[step.to_record() for step in steps])
+    schemas, records = zip(*map(SimpleStep.to_record, steps))
     if len(set(schemas)) == 1:
         return Rows.from_records(schemas[0], records).repack(schema, omit)
     if schema is not None:

@@ -48,6 +48,11 @@ class InMemoryCacheHolder(Pipe):
         cache = self._cache.value
         return iter(cache.items) if cache.is_complete else self._fill(cache)
 
+    def cached_items(self) -> list[object] | None:
+        """All of its items, once it has read them."""
+        cache = self._cache.value
+        return cache.items if cache.is_complete else None
+
     def _fill(self, cache: _Cache) -> Iterator[object]:
         yield from cache.items
         for item in itertools.islice(self.source_datapipe, len(cache.items), None):

@@ -5,9 +5,10 @@ objects, so it reads the source from the start until it has seen as many, and on
 """
 
 import dataclasses
+import functools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import gymnasium as gym
 
@@ -16,6 +17,7 @@ from fastrl_lite._seeding import env_seed
 from fastrl_lite.agents.driver import Agent
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.step import PackedStep
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
 from fastrl_lite.datapipes.by_reference import by_reference
@@ -27,7 +29,7 @@ from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.ledger import Ledger, first_episode_id
 from fastrl_lite.envs.slot import Slot, StepOptions
 from fastrl_lite.envs.stepper import Stepper
-from fastrl_lite.runtime.node import END, ItemKind, Setting, State, load_tree, save_tree
+from fastrl_lite.runtime.node import END, ItemKind, Node, Setting, State, load_tree, save_tree
 from fastrl_lite.runtime.sharding import Shard
 
 _IDLE_VISITS = 100_000  # a worker that has found no env of its own by then has none
@@ -131,16 +133,27 @@ class GymStepper(Stepper):
         self.source_nodes[0].begin_pass(restart)
 
     def next_item(self) -> object:
-        run, seen, source = self._run, self._seen.value, self.source_nodes[0]
+        run = self._run
         if run.ready:
             return run.ready.popleft()
+        step = self._step_next_env(run, self._seen.value, self.source_nodes[0])
+        return END if step is None else SimpleStep.from_record(*step)
+
+    def packed_steps(self) -> Callable[[], PackedStep | None] | None:
+        if self._run.ready or type(self).next_item is not GymStepper.next_item:
+            return None
+        return functools.partial(self._step_next_env, self._run, self._seen.value, self.source_nodes[0])
+
+    def _step_next_env(self, run: _Run, seen: _Seen, source: Node) -> PackedStep | None:
+        """It is handed its own attributes, since those of one of torch's pipes are slow to look up."""
         options = run.options
         assert options is not None
         idle_visits = 0
         while idle_visits <= _IDLE_VISITS:
             env = self._owed_env() if run.owed_steps else source.next_item()
             if env is END:
-                return self._end_pass()
+                self._end_pass()
+                break
             run.visits += 1
             env_id = seen.positions.get(id(env))
             if env_id is None:
@@ -161,16 +174,15 @@ class GymStepper(Stepper):
                 if run.owed_steps:
                     run.owed_steps -= 1
                 return step
-        return END
+        return None
 
     def put_back(self, item: object) -> None:
         self._run.ready.appendleft(item)
 
-    def _end_pass(self) -> object:
+    def _end_pass(self) -> None:
         self._run.source_has_ended = True
         if not self._seen.value.envs and not self._run.visits:
             raise ValueError("the source of GymStepper is empty: it yielded no envs")
-        return END
 
     def _note_new_env(self, env: object) -> int:
         if not isinstance(env, gym.Env | Deferred) or isinstance(env, gym.vector.VectorEnv):
@@ -293,7 +305,7 @@ class GymStepper(Stepper):
         run.ready = deque(state["ready"])
 
 
-def _visit(run: _Run, slot: Slot, env: object, options: StepOptions) -> SimpleStep | None:
+def _visit(run: _Run, slot: Slot, env: object, options: StepOptions) -> PackedStep | None:
     if not slot.is_open:
         slot.open(env)
     if slot.is_waiting:

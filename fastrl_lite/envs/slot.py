@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 
 from fastrl_lite.agents.driver import Agent, Driver
-from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Spaces, encoder, fitted_leaf, from_bytes, nested, warn_of_huge_reward
 from fastrl_lite.envs.handle import EnvHandle, EnvState
@@ -71,7 +71,7 @@ class Slot:
         self.ledger.step_n = 0
         self.is_running = True
 
-    def step(self, options: StepOptions) -> SimpleStep:
+    def step(self, options: StepOptions) -> PackedStep:
         state = self._state
         extras: list[bytes] = []
         if options.agent is None:
@@ -100,7 +100,8 @@ class Slot:
             record = pack([*state, *self._action, *self._state, *scalars, *extras])
         except OverflowError:
             record = pack([*state, *self._action, *self._state, *_with_infinite_rewards(scalars), *extras])
-        return SimpleStep.from_record(self.schema, record)
+        assert self.schema is not None
+        return self.schema, record
 
     def forget_agent(self) -> None:
         self._driver = self._pack = None

@@ -1,22 +1,33 @@
 """Batches of a fixed number of rows."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable
+from typing import cast
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.step import pack_steps
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
+from fastrl_lite.pipes.lane import Lane
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
+
+_WORTH_A_LANE = 4  # rows; finding it costs about as much as one or two
+_unpacked_fields = operator.attrgetter("unpacked_fields")
 
 
 @dataclasses.dataclass(slots=True)
 class _Held:
     parts: list[SimpleStep | StepBatch]
     rows: int
+
+    def add_step(self, step: SimpleStep) -> None:
+        self.parts.append(step)
+        self.rows += 1
 
 
 @method("batch_steps")
@@ -29,12 +40,18 @@ class StepBatcher(Stage):
         self.drop_last = bool(drop_last)
         self._hold([])
 
+    def next_item(self) -> object:
+        wanted = self.bs - self._held.rows - 1  # the last row comes the long way, which releases the batch
+        lane = Lane.into(self) if wanted >= _WORTH_A_LANE and type(self) is StepBatcher else None
+        if lane is not None:
+            lane.run(self._held.add_step, wanted, passes_on=False)
+        return super().next_item()
+
     def push(self, item: object) -> list[StepBatch]:
         held = self._held
         # Copies, since a source may write into its tensors again while they wait here.
         if type(item) is SimpleStep and not item.is_collated:
-            held.parts.append(item.replace() if item.unpacked_fields else item)
-            held.rows += 1
+            held.add_step(item.replace() if item.unpacked_fields else item)
         else:
             batch = as_batch(item).replace()
             held.parts.append(batch)
@@ -77,5 +94,7 @@ class StepBatcher(Stage):
     def _take(self) -> StepBatch:
         parts = self._held.parts
         self._hold([])
-        steps = [part for part in parts if type(part) is SimpleStep]
-        return StepBatch.stack(steps) if len(steps) == len(parts) else StepBatch.cat(map(as_batch, parts))
+        if set(map(type, parts)) != {SimpleStep}:
+            return StepBatch.cat(map(as_batch, parts))
+        steps = cast(list[SimpleStep], parts)
+        return StepBatch.stack(steps) if any(map(_unpacked_fields, steps)) else StepBatch.from_rows(pack_steps(steps))

@@ -12,6 +12,7 @@ from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.pipes.foreign import FOLDED, can_merge, missing_fields_error
 from fastrl_lite.pipes.overlap import OverlapAlarm, OverlapCheck
@@ -63,33 +64,45 @@ _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
 def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> SimpleStep:
-    schema, record = _to_record(window[0])
-    layout = _layout_of(schema)
-    merged_schema, read_folded = layout.schema, layout.read_folded
+    packed = list(map(_to_record, window))
+    merged = merge_packed(packed, gamma) if alarm is None else None
+    if merged is not None:
+        return merged
+    layout = _layout_of(packed[0][0])
     if not layout.can_merge and len(window) > 1:
-        raise missing_fields_error(schema)
+        raise missing_fields_error(packed[0][0])
+    schema = layout.schema
+    records = [record if own is schema else _repacked(step, schema) for step, (own, record) in zip(window, packed)]
     if alarm is not None:
-        layout.overlap.check_window([_record_in(merged_schema, step) for step in window], alarm)
-    if schema is not merged_schema:
-        record = _record_in(merged_schema, window[0])
-    merged = bytearray(record)
-    reward, discount = read_folded(record)
-    for step in window[1:]:
-        schema, record = _to_record(step)
-        if schema is not merged_schema:
-            record = _record_in(merged_schema, step)
-        later_reward, later_discount = read_folded(record)
+        layout.overlap.check_window(records, alarm)
+    merged = merge_packed([(schema, record) for record in records], gamma)
+    assert merged is not None
+    return merged
+
+
+def merge_packed(window: Sequence[PackedStep], gamma: float) -> SimpleStep | None:
+    """None unless the steps can be merged as they are: all of one schema, which is that of the result."""
+    schema, first = window[0]
+    layout = _layout_of(schema)
+    if layout.schema is not schema or not (layout.can_merge or len(window) == 1):
+        return None
+    read_folded, last = layout.read_folded, first
+    reward, discount = read_folded(first)
+    for later_schema, last in window[1:]:
+        if later_schema is not schema:
+            return None
+        later_reward, later_discount = read_folded(last)
         reward, discount = fold(reward, discount, later_reward, later_discount, gamma)
+    merged = bytearray(first)
     for span in layout.from_last:
-        merged[span] = record[span]
+        merged[span] = last[span]
     _write_float(merged, layout.reward_offset, reward)
     _write_float(merged, layout.discount_offset, discount)
-    return _from_record(merged_schema, merged)
+    return _from_record(schema, merged)
 
 
-def _record_in(schema: Schema, step: SimpleStep) -> Record:
-    own_schema, record = step.to_record()
-    return record if own_schema is schema else step.to_rows(schema).records.tobytes()
+def _repacked(step: SimpleStep, schema: Schema) -> Record:
+    return step.to_rows(schema).records.tobytes()
 
 
 def _merge_batch(windows: WindowBatch, gamma: float, alarm: OverlapAlarm | None) -> StepBatch:

@@ -12,11 +12,12 @@ from fastrl_lite.data.episodes import follows
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
+from fastrl_lite.pipes.marks import ends_of, marks_of
 from fastrl_lite.pipes.merging import merge, merge_steps
 from fastrl_lite.pipes.overlap import OverlapAlarm
 from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept
 from fastrl_lite.pipes.upstream import gathers_stored_rows, has_foreign_pipe, is_fed_by_steppers, upstream
-from fastrl_lite.pipes.windows import Windower, ends_of, follows_over_jump, marks_of
+from fastrl_lite.pipes.windows import Windower, follows_over_jump
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
@@ -35,6 +36,10 @@ class _WindowStage(Stage):
         self._windower.n = self.n
         self._windower.skips = _skips_before(self)
         self._windower.envs_keep_order = not gathers_stored_rows(self)  # an env's episodes then overtake each other
+
+    @property
+    def windower(self) -> Windower:
+        return self._windower
 
     def needs_whole_episodes(self) -> bool:
         return self.joins_rows()

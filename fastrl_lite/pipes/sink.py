@@ -3,6 +3,7 @@
 import dataclasses
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.gammas import note_gamma, noted_gamma, warn_of_two_gammas
 from fastrl_lite.pipes.items import count_rows, is_one_row
+from fastrl_lite.pipes.lane import Lane
 from fastrl_lite.pipes.nstep import merging_gammas
 from fastrl_lite.pipes.reader import StoreReader
 from fastrl_lite.pipes.repeats import RepeatWatch
@@ -21,6 +23,8 @@ from fastrl_lite.places import NotedBuffer, Reach, RowBuffer, RowSink, reach_of
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, State
 from fastrl_lite.runtime.node_pipe import Source
+
+_ROWS_BETWEEN_TRIES = 64  # to find a lane, which most chains never have
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,7 +61,7 @@ class StorageSink(Stage):
             return self._drain(bar.update)
 
     def _drain(self, report: Callable[[int], object] | None) -> int:
-        written = 0
+        written = try_lane_at = 0
         with _interrupts.deferred:
             for item in self:
                 count = 1 if type(item) is SimpleStep and not item.is_collated else count_rows(item, self)
@@ -65,7 +69,16 @@ class StorageSink(Stage):
                 if report is not None:
                     report(count)
                 _interrupts.check()
+                if report is None and type(item) is SimpleStep and written >= try_lane_at:
+                    written += self._write_by_lane()
+                    try_lane_at = written + _ROWS_BETWEEN_TRIES
+                    _interrupts.check()
         return written
+
+    def _write_by_lane(self) -> int:
+        """Each row is still written before the next step is taken."""
+        lane = Lane.into(self) if type(self) is StorageSink and self._pass.is_buffer else None
+        return 0 if lane is None else lane.run(self._pass.target.add, sys.maxsize, passes_on=True)
 
     def push(self, item: Any) -> tuple[object]:
         this_pass = self._pass

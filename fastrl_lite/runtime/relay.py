@@ -1,6 +1,7 @@
 """The loop of a pipe with one source. `Stage` and the stand-ins for torch's pipes both run on it."""
 
 import dataclasses
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from fastrl_lite._interrupts import never_forced, permission
+from fastrl_lite._interrupts import permission
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.display import pipe_name
@@ -32,6 +33,20 @@ class Flow:
     has_poll: bool = False
     is_flushed: bool = True  # nothing has been pushed since the last flush
     has_gap: bool = False  # an exception may have cost an item
+
+    def is_clear(self) -> bool:
+        """Whether the next item may be pushed with nothing to be done first."""
+        return not (self.unpushed or self.has_gap)
+
+    def room(self) -> int:
+        """The items that this pass may still give."""
+        return sys.maxsize if self.most is None else self.most - self.given.used
+
+    def count(self, taken: int, given: int) -> None:
+        """Note items that a fast path has moved for this pipe."""
+        self.taken += taken
+        self.given.total += given
+        self.is_flushed &= not taken
 
 
 class Relay(Node):
@@ -114,9 +129,14 @@ class Relay(Node):
 
     def _release(self, hook: Callable[[], Iterable[object]]) -> bool:
         """A hook that was cut short could be neither repeated nor dropped, so Ctrl-C waits for it."""
-        with never_forced():
-            released = self._checked(hook())
+        may_force, permission.may_force = permission.may_force, False
+        try:
+            released = hook()
+            if type(released) is not list:
+                released = self._checked(released)
             self._flow.ready += released
+        finally:
+            permission.may_force = may_force
         return bool(released)
 
     def _note_failure(self, pushed: object, error: BaseException) -> None:
@@ -206,6 +226,18 @@ class Relay(Node):
                 f"not a {type(released).__name__}"
             )
         return list(released)
+
+
+def flow_of(relay: Relay) -> Flow:
+    """For a fast path that does the relay's work, and keeps its books."""
+    return relay._flow  # noqa: SLF001 - a method would be offered to every user's `Stage`
+
+
+def only_passes_on(relay: Relay) -> bool:
+    """Whether it gives each item as it comes, and runs no code of its own for it."""
+    kind = type(relay)
+    has_no_hooks = kind.push is Relay.push and kind.poll is Relay.poll and kind.next_item is Relay.next_item
+    return has_no_hooks and "push" not in vars(relay)
 
 
 class HoldingRelay(Relay):

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch.utils.data import DataLoader, RandomSampler
 
 from fastrl_lite import _interrupts
+from fastrl_lite._interrupts import deferred
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.convert import is_single
 from fastrl_lite.data.schema import Leaf
@@ -36,6 +37,7 @@ class Replayed(Adapter[Iterable[object]]):
         self._pass_start: State | None = None  # the seeds and state dicts that this pass started from
         self._iterator: Iterator[object] | None = None
         self._iterator_number: int | None = None
+        self._cached: list[object] | None = None  # read by position, since a short cycle would start many iterators
         self._survey()
 
     def _survey(self) -> None:
@@ -48,9 +50,10 @@ class Replayed(Adapter[Iterable[object]]):
         return self._stateful
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_iterator": None}
+        return vars(self) | {"_iterator": None, "_cached": None}
 
     def prepare_pass(self) -> None:
+        self._cached = None
         if self._links.have_changed():
             self._iterator = self._pass_start = None
             self._survey()
@@ -62,12 +65,21 @@ class Replayed(Adapter[Iterable[object]]):
         if restart:
             self.taken, self._has_ended = 0, False
             self._iterator = self._pass_start = None
+            if self._cached is None and type(self.pipe) is pipes.InMemoryCacheHolder:
+                self._cached = None if self._stateful or self._shufflers else self.pipe.cached_items()
 
     def next_item(self) -> object:
         if self._has_ended:
             return END
-        if _interrupts.deferred.pressed_at is not None:  # spares a call for each item
+        if deferred.pressed_at is not None:  # spares a call for each item
             _interrupts.check_overdue()
+        if self._cached is not None:
+            position = self.taken
+            if position >= len(self._cached):
+                self._has_ended = True
+                return END
+            self.taken = position + 1
+            return self._cached[position]
         iterator, self._iterator = self._iterator, None  # a generator that raised would only seem to have ended
         if iterator is None:
             iterator = self._seek()
@@ -148,7 +160,7 @@ class Replayed(Adapter[Iterable[object]]):
 
     def load_state(self, state: State) -> None:
         self.taken, self._has_ended, self._pass_start = state["taken"], state["has_ended"], state["pass_start"]
-        self._iterator = None
+        self._iterator = self._cached = None
         if self.taken and not self._has_ended:  # now, since skipping may draw from the global random generators
             self._iterator = self._seek(state["states"])
             self._iterator_number = iterator_number(self.pipe)

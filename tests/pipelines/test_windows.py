@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from toy_envs import collect, count, single_stepper, table, vector_stepper
+from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite.datapipes as dp
 from fastrl_lite import (
@@ -556,3 +556,17 @@ def test_the_gamma_is_noted_once_and_read_from_older_notes():
     buffer.write_notes({"gamma": None, "runs": [{"gamma": 0.9, "nsteps": 3}, {"gamma": 0.5, "nsteps": 1}, "other"]})
     (message,) = warnings_of(filling(buffer, 0.5).run)
     assert "gamma 0.9 and" in message
+
+
+@pytest.mark.parametrize("dtypes", [("int64", "bool"), ("int32", "uint8"), ("float64", "float32")])
+def test_ids_and_flags_of_any_dtype_cut_the_same_windows(dtypes):
+    counters, flags = (getattr(torch, name) for name in dtypes)
+    rows = collect(vector_stepper([count(2, "terminated"), count(4)], 4))
+    rows = rows.replace(episode_id=rows.env_id * 10 + rows.episode_n)
+    changed = {name: rows[name].to(counters) for name in ("env_id", "step_n", "episode_id")}
+    changed |= {name: rows[name].to(flags) for name in ("terminated", "truncated")}
+    merged = Stage([rows.replace(**changed)]).nstep(3).firstlast(0.5)
+    assert by_env(merged, "state", "reward") == {
+        0: [(0, 2), (1, 2), (100, 2), (101, 2)],
+        1: [(0, 2.75), (1, 4.5), (2, 5), (3, 4)],
+    }

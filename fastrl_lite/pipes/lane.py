@@ -1,0 +1,123 @@
+"""The fast path for single steps, from a stepper through `nstep(n).firstlast()` to a batcher or a sink.
+
+The long way hands each step from pipe to pipe, and builds a `SimpleStep` for each member of each window. A lane does
+the work of all those pipes in one loop, on packed steps, with their own windower and their own merging. It steps no
+env sooner than they would, and leaves them just as they would have been, so the long way can take over at any row.
+It does so for all that is unusual, such as the end of a pass. Any other pipe in the chain means that there is no lane.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import cast
+
+from fastrl_lite._interrupts import deferred, permission
+from fastrl_lite.data import SimpleStep
+from fastrl_lite.data.step import PackedStep
+from fastrl_lite.pipes.merging import merge_packed
+from fastrl_lite.pipes.nstep import FirstLastMerger, NSkipper, NStepper
+from fastrl_lite.pipes.windows import PackedWindow, Window, unpack_window
+from fastrl_lite.runtime.node import Node
+from fastrl_lite.runtime.node_pipe import Source
+from fastrl_lite.runtime.relay import Flow, Relay, flow_of, only_passes_on
+
+NextStep = Callable[[], PackedStep | None]
+
+
+class Lane:
+    """`before` and `after` are the flows of the pipes on either side of `nstep`. The last is that of the taker."""
+
+    def __init__(
+        self, next_step: NextStep, before: list[Flow], nstep: NStepper, gamma: float, after: list[Flow]
+    ) -> None:
+        self._next_step = next_step
+        self._before = before
+        self._windower, self._nstep = nstep.windower, flow_of(nstep)
+        self._gamma = gamma
+        *self._after, self._taker = after
+
+    @staticmethod
+    def into(taker: Relay) -> "Lane | None":
+        """The lane that ends at this pipe, if there is one and nothing waits in it."""
+        after = [flow_of(taker)]
+        merger = _past_idle_pipes(taker, after)
+        if type(merger) is not FirstLastMerger or type(nstep := merger.source_nodes[0]) is not NStepper:
+            return None
+        after.insert(0, flow_of(merger))
+        before: list[Flow] = []
+        stepper = _past_idle_pipes(nstep, before)
+        next_step = stepper.packed_steps() if isinstance(stepper, Source) else None
+        if next_step is None or not _holds_only_steps(nstep) or any(flow.most is not None for flow in before):
+            return None
+        if not all(flow.is_clear() and not flow.ready for flow in before + after):
+            return None
+        return Lane(next_step, before, nstep, merger.gamma, after)
+
+    def run(self, take: Callable[[SimpleStep], object], most: int, passes_on: bool) -> int:
+        """Hand up to `most` rows to `take`, which stands for the taker's `push`, and return their number.
+
+        With `passes_on`, they count as given by the taker too. A row for which `take` raises comes again later.
+        """
+        most = min(most, *map(Flow.room, self._after))
+        next_step, push, gamma = self._next_step, self._windower.push_packed, self._gamma
+        waiting = cast(Iterable[Window], self._nstep.ready)
+        windows: deque[PackedWindow] = deque([*map(SimpleStep.to_record, window)] for window in waiting)
+        steps = rows = 0
+        may_force, permission.may_force = permission.may_force, False
+        self._nstep.ready.clear()
+        try:
+            while rows < most:
+                if not windows:
+                    permission.may_force = may_force  # Ctrl-C may cut an env short, and nothing else
+                    step = next_step()
+                    permission.may_force = False
+                    if step is None:
+                        break
+                    steps += 1
+                    windows += push(step)
+                    if not windows:
+                        continue
+                row = merge_packed(windows[0], gamma)
+                if row is None:
+                    break
+                take(row)
+                windows.popleft()
+                rows += 1
+                if deferred.pressed_at is not None:
+                    break
+        except Exception:
+            if not windows:  # the stepper has failed
+                for flow in (*self._before, self._nstep, *self._after, self._taker):
+                    flow.has_gap = True
+            raise
+        finally:
+            permission.may_force = False
+            self._nstep.ready += map(unpack_window, windows)
+            self._count(steps, rows, passes_on)
+            permission.may_force = may_force
+        return rows
+
+    def _count(self, steps: int, rows: int, passes_on: bool) -> None:
+        for flow in self._before:
+            flow.count(steps, steps)
+        self._nstep.count(steps, rows)
+        for flow in self._after:
+            flow.count(rows, rows)
+        self._taker.count(rows, rows if passes_on else 0)
+
+
+def _past_idle_pipes(start: Node, flows: list[Flow]) -> Node:
+    """The first node before `start` that does something to a step. The flows of those between go first in `flows`."""
+    node = start.source_nodes[0]
+    while isinstance(node, Relay) and (only_passes_on(node) or _skips_nothing(node)):
+        flows.insert(0, flow_of(node))
+        node = node.source_nodes[0]
+    return node
+
+
+def _holds_only_steps(nstep: NStepper) -> bool:
+    flow = flow_of(nstep)
+    return flow.is_clear() and not nstep.windower.holds_batch and all(type(window) is tuple for window in flow.ready)
+
+
+def _skips_nothing(node: Node) -> bool:
+    return type(node) is NSkipper and node.n == 1 and not node.accumulate
