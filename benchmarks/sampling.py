@@ -71,7 +71,7 @@ def uniform() -> Iterator[Result]:
             "Stable-Baselines3": repeating(lambda: sb3.sample(256), 400),
             "TorchRL": repeating(lambda: read(torchrl.sample(256)), 200),
         }
-        yield from race("sample 256 of 1M", "samples/s", rivals, {"cpprb": 2}, rounds=21)
+        yield from race("sample 256 of 1M", "samples/s", rivals, {"cpprb": 3}, rounds=21)
 
 
 def prioritized() -> Iterator[Result]:
@@ -91,7 +91,7 @@ def prioritized() -> Iterator[Result]:
     with memmap(ROWS, sampler=PrioritizedSampler(0.6, 0.4)) as buffer:
         fill(buffer, rows)
         rivals = {OURS: repeating(with_ours, 400), "cpprb": repeating(with_cpprb, 400)}
-        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 3}, rounds=21)
+        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 4}, rounds=21)
 
 
 def sequences() -> Iterator[Result]:

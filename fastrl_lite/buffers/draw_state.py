@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_optional_int
+from fastrl_lite._process import after_fork
 from fastrl_lite.data import StepBatch, codec
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.samplers import RingView, Sampler, UniformSampler
@@ -33,6 +34,7 @@ class DrawState:
         self._seed = check_optional_int("seed", seed, 0)
         self._rng = np.random.default_rng(self._seed)
         self._rng_process = os.getpid()
+        self._follow_process()
         self._differs_from_stored = False  # in its class or its settings
         self._has_drawn = False
         self._has_updated = False  # its priorities, since they were last saved
@@ -73,7 +75,7 @@ class DrawState:
 
     def draw(self, rows: RingView, batch_size: int) -> tuple[np.ndarray, dict[str, Tree]]:
         """Keys that are safe to read, and the columns that go with them: `sample_key` and the sampler's own."""
-        if self._rng_process != os.getpid():
+        if self._rng_process != self._process:
             self._reseed_in_new_process()
         self._has_drawn = True
         drawn = self.sampler.draw(rows, batch_size, self._rng)
@@ -125,6 +127,15 @@ class DrawState:
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         _in_use[id(self.sampler)] = self.sampler
+        self._follow_process()
+
+    def _follow_process(self) -> None:
+        """Keep `_process` up to date, since asking at each draw would be a system call."""
+        self._note_process()
+        after_fork(self, DrawState._note_process)
+
+    def _note_process(self) -> None:
+        self._process = os.getpid()
 
     def _reseed_in_new_process(self) -> None:
         # Copies of one handle in several workers must not all draw the same rows.

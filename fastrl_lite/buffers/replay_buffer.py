@@ -247,18 +247,22 @@ class ReplayBuffer:
         """Rows that the sampler chose, with their keys as `sample_key`."""
         if type(batch_size) is not int or batch_size < 1:  # the full check is too slow for every draw
             batch_size = check_int("batch_size", batch_size)
+        if self._closed:
+            self._check_open()
+        ring = self._ring
 
         def draw(span: Span) -> StepBatch:
             if span.first == span.end:
-                raise NothingToSample(f"cannot sample: {self._ring.name} is empty")
-            if self._ring.rewinds != self._rewinds:
+                raise NothingToSample(f"cannot sample: {ring.name} is empty")
+            if ring.rewinds != self._rewinds:
                 self._restart_if_rewound()
-            keys, sampler_columns = self._draw_state.draw(RingView(self._ring, span), batch_size)
-            batch = self._ring.read(keys)
+            keys, sampler_columns = self._draw_state.draw(RingView(ring, span), batch_size)
+            batch = ring.read(keys)
             batch.unpacked_fields.update(sampler_columns)
             return batch
 
-        return self._on_device(self._held(draw, False, _IF_EMPTY))
+        batch = ring.at_one_moment(draw, False, _IF_EMPTY)
+        return batch if self.device is None else batch.to(self.device)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of sampled rows. Keys that have left the ring are ignored."""

@@ -22,6 +22,23 @@ if TYPE_CHECKING:
 
     from fastrl_lite.buffers import ReplayBuffer
 
+_set_slot = object.__setattr__  # a batch's own is slower, and only adds a message
+
+
+class _BatchField:
+    """A standard field as an attribute. `__getattr__` serves every name, but only after Python has raised an error."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: "StepBatch | None", owner: type) -> Tree:
+        if batch is None:
+            raise AttributeError(f"{self._name!r} is a field of a batch, not of its class")
+        try:
+            return _column(batch, self._name)
+        except KeyError:
+            raise AttributeError(self._name) from None  # Python goes on to `__getattr__`
+
 
 class StepBatch:
     """Many rows, as named columns. `batch.state` is a column, `batch[3]` a step, `batch[mask]` a batch."""
@@ -29,37 +46,50 @@ class StepBatch:
     # Between pipes and buffers, a batch is nothing but `packed_rows`. A column is unpacked when it is first read;
     # from then on that tensor is the truth, since its reader may write into it. A batch that is made from another
     # copies such tensors, so that it never matters which columns had been read.
-    __slots__ = ("_length", "packed_rows", "unpacked_fields")
+    __slots__ = ("_length", "packed_rows", "structured_rows", "unpacked_fields")
     _length: int
     packed_rows: Rows | None
+    structured_rows: np.ndarray | None  # a view of those, made when the first column is read
     unpacked_fields: dict[str, Tree]
+
+    state = _BatchField()
+    action = _BatchField()
+    next_state = _BatchField()
+    reward = _BatchField()
+    total_reward = _BatchField()
+    terminated = _BatchField()
+    truncated = _BatchField()
+    discount = _BatchField()
+    env_id = _BatchField()
+    proc_id = _BatchField()
+    step_n = _BatchField()
+    episode_n = _BatchField()
+    episode_id = _BatchField()
+    image = _BatchField()
+    sample_key = _BatchField()
+    sample_weight = _BatchField()
+    sample_mask = _BatchField()
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
         tensors = {path: as_tensor(value, path) for path, value in flatten(columns)}
         length = row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0
-        self._fill(None, unflatten(tensors.items()), length)
+        _fill(self, None, unflatten(tensors.items()), length)
 
     @classmethod
     def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
         """A batch over packed rows. The tensors of `columns` are added, or stand in for fields; none is checked."""
         batch: Self = object.__new__(cls)
-        batch._fill(rows, columns or {}, len(rows.records))
+        _fill(batch, rows, columns or {}, len(rows.records))
         return batch
 
     @classmethod
     def from_tensors(cls, columns: dict[str, Tree], length: int) -> Self:
         """A batch of these very tensors, unchecked."""
         batch: Self = object.__new__(cls)
-        batch._fill(None, columns, length)
+        _fill(batch, None, columns, length)
         return batch
-
-    def _fill(self, rows: Rows | None, unpacked: dict[str, Tree], length: int) -> None:
-        assign = object.__setattr__  # this class's own is slower, and only adds a message
-        assign(self, "packed_rows", rows)
-        assign(self, "unpacked_fields", unpacked)
-        assign(self, "_length", length)
 
     @staticmethod
     def stack(steps: Iterable[Mapping[str, Any]]) -> "StepBatch":
@@ -106,7 +136,7 @@ class StepBatch:
     def __getattr__(self, name: str) -> Tree:
         try:
             if not name.startswith("_"):
-                return self._column(name)
+                return _column(self, name)
         except KeyError as error:
             raise AttributeError(*error.args) from None
         raise AttributeError(name)
@@ -119,7 +149,7 @@ class StepBatch:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
-            return self._column(index)
+            return _column(self, index)
         if isinstance(index, torch.Tensor | np.ndarray | list | range):
             index = _index_array(index)
         if isinstance(index, numbers.Integral) or (isinstance(index, np.ndarray) and not index.ndim):
@@ -144,7 +174,9 @@ class StepBatch:
         return (SimpleStep.from_tensors(unflatten(zip(columns, row))) for row in zip(*columns.values()))
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self.fields]
+        standard = {name for name, member in vars(StepBatch).items() if isinstance(member, _BatchField)}
+        absent = {name for name in standard - set(self.fields) if not hasattr(self, name)}
+        return list({*super().__dir__(), *self.fields} - absent)
 
     def __repr__(self) -> str:
         return display.table_text(self._title(), self.list_leaves(), self[:3])
@@ -242,14 +274,30 @@ class StepBatch:
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatch":
         return StepBatch.from_tensors(tree_map(function, dict(self)), self._length)
 
-    def _column(self, name: str) -> Tree:
-        column = self.unpacked_fields.get(name)
-        if column is None:
-            rows = self.packed_rows
-            if rows is None or name not in rows.schema.fields:
-                raise KeyError(f"this batch has no field {name!r}; it has {', '.join(self.fields) or 'none'}")
-            column = self.unpacked_fields[name] = rows.schema.column(rows.records, name)
-        return column
+
+# These two are not methods, since `__getattr__` makes those slow to look up, and sampling is timed by them.
+
+
+def _fill(batch: StepBatch, rows: Rows | None, unpacked: dict[str, Tree], length: int) -> None:
+    _set_slot(batch, "packed_rows", rows)
+    _set_slot(batch, "structured_rows", None)
+    _set_slot(batch, "unpacked_fields", unpacked)
+    _set_slot(batch, "_length", length)
+
+
+def _column(batch: StepBatch, name: str) -> Tree:
+    unpacked = batch.unpacked_fields
+    if name in unpacked:
+        return unpacked[name]
+    rows = batch.packed_rows
+    if rows is None or name not in rows.schema.fields:
+        raise KeyError(f"this batch has no field {name!r}; it has {', '.join(batch.fields) or 'none'}")
+    structured = batch.structured_rows
+    if structured is None:
+        structured = rows.schema.structured(rows.records)
+        _set_slot(batch, "structured_rows", structured)
+    column = unpacked[name] = rows.schema.column(rows.records, name, structured)
+    return column
 
 
 def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.ndarray:

@@ -6,6 +6,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ intrinsic: Callable[..., Callable[..., Any]] = _intrinsic  # callers leave out t
 CACHE_LINE = 64
 NO_KEY = 2**63 - 1  # the lowest of none
 _BYTES_A_PROBE = 512  # what one call takes on any system
-_ROWS_AHEAD = 16
+_PIPE_BYTES = 1 << 16
+_ROWS_AHEAD = 256
 _BYTES_AHEAD = 512  # of each row; the hardware fetches the rest of a wide one
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -177,20 +179,18 @@ def can_be_read(single_bytes: Sequence[memoryview]) -> bool:
 
     The kernel is asked to copy them into a pipe, and there the same fault is only an error.
     """
+    if len(single_bytes) > _BYTES_A_PROBE:
+        starts = range(0, len(single_bytes), _BYTES_A_PROBE)
+        return all(can_be_read(single_bytes[start : start + _BYTES_A_PROBE]) for start in starts)
     outlet, inlet = _probe_pipe()
-    for start in range(0, len(single_bytes), _BYTES_A_PROBE):
-        part = single_bytes[start : start + _BYTES_A_PROBE]
+    while True:
         try:
-            if os.writev(inlet, part) < len(part):
-                return False
+            return not single_bytes or os.writev(inlet, single_bytes) == len(single_bytes)
+        except BlockingIOError:  # the pipe is full, and took none of them
+            with suppress(BlockingIOError):  # threads and forked children share the pipe, and empty it too
+                os.read(outlet, _PIPE_BYTES)
         except OSError:
             return False
-        finally:
-            try:  # noqa: SIM105 (`suppress` would cost as much as the probe)
-                os.read(outlet, 8 * _BYTES_A_PROBE)
-            except BlockingIOError:  # threads and forked children share the pipe, and empty it too
-                pass
-    return True
 
 
 @functools.cache

@@ -62,12 +62,15 @@ class Schema:
 
         # What `view` and `column` need, worked out once. Plain tuples unpack faster than named ones.
         self._views: list[tuple[np.dtype, tuple[int, ...], tuple[int, ...], int]] = []
-        self._whole_fields: dict[str | int, tuple[np.dtype, np.dtype | None, int]] = {}
-        for leaf, offset in zip(leaves, self.offsets):
+        self._whole_fields: dict[str | int, tuple[str, np.dtype | None]] = {}
+        members = {}  # of a structured dtype; by position, since NumPy does not take every name
+        for position, (leaf, offset) in enumerate(zip(leaves, self.offsets)):
             self._views.append((NUMPY_DTYPES[leaf.dtype], leaf.shape, _strides(leaf), offset))
             if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and leaf.nbytes:
                 copied_as, read_as = _copy_dtypes(leaf)
-                self._whole_fields[leaf.path[0]] = copied_as, read_as, offset
+                members[str(position)] = copied_as, offset
+                self._whole_fields[leaf.path[0]] = str(position), read_as
+        self._structured_dtype = _structured_dtype(members, self.row_bytes)
 
     @staticmethod
     def of(leaves: Iterable[Leaf]) -> "Schema":
@@ -102,11 +105,17 @@ class Schema:
             return np.empty(rows.shape[:-1] + shape, dtype)
         return np.ndarray(rows.shape[:-1] + shape, dtype, rows, offset, rows.strides[:-1] + strides)
 
-    def column(self, rows: np.ndarray, name: str) -> Tree:
-        """A top-level field of packed rows, copied out as tensors."""
+    def structured(self, rows: np.ndarray) -> np.ndarray:
+        """Packed rows in place, in the form from which `column` copies soonest."""
+        return np.ndarray(rows.shape[:-1], self._structured_dtype, rows)
+
+    def column(self, rows: np.ndarray, name: str, structured: np.ndarray | None = None) -> Tree:
+        """A top-level field of packed rows, copied out as tensors. Who reads several can keep `structured(rows)`."""
         if name in self._whole_fields and rows.size:  # the usual case, which sampling is timed by
-            copied_as, read_as, offset = self._whole_fields[name]
-            copied = np.ndarray(rows.shape[:-1], copied_as, rows, offset, rows.strides[:-1]).copy()
+            member, read_as = self._whole_fields[name]
+            if structured is None:
+                structured = self.structured(rows)
+            copied = structured[member].copy()
             if read_as is not None:
                 copied = np.ndarray(copied.shape, read_as, copied)
             return torch.from_numpy(copied)
@@ -215,6 +224,13 @@ def _copy_dtypes(leaf: Leaf) -> tuple[np.dtype, np.dtype | None]:
         return dtype, None
     # As one opaque value a row, which NumPy copies sooner than many short axes.
     return np.dtype(f"V{leaf.nbytes}"), np.dtype((dtype, leaf.shape))
+
+
+def _structured_dtype(members: dict[str, tuple[np.dtype, int]], row_bytes: int) -> np.dtype:
+    """Each member has a dtype and an offset."""
+    formats = [dtype for dtype, _ in members.values()]
+    offsets = [offset for _, offset in members.values()]
+    return np.dtype({"names": list(members), "formats": formats, "offsets": offsets, "itemsize": row_bytes})
 
 
 def _leaf_from_json(entry: object) -> Leaf:

@@ -149,3 +149,14 @@ def test_rows_made_from_others_share_no_memory_with_them(derive, is_packed, was_
     derive(batch).reward.mul_(10)
     step.replace(x=0).reward.mul_(10)
     assert batch.reward.tolist() == [1, 2] and step.reward == 1
+
+
+def test_a_standard_field_is_an_attribute_only_of_a_batch_that_has_it():
+    batch = StepBatch.from_rows(StepBatch({"reward": [1.0, 2.0], "": [[3, 4], [5, 6]], "0": [7, 8]}).to_rows())
+    assert batch.reward is batch["reward"] and batch.reward.tolist() == [1, 2]
+    assert batch[""].tolist() == [[3, 4], [5, 6]] and batch["0"].tolist() == [7, 8]
+    assert "reward" in dir(batch) and "state" not in dir(batch) and not hasattr(StepBatch, "state")
+    with pytest.raises(AttributeError, match="no field 'state'; it has reward"):
+        _ = batch.state
+    with pytest.raises(AttributeError, match="replace"):
+        batch.state = batch.reward

@@ -5,7 +5,7 @@ import numpy as np
 from fastrl_lite.data.schema import Leaf, Schema
 
 _SMALLEST_FRAME = 64  # bytes; a smaller one saves little beside its reference
-_REFERENCE_BYTES = 8
+REFERENCE_BYTES = 8
 
 
 class FrameLayout:
@@ -17,7 +17,7 @@ class FrameLayout:
         self.fields = {leaf.path[0] for leaf in self.stacks.values()}
         sizes, row_offsets, reference_words = [], [], []
         for position, leaf in self.stacks.items():
-            first_word = self.stored_schema.offsets[position] // _REFERENCE_BYTES
+            first_word = self.stored_schema.offsets[position] // REFERENCE_BYTES
             for frame in range(leaf.shape[0]):
                 sizes.append(_frame_bytes(leaf))
                 row_offsets.append(schema.offsets[position] + frame * _frame_bytes(leaf))

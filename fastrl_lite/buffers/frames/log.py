@@ -15,12 +15,12 @@ import numpy as np
 from fastrl_lite._files import File, reported, sync_path
 from fastrl_lite.buffers.frames.cut_watch import CutWatch
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
-from fastrl_lite.data.raw_memory import array_in, clear_span, copy_span, map_ahead, prefetch, table_of
+from fastrl_lite.data.raw_memory import array_in, clear_span, copy_span, map_ahead, prefetch, prefetch_span, table_of
 from fastrl_lite.errors import StorageError
 
 NO_FRAME = -1
 _HEADER_BYTES = 4
-_PREFETCH_STRIDE = 512  # the hardware's own prefetching stops at each page
+_PIECE_BYTES = 512
 _SEGMENT, _START, _LENGTH = range(3)  # the columns of located frames: which segment of the table, and where in it
 
 
@@ -296,14 +296,18 @@ def _locate(table: np.ndarray, log_starts: np.ndarray, references: np.ndarray, l
 def _copy_frames(table: np.ndarray, located: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> int:
     """Returns the position of the first frame that is not of its size, or -1."""
     for at in range(len(located)):
-        if at + 1 < len(located) and located[at + 1, _SEGMENT] != NO_FRAME:
-            next_segment = array_in(table, located[at + 1, _SEGMENT])
-            for offset in range(0, located[at + 1, _LENGTH], _PREFETCH_STRIDE):
-                prefetch(next_segment, located[at + 1, _START] + offset)
+        size = sizes[at]
         if located[at, _SEGMENT] == NO_FRAME:
-            clear_span(out, starts[at], sizes[at])
-        elif located[at, _LENGTH] == sizes[at]:
-            copy_span(out, starts[at], array_in(table, located[at, _SEGMENT]), located[at, _START], sizes[at])
-        else:
+            clear_span(out, starts[at], size)
+            continue
+        if located[at, _LENGTH] != size:
             return at
+        has_next = at + 1 < len(located) and located[at + 1, _SEGMENT] != NO_FRAME
+        following = at + 1 if has_next else at
+        segment, next_segment = array_in(table, located[at, _SEGMENT]), array_in(table, located[following, _SEGMENT])
+        # Piece by piece, so that the next frame is on its way from memory all the while.
+        for offset in range(0, size, _PIECE_BYTES):
+            count = size - offset if size - offset < _PIECE_BYTES else _PIECE_BYTES
+            prefetch_span(next_segment, located[following, _START] + offset, count)
+            copy_span(out, starts[at] + offset, segment, located[at, _START] + offset, count)
     return -1

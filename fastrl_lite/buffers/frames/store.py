@@ -13,12 +13,13 @@ import numpy as np
 
 from fastrl_lite._optional import require
 from fastrl_lite.buffers.frames.distinct import find_distinct
-from fastrl_lite.buffers.frames.layout import FrameLayout
+from fastrl_lite.buffers.frames.layout import REFERENCE_BYTES, FrameLayout
 from fastrl_lite.buffers.frames.log import NO_FRAME, FrameLog, LogAppender, segment_index
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.raw_memory import load_word
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 from fastrl_lite.errors import StorageError
@@ -43,6 +44,13 @@ class WrittenRows(NamedTuple):
     frames: KnownFrames
 
 
+class _LeafToRead(NamedTuple):
+    position: int
+    leaf: Leaf
+    dtype: np.dtype
+    is_stack: bool
+
+
 class FrameStore:
     def __init__(self, schema: Schema, mode: str, capacity: int, make_log: Callable[[int], FrameLog]) -> None:
         self._layout = FrameLayout(schema)
@@ -52,7 +60,11 @@ class FrameStore:
         self.stored_schema = self._layout.stored_schema
         self.fields = self._layout.fields  # those with a stack among their leaves
         self.log = make_log(_segment_bytes(self._layout, capacity, is_compressed=self._lz4 is not None))
-        self._leaves_of_fields = {at: leaf for at, leaf in enumerate(schema.leaves) if leaf.path[0] in self.fields}
+        self._leaves_of_fields = [
+            _LeafToRead(position, leaf, NUMPY_DTYPES[leaf.dtype], position in self._layout.stacks)
+            for position, leaf in enumerate(schema.leaves)
+            if leaf.path[0] in self.fields
+        ]
         self._recent: KnownFrames = {}
         self._older: KnownFrames = {}
 
@@ -95,18 +107,18 @@ class FrameStore:
 
     def read(self, records: np.ndarray, keys: np.ndarray) -> dict[str, Tree]:
         """The fields that hold frames, for these stored records. Where a key is negative, they are zeros."""
-        frames = self._read_frames(records.reshape(-1, self.stored_schema.row_bytes), keys.reshape(-1))
+        frames = self._read_frames(records, keys)
         columns = []
         start = 0
-        for position, leaf in self._leaves_of_fields.items():
-            if position in self._layout.stacks:
-                array = np.ndarray(keys.shape + leaf.shape, NUMPY_DTYPES[leaf.dtype], frames, start)
-                start += array.nbytes
-                if not array.flags.aligned:
+        for position, (path, dtype_name, shape), dtype, is_stack in self._leaves_of_fields:
+            if is_stack:
+                array = np.ndarray(keys.shape + shape, dtype, frames, start)
+                if start % dtype.itemsize:  # torch needs it aligned
                     array = array.copy()
+                start += array.nbytes
             else:
                 array = self.stored_schema.view(records, position).copy()
-            columns.append((leaf.path, to_tensor(array, leaf.dtype)))
+            columns.append((path, to_tensor(array, dtype_name)))
         if self.schema.flat:  # the usual case, which sampling is timed by
             return {str(path[0]): column for path, column in columns}
         return unflatten(columns)
@@ -150,9 +162,11 @@ class FrameStore:
         """The bytes of one stack's whole column after another."""
         self.log.forget_cut()
         layout = self._layout
-        listed = np.empty((3, len(keys) * len(layout.sizes)), np.int64)
-        _list_frames(records.view(np.int64), keys, layout.reference_words, layout.sizes, layout.depths, listed)
-        references, starts, sizes = listed[0], listed[1], listed[2]
+        if keys.ndim > 1:
+            records, keys = records.reshape(-1, self.stored_schema.row_bytes), keys.reshape(-1)
+        count = len(keys) * len(layout.sizes)
+        references, starts, sizes = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
+        _list_frames(records, keys, layout.reference_words, layout.sizes, layout.depths, references, starts, sizes)
         if self._lz4 is not None:
             return self._decompress(self._lz4, references, starts, sizes)
         frames = np.empty(len(keys) * layout.bytes_a_row, np.uint8)
@@ -187,18 +201,19 @@ def _segment_bytes(layout: FrameLayout, capacity: int, is_compressed: bool) -> i
 
 @kernel
 def _list_frames(
-    words: np.ndarray,
+    records: np.ndarray,
     keys: np.ndarray,
     reference_words: np.ndarray,
     frame_sizes: np.ndarray,
     depths: np.ndarray,
-    listed: np.ndarray,
+    references: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
 ) -> None:
-    """Fill `listed` with each frame's reference, its start in the columns that are being read, and its size.
+    """Fill in each frame's reference, its start in the columns that are being read, and its size.
 
     The list goes row by row, so that a frame of both `state` and `next_state` is still in the cache the second time.
     """
-    references, starts, sizes = listed[0], listed[1], listed[2]
     at = 0
     for row in range(len(keys)):
         frame = 0
@@ -206,7 +221,8 @@ def _list_frames(
         for depth in depths:
             size = frame_sizes[frame]
             for level in range(depth):
-                references[at] = words[row, reference_words[frame]] if keys[row] >= 0 else NO_FRAME
+                offset = row * records.shape[1] + reference_words[frame] * REFERENCE_BYTES
+                references[at] = load_word(records, offset) if keys[row] >= 0 else NO_FRAME
                 starts[at] = column_start + (row * depth + level) * size
                 sizes[at] = size
                 frame += 1

@@ -26,6 +26,7 @@ from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
 _HOLD_OFF_SECONDS = 10.0  # for which a reader that has been outrun goes on taking the lock
+_FULLY = Wait.FULLY  # an enum's members are slow to look up
 _RESTARTS = 2  # of a copy during which rows were assigned
 
 
@@ -58,7 +59,7 @@ class SharedRing(LocalRing):
             if time.monotonic() < self._holds_writers_off_until:
                 return self._hold_shared(action)
             self._holds_writers_off_until = 0.0
-        if wait is Wait.FULLY:
+        if wait is _FULLY:
             with self._lock:
                 return self._copy_between_assignments(action)
         return LocalRing.at_one_moment(self, action, write, wait)
