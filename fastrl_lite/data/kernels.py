@@ -1,6 +1,6 @@
 """How loops are compiled. Kernels are plain loops over typed arrays; `raw_memory.py` has the copies that they use.
 
-A user's first run waits for the compiler, so a kernel allocates nothing and fills the arrays that it is given. Each of
+A user's first run waits for the compiler, so a kernel cannot allocate, and fills the arrays that it is given. Each of
 `min`, `max`, `int`, a NumPy function, an array expression and a slice assignment is one more function to compile, and
 some take seconds. A conditional, `np.int64(...)` or a loop costs nothing.
 """
@@ -18,8 +18,8 @@ from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-# No code is made for calls from C, or to raise on a division by zero.
-_OPTIONS: dict[str, Any] = {"no_cfunc_wrapper": True, "error_model": "numpy"}
+# No code is made to allocate or count references, for calls from C, or to raise on a division by zero.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 class _ChecksummedResult(caching.CompileResultCacheImpl):

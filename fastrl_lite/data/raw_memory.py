@@ -16,7 +16,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic as _intrinsic
 
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
 
 Values = Sequence[ir.Value]
 # What an intrinsic returns: its signature for the given types, and the function that writes its code.
@@ -207,17 +207,25 @@ def gather(ring: np.ndarray, keys: np.ndarray, out: np.ndarray) -> int:
     capacity, row_bytes = ring.shape
     early_bytes = row_bytes if row_bytes < _BYTES_AHEAD else _BYTES_AHEAD
     lowest = NO_KEY
+    for at in range(len(keys)):
+        if 0 <= keys[at] < lowest:
+            lowest = keys[at]
+    lap_start = lowest - lowest % capacity
     for ahead in range(len(keys) + _ROWS_AHEAD):
-        if ahead < len(keys):  # random rows miss the cache; asking early lets the misses overlap
-            prefetch_span(ring, keys[ahead] % capacity * row_bytes, early_bytes)
+        # Random rows miss the cache; asking early lets the misses overlap.
+        if ahead < len(keys) and keys[ahead] >= 0:
+            prefetch_span(ring, _slot(keys[ahead] - lap_start, capacity) * row_bytes, early_bytes)
         row = ahead - _ROWS_AHEAD
         if row < 0:
             continue
-        key = keys[row]
-        if key < 0:
+        if keys[row] < 0:
             clear_span(out, row * row_bytes, row_bytes)
-            continue
-        copy_span(out, row * row_bytes, ring, key % capacity * row_bytes, row_bytes)
-        if key < lowest:
-            lowest = key
+        else:
+            copy_span(out, row * row_bytes, ring, _slot(keys[row] - lap_start, capacity) * row_bytes, row_bytes)
     return lowest
+
+
+@shared_with_kernels
+def _slot(offset: int, capacity: int) -> int:
+    """`offset % capacity`. The keys of one ring lie within two laps, so they are spared a slow division."""
+    return offset - capacity * (offset >= capacity) if offset < 2 * capacity else offset % capacity
