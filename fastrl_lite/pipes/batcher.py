@@ -1,13 +1,12 @@
 """Batches of a fixed number of rows."""
 
 import dataclasses
-import operator
 from collections.abc import Iterable
-from typing import cast
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.step import pack_steps
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.step import PackedStep
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.lane import Lane
@@ -17,17 +16,21 @@ from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
 _WORTH_A_LANE = 4  # rows; finding it costs about as much as one or two
-_unpacked_fields = operator.attrgetter("unpacked_fields")
+
+_Part = PackedStep | SimpleStep | StepBatch  # a step of which no field has been read waits packed
 
 
 @dataclasses.dataclass(slots=True)
 class _Held:
-    parts: list[SimpleStep | StepBatch]
+    parts: list[_Part]
     rows: int
 
-    def add_step(self, step: SimpleStep) -> None:
-        self.parts.append(step)
-        self.rows += 1
+    def fill_from(self, lane: Lane, most: int) -> None:
+        before = len(self.parts)
+        try:
+            lane.run(self.parts.append, most, passes_on=False)
+        finally:
+            self.rows += len(self.parts) - before
 
 
 @method("batch_steps")
@@ -44,14 +47,15 @@ class StepBatcher(Stage):
         wanted = self.bs - self._held.rows - 1  # the last row comes the long way, which releases the batch
         lane = Lane.into(self) if wanted >= _WORTH_A_LANE and type(self) is StepBatcher else None
         if lane is not None:
-            lane.run(self._held.add_step, wanted, passes_on=False)
+            self._held.fill_from(lane, wanted)
         return super().next_item()
 
     def push(self, item: object) -> list[StepBatch]:
         held = self._held
         # Copies, since a source may write into its tensors again while they wait here.
         if type(item) is SimpleStep and not item.is_collated:
-            held.add_step(item.replace() if item.unpacked_fields else item)
+            held.parts.append(item.replace() if item.unpacked_fields else SimpleStep.to_record(item))
+            held.rows += 1
         else:
             batch = as_batch(item).replace()
             held.parts.append(batch)
@@ -74,10 +78,10 @@ class StepBatcher(Stage):
         return ItemKind.MANY
 
     def held_items(self) -> list[object]:
-        return list(self._held.parts)
+        return list(map(_as_item, self._held.parts))
 
     def keep_share(self, shard: Shard) -> None:
-        self._hold(shard.keep(self._held.parts))
+        self._hold(shard.keep(list(map(_as_item, self._held.parts))))
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"bs": self.bs, "drop_last": self.drop_last}
@@ -94,7 +98,14 @@ class StepBatcher(Stage):
     def _take(self) -> StepBatch:
         parts = self._held.parts
         self._hold([])
-        if set(map(type, parts)) != {SimpleStep}:
-            return StepBatch.cat(map(as_batch, parts))
-        steps = cast(list[SimpleStep], parts)
-        return StepBatch.stack(steps) if any(map(_unpacked_fields, steps)) else StepBatch.from_rows(pack_steps(steps))
+        if set(map(type, parts)) == {tuple}:
+            schemas, records = zip(*parts)
+            if len(set(schemas)) == 1:
+                return StepBatch.from_rows(Rows.from_records(schemas[0], records))
+        items = list(map(_as_item, parts))
+        steps = [item for item in items if type(item) is SimpleStep]
+        return StepBatch.stack(steps) if len(steps) == len(items) else StepBatch.cat(map(as_batch, items))
+
+
+def _as_item(part: _Part) -> SimpleStep | StepBatch:
+    return SimpleStep.from_record(*part) if isinstance(part, tuple) else part

@@ -52,7 +52,7 @@ class Lane:
             return None
         return Lane(next_step, before, nstep, merger.gamma, after)
 
-    def run(self, take: Callable[[SimpleStep], object], most: int, passes_on: bool) -> int:
+    def run(self, take: Callable[[PackedStep], object], most: int, passes_on: bool) -> int:
         """Hand up to `most` rows to `take`, which stands for the taker's `push`, and return their number.
 
         With `passes_on`, they count as given by the taker too. A row for which `take` raises comes again later.

@@ -64,10 +64,12 @@ _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
 def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> SimpleStep:
+    merged = merge_packed(list(map(_to_record, window)), gamma) if alarm is None else None
+    return _from_record(*(merged or _merge_checked(window, gamma, alarm)))
+
+
+def _merge_checked(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> PackedStep:
     packed = list(map(_to_record, window))
-    merged = merge_packed(packed, gamma) if alarm is None else None
-    if merged is not None:
-        return merged
     layout = _layout_of(packed[0][0])
     if not layout.can_merge and len(window) > 1:
         raise missing_fields_error(packed[0][0])
@@ -80,7 +82,7 @@ def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm 
     return merged
 
 
-def merge_packed(window: Sequence[PackedStep], gamma: float) -> SimpleStep | None:
+def merge_packed(window: Sequence[PackedStep], gamma: float) -> PackedStep | None:
     """None unless the steps can be merged as they are: all of one schema, which is that of the result."""
     schema, first = window[0]
     layout = _layout_of(schema)
@@ -98,7 +100,7 @@ def merge_packed(window: Sequence[PackedStep], gamma: float) -> SimpleStep | Non
         merged[span] = last[span]
     _write_float(merged, layout.reward_offset, reward)
     _write_float(merged, layout.discount_offset, discount)
-    return _from_record(schema, merged)
+    return schema, merged
 
 
 def _repacked(step: SimpleStep, schema: Schema) -> Record:

@@ -78,7 +78,10 @@ class StorageSink(Stage):
     def _write_by_lane(self) -> int:
         """Each row is still written before the next step is taken."""
         lane = Lane.into(self) if type(self) is StorageSink and self._pass.is_buffer else None
-        return 0 if lane is None else lane.run(self._pass.target.add, sys.maxsize, passes_on=True)
+        if lane is None:
+            return 0
+        add, from_record = self._pass.target.add, SimpleStep.from_record
+        return lane.run(lambda row: add(from_record(row[0], row[1])), sys.maxsize, passes_on=True)
 
     def push(self, item: Any) -> tuple[object]:
         this_pass = self._pass
