@@ -3,7 +3,8 @@
 The long way hands each step from pipe to pipe, and builds a `SimpleStep` for each member of each window. A lane does
 the work of all those pipes in one loop, on packed steps, with their own windower and their own merging. It steps no
 env sooner than they would, and leaves them just as they would have been, so the long way can take over at any row.
-It does so for all that is unusual, such as the end of a pass. Any other pipe in the chain means that there is no lane.
+It does so for all that is unusual, such as the end of a pass. A pipe between them that runs code of its own on each
+step means that there is no lane.
 """
 
 from collections import deque
@@ -27,12 +28,12 @@ class Lane:
     """`before` and `after` are the flows of the pipes on either side of `nstep`. The last is that of the taker."""
 
     def __init__(
-        self, next_step: NextStep, before: list[Flow], nstep: NStepper, gamma: float, after: list[Flow]
+        self, next_step: NextStep, before: list[Flow], nstep: NStepper, merger: FirstLastMerger, after: list[Flow]
     ) -> None:
         self._next_step = next_step
         self._before = before
         self._windower, self._nstep = nstep.windower, flow_of(nstep)
-        self._gamma = gamma
+        self._merger = merger
         *self._after, self._taker = after
 
     @staticmethod
@@ -50,7 +51,7 @@ class Lane:
             return None
         if not all(flow.is_clear() and not flow.ready for flow in before + after):
             return None
-        return Lane(next_step, before, nstep, merger.gamma, after)
+        return Lane(next_step, before, nstep, merger, after)
 
     def run(self, take: Callable[[PackedStep], object], most: int, passes_on: bool) -> int:
         """Hand up to `most` rows to `take`, which stands for the taker's `push`, and return their number.
@@ -58,7 +59,7 @@ class Lane:
         With `passes_on`, they count as given by the taker too. A row for which `take` raises comes again later.
         """
         most = min(most, *map(Flow.room, self._after))
-        next_step, push, gamma = self._next_step, self._windower.push_packed, self._gamma
+        next_step, push, merger = self._next_step, self._windower.push_packed, self._merger
         waiting = cast(Iterable[Window], self._nstep.ready)
         windows: deque[PackedWindow] = deque([*map(SimpleStep.to_record, window)] for window in waiting)
         steps = rows = 0
@@ -76,7 +77,7 @@ class Lane:
                     windows += push(step)
                     if not windows:
                         continue
-                row = merge_packed(windows[0], gamma)
+                row = merge_packed(windows[0], merger.gamma)
                 if row is None:
                     break
                 take(row)
