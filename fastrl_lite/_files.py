@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import shutil
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from fastrl_lite import _interrupts
 from fastrl_lite._process import after_fork
+from fastrl_lite._waiting import retry_while_busy
 from fastrl_lite.data.display import size_text
 from fastrl_lite.errors import StorageError
 
@@ -205,20 +204,13 @@ class LockedFile:
 
 
 def _wait_for_lock(file: File, operation: int) -> None:
-    """By asking again and again, since a call that blocks could neither warn nor heed a Ctrl-C that was deferred."""
-    started = time.monotonic()
-    has_warned = False
-    while True:
-        waited = time.monotonic() - started
-        if waited > _interrupts.OVERDUE_SECONDS:
-            _interrupts.check()
-        if waited > LONG_WAIT_SECONDS and not has_warned:
-            has_warned = True
-            warnings.warn(f"still waiting for the process that is writing {file.path}: is it stopped?", stacklevel=2)
-        time.sleep(min(waited / 16, 0.02))
-        with suppress(BlockingIOError):
-            fcntl.flock(file.descriptor, operation)
-            return
+    message = f"still waiting for the process that is writing {file.path}: is it stopped?"
+    retry_while_busy(
+        lambda: fcntl.flock(file.descriptor, operation),
+        is_busy=lambda error: isinstance(error, BlockingIOError),
+        long_wait_seconds=LONG_WAIT_SECONDS,
+        on_long_wait=lambda: warnings.warn(message, stacklevel=2),
+    )
 
 
 @contextmanager

@@ -124,10 +124,10 @@ class Round:
         return {"stalls": stalls + self.stalls(role)}
 
     def stop(self, role):
-        """A stopped reader delays nobody, and a stopped writer no reader of a buffer."""
+        """A stopped reader delays nobody, SQLite's rollback journal apart, and a stopped writer no buffer's reader."""
         os.kill(self.children[role].pid, signal.SIGSTOP)
         try:
-            if not role.startswith("writer"):
+            if not role.startswith("writer") and not self.place.readers_delay_writers:
                 return {"stalls": self.stalls("writer 0", "writer 1") + self.stalls("writer 0", "writer 1")}
             if isinstance(self.place, Buffer):
                 return self.place.check() + collections.Counter(stalls=self.stalls("sampler"))

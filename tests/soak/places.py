@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sqlite3
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ class Buffer:
     """A directory, or a Redis URL if there is a `server`."""
 
     roles = ("writer 0", "writer 1", "sampler", "saver")
+    readers_delay_writers = False
 
     def __init__(self, location, scratch, *, frames=None, is_prioritized=False, server=None):
         self.location, self.snapshot, self.server = location, scratch / "snapshot", server
@@ -104,8 +106,12 @@ class Store:
 
     roles = ("writer 0", "writer 1", "scanner")
 
-    def __init__(self, location, *, server=None):
+    def __init__(self, location, *, server=None, journal_mode=None):
         self.location, self.server = location, server
+        self.readers_delay_writers = journal_mode == "DELETE"
+        if journal_mode:
+            with contextlib.closing(sqlite3.connect(location)) as connection:
+                connection.execute(f"PRAGMA journal_mode = {journal_mode}")
         self.ledger = Ledger(width=2)
         self.handle = open_store(location)
         self.ledger.append(self.handle.write, 0, 10)

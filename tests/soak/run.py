@@ -16,7 +16,7 @@ from small_disk import mounted
 from soak.faults import Round
 from soak.places import Buffer, Store
 
-PLACES = ("plain", "prioritized", "dedupe", "compress", "Redis", "JSON Lines", "SQLite", "PostgreSQL")
+PLACES = ("plain", "prioritized", "dedupe", "compress", "Redis", "JSON Lines", "SQLite", "SQLite WAL", "PostgreSQL")
 WRONG = ("torn", "lost", "surplus", "stalls", "errors")
 FAULTS_A_ROUND = 25
 SLOW_FAULTS = {"PostgreSQL restart": 0.1, "power cut": 0.5}  # how often, beside the others
@@ -68,8 +68,10 @@ def _make(name, directory, server):
         return Buffer(server.url(), directory, server=server)
     if name == "PostgreSQL":
         return Store(server.url(), server=server)
-    if name in ("JSON Lines", "SQLite"):
-        return Store(directory / ("rows.db" if name == "SQLite" else "rows.jsonl"))
+    if name == "JSON Lines":
+        return Store(directory / "rows.jsonl")
+    if name in ("SQLite", "SQLite WAL"):
+        return Store(directory / "rows.db", journal_mode="DELETE" if name == "SQLite" else "WAL")
     frames = name if name in ("dedupe", "compress") else None
     return Buffer(directory / "buffer", directory, frames=frames, is_prioritized=name == "prioritized")
 
