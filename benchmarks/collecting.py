@@ -1,5 +1,6 @@
 """Random actions, 3-step rows, into a new memmap buffer. The rivals fill new buffers in memory."""
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -154,8 +155,10 @@ def _scaled_runs(rows: int, runs: int) -> tuple[float, float]:
     """The seconds a row of so many runs, and the most memory that they held outside the buffer."""
     ours(lambda: VectorStepper(ENV, num_envs=256, n=50_000), 50_000)
     seconds, held = [], []
-    for _ in range(runs):
-        with memmap(rows) as buffer:
+    # All buffers are kept to the end. Pages that were just freed come several times sooner than new ones.
+    with contextlib.ExitStack() as buffers:
+        for _ in range(runs):
+            buffer = buffers.enter_context(memmap(rows))
             pipe = VectorStepper(ENV, num_envs=256, seed=0, n=rows).nstep(3).firstlast().sink(buffer)
             samples = (_private_megabytes() for _ in itertools.islice(pipe, 0, None, 16))
             seconds.append(1 / timed(functools.partial(held.extend, samples), rows))

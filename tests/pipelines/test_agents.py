@@ -248,13 +248,8 @@ def test_an_answer_after_plain_tensors_is_checked_as_the_first_was(stepper):
         answers = iter([torch.tensor([1]), torch.tensor([2]), *later])
         return collect(stepper([count(9)], 2 + len(later), lambda state: next(answers)))
 
-    assert rows(torch.tensor(3), torch.tensor([4.0]), torch.tensor([5], dtype=torch.int32)).action.tolist() == [
-        1,
-        2,
-        3,
-        4,
-        5,
-    ]
+    other_forms = torch.tensor(3), torch.tensor([4.0]), torch.tensor([5], dtype=torch.int32)
+    assert rows(*other_forms).action.tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(ValueError, match=r"has shape \(2,\)"):
         rows(torch.tensor([1, 2]))
     with pytest.raises(ValueError, match=r"cannot hold 0\.5"):
