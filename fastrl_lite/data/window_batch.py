@@ -36,7 +36,7 @@ class WindowBatch:
     def flatten(self) -> StepBatch:
         """The steps of each window in turn."""
         members = np.empty(self.lengths.sum(), np.int32)
-        list_members(self.following, self.firsts, self.lengths, members)
+        _list_members(self.following, self.firsts, self.lengths, members)
         return StepBatch.from_rows(pick_rows(self.parts, members))
 
     def env_ids(self) -> np.ndarray:
@@ -55,8 +55,8 @@ def pick_rows(parts: list[Rows], picks: np.ndarray) -> Rows:
 
 
 @kernel
-def list_members(following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, members: np.ndarray) -> int:
-    """Fill in the rows of each window in turn, and return their number."""
+def _list_members(following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, members: np.ndarray) -> None:
+    """Fill in the rows of each window in turn."""
     count = 0
     for window in range(len(firsts)):
         row = firsts[window]
@@ -64,7 +64,6 @@ def list_members(following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray,
             members[count] = row
             count += 1
             row = following[row]
-    return count
 
 
 @kernel

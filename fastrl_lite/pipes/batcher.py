@@ -45,7 +45,7 @@ class StepBatcher(Stage):
 
     def next_item(self) -> object:
         wanted = self.bs - self._held.rows - 1  # the last row comes the long way, which releases the batch
-        lane = Lane.into(self) if wanted >= _WORTH_A_LANE and type(self) is StepBatcher else None
+        lane = Lane.into(self, StepBatcher) if wanted >= _WORTH_A_LANE else None
         if lane is not None:
             self._held.fill_from(lane, wanted)
         return super().next_item()

@@ -21,6 +21,7 @@ from fastrl_lite.pipes.skips import Skips, is_kept, only_skipped
 _NEWEST, _OLDEST, _HELD, _PREVIOUS, _NEXT = range(5)
 # What is known of each row. `_JUMPS_FROM` is the row before it in its episode, if their steps are not successive.
 _OWN_EPISODE, _JUMPS_FROM, _FOLLOWING = range(3)
+_FIRSTS, _LENGTHS, _STILL_HELD = range(3)  # what is found: of each window, and the rows of open episodes
 _NONE = -1
 
 
@@ -58,7 +59,7 @@ def cut_windows(parts: list[Rows], n: int, is_sliding: bool, skips: Skips, envs_
         discounts = _column(parts, "discount", np.float32) if skips.accumulates else np.ones(count, np.float32)
         _keep_only_gaps(table, discounts, held.records, new.records, marks.state_spans, *skips, links[_JUMPS_FROM])
     found = np.empty((3, count), np.int32)
-    firsts, lengths, still_held = found[0], found[1], found[2]
+    firsts, lengths, still_held = found[_FIRSTS], found[_LENGTHS], found[_STILL_HELD]
     rule = n, is_sliding, envs_keep_order and marks.has_env_id, is_last
     window_count, held_count, interleaves = _cut(table, carried, episodes[:episode_count], links, *rule, found)
     following = links[_FOLLOWING]
@@ -168,9 +169,7 @@ def _cut(
     is_last: bool,
     found: np.ndarray,
 ) -> tuple[int, int, bool]:
-    """`found` gets each window's first row and length, and the rows still held. Returns the two counts, and
-    whether an episode went on after its env had begun the next.
-    """
+    """Fill `found`. Returns the number of windows and of rows still held, and `Cut.interleaves`."""
     windows, interleaves = 0, False
     for row in range(len(table)):
         episode = links[_OWN_EPISODE, row]
@@ -194,7 +193,7 @@ def _cut(
         windows = _release(episodes, episode, links, n, is_sliding, is_last, found, windows)
         row = episodes[episode, _OLDEST]
         for _ in range(episodes[episode, _HELD]):
-            found[2, still_held] = row
+            found[_STILL_HELD, still_held] = row
             still_held += 1
             row = links[_FOLLOWING, row]
     return windows, still_held, interleaves
@@ -217,7 +216,7 @@ def _release(
         if not length:
             return windows
         first = episodes[episode, _OLDEST]
-        found[0, windows], found[1, windows] = first, length
+        found[_FIRSTS, windows], found[_LENGTHS, windows] = first, length
         windows += 1
         episodes[episode, _OLDEST] = links[_FOLLOWING, first]
         episodes[episode, _HELD] -= freed

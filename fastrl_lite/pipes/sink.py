@@ -77,7 +77,7 @@ class StorageSink(Stage):
 
     def _write_by_lane(self) -> int:
         """Each row is still written before the next step is taken."""
-        lane = Lane.into(self) if type(self) is StorageSink and self._pass.is_buffer else None
+        lane = Lane.into(self, StorageSink) if self._pass.is_buffer and self._pass.has_noted_gamma else None
         if lane is None:
             return 0
         add, from_record = self._pass.target.add, SimpleStep.from_record

@@ -1,7 +1,6 @@
 """The loop of a pipe with one source. `Stage` and the stand-ins for torch's pipes both run on it."""
 
 import dataclasses
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
@@ -39,8 +38,9 @@ class Flow:
         return not (self.unpushed or self.has_gap)
 
     def room(self) -> int:
-        """The items that this pass may still give."""
-        return sys.maxsize if self.most is None else self.most - self.given.used
+        """The items that this pass may still give, if it has a limit."""
+        assert self.most is not None
+        return self.most - self.given.used
 
     def count(self, taken: int, given: int) -> None:
         """Note items that a fast path has moved for this pipe."""
