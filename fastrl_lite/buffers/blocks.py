@@ -97,9 +97,8 @@ class FileBlock(RecordBlock):
         super().__init__(np.ndarray((slots, row_bytes), np.uint8, mapping), self._file.write, has_holes)
 
     def view(self) -> np.ndarray:
-        records = self._records
-        if self._is_closed or self._file.size() < records.nbytes:
-            check_size(self._file, super().view().nbytes)  # one of the two raises
+        records = super().view()
+        check_size(self._file, records.nbytes)
         return records
 
     def read(self, slot: int, into: np.ndarray) -> None:

@@ -247,7 +247,7 @@ class ReplayBuffer:
         """Rows that the sampler chose, with their keys as `sample_key`."""
         if type(batch_size) is not int or batch_size < 1:  # the full check is too slow for every draw
             batch_size = check_int("batch_size", batch_size)
-        if self._closed:
+        if self._closed:  # `_held` and `_on_device` are spelled out here, since their calls would show in a draw's time
             self._check_open()
         ring = self._ring
 

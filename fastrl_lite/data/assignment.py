@@ -24,13 +24,13 @@ class StepField:
     """
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
+        self._name, self._home = name, owner
 
     def __get__(self, step: "SimpleStep | None", owner: type) -> Tree:
-        if step is None:  # or a subclass that is a dataclass would take this for a default
-            raise AttributeError(f"{self._name!r} is a field of a step, not of its class")
-        if _has_dict(step) and self._name in vars(step):
+        if step is not None and _has_dict(step) and self._name in vars(step):
             return vars(step)[self._name]
+        if owner is not self._home or step is None:  # a subclass may have its own `__getattr__`, or a mixin
+            return getattr(super(self._home, owner if step is None else step), self._name)
         try:
             return step[self._name]
         except KeyError:

@@ -32,8 +32,8 @@ class _BatchField:
         self._name = name
 
     def __get__(self, batch: "StepBatch | None", owner: type) -> Tree:
-        if batch is None:
-            raise AttributeError(f"{self._name!r} is a field of a batch, not of its class")
+        if owner is not StepBatch or batch is None:  # a subclass may have its own `__getattr__`, or a mixin
+            return getattr(super(StepBatch, owner if batch is None else batch), self._name)
         try:
             return _column(batch, self._name)
         except KeyError:

@@ -133,4 +133,6 @@ def as_tensor(value: object, path: FieldPath) -> torch.Tensor:
         dtype_name(value.dtype, path)
         return value.contiguous()
     array, dtype = to_array(value, path)
+    if min(array.strides, default=0) < 0:  # torch has none, and on an axis of one they pass for contiguous
+        array = array.copy()
     return to_tensor(np.require(array, requirements=["C", "W", "A"]), dtype)

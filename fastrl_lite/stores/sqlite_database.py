@@ -9,6 +9,7 @@ has put in WAL mode stays so. Each write empties its log unless a reader is in t
 rows. This module imports SQLAlchemy, so it is itself imported late.
 """
 
+import fcntl
 import multiprocessing
 import os
 import shutil
@@ -35,6 +36,8 @@ WAIT_SECONDS = 30
 _ROOM_FOR_LOG_INDEX = 1 << 16
 _FLAG_NUMBERS = {False: 0, True: 1}
 _ERROR_KIND = 0xFF  # the bits of an extended error code that hold the primary one
+# The length and start of the bytes that every user of a log locks, in the file and in the log's index. They are format.
+_READERS_BYTES, _LOG_USERS_BYTES = (510, (1 << 30) + 2), (1, 128)
 
 
 def _when_free(statement: Callable[[], Result]) -> Result:
@@ -86,12 +89,14 @@ class _File:
         self._read_only = read_only
         self._uri = f"file:{quote(os.fsencode(path))}"
         self._log = os.path.realpath(path) + "-wal"
+        self._log_index = os.path.realpath(path) + "-shm"
         self._id: FileId | None = None
         self._log_id: FileId | None = None
         self.frozen_at: int | None = None  # its time of change, if the connection assumes that nobody writes
 
     def connect(self) -> _Connection:
         _open_files.disconnect_stale()
+        self.take_inherited_locks()
         self.frozen_at = None
         if self._cannot_make_log():
             self.frozen_at = _changed_at(self._path)
@@ -107,6 +112,20 @@ class _File:
             connection.close()
             raise
         return connection
+
+    def take_inherited_locks(self) -> None:
+        """If a connection of this process has the log open, hold the locks that SQLite takes it to hold.
+
+        A forked child inherits such a connection and none of its locks, so others would remove the log under it.
+        """
+        if not self.has_log():
+            return
+        descriptors = _open_descriptors()
+        database, index = (descriptors.get(_file_id(path)) for path in (self._path, self._log_index))
+        if database is not None and index is not None:
+            with suppress(OSError):  # the log is being removed already, which the next transaction finds
+                fcntl.lockf(database, fcntl.LOCK_SH | fcntl.LOCK_NB, *_READERS_BYTES)
+                fcntl.lockf(index, fcntl.LOCK_SH | fcntl.LOCK_NB, *_LOG_USERS_BYTES)
 
     def note_log(self) -> None:
         """Call within a transaction, when the log that is there is the connection's."""
@@ -159,6 +178,15 @@ def _file_id(path: str) -> FileId | None:
     except OSError:
         return None
     return status.st_dev, status.st_ino
+
+
+def _open_descriptors() -> dict[FileId | None, int]:
+    descriptors: dict[FileId | None, int] = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # that of the listing itself
+            status = os.fstat(descriptor)
+            descriptors[status.st_dev, status.st_ino] = descriptor
+    return descriptors
 
 
 def _changed_at(path: str) -> int:
@@ -257,6 +285,9 @@ class SQLiteFile(SQLiteDatabase):
             with suppress(StorageError), self.transaction():
                 pass
 
+    def take_inherited_locks(self) -> None:
+        self._file.take_inherited_locks()
+
     @contextmanager
     def disconnected(self) -> Iterator[None]:
         """Keep the connection closed for a while. The next transaction opens another."""
@@ -318,6 +349,8 @@ class SQLiteFile(SQLiteDatabase):
         looks_damaged = any(text in cause for text in ("disk I/O error", "not a database", "malformed"))
         if looks_damaged and self._file.has_log() and multiprocessing.parent_process() is not None:
             cause += ". In WAL mode, close your own connections to the file before workers are forked"
+        if "readonly database" in cause and os.path.exists(f"{self.address}-journal"):
+            cause += ". A killed write has to be undone first: open the file, or a copy with its journal, for writing"
         return cause
 
 
@@ -327,15 +360,15 @@ class _OpenFiles:
     A child would believe that it holds its parent's locks. The parent, as it closes, would find no other user and
     delete the log that the child writes to. So a fork waits for all transactions to end, and closes all connections.
 
-    The user's own connection stays open. If it has read a file in WAL mode, the child takes no lock on the log and
-    relies on the parent's. So the parent connects again, and keeps the log for as long as it has the store open.
+    The user's own connection stays open. If it has read a file in WAL mode, the child takes that connection's locks
+    for itself. The parent connects again, which keeps the log until the child has done so.
     """
 
     def __init__(self) -> None:
         self._references: list[weakref.ref[SQLiteFile]] = []  # replaced, never changed, so reading needs no lock
         self._guard = threading.RLock()
         self._held = ExitStack()
-        os.register_at_fork(before=self._hold_all, after_in_parent=self._rejoin_logs, after_in_child=self._release_all)
+        os.register_at_fork(before=self._hold_all, after_in_parent=self._rejoin_logs, after_in_child=self._start_child)
 
     def add(self, database: SQLiteFile) -> None:
         with self._guard:
@@ -357,6 +390,11 @@ class _OpenFiles:
     def _release_all(self) -> None:
         self._held.close()
         self._guard.release()
+
+    def _start_child(self) -> None:
+        self._release_all()
+        for database in self._list():
+            database.take_inherited_locks()
 
     def _rejoin_logs(self) -> None:
         self._release_all()

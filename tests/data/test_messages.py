@@ -68,6 +68,24 @@ def test_a_subclass_keeps_attributes_of_its_own(base, name):
         delattr(rows, name)
 
 
+@pytest.mark.parametrize("base", [StepBatch, SimpleStep])
+def test_a_subclass_decides_what_a_standard_name_gives(base):
+    class Mixin:
+        discount = property(lambda self: "the mixin's")
+
+    class Scaled(base, Mixin):
+        def __getattr__(self, name):
+            return super().__getattr__(name) / 2
+
+    rows = Scaled({"state": [1.0], "discount": [1.0]})
+    assert (rows.state.tolist(), rows.discount) == ([0.5], "the mixin's")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_reversed_column_is_taken(count):
+    assert StepBatch({"x": np.arange(count)[::-1]}).x.tolist() == list(range(count))[::-1]
+
+
 def test_a_subclass_of_a_step_may_be_a_dataclass():
     @dataclasses.dataclass
     class Noted(SimpleStep):

@@ -191,13 +191,19 @@ def test_a_child_writes_after_its_parent_has_closed(database):
     assert query(database, "PRAGMA journal_mode") == [("wal" if is_wal(database) else "delete",)]
 
 
+FATES_OF_A_CONNECTION = [
+    "nothing",
+    "child collects it",
+    "parent closes it",
+    "parent closes it and forks again",
+    "parent closes the store too",
+]
+
+
 @pytest.mark.parametrize("has_read", [False, True])
 @pytest.mark.parametrize(
     ("database", "event"),
-    [
-        *itertools.product(["rollback", "wal"], ["nothing", "parent closes it", "child collects it"]),
-        ("rollback", "parent closes the store too"),  # in WAL mode, nothing would then keep the log
-    ],
+    list(itertools.product(["rollback", "wal"], FATES_OF_A_CONNECTION)),
     indirect=["database"],
 )
 def test_a_child_writes_though_it_inherited_the_users_own_connection(database, has_read, event):
@@ -217,6 +223,8 @@ def test_a_child_writes_though_it_inherited_the_users_own_connection(database, h
     turns.wait()
     if event.startswith("parent closes"):
         own[0].close()
+    if event == "parent closes it and forks again":
+        join(forked(lambda: None))
     if event == "parent closes the store too":
         store.close()
     filled(database, 1000, start=2).close()
