@@ -158,7 +158,7 @@ class FrameStore:
             start = end
         return Rows.from_arrays(arrays, self.stored_schema).records
 
-    def _read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray | bytearray:
+    def _read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The bytes of one stack's whole column after another."""
         self.log.forget_cut()
         layout = self._layout
@@ -167,27 +167,30 @@ class FrameStore:
         count = len(keys) * len(layout.sizes)
         references, starts, sizes = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
         _list_frames(records, keys, layout.reference_words, layout.sizes, layout.depths, references, starts, sizes)
-        if self._lz4 is not None:
-            return self._decompress(self._lz4, references, starts, sizes)
         frames = np.empty(len(keys) * layout.bytes_a_row, np.uint8)
-        self.log.copy_frames(references, starts, sizes, frames)
+        if self._lz4 is None:
+            self.log.copy_frames(references, starts, sizes, frames)
+        else:
+            self._decompress(self._lz4, references, starts, sizes, frames.data)
         return frames
 
-    def _decompress(self, lz4: ModuleType, references: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> bytearray:
+    def _decompress(
+        self, lz4: ModuleType, references: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: memoryview
+    ) -> None:
+        """Each frame goes to its start in `out` at once, while it is still in the cache."""
         payloads, bounds = self.log.join_frames(references)
-        wanted = list(zip(references.tolist(), sizes.tolist()))
-        distinct = dict(zip(wanted, range(len(wanted))))  # a frame that several refer to is decompressed once
-        frames: dict[tuple[int, int], bytes] = {}
-        for (reference, size), at in distinct.items():
-            payload = payloads[bounds[at] : bounds[at + 1]]
+        places = zip(references.tolist(), starts.tolist(), sizes.tolist(), bounds, bounds[1:])
+        done: dict[int, memoryview] = {}  # a frame that several refer to is decompressed once
+        for reference, start, size, payload_start, payload_end in places:
+            target = out[start : start + size]
             try:
-                frame = bytes(size) if reference == NO_FRAME else lz4.decompress(payload, size)
-            except lz4.LZ4BlockError:
+                if reference == NO_FRAME:
+                    target[:] = bytes(size)
+                else:
+                    target[:] = done.get(reference) or lz4.decompress(payloads[payload_start:payload_end], size)
+            except (lz4.LZ4BlockError, ValueError):  # the second for a frame of another size
                 raise self.log.damage(reference) from None
-            if len(frame) != size:
-                raise self.log.damage(reference)
-            frames[reference, size] = frame
-        return bytearray().join([frames[wanted[at]] for at in starts.argsort().tolist()])
+            done[reference] = target
 
 
 def _segment_bytes(layout: FrameLayout, capacity: int, is_compressed: bool) -> int:
