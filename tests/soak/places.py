@@ -126,8 +126,16 @@ class Store:
             time.sleep(rng.uniform(0, 0.015))  # or the checks could not keep up
             return 0
 
+        batches = iter(())
+
         def scan():
-            return sum(map(count_torn, store.scan(256)))
+            """One batch a turn. A whole scan takes ever longer as the store grows, and would pass for a stall."""
+            nonlocal batches
+            rows = next(batches, None)
+            if rows is None:
+                batches = store.scan(256)
+                rows = next(batches)
+            return count_torn(rows)
 
         return scan if role == "scanner" else write
 
