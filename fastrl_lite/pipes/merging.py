@@ -64,12 +64,14 @@ _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
 def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> SimpleStep:
-    merged = merge_packed(list(map(_to_record, window)), gamma) if alarm is None else None
-    return _from_record(*(merged or _merge_checked(window, gamma, alarm)))
-
-
-def _merge_checked(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> PackedStep:
     packed = list(map(_to_record, window))
+    merged = merge_packed(packed, gamma) if alarm is None else None
+    return _from_record(*(merged or _merge_checked(window, packed, gamma, alarm)))
+
+
+def _merge_checked(
+    window: Sequence[SimpleStep], packed: list[PackedStep], gamma: float, alarm: OverlapAlarm | None
+) -> PackedStep:
     layout = _layout_of(packed[0][0])
     if not layout.can_merge and len(window) > 1:
         raise missing_fields_error(packed[0][0])
