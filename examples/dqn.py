@@ -15,15 +15,7 @@ from fastcore.script import CliError, call_parse
 from torch import nn
 from tqdm.auto import tqdm
 
-from fastrl_lite import (
-    PrioritizedSampler,
-    ReplayBuffer,
-    StepBatch,
-    StorageSink,
-    SyncedPolicy,
-    VectorStepper,
-    data_loader,
-)
+from fastrl_lite import PrioritizedSampler, ReplayBuffer, StepBatch, SyncedPolicy, VectorStepper, data_loader, evaluate
 
 ENV, OBSERVATIONS, ACTIONS = "CartPole-v1", 4, 2
 NUM_ENVS, ROLLOUT_LEN = 8, 16
@@ -68,16 +60,9 @@ def learn(batch: StepBatch, q: nn.Module, target_q: nn.Module, optimizer: torch.
     return (wanted - value.detach()).abs() + 1e-3  # a row of priority zero would never be drawn again
 
 
-def evaluate(q: nn.Module, seed: int) -> float:
-    """The mean greedy return of each env's first episode. Taking the first to end would favour short ones."""
-    steps = VectorStepper(ENV, lambda state: q(state).argmax(-1), num_envs=EPISODES, seed=seed)
-    returns: list[float] = []
-    for rows in steps:
-        returns += rows.total_reward[(rows.terminated | rows.truncated) & (rows.episode_n == 1)].tolist()
-        if len(returns) == EPISODES:
-            break
-    steps.close()
-    return sum(returns) / EPISODES
+def score(q: nn.Module, seed: int) -> float:
+    """The mean return of the greedy policy."""
+    return evaluate(ENV, lambda state: q(state).argmax(-1), EPISODES, seed=seed, num_envs=EPISODES)["return"].mean()
 
 
 def save(directory: Path, state: dict[str, Any]) -> None:
@@ -121,7 +106,8 @@ def train(
     # The sink comes after the workers, so the buffer stands still while a checkpoint is taken.
     steps = VectorStepper(ENV, policy, num_envs=NUM_ENVS, seed=seed, rollout_len=ROLLOUT_LEN)
     rows = data_loader(steps.nstep(N_STEP).firstlast(GAMMA), num_workers=workers)
-    batches = data_loader(StorageSink(rows, buffer).replay(buffer, BATCH_SIZE, SAMPLES_PER_INSERT, WARMUP))
+    stored = rows.on_episode(lambda episode: bar.set_postfix(last_return=episode["return"], refresh=False)).sink(buffer)
+    batches = data_loader(stored.replay(buffer, BATCH_SIZE, SAMPLES_PER_INSERT, WARMUP))
 
     parts = {"actor": actor, "target_q": target_q, "optimizer": optimizer, "policy": policy, "loader": batches}
     curve: list[tuple[int, float]] = []
@@ -144,8 +130,8 @@ def train(
                     actor.epsilon.fill_(ramp(1.0, 0.05, buffer.total_added / EXPLORE_STEPS))
                     policy.publish()
                     bar.update(buffer.total_added - bar.n)
-            curve.append((buffer.total_added, evaluate(actor.q, seed + 1 + len(curve))))
-            bar.set_postfix(greedy_return=curve[-1][1])
+            curve.append((buffer.total_added, score(actor.q, seed + 1 + len(curve))))
+            bar.set_description(f"greedy return {curve[-1][1]:.0f}")
             if checkpoint:
                 state = {name: part.state_dict() for name, part in parts.items()}
                 save(checkpoint, state | {"buffer": buffer.state_dict(), "curve": curve, "flags": flags})
@@ -166,6 +152,6 @@ def main(
     start = time.perf_counter()
     q, curve = train(seed, workers, checkpoint, target, max_steps)
     # The evaluation that stopped the run may have been lucky, so report one on a seed that it never used.
-    score = evaluate(q, seed + 1 + len(curve))
+    mean = score(q, seed + 1 + len(curve))
     seconds = time.perf_counter() - start
-    print(f"mean greedy return {score:.1f} over {EPISODES} fresh episodes, {curve[-1][0]} steps, {seconds:.1f} seconds")
+    print(f"mean greedy return {mean:.1f} over {EPISODES} fresh episodes, {curve[-1][0]} steps, {seconds:.1f} seconds")

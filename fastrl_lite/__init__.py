@@ -14,6 +14,7 @@ from fastrl_lite.agents import (
     AgentHead,
     ArgMaxer,
     EpsilonSelector,
+    Normalizer,
     SimpleModelRunner,
     StepFieldSelector,
     SyncedPolicy,
@@ -34,16 +35,23 @@ from fastrl_lite.datapipes.iter import Cycler, Header, InMemoryCacheHolder, MapT
 from fastrl_lite.distributed import RayCollector
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer, VectorStepper, env_seed
 from fastrl_lite.errors import NothingToSample, StorageError, StoreClosed
+from fastrl_lite.evaluation import evaluate
 from fastrl_lite.opening import open_store
 from fastrl_lite.pipes import (
+    GAE,
+    EpisodeHook,
     FirstLastMerger,
     NSkipper,
     NStepFlattener,
     NStepper,
     Replay,
+    ReturnsToGo,
+    RewardScaler,
+    Rollouts,
     StepBatcher,
     StorageSink,
     StoreReader,
+    VTrace,
     WindowBatch,
 )
 from fastrl_lite.runtime import ItemKind, Stage, data_loader
@@ -70,12 +78,14 @@ except _metadata.PackageNotFoundError:  # run from a checkout that is not instal
     __version__ = "unknown"
 
 __all__ = [
+    "GAE",
     "AgentBase",
     "AgentHead",
     "ArgMaxer",
     "AsyncPriorityQueue",
     "AsyncQueue",
     "Cycler",
+    "EpisodeHook",
     "EpsilonSelector",
     "FileStorage",
     "FirstLastMerger",
@@ -91,6 +101,7 @@ __all__ = [
     "NSkipper",
     "NStepFlattener",
     "NStepper",
+    "Normalizer",
     "NothingToSample",
     "PrioritizedSampler",
     "PriorityFunction",
@@ -100,7 +111,10 @@ __all__ = [
     "RayCollector",
     "Replay",
     "ReplayBuffer",
+    "ReturnsToGo",
+    "RewardScaler",
     "RingView",
+    "Rollouts",
     "SQLExperienceStorage",
     "SQLStorage",
     "SQLTaskStorage",
@@ -120,10 +134,12 @@ __all__ = [
     "SyncedPolicy",
     "TypeTransformer",
     "UniformSampler",
+    "VTrace",
     "VectorStepper",
     "WindowBatch",
     "data_loader",
     "env_seed",
+    "evaluate",
     "find_dp",
     "find_dps",
     "insert_dp",

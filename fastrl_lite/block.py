@@ -5,6 +5,7 @@ from typing import Any
 
 from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
 from fastrl_lite.agents.driver import Agent, check_agent
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.holders import Portable
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
@@ -45,6 +46,7 @@ class GymTransformBlock:
         gamma: float = 0.99,
         accumulate: bool = False,
         seed_mode: str = "distinct",
+        memory: Tree = None,
     ) -> None:
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
@@ -60,6 +62,7 @@ class GymTransformBlock:
         self.synchronized_reset, self.include_images = synchronized_reset, include_images
         self.terminate_on_truncation = terminate_on_truncation
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
+        self._memory = memory
 
     def __call__(self, source: Any) -> IterDataPipe:
         envs = self._listed(source)
@@ -96,6 +99,7 @@ class GymTransformBlock:
             self.include_images,
             self.terminate_on_truncation,
             seed_mode=self.seed_mode,
+            memory=self._memory,
         )
 
 

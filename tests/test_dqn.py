@@ -70,7 +70,7 @@ def test_it_learns_and_stops_at_the_target(capsys):
 
 
 def test_evaluation_does_not_flatter_a_policy_that_always_pushes_left():
-    assert 8 < dqn.evaluate(lambda state: torch.tensor([1.0, 0.0]).expand(len(state), 2), seed=0) < 11
+    assert 8 < dqn.score(lambda state: torch.tensor([1.0, 0.0]).expand(len(state), 2), seed=0) < 11
 
 
 def test_a_killed_run_ends_exactly_as_an_unbroken_one(tmp_path, capsys):
@@ -98,7 +98,7 @@ def test_a_killed_run_with_workers_goes_on_and_learns(tmp_path):
     assert_parts_agree(saved(tmp_path))
 
     q, _ = dqn.train(workers=2, checkpoint=tmp_path, target=TARGET, max_steps=30_000)
-    assert dqn.evaluate(q, seed=1_000) > LEARNED
+    assert dqn.score(q, seed=1_000) > LEARNED
 
 
 def test_a_save_that_is_cut_short_leaves_the_last_checkpoint(tmp_path):

@@ -1,5 +1,6 @@
 """Agents: what chooses the actions."""
 
+from fastrl_lite.agents.normalizer import Normalizer
 from fastrl_lite.agents.pipes import (
     AgentBase,
     AgentHead,
@@ -15,6 +16,7 @@ __all__ = [
     "AgentHead",
     "ArgMaxer",
     "EpsilonSelector",
+    "Normalizer",
     "SimpleModelRunner",
     "StepFieldSelector",
     "SyncedPolicy",

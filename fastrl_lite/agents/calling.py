@@ -1,5 +1,6 @@
 """How an agent is called, and how its answer is split."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Protocol, runtime_checkable
@@ -21,18 +22,38 @@ class SaysStepParameter(Protocol):
     def step_parameter(self) -> int | None: ...
 
 
+@runtime_checkable
+class SaysTakesMemory(Protocol):
+    """The same for `memory`."""
+
+    def takes_memory(self) -> bool: ...
+
+
+def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function).parameters
+    except (TypeError, ValueError):  # builtins have no signature
+        return {}
+
+
 def step_parameter(agent: Agent) -> int | None:
     """The position of the agent's parameter named `step`, if it has one."""
     if isinstance(agent, SaysStepParameter) and not isinstance(agent, type):
         return agent.step_parameter()
-    try:
-        names = list(inspect.signature(agent.forward if isinstance(agent, torch.nn.Module) else agent).parameters)
-    except (TypeError, ValueError):  # builtins have no signature
-        return None
+    names = list(parameters_of(agent))
     return names.index("step") if "step" in names else None
 
 
-def call(agent: Agent, position: int | None, observation: Tree, step: StepBatch | None) -> object:
+def takes_memory(agent: Agent) -> bool:
+    """Whether the agent has a parameter named `memory`."""
+    if isinstance(agent, SaysTakesMemory) and not isinstance(agent, type):
+        return agent.takes_memory()
+    return "memory" in parameters_of(agent)
+
+
+def call(agent: Agent, position: int | None, observation: Tree, step: StepBatch | None, memory: Tree = None) -> object:
+    if memory is not None:
+        agent = functools.partial(agent, memory=memory)
     if position is None:
         return agent(observation)
     return agent(step=step) if position == 0 else agent(observation, step=step)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from fastrl_lite.agents.calling import Agent, Extras, call, split_extras, step_parameter
+from fastrl_lite.agents.calling import Agent, Extras, call, split_extras, step_parameter, takes_memory
+from fastrl_lite.agents.memory import MEMORY_FIELDS, Memory
 from fastrl_lite.agents.pipes import AgentHead
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import Arrays, check_paths
@@ -25,21 +26,40 @@ def check_agent(agent: Agent | None) -> Agent | None:
     return agent
 
 
+def check_memory(initial: Tree, agent: Agent | None, taken: Collection[str]) -> Memory | None:
+    """`taken` are the names of the rows' other fields."""
+    if initial is None:
+        return None
+    if agent is None or not (isinstance(agent, AgentHead) or takes_memory(agent)):
+        raise TypeError("memory= needs an agent with a parameter named memory")
+    if "memory" in taken:
+        raise ValueError("info_keys cannot hold 'memory' along with memory=, whose field has that name")
+    return Memory(initial)
+
+
 class Driver:
     """Stands between an agent and envs of one action space. Nothing that it passes either way is shared."""
 
-    def __init__(self, agent: Agent, action_space: spaces.Space, taken: Collection[str], seed: int | None) -> None:
-        self.agent, self._space, self._taken, self._seed = agent, action_space, taken, seed
+    def __init__(
+        self, agent: Agent, action_space: spaces.Space, taken: Collection[str], seed: int | None, memory: Memory | None
+    ) -> None:
+        self.agent, self._space, self._seed, self._memory = agent, action_space, seed, memory
+        self._taken = taken if memory is None else {*taken, *MEMORY_FIELDS}
         self._position = step_parameter(agent)
         self._actions = space_leaves(action_space, ("action",))
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
-        self.wants_step = self._position is not None
+        self._wants_step = self._position is not None
+        self.looks_back = self._wants_step or memory is not None  # whether a call needs anything of the one before
         self._head = agent if isinstance(agent, AgentHead) else None
         first = self._actions[0]
         self._plain_dtype = TORCH_DTYPES[first.dtype] if len(first.path) == 1 else None  # of an action of one array
 
     def act(
-        self, leaves: list[Leaf], observation: list[np.ndarray], context: Callable[[], dict[str, Tree]]
+        self,
+        leaves: list[Leaf],
+        observation: list[np.ndarray],
+        context: Callable[[], dict[str, Tree]],
+        memory: list[np.ndarray],
     ) -> tuple[list[np.ndarray], Arrays]:
         """An array for each leaf of the action, and the extras, all with a leading env axis."""
         if len(leaves[0].path) == 1:
@@ -47,11 +67,14 @@ class Driver:
         else:
             paths = (leaf.path[1:] for leaf in leaves)
             tensors = unflatten(zip(paths, (torch.from_numpy(part.copy()) for part in observation)))
-        step = StepBatch({"next_state": tensors, **context()}) if self.wants_step else None
+        step = StepBatch({"next_state": tensors, **context()}) if self._wants_step else None
+        recalled = None if self._memory is None else self._memory.for_agent(memory)
         if self._head is not None:
             self._head.act_for(self._space, self._seed)
+            if step is not None and recalled is not None:  # an agent's pipes take all that they know from the step
+                step, recalled = step.replace(memory=recalled), None
         with torch.set_grad_enabled(False):  # which `no_grad` would call twice
-            answer = call(self.agent, self._position, tensors, step)
+            answer = call(self.agent, self._position, tensors, step, recalled)
         envs = len(observation[0])
         if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():
             # The fast path: a tensor that is just what the space needs. Any other answer gets the checks below.
@@ -61,7 +84,12 @@ class Driver:
         actions, extras = split_extras(answer, self._space)
         if actions is None:
             raise ValueError("the agent returned nothing: it must return actions, or (actions, extras)")
-        return [self._action(actions, leaf, envs) for leaf in self._actions], self._checked_extras(extras, envs)
+        columns: Arrays = {}
+        if self._memory is not None:
+            columns = self._memory.columns(memory, extras)
+            extras = {name: value for name, value in extras.items() if name != "next_memory"}
+        action_arrays = [self._action(actions, leaf, envs) for leaf in self._actions]
+        return action_arrays, self._checked_extras(extras, envs, columns)
 
     def _action(self, actions: Tree, leaf: Leaf, envs: int) -> np.ndarray:
         try:
@@ -83,11 +111,11 @@ class Driver:
         result[...] = array
         return result
 
-    def _checked_extras(self, extras: Extras, envs: int) -> Arrays:
-        if not extras and not self.extras:
+    def _checked_extras(self, extras: Extras, envs: int, arrays: Arrays) -> Arrays:
+        """`arrays` are those that are checked already."""
+        if not (extras or arrays or self.extras):
             self.extras = ()
             return {}
-        arrays: Arrays = {}
         for path, value in flatten(extras):
             array, dtype = to_array(value, path)
             if path[0] in self._taken:

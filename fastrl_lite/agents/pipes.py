@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from fastrl_lite._arguments import check_float, check_int, check_optional_int
 from fastrl_lite._seeding import later_seed
-from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter
+from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter, takes_memory
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.datapipes.display import pipe_name
@@ -91,9 +91,12 @@ class SimpleModelRunner(AgentPipe):
     def iterate(self) -> Iterator[object]:
         base = self._base()
         assert base.model is not None
-        position = step_parameter(base.model)
+        position, is_recurrent = step_parameter(base.model), takes_memory(base.model)
         for value in self.source_datapipe:
-            yield call(base.model, position, self._moved(value, base.model), base.question.value.step)
+            step = base.question.value.step
+            has_memory = is_recurrent and step is not None and "memory" in step
+            memory = self._moved(step["memory"], base.model) if step is not None and has_memory else None
+            yield call(base.model, position, self._moved(value, base.model), step, memory)
 
     def _moved(self, value: Tree, model: Agent) -> Tree:
         device = self.device

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from fastrl_lite._process import after_fork, scratch_directory
-from fastrl_lite.agents.calling import WithExtras, call, split_extras, step_parameter
+from fastrl_lite.agents.calling import WithExtras, call, split_extras, step_parameter, takes_memory
 from fastrl_lite.agents.weights import Weights, copy_module, decode_weights, encode_weights
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree
@@ -105,14 +105,20 @@ class SyncedPolicy:
             self._acting.load_state_dict(state["weights"])
             self._send(state["weights"], state["model_version"])
 
-    def __call__(self, observation: Tree, step: StepBatch | None = None) -> tuple[Tree, dict[str, Tree]]:
+    def __call__(
+        self, observation: Tree, step: StepBatch | None = None, *, memory: Tree = None
+    ) -> tuple[Tree, dict[str, Tree]]:
         with self._lock, torch.no_grad():
             self._catch_up()
-            actions, extras = split_extras(call(self._acting, self._module_step_parameter, observation, step))
+            answer = call(self._acting, self._module_step_parameter, observation, step, memory)
+            actions, extras = split_extras(answer)
             return WithExtras((actions, {**extras, "model_version": self._version}))
 
     def step_parameter(self) -> int | None:
         return None if self._module_step_parameter is None else 1
+
+    def takes_memory(self) -> bool:
+        return takes_memory(self._acting)
 
     def __repr__(self) -> str:
         return f"SyncedPolicy({type(self._acting).__name__}, model_version={self._version})"

@@ -1,12 +1,12 @@
 """Rows as one array for each leaf: the form in which values are checked before they are packed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, flatten, label
-from fastrl_lite.data.values import stack, to_array
+from fastrl_lite.data.values import stack, to_array, widen_bfloat16
 
 Arrays = dict[FieldPath, tuple[np.ndarray, str]]  # path -> (array with a leading row axis, dtype name)
 
@@ -50,6 +50,32 @@ def row_count(shapes: Mapping[FieldPath, tuple[int, ...]]) -> int:
         if shape[0] != first_shape[0]:
             raise ValueError(f"field {label(path)!r} has {shape[0]} rows, but {label(first)!r} has {first_shape[0]}")
     return first_shape[0]
+
+
+def require_fields(arrays: Arrays, names: Iterable[str], needed_by: str) -> None:
+    present = dict.fromkeys(str(path[0]) for path in arrays)
+    missing = [repr(name) for name in names if name not in present]
+    if missing:
+        raise ValueError(
+            f"{needed_by} needs {' and '.join(missing)}, which these rows lack. They have {', '.join(present)}"
+        )
+
+
+def number_column(arrays: Arrays, name: str, dtype: type[np.generic]) -> np.ndarray:
+    """A copy of a field of one number a row; zeros if the rows lack it."""
+    if (name,) in arrays and arrays[name,][0].ndim == 1:
+        column, stored_dtype = arrays[name,]
+        return (widen_bfloat16(column) if stored_dtype == "bfloat16" else column).astype(dtype)
+    for path, (array, _) in arrays.items():
+        if path[0] == name:
+            raise ValueError(f"field {name!r} must be one number a row, but {label(path)!r} has shape {array.shape}")
+    any_column, _ = next(iter(arrays.values()))
+    return np.zeros(len(any_column), dtype)
+
+
+def take_rows(arrays: Arrays, name: str, positions: np.ndarray) -> Arrays:
+    """One field of some of the rows."""
+    return {path: (array[positions], dtype) for path, (array, dtype) in arrays.items() if path[0] == name}
 
 
 def _stored_dtype(schema: Schema | None, path: FieldPath) -> str | None:

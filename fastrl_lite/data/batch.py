@@ -1,5 +1,6 @@
 """Many rows."""
 
+import functools
 import numbers
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -7,9 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.data import display
-from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, row_count
+from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, require_fields, row_count
 from fastrl_lite.data.assignment import refuse_assignment
+from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, cut_runs, link_rows
+from fastrl_lite.data.minibatches import padded_column, padded_rows, shuffled_groups
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device, SimpleStep, device_of, pack_steps, replaced
@@ -201,6 +205,41 @@ class StepBatch:
             return StepBatch.from_tensors(unpacked, self._length)
         return StepBatch.from_rows(self.packed_rows, unpacked)
 
+    def select(self, *names: str) -> "StepBatch":
+        """A batch of only these fields, as copies."""
+        self._check_has(names)
+        rows, unpacked = self.packed_rows, self.unpacked_fields
+        columns = {}
+        for name in names:
+            if rows is None or name in unpacked:
+                columns[name] = tree_map(torch.clone, unpacked[name])
+            else:
+                columns[name] = rows.schema.column(rows.records, name)
+        return StepBatch.from_tensors(columns, self._length if columns else 0)
+
+    def drop(self, *names: str) -> "StepBatch":
+        """A batch of all other fields, as copies."""
+        self._check_has(names)
+        return self.select(*(name for name in self.fields if name not in names))
+
+    def minibatches(
+        self, size: int, epochs: int = 1, *, length: int | None = None, seed: int | None = None
+    ) -> Iterator["StepBatch"]:
+        """Each row once in each epoch, shuffled, in batches that are as even as can be and no larger than `size`.
+
+        With `length`, episodes are cut into runs of up to so many rows, and `size` counts runs. Columns are then
+        `[runs, length, ...]`, padded with zeros, and `sample_mask` marks the real rows. Without a `seed`, the order
+        comes from torch's global generator.
+        """
+        size, epochs = check_int("size", size), check_int("epochs", epochs)
+        length, seed = check_optional_int("length", length), check_optional_int("seed", seed, 0)
+        if length is None or not self._length:
+            return (self[rows] for rows in shuffled_groups(self._length, size, epochs, seed))
+        arrays = self.to_arrays()
+        require_fields(arrays, LINK_FIELDS, "cutting runs")
+        runs = cut_runs(link_rows(arrays), length)
+        return (self._pad_runs(runs[chosen]) for chosen in shuffled_groups(len(runs), size, epochs, seed))
+
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""
         return self._map(lambda column: column.to(device, non_blocking=non_blocking))
@@ -262,6 +301,20 @@ class StepBatch:
                     leaves.append(leaf._replace(shape=sequence_axis + leaf.shape))
         return tuple(leaves)
 
+    def _check_has(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"give each field's name as an argument of its own, not {name!r}")
+            if name not in self:
+                raise _no_such_field(self, name)
+
+    def _pad_runs(self, runs: np.ndarray) -> "StepBatch":
+        columns = tree_map(functools.partial(padded_column, runs=runs), self.unpacked_fields)
+        columns["sample_mask"] = torch.from_numpy(runs != NO_ROW).to(device_of(columns))
+        if self.packed_rows is None:
+            return StepBatch.from_tensors(columns, len(runs))
+        return StepBatch.from_rows(padded_rows(self.packed_rows, runs), columns)
+
     def _title(self) -> str:
         return f"StepBatch of {display.counted(self._length, 'row')}"
 
@@ -291,13 +344,17 @@ def _column(batch: StepBatch, name: str) -> Tree:
         return unpacked[name]
     rows = batch.packed_rows
     if rows is None or name not in rows.schema.fields:
-        raise KeyError(f"this batch has no field {name!r}; it has {', '.join(batch.fields) or 'none'}")
+        raise _no_such_field(batch, name)
     structured = batch.structured_rows
     if structured is None:
         structured = rows.schema.structured(rows.records)
         _set_slot(batch, "structured_rows", structured)
     column = unpacked[name] = rows.schema.column(rows.records, name, structured)
     return column
+
+
+def _no_such_field(batch: StepBatch, name: str) -> KeyError:
+    return KeyError(f"this batch has no field {name!r}; it has {', '.join(batch.fields) or 'none'}")
 
 
 def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.ndarray:

@@ -20,6 +20,17 @@ def follows(step_before: Steps, step_n: Steps, starts_at_next_state: Flags) -> F
     return (step_n == step_before + 1) | ((step_n > step_before) & starts_at_next_state)
 
 
+@shared_with_kernels
+def episode_hash(env: int, episode_id: int) -> int:
+    """For a kernel's hash table. Ids that count up must not land side by side."""
+    return (episode_id + env * 0x632BE5AB) * 0x2545F4914F6CDD1D >> 32
+
+
+def is_terminal(terminated: Flags, discount: float | np.ndarray) -> Flags:
+    """The flag alone may come from `terminate_on_truncation`, and a zero discount alone from merging with gamma 0."""
+    return terminated & (discount == 0)
+
+
 def has_states(schema: Schema) -> bool:
     """Whether each leaf of `state` has a twin in `next_state` to be compared with."""
     states = [leaf for leaf in schema.leaves if leaf.path[0] == "state"]

@@ -76,6 +76,10 @@ class Rows:
             return self
         return Rows.from_arrays(self.arrays(omit=omit), schema)
 
+    def replace(self, **columns: np.ndarray) -> "Rows":
+        """These rows with some columns changed or added."""
+        return Rows.from_arrays(self.arrays(columns))
+
     def arrays(self, overlay: Mapping[str, object] | None = None, omit: Collection[str] = ()) -> Arrays:
         """Every leaf, in place. The columns of `overlay` are added, or stand in for fields of the same names."""
         schema, overlay = self.schema, overlay or {}

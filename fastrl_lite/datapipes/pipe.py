@@ -12,6 +12,8 @@ from fastrl_lite.datapipes.workarounds import count_iterator, take_redirected, t
 
 PipeClass = TypeVar("PipeClass", bound=type)
 
+METHODS: dict[str, Callable[..., object]] = {}  # those of an IterDataPipe that build our pipes
+
 
 class Pipe(IterDataPipe):
     """Subclasses write `iterate` in place of `__iter__`."""
@@ -67,6 +69,8 @@ def method(name: str, on: type[IterDataPipe | MapDataPipe] = IterDataPipe) -> Ca
 
     def register(cls: PipeClass) -> PipeClass:
         on.register_function(name, functools.wraps(cls, assigned=["__doc__"], updated=[])(functools.partial(cls)))
+        if on is IterDataPipe:
+            METHODS[name] = cls
         return cls
 
     return register

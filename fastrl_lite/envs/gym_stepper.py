@@ -18,6 +18,7 @@ from fastrl_lite.agents.driver import Agent
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.step import PackedStep
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
 from fastrl_lite.datapipes.by_reference import by_reference
@@ -69,7 +70,8 @@ class GymStepper(Stepper):
 
     With `synchronized_reset`, an episode's first visit to an env only resets it, and a finished env waits for the
     others. `seed_mode="repeat"` gives `seed` to every env at every reset; `"distinct"` seeds env `i` once, with
-    `env_seed(seed, i)`. `include_images` adds a render of `state`.
+    `env_seed(seed, i)`. `include_images` adds a render of `state`. `memory` is a recurrent agent's state
+    at the start of an episode.
     """
 
     _run: _Run
@@ -85,6 +87,7 @@ class GymStepper(Stepper):
         *,
         seed_mode: str = "repeat",
         info_keys: Iterable[str] = (),
+        memory: Tree = None,
     ) -> None:
         if not isinstance(source_datapipe, Iterable) or isinstance(source_datapipe, str):
             raise TypeError(f"source_datapipe must be an iterable of envs, not a {type(source_datapipe).__name__}")
@@ -94,7 +97,7 @@ class GymStepper(Stepper):
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
         self._seen = Local(_Seen)
         self._feeder: _Feeder | None = None
-        super().__init__(agent, seed, terminate_on_truncation, info_keys)
+        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory)
 
     def list_feeders(self) -> list[object]:
         source, feeder = self.source_datapipe, self._feeder
@@ -110,6 +113,7 @@ class GymStepper(Stepper):
             self.agent,
             self.seed,
             run.info_keys,
+            self._memory,
             self.synchronized_reset,
             self.include_images,
             self.terminate_on_truncation,

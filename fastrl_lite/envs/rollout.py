@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
@@ -32,6 +33,7 @@ class Rollout:
         most_bytes: int | None,
         resets_by_stepping: bool,
         info_keys: InfoKeys,
+        memory: Memory | None,
     ) -> None:
         self.spaces, self.info_keys = spaces, info_keys
         self.calls, self.size, self._most_bytes = calls, len(env_ids), most_bytes
@@ -56,6 +58,8 @@ class Rollout:
         self.is_first = np.ones(self.size, bool)
         self.last_reward = np.zeros(self.size, np.float32)
         self.last_actions = [np.zeros_like(array[0]) for array in self.actions]
+        self.memories = [] if memory is None else memory.start(self.size)
+        self._memory = memory
 
     def _choose_schema(self) -> None:
         """Work out the rows' layout with the present extras, and how many calls fit."""
@@ -113,11 +117,17 @@ class Rollout:
         self.is_first[envs] = True
         for array in (self.last_reward, *self.last_actions):
             array[envs] = 0
+        if self._memory is not None:
+            for array, initial in zip(self.memories, self._memory.initial):
+                array[envs] = initial
 
     def remember(self, call: int, stepped: int) -> None:
         """Keep what the agent will be told of this call."""
         for last, array in zip((self.last_reward, *self.last_actions), (self.reward, *self.actions)):
             last[:stepped] = array[call, :stepped]
+        if self._memory is not None:
+            for array, leaf in zip(self.memories, self._memory.next_leaves):
+                array[:stepped] = self._extras[leaf][call, :stepped]
         self.is_first[:stepped] = False
         was_reset = self.is_filler[call] if self.resets_by_stepping else self.terminated[call] | self.truncated[call]
         self._forget_last_call(np.flatnonzero(was_reset[:stepped]))
@@ -141,6 +151,7 @@ class Rollout:
             "ledger": {name: self.ledgers[name].copy() for name in LEDGERS.names or ()},
             "infos": list(self.infos),
             "arrays": [array.copy() for array in self._carried_arrays()],
+            "memories": [array.copy() for array in self.memories],
         }
 
     def load_carried(self, carried: State) -> None:
@@ -148,6 +159,8 @@ class Rollout:
             self.ledgers[name] = column
         self.infos[:] = carried["infos"]
         for array, saved in zip(self._carried_arrays(), carried["arrays"], strict=True):
+            array[:] = saved
+        for array, saved in zip(self.memories, carried.get("memories", ())):
             array[:] = saved
 
     def finish(self, calls: int, terminate_on_truncation: bool) -> Rows:
@@ -163,6 +176,7 @@ def select_carried(carried: State, positions: list[int]) -> State:
         "ledger": {name: column[positions] for name, column in carried["ledger"].items()},
         "infos": [carried["infos"][position] for position in positions],
         "arrays": [np.asarray(array)[positions] for array in carried["arrays"]],
+        "memories": [array[positions] for array in carried.get("memories", ())],
     }
 
 

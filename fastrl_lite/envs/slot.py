@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from fastrl_lite.agents.driver import Agent, Driver
+from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
@@ -26,6 +27,7 @@ class StepOptions:
     agent: Agent | None
     seed: int | None
     info_keys: InfoKeys
+    memory: Memory | None
     synchronized_reset: bool
     include_images: bool
     terminate_on_truncation: bool
@@ -49,6 +51,7 @@ class Slot:
         self._reward = 0.0
         self._image: np.ndarray | None = None
         self._info: Info = {}
+        self._memory: list[np.ndarray] = []  # empty until the agent has answered in this episode
         self._driver: Driver | None = None
         self._image_shape: tuple[int, ...] = ()
         self._pack: Callable[[Sequence[object]], bytes] | None = None  # None when the schema has to be made again
@@ -67,6 +70,7 @@ class Slot:
         self._action = [bytes(leaf.nbytes) for leaf in self._spaces.action]
         self._reward = 0.0
         self._info = options.info_keys.copy(info)
+        self._memory = []
         self._image = _render(self.env) if options.include_images else None
         self.ledger.step_n = 0
         self.is_running = True
@@ -124,9 +128,10 @@ class Slot:
         return self._pack
 
     def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[bytes]]:
-        spaces, info_keys = self._spaces, options.info_keys
+        spaces, info_keys, memory = self._spaces, options.info_keys, options.memory
         if self._driver is None:
-            self._driver, self._pack = Driver(agent, self.handle.actions.space, info_keys.taken, options.seed), None
+            self._driver = Driver(agent, self.handle.actions.space, info_keys.taken, options.seed, memory)
+            self._pack = None
 
         def context() -> dict[str, Tree]:
             return {
@@ -137,7 +142,10 @@ class Slot:
                 **info_keys.for_agent([self._info]),
             }
 
-        actions, extras = self._driver.act(spaces.state, from_bytes(self._state, spaces.state), context)
+        recalled = [] if memory is None else self._memory or memory.start(1)
+        actions, extras = self._driver.act(spaces.state, from_bytes(self._state, spaces.state), context, recalled)
+        if memory is not None:
+            self._memory = [extras[leaf.path][0] for leaf in memory.next_leaves]
         return nested((part[0] for part in actions), spaces.action), [array.tobytes() for array, _ in extras.values()]
 
     def save(self) -> State:
@@ -151,6 +159,7 @@ class Slot:
             "reward": self._reward,
             "image": self._image,
             "info": self._info,
+            "memory": self._memory,
         }
 
     @classmethod
@@ -159,6 +168,7 @@ class Slot:
         slot.is_running, slot.is_waiting = state["is_running"], state["is_waiting"]
         slot._state, slot._action, slot._reward = state["state"], state["action"], state["reward"]
         slot._image, slot._info = state["image"], state["info"]
+        slot._memory = state.get("memory", [])
         return slot
 
 

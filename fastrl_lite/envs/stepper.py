@@ -11,27 +11,37 @@ import cloudpickle
 from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents import AgentHead
-from fastrl_lite.agents.driver import Agent, check_agent
+from fastrl_lite.agents.driver import Agent, check_agent, check_memory
+from fastrl_lite.agents.memory import Memory
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
+from fastrl_lite.runtime.demand import OnDemand
 from fastrl_lite.runtime.node import Setting, State
 from fastrl_lite.runtime.node_pipe import Source
 
 
-class Stepper(Source):
+class Stepper(Source, OnDemand):
     """A subclass keeps all its progress in `_run`, so that a copy or a resume can replace that in one step."""
 
     _run: object
+    _memory: Memory | None = None
 
     def __init__(
-        self, agent: Agent | None, seed: int | None, terminate_on_truncation: bool, info_keys: Iterable[str]
+        self,
+        agent: Agent | None,
+        seed: int | None,
+        terminate_on_truncation: bool,
+        info_keys: Iterable[str],
+        memory: Tree,
     ) -> None:
         super().__init__()
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
         self.terminate_on_truncation = bool(terminate_on_truncation)
         self.info_keys = dict(info_keys) if isinstance(info_keys, Mapping) else InfoKeys(info_keys).keys
+        self._memory = check_memory(memory, agent, self.info_keys)
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs
@@ -75,6 +85,7 @@ class Stepper(Source):
             "terminate_on_truncation": self.terminate_on_truncation,
             "info_keys": list(self.info_keys),
             "info_defaults": InfoKeys(self.info_keys).describe_defaults(),
+            "memory": None if self._memory is None else str(self._memory),
         }
 
     def save_state(self) -> State:

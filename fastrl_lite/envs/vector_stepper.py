@@ -18,6 +18,7 @@ from fastrl_lite._seeding import env_seed, later_seed
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.factory import describe_envs
 from fastrl_lite.envs.fields import warn_of_huge_reward
 from fastrl_lite.envs.groups import EnvGroup, ListGroup
@@ -59,6 +60,7 @@ class _Run:
     restart_count: int = 0  # of a vector env, which starts anew when it is divided
     needs_reset: bool = False  # an exception left the envs in the middle of a call
     needs_new_ids: bool = False
+    asked_rows: int | None = None  # see `OnDemand`
     ready: deque[StepBatch] = dataclasses.field(default_factory=deque)  # rows that were stepped and not yet given
     carried: State | None = None  # for the next `Rollout`, while there is none
     stepping: _Stepping | None = None
@@ -78,7 +80,8 @@ class VectorStepper(Stepper):
 
     `envs` is an id with `num_envs`; a list of ids, tasks, factories or envs; a Gymnasium `VectorEnv` in any
     autoreset mode; or a factory of one. With `n`, each pass yields exactly `n` rows over all workers.
-    Unless `rollout_len` is given, a batch has fewer calls where 32 would pass 64 MiB.
+    Unless `rollout_len` is given, a batch has fewer calls where 32 would pass 64 MiB. `memory` is a recurrent agent's
+    state at the start of an episode.
     """
 
     _run: _Run
@@ -94,6 +97,7 @@ class VectorStepper(Stepper):
         rollout_len: int = _DEFAULT_ROLLOUT_LEN,
         terminate_on_truncation: bool = False,
         info_keys: Iterable[str] = (),
+        memory: Tree = None,
     ) -> None:
         self.num_envs = check_optional_int("num_envs", num_envs)
         self.n = check_optional_int("n", n, 0)
@@ -102,12 +106,13 @@ class VectorStepper(Stepper):
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
         self._takeovers = 0
-        super().__init__(agent, seed, terminate_on_truncation, info_keys)
+        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory)
 
     def prepare_pass(self) -> None:
         if self._shard.workers > 1 or get_worker_info() is not None:
             self._plan.check_divisible()
         super().prepare_pass()
+        self.ask_for_rows(None)
         envs = len(self._plan.sources)
         if not self._shard.envs(envs):
             self._own_rows = 0
@@ -138,25 +143,29 @@ class VectorStepper(Stepper):
         self._run.ready.appendleft(item)
         self._run.limit.total -= len(item)
 
-    def _roll_out(self, wanted: int | None) -> None:
-        """Make up to `rollout_len` calls, and no more than `wanted` rows need."""
+    def _roll_out(self, left: int | None) -> None:
+        """Make up to `rollout_len` calls, and no more than are needed for the rows `left` in the pass, or asked for."""
         run, stepping = self._run, self._open()
         group, rollout, driver = stepping.group, stepping.rollout, stepping.driver
         if run.needs_reset:
             rollout.clear_flags()
             group.reset(rollout, list(range(group.size)))
         run.needs_reset = True  # until this rollout is whole
-        left = wanted if wanted is not None and wanted < rollout.calls * group.size else None
-        calls = 0
+        most = wanted = rollout.calls * group.size
+        if left is not None and left < wanted:
+            wanted = left
+        if run.asked_rows is not None and run.asked_rows < wanted:
+            wanted = max(1, run.asked_rows)
+        calls = rows = 0
         try:
-            while calls < rollout.calls and (left is None or left > 0):
-                count = min(group.size, left) if left is not None and group.can_step_some else group.size
+            while calls < rollout.calls and rows < wanted:
+                count = min(group.size, left - rows) if left is not None and group.can_step_some else group.size
                 actions = None if driver is None else _ask_agent(driver, rollout, calls)
                 group.step(rollout, calls, actions, count)
-                if driver is not None and driver.wants_step:
+                if driver is not None and driver.looks_back:
                     rollout.remember(calls, count)
-                if left is not None:
-                    left -= group.size - int(np.count_nonzero(rollout.is_filler[calls]))
+                if wanted < most:  # or else the rows need no counting
+                    rows += group.size - int(np.count_nonzero(rollout.is_filler[calls]))
                 calls += 1
                 if deferred.pressed_at is not None and _interrupts.is_overdue():
                     break
@@ -173,7 +182,7 @@ class VectorStepper(Stepper):
             run.put_rollout_away()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
-            arguments = stepping.group.action_space, run.info_keys.taken, self.seed
+            arguments = stepping.group.action_space, run.info_keys.taken, self.seed, self._memory
             stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
             stepping.rollout.forget_extras()
         return stepping
@@ -199,7 +208,9 @@ class VectorStepper(Stepper):
                 break
         group = group or ListGroup(self._handles())
         most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _AtMost) else None
-        rollout = Rollout(group.spaces, env_ids, self.rollout_len, most_bytes, group.resets_by_stepping, run.info_keys)
+        rollout = Rollout(
+            group.spaces, env_ids, self.rollout_len, most_bytes, group.resets_by_stepping, run.info_keys, self._memory
+        )
         if run.carried is not None:
             rollout.load_carried(run.carried)
         if run.needs_new_ids:
@@ -218,6 +229,12 @@ class VectorStepper(Stepper):
         return env_ids
 
     # The rest of the contract
+
+    def ask_for_rows(self, rows: int | None) -> None:
+        self._run.asked_rows = rows
+
+    def count_envs(self) -> int | None:
+        return len(self._plan.sources)
 
     def pass_limit(self) -> Limit | None:
         return None if self.n is None else self._run.limit
@@ -305,7 +322,8 @@ class VectorStepper(Stepper):
 
 
 def _ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
-    actions, extras = driver.act(rollout.spaces.state, [array[call] for array in rollout.states], rollout.context)
+    observation = [array[call] for array in rollout.states]
+    actions, extras = driver.act(rollout.spaces.state, observation, rollout.context, rollout.memories)
     for leaf in driver.extras or ():
         rollout.put_extra(leaf, call, extras[leaf.path][0])
     return actions

@@ -25,7 +25,7 @@ import numpy as np
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.episodes import digest_states, follows, has_states
+from fastrl_lite.data.episodes import digest_states, follows, has_states, is_terminal
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.interop.reading import numpy_leaves
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FIELDS = ("episode_id", "env_id", "step_n", "reward", "total_reward", "terminated", "truncated", "discount")
+EPISODE_DTYPES = {"episode_id": "int64", "env_id": "int64", "length": "int64", "return": "float64"}
 _STATES = ("state", "next_state")
 _STEPS_AT_ONCE = 1 << 14
 
@@ -150,7 +151,6 @@ def episodes(buffer: ReplayBuffer) -> "pd.DataFrame":
 
     if buffer.fields and "episode_id" not in buffer.fields:
         raise ValueError("episodes need the field 'episode_id', which these rows lack")
-    dtypes = {"episode_id": "int64", "env_id": "int64", "length": "int64", "return": "float64"}
     fields = FIELDS if "total_reward" in buffer.fields else (*FIELDS, *_STATES)
     with episode_database(buffer.scan(fields=fields), may_be_cut=buffer.total_added > len(buffer)) as (database, _):
         (sums,) = database.execute("SELECT sums FROM source").fetchone()
@@ -166,7 +166,7 @@ def episodes(buffer: ReplayBuffer) -> "pd.DataFrame":
                 "these rows have no 'total_reward', and are merged or have gaps, so their rewards do not add up to "
                 "the episodes' returns. Keep that field, or store every single step."
             )
-        return pd.read_sql_query(_LIST, database, dtype=dtypes)
+        return pd.read_sql_query(_LIST, database, dtype=EPISODE_DTYPES)
 
 
 def statistics(batches: Iterable[StepBatch]) -> Statistics:
@@ -263,9 +263,8 @@ def _column(scalars: _Scalars, count: int, name: str, default: np.ndarray | floa
 def _ends(scalars: _Scalars, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Whether each row ends its episode, and whether in a terminal state."""
     column = functools.partial(_column, scalars, count)
-    # The flag alone may come from terminate_on_truncation, and a zero discount alone from merging with gamma 0.
     flagged_terminal = column("terminated", default=column("discount", default=1) == 0) != 0
-    terminated = flagged_terminal & (column("discount", default=0) == 0)
+    terminated = np.asarray(is_terminal(flagged_terminal, column("discount", default=0)))
     return flagged_terminal | (column("truncated", default=False) != 0), terminated
 
 

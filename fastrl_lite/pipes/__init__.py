@@ -1,20 +1,31 @@
 """Pipes over steps and batches."""
 
 from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.pipes.advantages import GAE, VTrace
 from fastrl_lite.pipes.batcher import StepBatcher
+from fastrl_lite.pipes.episode_hook import EpisodeHook
 from fastrl_lite.pipes.nstep import FirstLastMerger, NSkipper, NStepFlattener, NStepper
 from fastrl_lite.pipes.reader import StoreReader
 from fastrl_lite.pipes.replay import Replay
+from fastrl_lite.pipes.returns import ReturnsToGo
+from fastrl_lite.pipes.reward_scaling import RewardScaler
+from fastrl_lite.pipes.rollouts import Rollouts
 from fastrl_lite.pipes.sink import StorageSink
 
 __all__ = [
+    "GAE",
+    "EpisodeHook",
     "FirstLastMerger",
     "NSkipper",
     "NStepFlattener",
     "NStepper",
     "Replay",
+    "ReturnsToGo",
+    "RewardScaler",
+    "Rollouts",
     "StepBatcher",
     "StorageSink",
     "StoreReader",
+    "VTrace",
     "WindowBatch",
 ]

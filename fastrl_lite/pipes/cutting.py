@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite.data.episodes import follows
+from fastrl_lite.data.episodes import episode_hash, follows
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.window_batch import WindowBatch
@@ -79,7 +79,7 @@ def _column(parts: list[Rows], name: str, dtype: type[np.generic]) -> np.ndarray
 def _find(hash_table: np.ndarray, table: np.ndarray, env: int, episode_id: int) -> int:
     """The place in an open hash table of the first row of this episode, or else the free place for it."""
     mask = len(hash_table) - 1
-    place = ((episode_id + env * 0x632BE5AB) * 0x2545F4914F6CDD1D >> 32) & mask
+    place = episode_hash(env, episode_id) & mask
     row = hash_table[place]
     while row != _NONE and (table[row, EPISODE] != episode_id or table[row, ENV] != env):
         place = (place + 1) & mask

@@ -1,12 +1,13 @@
 """What flows between pipes: steps, batches, windows, and dicts and lists of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.convert import is_single
 from fastrl_lite.data.dataframe import is_dataframe
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import flatten
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.runtime import Stage
@@ -20,6 +21,12 @@ def as_batch(item: object) -> StepBatch:
         return StepBatch(item) if item.is_collated else StepBatch.stack([item])
     hint = ": merge or flatten windows first" if isinstance(item, tuple | WindowBatch) else ""
     raise TypeError(f"this pipe takes a SimpleStep or a StepBatch, not a {type(item).__name__}{hint}")
+
+
+def like(item: object, rows: Rows) -> Sequence[object]:
+    """These rows as single steps if `item` is one, and otherwise as a batch."""
+    batch = StepBatch.from_rows(rows)
+    return list(batch) if type(item) is SimpleStep and not item.is_collated else [batch]
 
 
 def is_one_row(item: object, taker: Stage) -> bool:

@@ -63,6 +63,12 @@ class Layout:
 _layout_of = functools.lru_cache(maxsize=64)(Layout)
 
 
+def check_overlap(rows: Rows, following: np.ndarray, alarm: OverlapAlarm) -> None:
+    """For linked rows that are not about to be merged."""
+    layout = _layout_of(rows.schema)
+    layout.overlap.check_linked([Rows.empty(layout.schema), rows.repack(layout.schema)], following, alarm)
+
+
 def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm | None) -> SimpleStep:
     packed = list(map(_to_record, window))
     merged = merge_packed(packed, gamma) if alarm is None else None

@@ -26,24 +26,25 @@ Numbers = Sequence[Any]  # step_n, discount, reward and total_reward, of one row
 
 _ROUNDING = 1e-4  # of a float32 sum
 _COARSEST_ROUNDING = 2**-7  # of bfloat16
+_MERGED_AGAIN = (
+    "merged already: each stands for several steps and overlaps the next, so merging them again would count "
+    "rewards twice. Use them as they are, or store single steps and merge after reading."
+)
 
 
 class OverlapAlarm:
     """How one pipe reports such rows. It warns only once."""
 
-    def __init__(self, may_raise: bool) -> None:
+    def __init__(self, may_raise: bool, explanation: str = _MERGED_AGAIN) -> None:
         self.has_warned = False
         self._may_raise = may_raise
+        self._explanation = explanation
 
     def report(self, is_sure: bool) -> None:
-        explanation = (
-            "merged already: each stands for several steps and overlaps the next, so merging them again would count "
-            "rewards twice. Use them as they are, or store single steps and merge after reading."
-        )
         if is_sure and self._may_raise:
-            raise ValueError(f"these rows are {explanation}")
+            raise ValueError(f"these rows are {self._explanation}")
         self.has_warned = True
-        warnings.warn(f"unless they are single steps, these rows are {explanation}", stacklevel=2)
+        warnings.warn(f"unless they are single steps, these rows are {self._explanation}", stacklevel=2)
 
 
 class OverlapCheck:

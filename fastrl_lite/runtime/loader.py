@@ -1,5 +1,6 @@
 """A DataLoader that goes on where it stopped, and whose state dict covers the whole pipeline."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +12,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from fastrl_lite._arguments import check_int
 from fastrl_lite._interrupts import deferred
 from fastrl_lite.data.schema import Leaf
+from fastrl_lite.datapipes.pipe import METHODS
 from fastrl_lite.datapipes.workarounds import take_redirected
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
+from fastrl_lite.runtime.demand import Demand, OnDemand
 from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
 from fastrl_lite.runtime.node_pipe import deliver
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
@@ -31,7 +34,7 @@ def data_loader(pipe: Iterable[object], num_workers: int = 0, **kwargs: Any) -> 
     return PipeLoader(pipe, check_int("num_workers", num_workers, 0), **kwargs)
 
 
-class PipeLoader(StatefulDataLoader, RunsCopies, Node):
+class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
     """See `data_loader`. It is a node too, so that it can be the source of further pipes."""
 
     def __init__(self, pipe: Iterable[object], num_workers: int, **kwargs: Any) -> None:
@@ -44,6 +47,7 @@ class PipeLoader(StatefulDataLoader, RunsCopies, Node):
         Node.__init__(self)
         self._runner = Runner(pipe, **batching)
         self._in_pass = False
+        self._demand: Demand | None = None  # while rows are asked for
         self._loaded: tuple[State, Checkpoint] | None = None  # applied when the next pass starts
         rank = _distributed_rank()
         if num_workers:
@@ -67,8 +71,15 @@ class PipeLoader(StatefulDataLoader, RunsCopies, Node):
         if redirected is not None:
             return redirected
         with deferred:
+            self.ask_for_rows(None)
             self.begin_pass(restart=True)
         return _LoaderIterator(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """The methods that build our pipes work on a loader too, as in `loader.rollouts(1024)`."""
+        if name not in METHODS:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return functools.partial(METHODS[name], self)
 
     def state_dict(self) -> State:
         """The state of the whole pipeline. It holds pickles, so load only your own."""
@@ -99,7 +110,26 @@ class PipeLoader(StatefulDataLoader, RunsCopies, Node):
     def has_split_episodes(self) -> bool:
         return self._pool.has_split_episodes
 
+    def steps_on_demand(self) -> bool:
+        return self._runner.make_demand().is_heeded
+
+    def ask_for_rows(self, rows: int | None) -> None:
+        demand = self._demand or (None if rows is None else self._runner.make_demand())
+        if demand is not None:
+            self._pool.ask_for_rows(rows, demand)
+        self._demand = None if rows is None else demand
+
+    def has_items_waiting(self) -> bool:
+        return self._demand is not None and self._pool.has_items_waiting(self._demand)
+
+    def count_envs(self) -> int | None:
+        return (self._demand or self._runner.make_demand()).source.count_envs()
+
     # The contract
+
+    def prepare_pass(self) -> None:
+        super().prepare_pass()
+        self.ask_for_rows(None)
 
     def begin_pass(self, restart: bool) -> None:
         resumes_pass = self._loaded is not None and self._loaded[1].in_pass

@@ -2,7 +2,8 @@
 
 torchdata asks each worker for its state with every item, which would pickle the envs at every step, and it drops
 prefetched items at a `break`. So a pass here is any number of epochs of a torch DataLoader. To pause, the parent ends
-the epoch and keeps what was prefetched; a state dict is then the workers' states plus those items.
+the epoch and keeps what was prefetched; a state dict is then the workers' states plus those items. When rows are
+asked for, each worker steps its share in one epoch and stops, and only then are the items given.
 """
 
 import os
@@ -16,10 +17,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from fastrl_lite import _interrupts
 from fastrl_lite.datapipes.workarounds import ExceptionWrapper, end_workers, pin_memory, workers_are_alive
 from fastrl_lite.runtime.checkpoint import Checkpoint, Saved, load_runner, save_runner, write_checkpoint
+from fastrl_lite.runtime.demand import Demand, divide_rows
 from fastrl_lite.runtime.node import END, State
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.whole_episodes import would_split_episodes
-from fastrl_lite.runtime.worker import Command, Kind, Message, WorkerDataset
+from fastrl_lite.runtime.worker import ANY_NUMBER, Command, Kind, Message, WorkerDataset
 
 
 class Pool(Protocol):
@@ -31,6 +33,11 @@ class Pool(Protocol):
     def next_item(self) -> object: ...
 
     def put_back(self, item: object) -> None: ...
+
+    def ask_for_rows(self, rows: int | None, demand: Demand) -> None:
+        """As `OnDemand` has it. `demand` is that of the pipeline in this process."""
+
+    def has_items_waiting(self, demand: Demand) -> bool: ...
 
     def save(self, in_pass: bool) -> State: ...
 
@@ -58,6 +65,12 @@ class InProcess:
     def put_back(self, item: object) -> None:
         self._undelivered.appendleft(item)
 
+    def ask_for_rows(self, rows: int | None, demand: Demand) -> None:
+        demand.source.ask_for_rows(rows)
+
+    def has_items_waiting(self, demand: Demand) -> bool:
+        return bool(self._undelivered) or demand.has_items_waiting()
+
     def save(self, in_pass: bool) -> State:
         return write_checkpoint([save_runner(self._runner)], [list(self._undelivered)], in_pass, turn=0)
 
@@ -74,6 +87,8 @@ class WorkerPool:
         self._dataset, self._size = dataset, size
         self._loader = StatefulDataLoader(dataset, **options)
         self._owner = os.getpid()
+        self._asked_rows: int | None = None
+        self._env_count: int | None = None
         self._forget_workers()
 
     def _forget_workers(self) -> None:
@@ -93,18 +108,29 @@ class WorkerPool:
 
     def next_item(self) -> object:
         while True:
+            if self._asked_rows is not None:
+                self._await_asked_rows()
             in_turn = [(self._turn + offset) % self._size for offset in range(self._size)]
             active = [worker for worker in in_turn if self._undelivered[worker] or not self._has_ended[worker]]
             if not active:
                 self._pause()
                 self._turn = 0
                 return END
-            for worker in active[:1] if self._loader.in_order else active:
+            must_wait_for_turn = self._loader.in_order and self._asked_rows is None
+            for worker in active[:1] if must_wait_for_turn else active:
                 if self._undelivered[worker]:
                     return self._take(worker)
             _interrupts.check_overdue()
             if self._epoch is None:
                 self._start_epoch(Command.CONTINUE)
+            self._receive()
+
+    def _await_asked_rows(self) -> None:
+        """With all of them at hand, their order does not depend on which worker was quicker."""
+        if self._dataset.asked_rows[0] == ANY_NUMBER:  # the workers are running ahead, and would never stop
+            self._pause()
+        while self._epoch is not None:
+            _interrupts.check_overdue()
             self._receive()
 
     def _take(self, worker: int) -> object:
@@ -117,6 +143,12 @@ class WorkerPool:
     def put_back(self, item: object) -> None:
         self._turn = self._last_turn
         self._undelivered[self._turn].appendleft(item)
+
+    def ask_for_rows(self, rows: int | None, demand: Demand) -> None:
+        self._asked_rows, self._env_count = rows, demand.source.count_envs()
+
+    def has_items_waiting(self, demand: Demand) -> bool:
+        return any(self._undelivered)
 
     def save(self, in_pass: bool) -> State:
         self._pause()
@@ -155,11 +187,22 @@ class WorkerPool:
                 for node in dataset.runner.nodes():
                     node.note_workers_start()
         dataset.command.value, dataset.is_paused.value = command, False
+        dataset.asked_rows[:] = self._divide_asked_rows(command)
         for worker, items in enumerate(self._undelivered):
             dataset.undelivered[worker] = len(items)
             dataset.turns_to_skip[worker] = len(items) + (worker < self._turn)
         with _interrupts.never_forced():  # workers that were half started could not be ended
             self._epoch, self._are_running = iter(self._loader), True
+
+    def _divide_asked_rows(self, command: Command) -> list[int]:
+        if self._asked_rows is None:
+            return [ANY_NUMBER] * self._size
+        if command is not Command.CONTINUE:  # nothing is stepped until an item is pulled
+            return [0] * self._size
+        is_active = [int(not has_ended) for has_ended in self._has_ended]
+        shards = map(self._dataset.shard_of, range(self._size))
+        envs = [len(shard.envs(self._env_count or 0)) * active for shard, active in zip(shards, is_active)]
+        return divide_rows(max(1, self._asked_rows), envs if any(envs) else is_active, self._turn)
 
     def _receive(self) -> None:
         assert self._epoch is not None

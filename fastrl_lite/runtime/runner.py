@@ -13,6 +13,7 @@ from fastrl_lite._seeding import load_global_generators, save_global_generators
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.workarounds import TorchShuffler, pending_shuffle_seed, set_shuffle_seed
 from fastrl_lite.runtime.connect import connect, prepare
+from fastrl_lite.runtime.demand import Demand
 from fastrl_lite.runtime.node import (
     END,
     Description,
@@ -121,6 +122,10 @@ class Runner:
     def has_limits(self) -> bool:
         connect(self.root)
         return has_limits(self.root)
+
+    def make_demand(self) -> Demand:
+        connect(self.root)
+        return Demand(self.root)
 
     def check_workers(self, workers: int) -> None:
         dividers(self.pipe)

@@ -16,10 +16,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from fastrl_lite.datapipes.workarounds import ExceptionWrapper, pin_memory
 from fastrl_lite.runtime.checkpoint import load_runner, save_runner
+from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import END
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard, divide
 
+ANY_NUMBER = -1  # of rows, when none were asked for
 _PARENT_CHECK_SECONDS = 1.0
 
 
@@ -78,6 +80,7 @@ class WorkerDataset(IterableDataset):
         self.is_paused = multiprocessing.RawValue("i")
         self.undelivered = multiprocessing.RawArray("q", workers)
         self.turns_to_skip = multiprocessing.RawArray("q", workers)
+        self.asked_rows = multiprocessing.RawArray("q", workers)
         self.saved: tuple[int, list[bytes]] | None = None  # the version, and each worker's state to start from
         self._rank = rank
         self._is_set_up = False
@@ -94,7 +97,7 @@ class WorkerDataset(IterableDataset):
         worker, command = info.id, self.command.value
         try:
             if not self._is_set_up:
-                self._set_up(worker, info.num_workers, info.seed)
+                self._set_up(worker, info.seed)
             if command == Command.SAVE:
                 yield Message(worker, Kind.STATE, _pickled(save_runner(self.runner)))
             else:
@@ -111,18 +114,31 @@ class WorkerDataset(IterableDataset):
             self.runner.begin(command == Command.RESTART_PASS, self.undelivered[worker])
         # Sitting out keeps the workers in step with the parent's turns, and bounds how far they run ahead.
         yield from [Message(worker, Kind.SKIP_TURN)] * self.turns_to_skip[worker]
+        asked = self.asked_rows[worker]
+        demand = None if asked == ANY_NUMBER else self.runner.make_demand()
         while not self.is_paused.value:
+            if demand is not None:
+                if asked <= 0 and not demand.has_items_waiting():
+                    demand.warn_of_held_rows()
+                    return
+                demand.source.ask_for_rows(asked)
             item = self.runner.next_item()
             if item is END:
                 yield Message(worker, Kind.PASS_ENDED, content=self.runner.is_exhausted)
                 return
+            if demand is not None:
+                asked -= count_steps([item])
+                demand.source.ask_for_rows(None)  # the next epoch may be one that runs ahead
             yield Message(worker, Kind.ITEM, _pickled(item))
 
-    def _set_up(self, worker: int, workers: int, seed: int) -> None:
+    def shard_of(self, worker: int) -> Shard:
+        ranks, rank = self._rank
+        return Shard(ranks * len(self.asked_rows), worker * ranks + rank)
+
+    def _set_up(self, worker: int, seed: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent; a notebook will want to go on
         threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
-        ranks, rank = self._rank
-        divide(self.runner.pipe, Shard(ranks * workers, worker * ranks + rank))
+        divide(self.runner.pipe, self.shard_of(worker))
         self.runner.shuffle_seed = seed - worker
         if self.saved is not None:
             version, states = self.saved

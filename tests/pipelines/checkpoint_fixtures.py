@@ -1,4 +1,4 @@
-"""The pipelines of the loader fixtures. Running this file writes those of the installed package's format version."""
+"""The pipelines of the loader fixtures. Running this file writes those that the present format version lacks."""
 
 import functools
 import itertools
@@ -81,17 +81,34 @@ CASES = {
 }
 
 
+def recurrent(state, memory):
+    return 0, {"next_memory": memory + state}
+
+
+def on_policy(steps):
+    return steps.on_episode(id).scale_rewards().rollouts(5, count=6).gae(torch.neg).returns_to_go()
+
+
+# Of pipes that came after version 1.
+LATER_CASES = {
+    "on_policy": (lambda: on_policy(vector_stepper(ENVS, None, recurrent, seed=0, memory=0.0)), 0, 2),
+    "on_policy_steps": (lambda: on_policy(single_stepper(ENVS, None, recurrent, seed=0, memory=0.0)), 0, 2),
+}
+
+
 def fixture_path(name, version):
     return FIXTURES / f"loader_v{version}" / f"{name}.pt"
 
 
 def write_fixtures():
-    for name, (build, workers, taken) in CASES.items():
+    for name, (build, workers, taken) in (CASES | LATER_CASES).items():
         loader = fl.data_loader(build(), workers)
         list(itertools.islice(loader, taken))
         state = loader.state_dict()
-        fixture_path(name, state["version"]).parent.mkdir(exist_ok=True)
-        torch.save(state, fixture_path(name, state["version"]))
+        path = fixture_path(name, state["version"])
+        if not path.exists():  # one that is there stands for what users have stored
+            path.parent.mkdir(exist_ok=True)
+            torch.save(state, path)
         loader.close()
 
 

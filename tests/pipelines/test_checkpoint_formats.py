@@ -5,16 +5,15 @@ import pickle
 
 import pytest
 import torch
-from checkpoint_fixtures import CASES, ENVS, fixture_path
+from checkpoint_fixtures import CASES, ENVS, LATER_CASES, fixture_path
 from toy_envs import assert_same_rows, collect, table, vector_stepper
 
 from fastrl_lite import data_loader
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "version"), [*itertools.product(CASES, [1, 2]), *itertools.product(LATER_CASES, [2])])
 def test_a_stored_state_resumes_exactly(name, version):
-    build, workers, taken = CASES[name]
+    build, workers, taken = (CASES | LATER_CASES)[name]
     uninterrupted, resumed = data_loader(build(), workers), data_loader(build(), workers)
     resumed.load_state_dict(torch.load(fixture_path(name, version), weights_only=True))
     passes = [list(uninterrupted)[taken:], list(uninterrupted)]  # the rest of the pass, and the next

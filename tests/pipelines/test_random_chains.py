@@ -104,6 +104,7 @@ NEUTRAL = [
     lambda pipe: pipe.concat(dp.iter.IterableWrapper([])),
     lambda pipe: pipe.mux(),
     lambda pipe: pipe.batch_steps(5),
+    lambda pipe: pipe.on_episode(pressing),
     lambda pipe: dp.iter.IterableWrapper(pipe),
     forked,
     Delay,

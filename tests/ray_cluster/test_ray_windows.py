@@ -1,5 +1,5 @@
 import pytest
-from toy_envs import collect, count, single_stepper, table
+from toy_envs import collect, count, single_stepper, table, vector_stepper
 
 from fastrl_lite import NStepper, RayCollector, ReplayBuffer, SQLExperienceStorage, StoreReader
 
@@ -29,3 +29,15 @@ def test_a_collector_divides_by_episode_for_a_window_behind_it_unless_it_has_sta
         list(collector)
         with pytest.raises(ValueError, match="take turns by row"):
             collector.nstep(3)
+
+
+def test_on_policy_pipes_run_in_actors_and_after_them():
+    def agent(state, memory):
+        return 0, {"next_memory": memory + 1}
+
+    steps = vector_stepper([count(3)] * 2, 6, agent, memory=0.0).scale_rewards().returns_to_go()
+    heard = []
+    with RayCollector(steps, 2, resources={"near": 1}) as collector:
+        rollouts = list(collector.on_episode(heard.append).rollouts(5).gae(lambda state, memory: memory))
+    assert list(map(len, rollouts)) == [5, 5, 2] and [episode["return"] for episode in heard] == [6] * 4
+    assert sorted(table(rollouts, "step_n", "value")) == sorted([(1, 0), (2, 1), (3, 2)] * 4)

@@ -1,0 +1,30 @@
+"""Which rows go into each minibatch, and the padding of runs."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fastrl_lite.data.links import NO_ROW
+from fastrl_lite.data.rows import Rows
+
+
+def shuffled_groups(count: int, size: int, epochs: int, seed: int | None) -> Iterator[np.ndarray]:
+    """For each epoch, the numbers below `count` in even groups of at most `size`."""
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    for _ in range(epochs if count else 0):
+        order = torch.randperm(count, generator=generator, device="cpu").numpy()
+        yield from np.array_split(order, math.ceil(count / size))
+
+
+def padded_rows(rows: Rows, runs: np.ndarray) -> Rows:
+    records = rows.records[runs]
+    records[runs == NO_ROW] = 0
+    return Rows(rows.schema, records)
+
+
+def padded_column(column: torch.Tensor, runs: np.ndarray) -> torch.Tensor:
+    positions = torch.from_numpy(runs).to(column.device)
+    is_real = (positions != NO_ROW).reshape(*runs.shape, *[1] * (column.ndim - 1))
+    return torch.where(is_real, column[positions], column.new_zeros(()))

@@ -1,0 +1,97 @@
+"""Batches for an on-policy learner, stepped only when it asks. `runtime/demand.py` says how."""
+
+import warnings
+from collections.abc import Iterable
+
+from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite.data import StepBatch
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.pipes.batcher import PilingStage
+from fastrl_lite.pipes.nstep import NSkipper, NStepper
+from fastrl_lite.pipes.returns import ReturnsToGo
+from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
+from fastrl_lite.runtime.demand import Demand, OnDemand
+from fastrl_lite.runtime.node import Setting
+from fastrl_lite.runtime.whole_episodes import RunsCopies
+
+
+@method("rollouts")
+class Rollouts(PilingStage):
+    """`StepBatch`es of at least `size` rows, each stepped after it was asked for. A pass is `count` of them.
+
+    Envs are stepped together, so it can have up to one row more for each env but one. Over Ray or a store, it has
+    exactly `size` rows, which may be older. A source that ends gives a last, shorter one.
+    """
+
+    _demand: Demand | None = None  # if the source heeds one
+
+    def __init__(self, source: Iterable[object], size: int, count: int | None = None) -> None:
+        super().__init__(source)
+        self.size = check_int("size", size)
+        self.count = check_optional_int("count", count, 0)
+        self.check_chain()
+
+    def check_chain(self) -> None:
+        super().check_chain()
+        if not self._should_be_fresh():
+            self._demand = None
+            return
+        for pipe in upstream(self):
+            reason = _why_it_holds_rows(pipe)
+            if reason:
+                raise ValueError(
+                    f"{pipe_name(pipe)} holds rows back {reason}, so each rollout would have some that are older. "
+                    "Put it after the rollouts, or use batch_steps if old rows will do."
+                )
+        demand = Demand(self)
+        self._demand = demand if demand.is_heeded else None
+
+    def _should_be_fresh(self) -> bool:
+        is_on_ray = any(isinstance(part, RunsCopies) and not isinstance(part, OnDemand) for part in upstream(self))
+        return is_fed_by_steppers(self) and not is_on_ray
+
+    def begin_pass(self, restart: bool) -> None:
+        if self._demand is not None:
+            self._demand.source.ask_for_rows(0)  # or a loader's workers would start at once
+        elif self._should_be_fresh():
+            warnings.warn(
+                "these rollouts may have rows that were stepped before they were asked for. Fresh ones need a single "
+                "stepper, and data_loader in place of torch's DataLoader.",
+                stacklevel=2,
+            )
+        super().begin_pass(restart)
+
+    def check_workers(self, workers: int) -> None:
+        if is_fed_by_steppers(self):
+            warnings.warn(
+                "each worker steps its own rollouts ahead of time, so they may come from older weights. "
+                "For fresh ones, write data_loader(steps, num_workers).rollouts(size).",
+                stacklevel=2,
+            )
+
+    def items_per_pass(self) -> int | None:
+        return None if self.count is None else len(self.find_shard().envs(self.count))
+
+    def poll(self) -> list[StepBatch]:
+        demand, missing = self._demand, self.size - self._pile.rows
+        if demand is None:
+            return self._pile.take_batches(self.size)
+        if missing > 0 or demand.has_items_waiting():
+            demand.source.ask_for_rows(missing)
+            return []
+        demand.warn_of_held_rows()
+        return [self._pile.take_all()]
+
+    def push(self, item: object) -> tuple[()]:
+        self._pile.add(item)
+        return ()
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"size": self.size, "count": self.count}
+
+
+def _why_it_holds_rows(pipe: object) -> str | None:
+    if isinstance(pipe, NStepper | NSkipper) and pipe.joins_rows():
+        return "to be merged with later steps"
+    return "until their episode ends" if isinstance(pipe, ReturnsToGo) else None

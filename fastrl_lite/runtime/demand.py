@@ -1,0 +1,69 @@
+"""Stepping only the rows that are asked for, so that none of them is older than the request.
+
+Left alone, a `VectorStepper` steps a whole batch and a loader's workers run ahead. Whoever wants fresh rows says how
+many it still lacks before each pull, and goes on pulling until no item waits on the way. A loader divides that number
+among its workers, and each of those does the same with its own pipeline.
+"""
+
+import warnings
+
+from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.runtime.adapter import Adapter
+from fastrl_lite.runtime.node import Node
+from fastrl_lite.runtime.relay import Relay, flow_of
+
+
+class OnDemand:
+    """A stepper or a loader. The defaults suit one that takes a single step for each item."""
+
+    def steps_on_demand(self) -> bool:
+        return True
+
+    def ask_for_rows(self, rows: int | None) -> None:
+        """Step no more than so many rows need, or with None as usual. A pull that finds no item always steps."""
+
+    def has_items_waiting(self) -> bool:
+        return False
+
+    def count_envs(self) -> int | None:
+        """Over all workers, if that is known."""
+        return None
+
+
+class Demand:
+    """What lies between a connected node and its one source. It holds until the pipeline is edited."""
+
+    def __init__(self, node: Node) -> None:
+        self._relays: list[Relay] = []
+        while not node.starts_rows and len(node.source_nodes) == 1:
+            node = node.source_nodes[0]
+            if isinstance(node, Relay):
+                self._relays.append(node)
+        self.is_heeded = isinstance(node, OnDemand) and node.steps_on_demand()
+        self.source = node if isinstance(node, OnDemand) and self.is_heeded else OnDemand()
+        self._flows = list(map(flow_of, self._relays))
+
+    def has_items_waiting(self) -> bool:
+        return self.source.has_items_waiting() or any(flow.ready or flow.unpushed for flow in self._flows)
+
+    def warn_of_held_rows(self) -> None:
+        """Call it when a demand has been met."""
+        for relay in self._relays:
+            if relay.held_items():
+                name = pipe_name(relay.pipe if isinstance(relay, Adapter) else relay)
+                warnings.warn(
+                    f"{name} holds rows as a rollout ends. If it gives them later, they will be older than the rest "
+                    "of their rollout: put it after the rollouts.",
+                    stacklevel=2,
+                )
+
+
+def divide_rows(rows: int, envs: list[int], first: int) -> list[int]:
+    """A share for each worker, by its number of `envs`. What is left over goes in whole calls, from `first` on."""
+    calls, rest = divmod(rows, sum(envs))
+    shares = [calls * count for count in envs]
+    for worker in (*range(first, len(envs)), *range(first)):
+        more = min(rest, envs[worker])
+        shares[worker] += more
+        rest -= more
+    return shares

@@ -1,0 +1,201 @@
+"""`returns_to_go`, `scale_rewards`, `on_episode` and `evaluate`."""
+
+import collections
+import itertools
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from stepping import KINDS, MODES, make_stepper, nested
+from toy_envs import Count, by_env, collect, count, single_stepper, table, vector_stepper
+
+from fastrl_lite import (
+    EpisodeHook,
+    ReplayBuffer,
+    ReturnsToGo,
+    RewardScaler,
+    SimpleStep,
+    StoreReader,
+    VectorStepper,
+    data_loader,
+    evaluate,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastrl_lite")
+
+ENVS = [count(3), count([5, 1], "terminated"), count(4, "both")]
+STEPPERS = [single_stepper, vector_stepper]
+
+
+def naive_returns(rows, gamma):
+    steps = table(rows, "episode_id", "step_n", "reward")
+    return [
+        sum(gamma ** (later - step) * reward for other, later, reward in steps if other == episode and later >= step)
+        for episode, step, _ in steps
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_return_to_go(kind):
+    items = make_stepper(kind, [nested(count(3))]).returns_to_go(0.5)
+    assert table(itertools.islice(items, 3), "return_to_go")[:3] == [(2.75,), (3.5,), (3,)]
+    assert isinstance(next(iter(items)), SimpleStep) == (kind == "single")
+
+
+@pytest.mark.parametrize("place", ["alone", "in workers", "after workers", "in workers that took over"])
+@pytest.mark.parametrize("stepper", STEPPERS)
+def test_returns_match_a_naive_sum_and_the_end_of_the_source_releases_the_rest(stepper, place):
+    steps = stepper(ENVS, 11)
+    pipe = ReturnsToGo(data_loader(steps, 2) if place == "after workers" else steps, 0.5)
+    before = list(itertools.islice(pipe, 1)) if place == "in workers that took over" else []
+    rows = collect([*before, *(data_loader(pipe, 2) if place.startswith("in") else pipe)])
+    assert len(set(table(rows, "env_id", "state"))) == len(rows) >= 33
+    assert rows.return_to_go.tolist() == naive_returns(rows, 0.5)
+
+
+def test_a_return_stops_at_a_gap():
+    rows = collect(vector_stepper([count(4)], 4))
+    assert table(ReturnsToGo([rows[[0]], rows[[1, 3]]]), "return_to_go") == [(3,), (2,), (4,)]
+
+
+def test_workers_get_whole_stored_episodes(tmp_path):
+    buffer = ReplayBuffer(99, tmp_path / "buffer")
+    vector_stepper(ENVS, 12).sink(buffer).run()
+    rows = collect(data_loader(StoreReader(buffer, 4).returns_to_go(), 2))
+    assert len(rows) == 36 and rows.return_to_go.tolist() == naive_returns(rows, 1)
+
+
+def naive_scaling(rows, gamma, clip):
+    so_far, returns, scaled = collections.defaultdict(float), [], []
+    for episode, reward in table(rows, "episode_id", "reward"):
+        so_far[episode] = gamma * so_far[episode] + reward
+        returns.append(so_far[episode])
+        weight = len(returns) + 1e-4  # the prior is a sliver of a row, with mean 0 and variance 1
+        variance = (np.sum(np.square(returns)) + 1e-4) / weight - (sum(returns) / weight) ** 2
+        scaled.append(np.clip(reward / np.sqrt(variance + 1e-8), -clip, clip))
+    return scaled
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_scaling_matches_a_naive_loop_wherever_batches_are_cut(kind):
+    raw = collect(make_stepper(kind, ENVS).rollouts(7, count=8))
+    scaled = collect(make_stepper(kind, ENVS).scale_rewards(0.9, clip=3).rollouts(7, count=8))
+    assert scaled.reward.dtype == torch.float32 and scaled.reward.max() == 3 > scaled.reward[-1]
+    np.testing.assert_allclose(scaled.reward, naive_scaling(raw, 0.9, 3), rtol=1e-5)
+    assert scaled.total_reward.tolist() == raw.total_reward.tolist()
+
+
+def test_each_worker_scales_its_own_rows_and_ended_episodes_are_forgotten():
+    scaler = vector_stepper(ENVS[:2], 30).scale_rewards()
+    together = by_env(data_loader(scaler, 2), "reward")
+    for env, rewards in together.items():
+        assert rewards == table(vector_stepper([ENVS[env]], 30).scale_rewards(), "reward")
+    list(scaler)
+    assert scaler.state_dict()["returns"] == {}
+
+
+def test_a_reward_that_is_not_finite_leaves_the_scale_alone():
+    rows = collect(vector_stepper([count(4)], 4))
+    scaler = RewardScaler([rows[:2].replace(reward=[1, np.nan]), rows])
+    with pytest.raises(ValueError, match="a reward of nan"):
+        list(scaler)
+    assert table(scaler, "reward") == table(RewardScaler([rows]), "reward")
+
+
+AFTER = {
+    "nothing": lambda pipe: pipe,
+    "n-step": lambda pipe: pipe.nstep(3).firstlast(),
+    "n-step, cut": lambda pipe: pipe.nstep(3).firstlast().batch_steps(2),
+    "flattened": lambda pipe: pipe.nstep(2).flatten_nstep(),
+    "workers": lambda pipe: data_loader(pipe.nstep(3).firstlast(), 2),
+    "a list": list,
+}
+
+
+@pytest.mark.parametrize("after", AFTER)
+@pytest.mark.parametrize("stepper", STEPPERS)
+def test_the_hook_hears_what_a_buffer_lists(stepper, after):
+    heard, buffer = [], ReplayBuffer(999)
+    EpisodeHook(AFTER[after](stepper(ENVS, 13, terminate_on_truncation=True)), heard.append).sink(buffer).run()
+    listed = [episode for episode in buffer.episodes().to_dict("records") if episode["end"] != "unfinished"]
+    assert len(listed) == 11
+    assert sorted(heard, key=str) == sorted(listed, key=str)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_hook_is_called_as_the_last_step_passes(kind):
+    heard = []
+    list(make_stepper(kind, [nested(count(3))]).on_episode(heard.append).rollouts(3, count=1))
+    assert [(episode["length"], episode["return"], episode["end"]) for episode in heard] == [(3, 6, "truncated")]
+
+
+def test_an_error_in_the_hook_costs_no_row_and_repeats_no_call():
+    heard = []
+
+    def fail_once(episode):
+        heard.append(episode["episode_id"])
+        if len(heard) == 2:
+            raise LookupError
+
+    pipe = VectorStepper([count(2)], n=8).on_episode(fail_once).header(1)
+    with pytest.raises(LookupError):
+        list(pipe)
+    assert len(collect(pipe)) == 8 and len(set(heard)) == len(heard) == 4
+
+
+def test_a_list_that_workers_would_fill_in_vain_warns():
+    with pytest.warns(UserWarning, match="own copy of this list"):
+        data_loader(vector_stepper(ENVS).on_episode([].append), 2)
+
+
+@pytest.mark.parametrize(
+    ("build", "field"),
+    [(ReturnsToGo, "step_n"), (RewardScaler, "episode_id"), (lambda rows: EpisodeHook(rows, id), "total_reward")],
+)
+def test_a_missing_field_is_named(build, field):
+    rows = collect(vector_stepper([count(2)], 2)).drop(field)
+    for source in ([rows], list(rows)):
+        with pytest.raises(ValueError, match=f"needs '{field}'"):
+            list(build(source))
+
+
+def test_wrong_arguments():
+    for build, name in [(ReturnsToGo, "gamma"), (RewardScaler, "gamma"), (RewardScaler, "clip"), (EpisodeHook, "fn")]:
+        with pytest.raises((TypeError, ValueError), match=name):
+            build([], **{name: -1})
+
+
+@pytest.mark.parametrize("mode", [None, *MODES.values()])
+def test_evaluation_does_not_favour_short_episodes(mode):
+    factories = [count(2), count(50, "terminated")]
+    envs = factories if mode is None else lambda: gym.vector.SyncVectorEnv(factories, autoreset_mode=mode)
+    assert evaluate(envs, None, 4).length.tolist() == [2, 2, 50, 50]
+    assert evaluate(envs, None, 3).end.tolist() == ["truncated", "truncated", "terminated"]
+    assert evaluate(envs, None, 1).length.tolist() == [2]
+
+
+def test_evaluation_gives_the_table_of_a_buffer():
+    buffer = ReplayBuffer(999)
+    VectorStepper("CartPole-v1", seed=3, n=999).sink(buffer).run()
+    found, expected = evaluate("CartPole-v1", None, 5, seed=3), buffer.episodes()[:5]
+    assert found.episode_id.dtype == expected.episode_id.dtype
+    pd.testing.assert_frame_equal(found.drop(columns="episode_id"), expected.drop(columns="episode_id"))
+
+
+def test_evaluation_takes_a_steppers_options_and_closes_its_envs():
+    closed = []
+
+    class Closing(Count):
+        def close(self):
+            closed.append(self)
+
+    def agent(state, memory):
+        return 0, {"next_memory": memory}
+
+    assert len(evaluate(lambda: Closing(3), agent, 2, num_envs=5, memory=torch.zeros(1))) == 2 and len(closed) == 5
+    with pytest.raises(TypeError, match="takes no n"):
+        evaluate(count(3), None, 2, n=4)
+    with pytest.raises(ValueError, match="episodes"):
+        evaluate(count(3), None, 0)
