@@ -62,10 +62,10 @@ def require_fields(arrays: Arrays, names: Iterable[str], needed_by: str) -> None
 
 
 def number_column(arrays: Arrays, name: str, dtype: type[np.generic]) -> np.ndarray:
-    """A copy of a field of one number a row; zeros if the rows lack it."""
+    """A field of one number a row, not to be changed; zeros if the rows lack it."""
     if (name,) in arrays and arrays[name,][0].ndim == 1:
         column, stored_dtype = arrays[name,]
-        return (widen_bfloat16(column) if stored_dtype == "bfloat16" else column).astype(dtype)
+        return (widen_bfloat16(column) if stored_dtype == "bfloat16" else column).astype(dtype, copy=False)
     for path, (array, _) in arrays.items():
         if path[0] == name:
             raise ValueError(f"field {name!r} must be one number a row, but {label(path)!r} has shape {array.shape}")

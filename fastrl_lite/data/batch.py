@@ -298,7 +298,7 @@ class StepBatch:
                 sequence_axis = rows.records.shape[1:-1]
                 for position in rows.schema.fields[name]:
                     leaf = rows.schema.leaves[position]
-                    leaves.append(leaf._replace(shape=sequence_axis + leaf.shape))
+                    leaves.append(leaf._replace(shape=sequence_axis + leaf.shape) if sequence_axis else leaf)
         return tuple(leaves)
 
     def _check_has(self, names: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastrl_lite.data.arrays import Arrays, number_column, take_rows
 from fastrl_lite.data.episodes import episode_hash, follows, has_states, starts_at_next_state
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.schema import Leaf, Schema
 
 NO_ROW = -1
@@ -33,8 +33,7 @@ class Episodes:
         self._episode_id = number_column(arrays, "episode_id", np.int64)
         rows = len(self._episode_id)
         self.of_row, firsts = np.empty((2, rows), np.int64)
-        hash_table = np.full(2 << rows.bit_length(), NO_ROW, np.int32)
-        self.count = _number_episodes(self._env_id, self._episode_id, hash_table, self.of_row, firsts)
+        self.count = _number_episodes(self._env_id, self._episode_id, _hash_table(rows), self.of_row, firsts)
         self._firsts = firsts[: self.count]
 
     def list_keys(self) -> list[EpisodeKey]:
@@ -47,16 +46,18 @@ class Episodes:
 
 def link_rows(arrays: Arrays) -> Links:
     """For rows that have the `LINK_FIELDS`."""
-    episodes = Episodes(arrays)
-    step_n = number_column(arrays, "step_n", np.int64)
-    order, following = np.arange(len(step_n)), np.empty(len(step_n), np.int64)
-    is_in_order, has_jumps = _link(order, episodes.of_row, step_n, np.full(episodes.count, NO_ROW), following)
+    env_id, episode_id, step_n = (number_column(arrays, name, np.int64) for name in ("env_id", *LINK_FIELDS))
+    terminated, truncated = (number_column(arrays, name, np.bool_) for name in ("terminated", "truncated"))
+    columns = env_id, episode_id, step_n, terminated, truncated
+    order, following = np.arange(len(step_n), dtype=np.int32), np.empty(len(step_n), np.int32)
+    is_in_order, is_plain = _link(order, *columns, _hash_table(len(order)), following)
     if not is_in_order:
-        order = np.argsort(step_n, kind="stable")
-        _, has_jumps = _link(order, episodes.of_row, step_n, np.full(episodes.count, NO_ROW), following)
-    jumps = _unlink_gaps(arrays, step_n, following) if has_jumps else order[:0]
-    ends = np.flatnonzero(ends_episode(arrays))
-    ends_too_soon = ends[following[ends] != NO_ROW]
+        order = np.argsort(step_n, kind="stable").astype(np.int32)
+        _, is_plain = _link(order, *columns, _hash_table(len(order)), following)
+    if is_plain:
+        return Links(order, following, order[:0], np.empty((2, 0), np.int32))
+    jumps = _unlink_gaps(arrays, step_n, following)
+    ends_too_soon = np.flatnonzero((terminated | truncated) & (following != NO_ROW))
     past_end = np.stack([ends_too_soon, following[ends_too_soon]])
     following[ends_too_soon] = NO_ROW
     return Links(order, following, jumps[following[jumps] != NO_ROW], past_end)
@@ -100,43 +101,66 @@ def _unlink_gaps(arrays: Arrays, step_n: np.ndarray, following: np.ndarray) -> n
     return jumps[is_kept]
 
 
+def _hash_table(rows: int) -> np.ndarray:
+    """An open one, in which a row stands for its episode."""
+    return np.full(1 << (rows + rows // 2).bit_length(), NO_ROW, np.int32)
+
+
+@shared_with_kernels
+def _find_place(hash_table: np.ndarray, env_id: np.ndarray, episode_id: np.ndarray, row: int) -> int:
+    """Where this row's episode is, or else the free place for it."""
+    mask = len(hash_table) - 1
+    place = episode_hash(env_id[row], episode_id[row]) & mask
+    other = hash_table[place]
+    while other != NO_ROW and (episode_id[other] != episode_id[row] or env_id[other] != env_id[row]):
+        place = (place + 1) & mask
+        other = hash_table[place]
+    return place
+
+
 @kernel
 def _number_episodes(
     env_id: np.ndarray, episode_id: np.ndarray, hash_table: np.ndarray, numbers: np.ndarray, firsts: np.ndarray
 ) -> int:
-    """The open hash table holds the first row of each episode."""
-    mask, count = len(hash_table) - 1, 0
+    count = 0
     for row in range(len(numbers)):
-        place = episode_hash(env_id[row], episode_id[row]) & mask
-        first = hash_table[place]
-        while first != NO_ROW and (episode_id[first] != episode_id[row] or env_id[first] != env_id[row]):
-            place = (place + 1) & mask
-            first = hash_table[place]
-        if first == NO_ROW:
+        place = _find_place(hash_table, env_id, episode_id, row)
+        if hash_table[place] == NO_ROW:
             hash_table[place] = firsts[count] = row
             numbers[row] = count
             count += 1
         else:
-            numbers[row] = numbers[first]
+            numbers[row] = numbers[hash_table[place]]
     return count
 
 
 @kernel
 def _link(
-    order: np.ndarray, episodes: np.ndarray, step_n: np.ndarray, latest: np.ndarray, following: np.ndarray
+    order: np.ndarray,
+    env_id: np.ndarray,
+    episode_id: np.ndarray,
+    step_n: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    hash_table: np.ndarray,
+    following: np.ndarray,
 ) -> tuple[bool, bool]:
-    """Link each row to the next of its episode in `order`. Returns whether no `step_n` fell, and whether any jumped."""
-    is_in_order, has_jumps = True, False
+    """Link each row to the next of its episode in `order`.
+
+    Returns whether no `step_n` fell, and whether each link goes from the middle of an episode to its next step.
+    """
+    is_in_order = is_plain = True
     for position in range(len(order)):
         row = order[position]
-        before = latest[episodes[row]]
+        place = _find_place(hash_table, env_id, episode_id, row)
+        before = hash_table[place]
         if before != NO_ROW:
             following[before] = row
             is_in_order &= step_n[row] >= step_n[before]
-            has_jumps |= not follows(step_n[before], step_n[row], False)
+            is_plain &= follows(step_n[before], step_n[row], False) and not (terminated[before] or truncated[before])
         following[row] = NO_ROW
-        latest[episodes[row]] = row
-    return is_in_order, has_jumps
+        hash_table[place] = row
+    return is_in_order, is_plain
 
 
 @kernel

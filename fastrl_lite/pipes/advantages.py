@@ -14,6 +14,7 @@ import torch
 from fastrl_lite._arguments import check_float
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
+from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, Links, link_rows, sum_backward
 from fastrl_lite.data.step import device_of
 from fastrl_lite.datapipes.display import pipe_name
@@ -81,18 +82,17 @@ class _Estimator(Stage):
     def _prepare(self, batch: StepBatch) -> _Steps:
         arrays = batch.to_arrays()
         require_fields(arrays, self.needed_fields, pipe_name(self))
-        rewards = number_column(arrays, "reward", np.float64)
-        discounts = self.gamma * number_column(arrays, "discount", np.float64)
+        rewards, discounts = (number_column(arrays, name, np.float32) for name in ("reward", "discount"))
         links = link_rows(arrays)
         check_single_steps(batch, arrays, links, self._alarm)
 
         values = self._value(batch, ["state"], "memory")
-        next_values = values[links.following]
-        is_terminal = discounts == 0
-        next_values[is_terminal] = 0  # a critic may give anything there, even NaN
-        ends = np.flatnonzero((links.following == NO_ROW) & ~is_terminal)
-        next_values[ends] = self._value(batch[ends], ["next_state"], "next_memory")
-        return _Steps(batch, arrays, links, discounts, values, rewards + discounts * next_values - values)
+        ends = np.flatnonzero(links.following == NO_ROW)
+        ends = ends[discounts[ends] != 0]  # at a terminal state a critic may give anything, even NaN
+        errors, factors = np.empty(len(batch)), np.empty(len(batch))
+        errors[ends] = self._value(batch[ends], ["next_state"], "next_memory")
+        _td_errors(links.following, rewards, discounts, self.gamma, values, errors, factors)
+        return _Steps(batch, arrays, links, factors, values, errors)
 
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
@@ -157,6 +157,23 @@ class VTrace(_Estimator):
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma, "rho_max": self.rho_max, "c_max": self.c_max}
+
+
+@kernel
+def _td_errors(
+    following: np.ndarray,
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    gamma: float,
+    values: np.ndarray,
+    errors: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    """`errors` comes with the next value of each row that bootstraps. `factors` gets the discounts times gamma."""
+    for row in range(len(errors)):
+        factors[row] = gamma * discounts[row]
+        next_value = errors[row] if following[row] == NO_ROW else values[following[row]]
+        errors[row] = rewards[row] + (factors[row] * next_value if factors[row] else 0.0) - values[row]
 
 
 def _actors_log_probs(arrays: Arrays) -> np.ndarray:

@@ -55,7 +55,7 @@ class RewardScaler(Stage):
         require_fields(arrays, ("reward", "episode_id"), "RewardScaler")
         if self._alarm is not None and "step_n" in batch:
             check_single_steps(batch, arrays, link_rows(arrays), self._alarm)
-        rewards = number_column(arrays, "reward", np.float64)
+        rewards = number_column(arrays, "reward", np.float64).copy()
         if not np.isfinite(rewards).all():
             raise ValueError(f"a reward of {rewards[~np.isfinite(rewards)][0]} would spoil the scale of all later ones")
 
