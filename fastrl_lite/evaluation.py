@@ -19,7 +19,7 @@ def evaluate(
     """The DataFrame of `buffer.episodes()` for exactly so many whole episodes, in the order that they ended.
 
     Each env plays an equal share, since the first episodes to end would be the short ones. The other arguments are
-    those of `VectorStepper`, such as `num_envs` and `memory`.
+    those of `VectorStepper`, such as `num_envs` and `memory`. It resets the envs, so give it none that are in use.
     """
     import pandas as pd
 

@@ -44,11 +44,36 @@ def step_parameter(agent: Agent) -> int | None:
     return names.index("step") if "step" in names else None
 
 
+def memory_parameter(function: Callable[..., object]) -> inspect.Parameter | None:
+    """Also behind torch's wrappers of a module, which hand on whatever they are given."""
+    while isinstance(function, torch.nn.Module) and "memory" not in parameters_of(function):
+        is_parallel = isinstance(function, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
+        wrapped = dict(function.named_children()).get("module" if is_parallel else "_orig_mod")  # as compiled
+        if wrapped is None:
+            return None
+        function = wrapped
+    return parameters_of(function).get("memory")
+
+
+def find_module(function: object) -> torch.nn.Module | None:
+    """The module that it is, or is a method of."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def learns_here_only(function: object) -> bool:
+    """Whether it has weights to train, which its copies in workers would not follow."""
+    module = find_module(function)
+    return module is not None and any(part.requires_grad and not part.is_shared() for part in module.parameters())
+
+
 def takes_memory(agent: Agent) -> bool:
     """Whether the agent has a parameter named `memory`."""
     if isinstance(agent, SaysTakesMemory) and not isinstance(agent, type):
         return agent.takes_memory()
-    return "memory" in parameters_of(agent)
+    return memory_parameter(agent) is not None
 
 
 def call(agent: Agent, position: int | None, observation: Tree, step: StepBatch | None, memory: Tree = None) -> object:

@@ -1,5 +1,6 @@
 """Asking any kind of agent for actions, and checking what it answers."""
 
+import warnings
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -124,6 +125,10 @@ class Driver:
                 raise ValueError(f"the agent's extra {path[0]!r} has shape {array.shape}, not a row for {envs} env(s)")
             arrays[path] = (array.copy() if array.ndim else np.full(envs, array)), dtype
         if self.extras is None:
+            if self._memory is None and "next_memory" in extras and takes_memory(self.agent):
+                warnings.warn(
+                    "this agent gives next_memory, but gets none back: give the stepper memory=", stacklevel=2
+                )
             self.extras = tuple(Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items())
         check_paths(arrays, [leaf.path for leaf in self.extras])
         return {leaf.path: (_like(*arrays[leaf.path], leaf), leaf.dtype) for leaf in self.extras}

@@ -107,14 +107,15 @@ def _hash_table(rows: int) -> np.ndarray:
 
 
 @shared_with_kernels
-def _find_place(hash_table: np.ndarray, env_id: np.ndarray, episode_id: np.ndarray, row: int) -> int:
-    """Where this row's episode is, or else the free place for it."""
+def _find_place(hash_table: np.ndarray, env_id: np.ndarray, episode_id: np.ndarray, row: np.uint32) -> np.uint32:
+    """Where this row's episode is, or else the free place for it. Unsigned indices spare each read a test."""
     mask = len(hash_table) - 1
-    place = episode_hash(env_id[row], episode_id[row]) & mask
-    other = hash_table[place]
-    while other != NO_ROW and (episode_id[other] != episode_id[row] or env_id[other] != env_id[row]):
-        place = (place + 1) & mask
-        other = hash_table[place]
+    place = np.uint32(episode_hash(env_id[row], episode_id[row]) & mask)
+    while hash_table[place] != NO_ROW:
+        other = np.uint32(hash_table[place])
+        if episode_id[other] == episode_id[row] and env_id[other] == env_id[row]:
+            break
+        place = np.uint32((place + 1) & mask)
     return place
 
 
@@ -124,7 +125,7 @@ def _number_episodes(
 ) -> int:
     count = 0
     for row in range(len(numbers)):
-        place = _find_place(hash_table, env_id, episode_id, row)
+        place = _find_place(hash_table, env_id, episode_id, np.uint32(row))
         if hash_table[place] == NO_ROW:
             hash_table[place] = firsts[count] = row
             numbers[row] = count
@@ -151,13 +152,14 @@ def _link(
     """
     is_in_order = is_plain = True
     for position in range(len(order)):
-        row = order[position]
+        row = np.uint32(order[position])
         place = _find_place(hash_table, env_id, episode_id, row)
-        before = hash_table[place]
-        if before != NO_ROW:
+        if hash_table[place] != NO_ROW:
+            before = np.uint32(hash_table[place])
             following[before] = row
+            has_ended = terminated[before] | truncated[before]
             is_in_order &= step_n[row] >= step_n[before]
-            is_plain &= follows(step_n[before], step_n[row], False) and not (terminated[before] or truncated[before])
+            is_plain &= follows(step_n[before], step_n[row], False) & (not has_ended)
         following[row] = NO_ROW
         hash_table[place] = row
     return is_in_order, is_plain

@@ -47,6 +47,7 @@ class _Run:
     ready: deque[object] = dataclasses.field(default_factory=deque)
     owed_steps: int = 0  # which a dead worker had taken, but not delivered
     options: StepOptions | None = None
+    steps: int = 0  # since it was built or loaded
 
 
 @dataclasses.dataclass
@@ -175,6 +176,7 @@ class GymStepper(Stepper):
                     slot.is_running = slot.is_waiting = False
                 raise
             if step is not None:
+                run.steps += 1
                 if run.owed_steps:
                     run.owed_steps -= 1
                 return step
@@ -236,6 +238,9 @@ class GymStepper(Stepper):
                 makers[0].defer()
 
     # The rest of the contract
+
+    def count_given_rows(self) -> int:
+        return self._run.steps - len(self._run.ready)
 
     def item_kind(self) -> ItemKind:
         return ItemKind.ROW

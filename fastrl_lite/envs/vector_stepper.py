@@ -151,11 +151,12 @@ class VectorStepper(Stepper):
             rollout.clear_flags()
             group.reset(rollout, list(range(group.size)))
         run.needs_reset = True  # until this rollout is whole
-        most = wanted = rollout.calls * group.size
+        wanted = rows_if_whole = rollout.calls * group.size
         if left is not None and left < wanted:
             wanted = left
         if run.asked_rows is not None and run.asked_rows < wanted:
             wanted = max(1, run.asked_rows)
+        may_stop_early = wanted < rows_if_whole  # or else the rows need no counting, which is slow
         calls = rows = 0
         try:
             while calls < rollout.calls and rows < wanted:
@@ -164,7 +165,7 @@ class VectorStepper(Stepper):
                 group.step(rollout, calls, actions, count)
                 if driver is not None and driver.looks_back:
                     rollout.remember(calls, count)
-                if wanted < most:  # or else the rows need no counting
+                if may_stop_early:
                     rows += group.size - int(np.count_nonzero(rollout.is_filler[calls]))
                 calls += 1
                 if deferred.pressed_at is not None and _interrupts.is_overdue():
@@ -232,6 +233,12 @@ class VectorStepper(Stepper):
 
     def ask_for_rows(self, rows: int | None) -> None:
         self._run.asked_rows = rows
+
+    def has_items_waiting(self) -> bool:
+        return bool(self._run.ready)
+
+    def count_given_rows(self) -> int:
+        return self._run.limit.total
 
     def count_envs(self) -> int | None:
         return len(self._plan.sources)

@@ -15,7 +15,7 @@ from fastrl_lite._arguments import check_float
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, Links, link_rows, sum_backward
+from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, Links, link_rows
 from fastrl_lite.data.step import device_of
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
@@ -33,9 +33,18 @@ class _Steps(NamedTuple):
     batch: StepBatch
     arrays: Arrays
     links: Links
-    discounts: np.ndarray  # times gamma
+    rewards: np.ndarray
+    discounts: np.ndarray
     values: np.ndarray
-    td_errors: np.ndarray
+    end_values: np.ndarray  # of `next_state`; set only for the rows that bootstrap
+
+    def correct_values(self, gamma: float, rho: np.ndarray | float, c: np.ndarray | float) -> np.ndarray:
+        """How far each value is from its target: `rho` times its TD error, and `c` times the next row's share."""
+        corrections = np.empty_like(self.values)
+        weights = (np.broadcast_to(np.asarray(weight, np.float64), len(corrections)) for weight in (rho, c))
+        columns = self.rewards, self.discounts, self.values, self.end_values
+        _sum_td_errors(self.links.order, self.links.following, *columns, gamma, *weights, corrections)
+        return corrections
 
 
 class _Estimator(Stage):
@@ -49,7 +58,7 @@ class _Estimator(Stage):
         self.check_chain()
 
     def _estimate(self, steps: _Steps) -> tuple[np.ndarray, np.ndarray]:
-        """The advantages and the value targets."""
+        """The advantages and the value targets, as float32."""
         raise NotImplementedError
 
     def check_chain(self) -> None:
@@ -57,8 +66,7 @@ class _Estimator(Stage):
         self._alarm = refuse_merged_rows(self)
 
     def check_workers(self, workers: int) -> None:
-        module = self._value.find_module()
-        if module is not None and any(part.requires_grad and not part.is_shared() for part in module.parameters()):
+        if self._value.learns_here_only():
             warnings.warn(
                 f"each worker gets a copy of the critic, which training will not change: put {pipe_name(self)} "
                 "after the workers",
@@ -76,7 +84,7 @@ class _Estimator(Stage):
         if "value" not in batch:
             columns["value"] = steps.values
         device = device_of(batch.unpacked_fields)
-        tensors = {name: torch.from_numpy(column.astype(np.float32)).to(device) for name, column in columns.items()}
+        tensors = {name: torch.from_numpy(column).to(device) for name, column in columns.items()}
         return [batch.replace(**tensors)]
 
     def _prepare(self, batch: StepBatch) -> _Steps:
@@ -89,10 +97,9 @@ class _Estimator(Stage):
         values = self._value(batch, ["state"], "memory")
         ends = np.flatnonzero(links.following == NO_ROW)
         ends = ends[discounts[ends] != 0]  # at a terminal state a critic may give anything, even NaN
-        errors, factors = np.empty(len(batch)), np.empty(len(batch))
-        errors[ends] = self._value(batch[ends], ["next_state"], "next_memory")
-        _td_errors(links.following, rewards, discounts, self.gamma, values, errors, factors)
-        return _Steps(batch, arrays, links, factors, values, errors)
+        end_values = np.empty_like(values)
+        end_values[ends] = self._value(batch[ends], ["next_state"], "next_memory")
+        return _Steps(batch, arrays, links, rewards, discounts, values, end_values)
 
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
@@ -114,7 +121,7 @@ class GAE(_Estimator):
         self.lam = check_float("lam", lam, 0, 1)
 
     def _estimate(self, steps: _Steps) -> tuple[np.ndarray, np.ndarray]:
-        advantages = sum_backward(steps.links, steps.td_errors, self.lam * steps.discounts)
+        advantages = steps.correct_values(self.gamma, rho=1, c=self.lam)
         return advantages, steps.values + advantages
 
     def describe_settings(self) -> dict[str, Setting]:
@@ -150,30 +157,41 @@ class VTrace(_Estimator):
         with np.errstate(over="ignore"):  # it is cut off next
             ratios = np.exp(self._log_prob(steps.batch, ["state", "action"], "memory") - actors)
         rho, c = np.minimum(ratios, self.rho_max), np.minimum(ratios, self.c_max)
-        corrections = sum_backward(steps.links, rho * steps.td_errors, c * steps.discounts)
+        corrections = steps.correct_values(self.gamma, rho, c)
+        # An advantage weighs the next row's correction by rho, where this row's correction weighs it by c.
         following = steps.links.following
-        next_corrections = np.where(following == NO_ROW, 0, corrections[following])
-        return rho * (steps.td_errors + steps.discounts * next_corrections), steps.values + corrections
+        has_next = (following != NO_ROW) & (steps.discounts != 0)
+        next_corrections = np.where(has_next, corrections[following], 0)
+        advantages = corrections + (rho - c) * self.gamma * steps.discounts * next_corrections
+        return advantages.astype(np.float32), steps.values + corrections
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma, "rho_max": self.rho_max, "c_max": self.c_max}
 
 
 @kernel
-def _td_errors(
+def _sum_td_errors(
+    order: np.ndarray,
     following: np.ndarray,
     rewards: np.ndarray,
     discounts: np.ndarray,
-    gamma: float,
     values: np.ndarray,
-    errors: np.ndarray,
-    factors: np.ndarray,
+    end_values: np.ndarray,
+    gamma: float,
+    rho: np.ndarray,
+    c: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
-    """`errors` comes with the next value of each row that bootstraps. `factors` gets the discounts times gamma."""
-    for row in range(len(errors)):
-        factors[row] = gamma * discounts[row]
-        next_value = errors[row] if following[row] == NO_ROW else values[following[row]]
-        errors[row] = rewards[row] + (factors[row] * next_value if factors[row] else 0.0) - values[row]
+    for position in range(len(order) - 1, -1, -1):
+        row = np.uint32(order[position])  # an unsigned index spares each read its test for a negative one
+        next_value = next_sum = 0.0
+        if discounts[row] != 0 and following[row] != NO_ROW:
+            later = np.uint32(following[row])
+            next_value, next_sum = values[later], sums[later]
+        elif discounts[row] != 0:
+            next_value = end_values[row]
+        decay = gamma * discounts[row]
+        sums[row] = rho[row] * (rewards[row] + decay * next_value - values[row]) + c[row] * decay * next_sum
 
 
 def _actors_log_probs(arrays: Arrays) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Calling the learner's own functions on rows: its critic, and its log-probabilities."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fastrl_lite.agents.calling import parameters_of
+from fastrl_lite.agents.calling import find_module, learns_here_only, memory_parameter
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.datapipes.holders import Portable
@@ -26,22 +25,17 @@ class Critic:
             raise TypeError(f"{name} must be a function or a module, not a {type(function).__name__}")
         self.name = name
         self._function = Portable(function)
-        self._memory = parameters_of(function).get("memory")
+        self._memory = memory_parameter(function)
 
-    def find_module(self) -> torch.nn.Module | None:
-        """The module that it is, or is a method of."""
-        function = self._function.value
-        while isinstance(function, functools.partial):
-            function = function.func
-        owner = getattr(function, "__self__", function)
-        return owner if isinstance(owner, torch.nn.Module) else None
+    def learns_here_only(self) -> bool:
+        return learns_here_only(self._function.value)
 
     def __call__(self, batch: StepBatch, fields: list[str], memory_field: str) -> np.ndarray:
-        """Its float64 answers, with these fields as its arguments. It gets copies, which it may change."""
+        """Its float32 answers, with these fields as its arguments. It gets copies, which it may change."""
         names = [*fields, memory_field] if self._wants_memory(batch, memory_field) else fields
         row_bytes = sum(leaf.nbytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
-        answers = [np.empty(0)]
+        answers = [np.empty(0, np.float32)]
         for start in range(0, len(batch), rows_a_call):
             part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
             inputs = self._moved(dict(part.select(*names)))
@@ -61,7 +55,7 @@ class Critic:
         return field in batch
 
     def _moved(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
-        module = self.find_module()
+        module = find_module(self._function.value)
         weight = None if module is None else next(itertools.chain(module.parameters(), module.buffers()), None)
         return inputs if weight is None else tree_map(lambda tensor: tensor.to(weight.device), inputs)
 
@@ -74,5 +68,5 @@ class Critic:
                 f"where [{rows}] or [{rows}, 1] is needed"
             )
         if isinstance(answer, torch.Tensor):
-            answer = answer.detach().cpu().double().numpy()
-        return answer.astype(np.float64, copy=False).reshape(rows)
+            answer = answer.detach().cpu().float().numpy()
+        return answer.astype(np.float32, copy=False).reshape(rows)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite.agents.calling import learns_here_only
 from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
@@ -13,14 +14,14 @@ from fastrl_lite.pipes.returns import ReturnsToGo
 from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
 from fastrl_lite.runtime.demand import Demand, OnDemand
 from fastrl_lite.runtime.node import Setting
-from fastrl_lite.runtime.whole_episodes import RunsCopies
+from fastrl_lite.runtime.whole_episodes import RunsCopies, walk_rows
 
 
 @method("rollouts")
 class Rollouts(PilingStage):
     """`StepBatch`es of at least `size` rows, each stepped after it was asked for. A pass is `count` of them.
 
-    Envs are stepped together, so it can have up to one row more for each env but one. Over Ray or a store, it has
+    Envs step together, so one has fewer than `size` plus the number of envs. Over Ray or a store, it has
     exactly `size` rows, which may be older. A source that ends gives a last, shorter one.
     """
 
@@ -54,13 +55,30 @@ class Rollouts(PilingStage):
     def begin_pass(self, restart: bool) -> None:
         if self._demand is not None:
             self._demand.source.ask_for_rows(0)  # or a loader's workers would start at once
-        elif self._should_be_fresh():
-            warnings.warn(
-                "these rollouts may have rows that were stepped before they were asked for. Fresh ones need a single "
-                "stepper, and data_loader in place of torch's DataLoader.",
-                stacklevel=2,
-            )
         super().begin_pass(restart)
+        reason = self._why_not_fresh()
+        if reason:
+            warnings.warn(reason, stacklevel=2)
+
+    def _why_not_fresh(self) -> str | None:
+        if not self._should_be_fresh():
+            return None
+        if self._demand is None:
+            return (
+                "these rollouts may have rows that were stepped before they were asked for. Fresh ones need a single "
+                "stepper, and data_loader in place of torch's DataLoader."
+            )
+        in_workers = (
+            part for loader in upstream(self) if getattr(loader, "num_workers", 0) for part in walk_rows(loader)
+        )
+        if any(learns_here_only(getattr(part, "agent", None)) for part in in_workers):
+            return "each worker acts with a copy of the agent, which training will not change: use a SyncedPolicy"
+        if self._pile.rows or self._demand.has_items_waiting():
+            return (
+                "the first rollout has rows from before it was asked for, and may be longer for it. An interruption, "
+                "a limit or an earlier loop over the source left them, and they are kept so that no step is lost."
+            )
+        return None
 
     def check_workers(self, workers: int) -> None:
         if is_fed_by_steppers(self):

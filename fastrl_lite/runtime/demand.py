@@ -2,10 +2,11 @@
 
 Left alone, a `VectorStepper` steps a whole batch and a loader's workers run ahead. Whoever wants fresh rows says how
 many it still lacks before each pull, and goes on pulling until no item waits on the way. A loader divides that number
-among its workers, and each of those does the same with its own pipeline.
+among its workers. Each steps its share, whatever its pipes make of the rows, and if they drop some it is asked again.
 """
 
 import warnings
+from collections.abc import Iterator
 
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.runtime.adapter import Adapter
@@ -24,6 +25,10 @@ class OnDemand:
 
     def has_items_waiting(self) -> bool:
         return False
+
+    def count_given_rows(self) -> int:
+        """In this process. Only its growth means anything."""
+        return 0
 
     def count_envs(self) -> int | None:
         """Over all workers, if that is known."""
@@ -45,6 +50,18 @@ class Demand:
 
     def has_items_waiting(self) -> bool:
         return self.source.has_items_waiting() or any(flow.ready or flow.unpushed for flow in self._flows)
+
+    def pulls_for(self, rows: int) -> Iterator[None]:
+        """Yields whenever the node should be pulled, until its source has stepped so many rows and no item waits."""
+        source = self.source
+        enough = source.count_given_rows() + rows
+        try:
+            while source.count_given_rows() < enough or self.has_items_waiting():
+                source.ask_for_rows(enough - source.count_given_rows())
+                yield
+        finally:
+            source.ask_for_rows(None)
+        self.warn_of_held_rows()
 
     def warn_of_held_rows(self) -> None:
         """Call it when a demand has been met."""

@@ -122,6 +122,9 @@ class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
     def has_items_waiting(self) -> bool:
         return self._demand is not None and self._pool.has_items_waiting(self._demand)
 
+    def count_given_rows(self) -> int:
+        return (self._demand or self._runner.make_demand()).source.count_given_rows()
+
     def count_envs(self) -> int | None:
         return (self._demand or self._runner.make_demand()).source.count_envs()
 

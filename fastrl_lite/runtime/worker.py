@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -16,7 +17,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from fastrl_lite.datapipes.workarounds import ExceptionWrapper, pin_memory
 from fastrl_lite.runtime.checkpoint import load_runner, save_runner
-from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import END
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard, divide
@@ -115,20 +115,14 @@ class WorkerDataset(IterableDataset):
         # Sitting out keeps the workers in step with the parent's turns, and bounds how far they run ahead.
         yield from [Message(worker, Kind.SKIP_TURN)] * self.turns_to_skip[worker]
         asked = self.asked_rows[worker]
-        demand = None if asked == ANY_NUMBER else self.runner.make_demand()
-        while not self.is_paused.value:
-            if demand is not None:
-                if asked <= 0 and not demand.has_items_waiting():
-                    demand.warn_of_held_rows()
-                    return
-                demand.source.ask_for_rows(asked)
+        pulls = itertools.repeat(None) if asked == ANY_NUMBER else self.runner.make_demand().pulls_for(asked)
+        for _ in pulls:
+            if self.is_paused.value:
+                return
             item = self.runner.next_item()
             if item is END:
                 yield Message(worker, Kind.PASS_ENDED, content=self.runner.is_exhausted)
                 return
-            if demand is not None:
-                asked -= count_steps([item])
-                demand.source.ask_for_rows(None)  # the next epoch may be one that runs ahead
             yield Message(worker, Kind.ITEM, _pickled(item))
 
     def shard_of(self, worker: int) -> Shard:

@@ -166,3 +166,18 @@ def test_memory_that_nobody_would_get():
 def test_without_memory_those_names_are_the_agents_own():
     steps = vector_stepper([count(3)], 2, lambda state, memory=7: (0, {"memory": memory}))
     assert table(steps, "memory") == [(7,), (7,)]
+
+
+def test_a_forgotten_memory_argument_warns():
+    with pytest.warns(UserWarning, match="give the stepper memory="):
+        list(vector_stepper([count(3)], 2, lambda state, memory=0: (0, {"next_memory": memory + 1})))
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda module: torch.compile(module, backend="eager")])
+def test_a_wrapped_module_gets_its_memory(wrap):
+    class Critic(torch.nn.Module):
+        def forward(self, state, memory=None):
+            return memory
+
+    (rollout,) = VectorStepper([count(3)], wrap(AddsOne()), memory=ZERO).rollouts(3, count=1).gae(wrap(Critic()))
+    assert rollout.value.tolist() == [0, 1, 2]

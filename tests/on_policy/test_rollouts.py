@@ -1,6 +1,8 @@
 import itertools
 import os
 import signal
+import time
+import warnings
 
 import pytest
 import torch
@@ -105,6 +107,25 @@ def test_pipes_on_the_way(between, place):
     assert len(found) == 4 and all(10 <= len(rollout) < 13 for rollout in found)
 
 
+def of_the_first_env(rows):
+    return rows[rows.env_id == 0]
+
+
+def test_whatever_the_workers_make_of_their_rows():
+    collated = data_loader(make_stepper("single", ENVS[:2]), 2, batch_size=4)
+    dicts = dp.iter.Mapper(data_loader(VectorStepper(ENVS[:2]).map(dict), 2), StepBatch)
+    one_sided = data_loader(VectorStepper(ENVS[:2]).map(of_the_first_env), 2)
+    for source in (collated, dicts, one_sided):
+        assert list(map(len, Rollouts(source, 24, count=2))) == [24, 24]
+
+
+def test_a_module_that_is_not_synced_warns_under_workers():
+    module = torch.nn.Sequential(torch.nn.Linear(3, 1))
+    list(data_loader(VectorStepper("Pendulum-v1", module)).rollouts(2, count=1))
+    with pytest.warns(UserWarning, match="use a SyncedPolicy"):
+        list(data_loader(VectorStepper("Pendulum-v1", module), 1).rollouts(2, count=1))
+
+
 def test_the_block_is_fresh_if_its_batches_fit():
     policy = SyncedPolicy(Left())
     found = publishing(GymTransformBlock(policy, firstlast=True, bs=6)(ENVS).rollouts(12, count=3), policy)
@@ -121,11 +142,17 @@ def test_a_source_that_ends_gives_a_short_last_one(workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_source_is_as_before_once_it_is_read_alone(workers):
-    loader = data_loader(VectorStepper(ENVS[:2], rollout_len=8), workers)
+    policy = SyncedPolicy(Left())
+    loader = data_loader(VectorStepper(ENVS[:2], policy, rollout_len=8), workers)
     found = list(loader.rollouts(2, count=1))
     found += itertools.islice(loader, 2)
     assert len(found[-1]) == (8 if workers else 16)
-    found += loader.rollouts(100, count=1)  # with those that the workers had stepped ahead
+    policy.publish()
+    time.sleep(0.2 * workers)  # for them to step ahead, though the test holds either way
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found += loader.rollouts(100, count=1)
+    has_warned = any("rows from before" in str(warning.message) for warning in caught)
+    assert has_warned or found[-1].model_version.min() == 1
     assert_no_step_is_missing(found, 2)
 
 
@@ -167,11 +194,12 @@ class Pressing(Count):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_ctrl_c_loses_no_row(workers):
     parent = os.getpid()
-    envs = [count(9, delay=0.1), lambda: Pressing(9, reward=parent)]
+    envs = [count(9, delay=0.2), lambda: Pressing(9, reward=parent)]
     rollouts = data_loader(VectorStepper(envs, rollout_len=1), workers).rollouts(16, count=1)
     with pytest.raises(KeyboardInterrupt):
         list(rollouts)
-    (rollout,) = rollouts
+    with pytest.warns(UserWarning, match="rows from before"):
+        (rollout,) = rollouts
     assert 16 <= len(rollout) < 18
     assert_no_step_is_missing([rollout], 2)
 
