@@ -178,8 +178,9 @@ def _cut(
             closed, later = episodes[episode, _PREVIOUS], episodes[episode, _NEXT]
             if later != _NONE and episodes[later, _HELD] and table[row, STEP] > 1:
                 interleaves = True
-        if closed != _NONE:
-            windows = _release(episodes, closed, links, n, is_sliding, True, found, windows)
+        is_closing = closed != _NONE  # a constant in its place would have `_release` compiled twice
+        if is_closing:
+            windows = _release(episodes, closed, links, n, is_sliding, is_closing, found, windows)
         if episodes[episode, _HELD]:
             links[_FOLLOWING, episodes[episode, _NEWEST]] = row
         else:
