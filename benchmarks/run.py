@@ -19,6 +19,7 @@ BENCHMARKS = [
     *(f"on_policy.{name}" for name in ("advantages", "training")),
     "first_run.compiling",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
+    *(f"replaying.{name}" for name in ("n_step", "hindsight", "runs", "indexing")),
     "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),

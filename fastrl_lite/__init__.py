@@ -21,6 +21,7 @@ from fastrl_lite.agents import (
 )
 from fastrl_lite.block import GymTransformBlock
 from fastrl_lite.buffers import (
+    Mixture,
     PrioritizedSampler,
     PytorchTensorStorage,
     ReplayBuffer,
@@ -48,6 +49,7 @@ from fastrl_lite.pipes import (
     ReturnsToGo,
     RewardScaler,
     Rollouts,
+    SampleReader,
     StepBatcher,
     StorageSink,
     StoreReader,
@@ -55,6 +57,7 @@ from fastrl_lite.pipes import (
     WindowBatch,
 )
 from fastrl_lite.runtime import ItemKind, Stage, data_loader
+from fastrl_lite.samplers import EpochSampler, HindsightSampler, NStepSampler
 from fastrl_lite.stores import (
     AsyncPriorityQueue,
     AsyncQueue,
@@ -86,6 +89,7 @@ __all__ = [
     "AsyncQueue",
     "Cycler",
     "EpisodeHook",
+    "EpochSampler",
     "EpsilonSelector",
     "FileStorage",
     "FirstLastMerger",
@@ -93,13 +97,16 @@ __all__ = [
     "GymTransformBlock",
     "GymTypeTransform",
     "Header",
+    "HindsightSampler",
     "InMemoryCacheHolder",
     "ItemKind",
     "LinearDecayPriority",
     "LinearDecayUseCountControlPriority",
     "MapToIterConverter",
+    "Mixture",
     "NSkipper",
     "NStepFlattener",
+    "NStepSampler",
     "NStepper",
     "Normalizer",
     "NothingToSample",
@@ -118,6 +125,7 @@ __all__ = [
     "SQLExperienceStorage",
     "SQLStorage",
     "SQLTaskStorage",
+    "SampleReader",
     "Sampler",
     "SequenceSampler",
     "SimpleModelRunner",

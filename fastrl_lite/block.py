@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
+from fastrl_lite._holders import Portable
 from fastrl_lite.agents.driver import Agent, check_agent
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.datapipes.holders import Portable
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer

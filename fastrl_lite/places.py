@@ -45,6 +45,23 @@ class RowSampler(Protocol):
 
 
 @runtime_checkable
+class DividedSampler(RowSampler, Protocol):
+    """A buffer, a view or a mixture, whose draws workers can divide and a checkpoint can hold."""
+
+    def has_priorities(self) -> bool: ...
+
+    def count_left_in_epoch(self) -> int | None:
+        """Under an `EpochSampler`: the anchors that are left of its round."""
+
+    def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None: ...
+
+    def save_draws(self) -> list[bytes]:
+        """The state of each sampler, with its random generator."""
+
+    def load_draws(self, saved: list[bytes]) -> None: ...
+
+
+@runtime_checkable
 class RowSource(Protocol):
     def scan(self, batch_size: int) -> Iterator[StepBatch] | Iterator[Tasks]:
         """Every row from the first, up to `batch_size` at a time. Nothing is marked or changed."""

@@ -21,6 +21,28 @@ def make_buffer(request, tmp_path):
     return functools.partial(ReplayBuffer, **place)
 
 
+@pytest.fixture(params=["memory", "memmap", "redis", "dedupe", "view"])
+def holding(request, tmp_path):
+    """Builds a buffer of some rows on each back end in turn, or a view of them among others."""
+
+    def build(rows, sampler=None, capacity=None):
+        capacity = capacity or len(rows)
+        if request.param == "view":
+            whole = ReplayBuffer(2 * capacity)
+            for row in rows:
+                whole.extend([row.replace(episode_id=-5), row])
+            return whole.view(rows.episode_id, sampler=sampler, seed=0)
+        location = None if request.param == "memory" else tmp_path / "buffer"
+        if request.param == "redis":
+            location = request.getfixturevalue("redis_server").url()
+        frames = "dedupe" if request.param == "dedupe" else None
+        buffer = ReplayBuffer(capacity, location, sampler=sampler, seed=0, frames=frames)
+        buffer.extend(rows)
+        return buffer
+
+    return build
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     (tmp_path / "mount").mkdir()

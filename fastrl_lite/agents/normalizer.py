@@ -7,6 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_float, check_int
+from fastrl_lite.data.moments import Moments
 
 _LEAST_VARIANCE = 1e-8
 
@@ -44,12 +45,10 @@ class Normalizer(torch.nn.Module):
             raise ValueError("this batch has a NaN or an infinity, which would spoil the statistics for good")
         if not len(batch):
             return
-        variance, mean = torch.var_mean(batch, dim=0, correction=0)
-        share = len(batch) / (int(self.count) + len(batch))
-        shift = mean - self.mean
-        self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * shift**2)
-        self.mean += share * shift
-        self.count += len(batch)
+        moments = Moments(int(self.count), self.mean, self.variance).join(Moments.of(batch))
+        self.count.fill_(moments.rows)
+        self.mean.copy_(moments.mean)
+        self.variance.copy_(moments.variance)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, clip={self.clip}"

@@ -9,13 +9,13 @@ import torch
 from gymnasium import spaces
 
 from fastrl_lite._arguments import check_float, check_int, check_optional_int
+from fastrl_lite._holders import Local
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter, takes_memory
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.graph import Links, find_dp, walk
-from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.datapipes.iter import IterDataPipe
 from fastrl_lite.datapipes.pipe import Pipe
 from fastrl_lite.runtime.adapter import Stateful

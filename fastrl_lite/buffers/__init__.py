@@ -1,10 +1,12 @@
 """Rings of rows to sample from."""
 
+from fastrl_lite.buffers.mixture import Mixture
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer
 from fastrl_lite.buffers.tensor_storage import PytorchTensorStorage
 from fastrl_lite.samplers import PrioritizedSampler, RingView, Sampler, SequenceSampler, UniformSampler
 
 __all__ = [
+    "Mixture",
     "PrioritizedSampler",
     "PytorchTensorStorage",
     "ReplayBuffer",

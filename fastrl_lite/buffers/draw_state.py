@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 import weakref
 
 import numpy as np
@@ -12,8 +11,8 @@ from torch.utils.data import get_worker_info
 from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._process import after_fork
 from fastrl_lite.data import StepBatch, codec
-from fastrl_lite.data.tree import Tree
-from fastrl_lite.samplers import RingView, Sampler, UniformSampler
+from fastrl_lite.samplers import EpochSampler, RingView, Sampler, SequenceSampler, UniformSampler
+from fastrl_lite.samplers.anchored import BASES, RowBuilder, base_of, has_priorities
 from fastrl_lite.samplers.ring_view import check_keys
 from fastrl_lite.samplers.stored import BUILT_IN, CRC_BYTES, StoredSampler
 
@@ -44,18 +43,20 @@ class DrawState:
         """Take up the given sampler, or else the stored one; and the stored state, if it is of that kind."""
         stored = _NOTHING_STORED if data is None else StoredSampler.decode(data, place)
         with codec.damaged(place):
-            sampler = _rebuild(stored) if self._given is None else self._given
-            if id(sampler) in _in_use:  # state belongs to one handle, so a second one gets a sampler of its own
-                sampler = copy.copy(sampler)
+            sampler = stored.rebuild() if self._given is None else self._given
+            if id(sampler) in _in_use or id(base_of(sampler)) in _in_use:
+                sampler = copy.copy(sampler)  # state belongs to one handle, so a second one gets a sampler of its own
             is_stored_kind = stored.kind == type(sampler).__name__
             sampler.start(capacity)
-            if data is not None and is_stored_kind:
+            if data is not None and stored.has_state_of(sampler):
                 sampler.load_state_dict(stored.state)
             if self._seed is None and stored.rng_state:
                 self._rng.bit_generator.state = stored.rng_state
         sampler.changed = False
         self._started_from = _digest(data)
-        self.sampler = _in_use[id(sampler)] = sampler
+        self.sampler = sampler
+        self._mark_in_use()
+        self._row_builder = sampler if isinstance(sampler, RowBuilder) else None
         self._is_built_in = type(sampler) in BUILT_IN.values()
         if self._given is not None:
             self._differs_from_stored = not is_stored_kind or stored.settings != sampler.settings()
@@ -64,7 +65,7 @@ class DrawState:
         """Forget all but the sampler's settings, and take up the stored state."""
         stored = _NOTHING_STORED if data is None else StoredSampler.decode(data, place)
         self.sampler.start(capacity)
-        if data is not None and stored.kind == type(self.sampler).__name__:
+        if data is not None and stored.has_state_of(self.sampler):
             with codec.damaged(place):
                 self.sampler.load_state_dict(stored.state)
         self.mark_saved(data)
@@ -72,25 +73,69 @@ class DrawState:
     def release(self) -> None:
         """Leave the sampler free for another buffer."""
         _in_use.pop(id(self.sampler), None)
+        _in_use.pop(id(base_of(self.sampler)), None)
 
-    def draw(self, rows: RingView, batch_size: int) -> tuple[np.ndarray, dict[str, Tree]]:
-        """Keys that are safe to read, and the columns that go with them: `sample_key` and the sampler's own."""
+    def sample(self, rows: RingView, batch_size: int) -> StepBatch:
+        """The rows that the sampler chooses, with `sample_key` and the sampler's own columns."""
         if self._rng_process != self._process:
             self._reseed_in_new_process()
         self._has_drawn = True
+        if self._row_builder is not None:
+            return self._row_builder.build(rows, batch_size, self._rng)
         drawn = self.sampler.draw(rows, batch_size, self._rng)
-        keys, extras = drawn if isinstance(drawn, tuple) else (drawn, {})
+        keys, extras = drawn if isinstance(drawn, tuple) else (drawn, None)
         if not self._is_built_in:
             keys = check_keys(keys, rows, allow_padding=True).copy()
-            return keys, dict(StepBatch({"sample_key": keys, **extras}))
-        columns = {"sample_key": torch.from_numpy(keys)}
-        for name, column in extras.items():
-            columns[name] = torch.from_numpy(column)
-        return keys, columns
+            columns = dict(StepBatch({"sample_key": keys, **(extras or {})}))
+        else:
+            columns = {"sample_key": torch.from_numpy(keys)}
+            for name, column in extras.items() if extras else ():
+                columns[name] = torch.from_numpy(column)
+        batch = rows.ring.read(keys)
+        batch.unpacked_fields.update(columns)
+        return batch
+
+    def draw_share(self) -> float:
+        """A number in [0, 1), from the generator that is saved with the sampler."""
+        if self._rng_process != self._process:
+            self._reseed_in_new_process()
+        return self._rng.random()
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self.sampler.update_priorities(rows, keys, priorities)
+        """Both may have any shape, and a single priority stands for all."""
+        sampler = self.sampler
+        if keys.ndim == 2 and isinstance(sampler, SequenceSampler) and has_priorities(sampler.base):
+            keys, priorities = sampler.reduce_priorities(keys, priorities)
+        if not priorities.ndim:
+            priorities = np.full(keys.size, priorities)
+        if priorities.size != keys.size:
+            raise ValueError(f"priorities has {priorities.size} values for {keys.size} keys")
+        sampler.update_priorities(rows, keys.reshape(-1), priorities.reshape(-1))
         self._has_updated = True
+
+    def count_left_in_epoch(self, rows: RingView) -> int | None:
+        """Under an `EpochSampler`: the anchors that are left of its round."""
+        base = base_of(self.sampler)
+        if not isinstance(base, EpochSampler):
+            return None
+        if isinstance(self.sampler, SequenceSampler) and len(rows):
+            self.sampler.catch_up(rows)
+        return base.count_left(rows)
+
+    def keep_share(self, workers: int, worker: int, restart_count: int) -> None:
+        """Draw other rows than the copies of this handle in other workers do, and than a worker that died did."""
+        self.draw_share()
+        self._rng = np.random.default_rng([int(self._rng.integers(2**62)), worker, restart_count])
+        base = base_of(self.sampler)
+        if isinstance(base, EpochSampler):
+            base.keep_share(workers, worker)
+
+    def resume(self, capacity: int, data: bytes) -> None:
+        """Go on from what `encode` gave, with its generator."""
+        started_from = self._started_from
+        self.restart(capacity, data, "the saved sampler")
+        self._rng.bit_generator.state = StoredSampler.decode(data, "the saved sampler").rng_state or {}
+        self._rng_process, self._started_from = self._process, started_from
 
     def may_differ_from_stored(self) -> bool:
         return self.sampler.changed or (self._differs_from_stored and (self._has_drawn or self._started_from is None))
@@ -101,15 +146,18 @@ class DrawState:
         A handle that only collects, or only samples, must not overwrite the priorities of the one that learns.
         """
         sampler = self.sampler
-        has_own_state = sampler.changed and (self._has_updated or not self._is_built_in)
+        is_ours = (self._is_built_in or self._row_builder is not None) and type(base_of(sampler)) in BASES
+        has_own_state = sampler.changed and (self._has_updated or not is_ours)
         if has_own_state or data is None:
             return self.encode(with_rng=False)
         if not (sampler.changed or (self._has_drawn and _digest(data) == self._started_from)):
             return None
         stored = StoredSampler.decode(data, "the stored sampler")
-        if stored.kind == type(sampler).__name__:
-            return stored._replace(settings=sampler.settings()).encode()
-        return None if stored.state else self.encode(with_rng=False)
+        if not stored.has_state_of(sampler):
+            return None if stored.state else self.encode(with_rng=False)
+        if isinstance(base_of(sampler), EpochSampler):  # whose state comes from drawing
+            return self.encode(with_rng=False)
+        return stored._replace(kind=type(sampler).__name__, settings=sampler.settings()).encode()
 
     def mark_saved(self, data: bytes | None) -> None:
         self.sampler.changed = False
@@ -126,8 +174,12 @@ class DrawState:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        _in_use[id(self.sampler)] = self.sampler
+        self._mark_in_use()
         self._follow_process()
+
+    def _mark_in_use(self) -> None:
+        for sampler in (self.sampler, base_of(self.sampler)):
+            _in_use[id(sampler)] = sampler
 
     def _follow_process(self) -> None:
         """Keep `_process` up to date, since asking at each draw would be a system call."""
@@ -145,14 +197,6 @@ class DrawState:
             self._rng = np.random.default_rng([worker.seed, int(self._rng.integers(2**62))])
         elif self._seed is None:
             self._rng = np.random.default_rng()
-
-
-def _rebuild(stored: StoredSampler) -> Sampler:
-    if stored.kind in BUILT_IN:
-        return BUILT_IN[stored.kind](**stored.settings)
-    # The warning points at the line that opened the buffer.
-    warnings.warn(f"pass sampler={stored.kind}(...) to go on with it; sampling uniformly", stacklevel=5)
-    return UniformSampler()
 
 
 def _digest(data: bytes | None) -> bytes | None:

@@ -36,17 +36,13 @@ def keys_at(index: RowIndex, span: Span) -> np.ndarray:
     return span.first + positions.astype(np.int64) % max(1, length)
 
 
-def keys_and_priorities(keys: ArrayLike, priorities: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Flat int64 keys, and a float64 priority for each. A single priority stands for all."""
+def as_keys(keys: ArrayLike) -> np.ndarray:
     if type(keys) is torch.Tensor and keys.dtype is torch.int64 and keys.is_cpu:  # as sampled, and so the usual case
-        keys = keys.numpy()
-    else:
-        keys, _ = to_array(keys, ("keys",), "int64")
+        return keys.numpy()
+    return to_array(keys, ("keys",), "int64")[0]
+
+
+def as_priorities(priorities: ArrayLike) -> np.ndarray:
     if isinstance(priorities, torch.Tensor):
         priorities = priorities.detach().cpu().double().numpy()
-    priorities = np.asarray(priorities, np.float64)
-    if not priorities.ndim:
-        priorities = np.full(keys.size, priorities)
-    if priorities.size != keys.size:
-        raise ValueError(f"priorities has {priorities.size} values for {keys.size} keys")
-    return keys.reshape(-1), priorities.reshape(-1)
+    return np.asarray(priorities, np.float64)

@@ -15,19 +15,20 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fastrl_lite._arguments import check_choice, check_int, check_optional_int
+from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
 from fastrl_lite._files import Result, as_bytes
 from fastrl_lite._optional import require
 from fastrl_lite._process import scratch_directory
-from fastrl_lite.buffers import snapshot
+from fastrl_lite.buffers import by_key, snapshot, summaries
 from fastrl_lite.buffers.draw_state import DrawState
 from fastrl_lite.buffers.frames import FRAME_MODES
-from fastrl_lite.buffers.indexing import RowIndex, is_one_position, keys_and_priorities, keys_at
+from fastrl_lite.buffers.indexing import RowIndex, as_keys, as_priorities, is_one_position, keys_at
 from fastrl_lite.buffers.rings.base import Ring, Wait
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.opening import directory_of, open_or_create_ring, open_ring, ring_exists
 from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.buffers.rings.view import ViewRing, check_has_episodes
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.data import SimpleStep, StepBatch, display
 from fastrl_lite.data.convert import Row, RowsLike, to_rows
@@ -40,6 +41,9 @@ from fastrl_lite.errors import NothingToSample, StorageError
 from fastrl_lite.locations import PathOrUrl
 from fastrl_lite.places import Reach
 from fastrl_lite.samplers import RingView, Sampler
+from fastrl_lite.samplers.anchored import has_priorities
+from fastrl_lite.samplers.episode_index import episode_index
+from fastrl_lite.samplers.ring_view import PADDING
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +61,7 @@ class ReplayBuffer:
     """
 
     _free_shared_memory: Callable[[], object] | None = None  # only on the handle that made it
+    _view: ViewRing | None = None  # its ring, if it is a view
 
     def __init__(
         self,
@@ -138,7 +143,7 @@ class ReplayBuffer:
         self._ring = ring
         self._rewinds = ring.rewinds
         self.location = None if location is None else os.fspath(location)
-        if ring.reach is Reach.NETWORK:
+        if ring.reach is Reach.NETWORK and location is not None:
             self.location = ring.name  # which has no password
         self._draw_state.start(ring.capacity, stored_sampler or ring.load_sampler(), ring.sampler_place)
 
@@ -237,6 +242,26 @@ class ReplayBuffer:
         if rows is not None:
             self._ring.assign(keys, rows.records)
 
+    def update(self, keys: ArrayLike, **columns: Tree) -> int:
+        """Write some fields of sampled rows, and return how many rows were written: all of them, or on an error none.
+
+        Each column has the axes of `keys` first. Keys that have left the ring are skipped, and so is -1.
+        """
+        self._check_writable()
+        if not columns:
+            raise TypeError("update needs the fields to write, as in update(keys, latent=...)")
+        key_array = as_keys(keys)
+
+        def write(span: Span) -> int:
+            return 0 if self._restart_if_rewound() else by_key.write(self._ring, span, key_array, columns)
+
+        return self._held(write, write=True)
+
+    def clear(self) -> None:
+        """Evict every row. The fields stay, and keys go on growing."""
+        self._check_writable()
+        self._ring.clear()
+
     def write_notes(self, changes: Mapping[str, object]) -> None:
         """Set these keys of the notes, and keep the others."""
         self._ring.write_notes(changes)
@@ -256,23 +281,52 @@ class ReplayBuffer:
                 raise NothingToSample(f"cannot sample: {ring.name} is empty")
             if ring.rewinds != self._rewinds:
                 self._restart_if_rewound()
-            keys, sampler_columns = self._draw_state.draw(RingView(ring, span), batch_size)
-            batch = ring.read(keys)
-            batch.unpacked_fields.update(sampler_columns)
+            batch = self._draw_state.sample(RingView(ring, span), batch_size)
+            if self._view is not None:
+                batch.unpacked_fields["sample_key"] = torch.from_numpy(self._view.outer_keys(batch.sample_key.numpy()))
             return batch
 
         batch = ring.at_one_moment(draw, False, _IF_EMPTY)
         return batch if self.device is None else batch.to(self.device)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of sampled rows. Keys that have left the ring are ignored."""
-        flat_keys, flat_priorities = keys_and_priorities(keys, priorities)
+        """Set the priorities of sampled rows. Keys that have left the ring are ignored.
+
+        For sequences, give a priority for each run or for each step.
+        """
+        key_array, priority_array = as_keys(keys), as_priorities(priorities)
 
         def update(span: Span) -> None:
             if not self._restart_if_rewound():
-                self._draw_state.update_priorities(RingView(self._ring, span), flat_keys, flat_priorities)
+                own_keys = key_array if self._view is None else self._view.inner_keys(key_array, PADDING)
+                self._draw_state.update_priorities(RingView(self._ring, span), own_keys, priority_array)
 
         self._held(update, False, _NEVER)
+
+    # What a `SampleReader` and a `Mixture` ask of it
+
+    def has_priorities(self) -> bool:
+        return has_priorities(self.sampler)
+
+    def count_left_in_epoch(self) -> int | None:
+        def count(span: Span) -> int | None:
+            self._restart_if_rewound()
+            return self._draw_state.count_left_in_epoch(RingView(self._ring, span))
+
+        return self._held(count)
+
+    def draw_share(self) -> float:
+        return self._draw_state.draw_share()
+
+    def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None:
+        self._draw_state.keep_share(workers, worker, restart_count)
+
+    def save_draws(self) -> list[bytes]:
+        return [self._held(lambda span: self._encode_sampler(with_rng=True))]
+
+    def load_draws(self, saved: list[bytes]) -> None:
+        self._held(lambda span: self._restart_if_rewound())
+        self._draw_state.resume(self.capacity, saved[0])
 
     # Reading
 
@@ -282,6 +336,46 @@ class ReplayBuffer:
             return self._on_device(self._held(lambda span: self._read_field(index, span)))[index]
         batch = self._on_device(self._held(lambda span: self._read_positions(index, span)))
         return batch[0] if is_one_position(index) else batch
+
+    def get(self, keys: ArrayLike, fields: Collection[str] | None = None) -> Any:
+        """The rows of these `sample_key`s, or only some `fields` of them. -1 gives zeros, an evicted key a KeyError."""
+        key_array = as_keys(keys)
+        names = [fields] if isinstance(fields, str) else fields
+        batch = self._on_device(self._held(lambda span: by_key.read(self._ring, span, np.atleast_1d(key_array), names)))
+        return batch if key_array.ndim else batch[0]
+
+    def stats(self, field: str) -> tuple[Tree, Tree]:
+        """The mean and the standard deviation of a field over all rows, each in the shape that it has in one."""
+        self._held(lambda span: self._check_field(field))
+        found = summaries.mean_and_deviation(self.scan(fields=[field]), field)
+        return found if self.device is None else tree_map(lambda tensor: tensor.to(self.device), found)
+
+    def view(
+        self, episodes: Iterable[int], *, sampler: Sampler | None = None, seed: int | None = None
+    ) -> "ReplayBuffer":
+        """A read-only buffer over the rows of these `episode_id`s, with no copy. Its rows keep their keys."""
+        check_has_episodes(self._load_schema())
+        ids = np.unique(as_keys(episodes if isinstance(episodes, np.ndarray | torch.Tensor) else list(episodes)))
+        view: ReplayBuffer = object.__new__(ReplayBuffer)
+        view._configure(sampler, seed, self.device, read_only=True)
+        view._view = ViewRing(self, ids) if self._view is None else self._view.narrowed(ids)
+        view._attach(view._view, None)
+        return view
+
+    def split(self, fraction: float, seed: int | None = None) -> tuple["ReplayBuffer", "ReplayBuffer"]:
+        """Two views that share no episode, the second with that fraction of the episodes that are there now."""
+        fraction = check_float("fraction", fraction, 0, 1)
+        rng = np.random.default_rng(check_optional_int("seed", seed, 0))
+        check_has_episodes(self._load_schema())
+        ids = rng.permutation(summaries.list_episode_ids(self.scan(fields=["episode_id"])))
+        second, first = np.split(ids, [round(fraction * len(ids))])
+        seeds = [None, None] if seed is None else rng.integers(2**62, size=2).tolist()
+        return self.view(first, seed=seeds[0]), self.view(second, seed=seeds[1])
+
+    def open_ring(self) -> Ring:
+        """For a view of this buffer."""
+        self._check_open()
+        return self._ring
 
     def _read_field(self, name: str, span: Span) -> StepBatch:
         self._check_field(name)
@@ -325,6 +419,20 @@ class ReplayBuffer:
     def read_columns(self, fields: Collection[str]) -> tuple[int, StepBatch]:
         """The key of the oldest row, and these fields of all rows, as they were at one moment."""
         return self._held(lambda span: (span.first, self._read_fields(fields, span)))
+
+    def read_stops(self, fields: Collection[str]) -> StepBatch | None:
+        """These fields of the rows that end an episode or that no row follows. None if a `step_n` is below 1."""
+
+        def read(span: Span) -> StepBatch | None:
+            rows = RingView(self._ring, span)
+            index = episode_index(rows)
+            keys = index.list_stops(rows)
+            if index.has_step_0(rows) or not len(keys):
+                return None
+            parts = self._ring.chunks(0, len(keys))
+            return StepBatch.cat(self._ring.columns(keys[positions], fields) for positions in parts)
+
+        return self._held(read)
 
     def read_keys(self, keys: np.ndarray) -> StepBatch:
         """The rows of keys that were in the ring when they were chosen."""
@@ -490,6 +598,8 @@ class ReplayBuffer:
         return ", ".join(facts), () if schema is None else schema.leaves, first_rows
 
     def _describe_place(self) -> str:
+        if self._view is not None:
+            return f"as a view of {display.counted(len(self._view.episodes), 'episode')}"
         if self.location:
             return f"at {self.location}"
         return "in memory" if self.reach is Reach.PROCESS else "shared"
@@ -545,6 +655,8 @@ class ReplayBuffer:
     def _check_writable(self) -> None:
         if self._closed or self.read_only:
             self._check_open()
+            if self._view is not None:
+                self._view.refuse()
             raise StorageError(f"{self._ring.name} is open read-only; pass read_only=False to write to it")
 
 

@@ -14,6 +14,8 @@ from fastrl_lite.data.step import SimpleStep, pack_steps
 from fastrl_lite.data.tree import MAX_DEPTH
 
 SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
+# Rows have been stored with fields of these names too, so they are a sampler's only beside a `sample_key`.
+_IN_A_SAMPLE = SAMPLER_FIELDS | {"sample_first", "sample_relabelled", "sample_source"}
 
 Row = Mapping[str, object]  # a SimpleStep is one too
 RowsLike = StepBatch | Mapping[str, object] | Iterable[Row]
@@ -26,10 +28,10 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
     """
     if single or (single is None and is_single(given)):
         if type(given) is SimpleStep:
-            return given.to_rows(schema, SAMPLER_FIELDS)
+            return given.to_rows(schema, _sampler_fields(given))
         return Rows.from_arrays(row_arrays([_stored_fields(given)], schema), schema)
     if isinstance(given, StepBatch):
-        return given.to_rows(schema, SAMPLER_FIELDS) if len(given) else None
+        return given.to_rows(schema, _sampler_fields(given)) if len(given) else None
     if isinstance(given, Mapping):
         arrays = column_arrays(_stored_fields(given), schema)
         count = row_count({path: array.shape for path, (array, _) in arrays.items()})
@@ -43,7 +45,7 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
         return None
     steps = [row for row in listed if type(row) is SimpleStep]
     if len(steps) == len(listed):
-        return pack_steps(steps, schema, SAMPLER_FIELDS)
+        return pack_steps(steps, schema, _sampler_fields(steps[0]))
     return Rows.from_arrays(row_arrays([_stored_fields(row) for row in listed], schema), schema)
 
 
@@ -66,4 +68,9 @@ def _has_scalar(value: object, depth: int) -> bool:
 def _stored_fields(row: object) -> dict[str, object]:
     if not isinstance(row, Mapping):
         raise TypeError(f"a row must be a SimpleStep or a mapping, not a {type(row).__name__}")
-    return {name: value for name, value in row.items() if name not in SAMPLER_FIELDS}
+    omitted = _sampler_fields(row)
+    return {name: value for name, value in row.items() if name not in omitted}
+
+
+def _sampler_fields(rows: Row | StepBatch) -> frozenset[str]:
+    return _IN_A_SAMPLE if "sample_key" in rows else SAMPLER_FIELDS

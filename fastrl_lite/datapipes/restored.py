@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from torch.utils.data import IterDataPipe, MapDataPipe
 
 from fastrl_lite._arguments import check_optional_int
-from fastrl_lite.datapipes.holders import Local
+from fastrl_lite._holders import Local
 from fastrl_lite.datapipes.pipe import Pipe, method
 
 

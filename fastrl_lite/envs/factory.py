@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
+from fastrl_lite._holders import Local, Portable
 from fastrl_lite._optional import require
-from fastrl_lite.datapipes.holders import Local, Portable
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.runtime import plain

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import gymnasium as gym
 
 from fastrl_lite._arguments import check_choice
+from fastrl_lite._holders import Local
 from fastrl_lite._seeding import env_seed
 from fastrl_lite.agents.driver import Agent
 from fastrl_lite.data import SimpleStep
@@ -23,7 +24,6 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
 from fastrl_lite.datapipes.by_reference import by_reference
 from fastrl_lite.datapipes.graph import Links, find_dps, walk
-from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys

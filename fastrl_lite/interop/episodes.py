@@ -28,6 +28,7 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.episodes import digest_states, follows, has_states, is_terminal
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.interop.reading import numpy_leaves
+from fastrl_lite.samplers.episode_index import LARGEST_SMALL_RING
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -151,6 +152,9 @@ def episodes(buffer: ReplayBuffer) -> "pd.DataFrame":
 
     if buffer.fields and "episode_id" not in buffer.fields:
         raise ValueError("episodes need the field 'episode_id', which these rows lack")
+    stops = _read_stops(buffer)
+    if stops is not None:
+        return _list_from_stops(stops)
     fields = FIELDS if "total_reward" in buffer.fields else (*FIELDS, *_STATES)
     with episode_database(buffer.scan(fields=fields), may_be_cut=buffer.total_added > len(buffer)) as (database, _):
         (sums,) = database.execute("SELECT sums FROM source").fetchone()
@@ -167,6 +171,29 @@ def episodes(buffer: ReplayBuffer) -> "pd.DataFrame":
                 "the episodes' returns. Keep that field, or store every single step."
             )
         return pd.read_sql_query(_LIST, database, dtype=EPISODE_DTYPES)
+
+
+def _read_stops(buffer: ReplayBuffer) -> StepBatch | None:
+    """The fast path, for rows as steppers make them: the index of episodes knows the few that can be the latest."""
+    schema = buffer.row_schema()
+    numbers = set() if schema is None else {leaf.name for leaf in schema.leaves if not leaf.shape}
+    is_standard = numbers >= set(FIELDS) and buffer.capacity < LARGEST_SMALL_RING
+    return buffer.read_stops(FIELDS) if is_standard else None
+
+
+def _list_from_stops(stops: StepBatch) -> "pd.DataFrame":
+    import pandas as pd
+
+    found = _summarize(_scalars_of(stops), np.arange(len(stops)))
+    ends = np.array(["unfinished", "truncated", "terminated"], object)[found.finished * (1 + found.terminated)]
+    columns = {"episode_id": found.episode_id, "env_id": found.env_id, "length": found.step_n}
+    columns |= {"return": found.total_reward, "end": ends}
+    order = np.argsort(found.position)
+    return pd.DataFrame({name: column[order] for name, column in columns.items()}).astype(EPISODE_DTYPES)
+
+
+def _scalars_of(batch: StepBatch) -> _Scalars:
+    return {path[0]: array for path, array in numpy_leaves(batch).items() if len(path) == array.ndim == 1}
 
 
 def statistics(batches: Iterable[StepBatch]) -> Statistics:
@@ -204,7 +231,7 @@ def episode_database(batches: Iterable[StepBatch], may_be_cut: bool = True) -> I
         database.executescript(_CREATE)
         rows, has_step_0 = 0, False
         for batch in filter(len, batches):
-            scalars = {path[0]: array for path, array in numpy_leaves(batch).items() if len(path) == array.ndim == 1}
+            scalars = _scalars_of(batch)
             columns = [column.tolist() for column in _summarize(scalars, np.arange(rows, rows + len(batch)))]
             database.executemany(_MERGE, zip(*columns))
             if "episode_id" in scalars and "reward" in scalars and "total_reward" not in scalars:

@@ -10,6 +10,7 @@ from fastrl_lite.pipes.replay import Replay
 from fastrl_lite.pipes.returns import ReturnsToGo
 from fastrl_lite.pipes.reward_scaling import RewardScaler
 from fastrl_lite.pipes.rollouts import Rollouts
+from fastrl_lite.pipes.sample_reader import SampleReader
 from fastrl_lite.pipes.sink import StorageSink
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "ReturnsToGo",
     "RewardScaler",
     "Rollouts",
+    "SampleReader",
     "StepBatcher",
     "StorageSink",
     "StoreReader",

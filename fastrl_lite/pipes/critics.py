@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from fastrl_lite._holders import Portable
 from fastrl_lite.agents.calling import find_module, learns_here_only, memory_parameter
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree, tree_map
-from fastrl_lite.datapipes.holders import Portable
 
 RowFunction = Callable[..., object]
 

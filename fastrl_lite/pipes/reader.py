@@ -11,8 +11,8 @@ import numpy as np
 
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_float, check_int
+from fastrl_lite._holders import Local
 from fastrl_lite.data import StepBatch
-from fastrl_lite.datapipes.holders import Local
 from fastrl_lite.errors import StoreClosed
 from fastrl_lite.places import DescribedStream, PositionedStream, RowSource, RowStream, Tasks
 from fastrl_lite.runtime.node import END, ItemKind, Setting, State

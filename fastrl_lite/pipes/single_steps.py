@@ -1,7 +1,6 @@
 """Refusing merged rows, for pipes that add up rewards step by step.
 
-Where the merging is in sight, in the chain or in a buffer's notes, the chain is refused. Rows from anywhere else are
-looked at as they come.
+A chain that merges is refused as it is built. Rows from anywhere else are looked at as they come.
 """
 
 import numpy as np
@@ -10,11 +9,9 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.links import Links, states_join
 from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.pipes.gammas import noted_gamma
 from fastrl_lite.pipes.merging import check_overlap
 from fastrl_lite.pipes.nstep import NSkipper, NStepper
 from fastrl_lite.pipes.overlap import OverlapAlarm
-from fastrl_lite.pipes.reader import StoreReader
 from fastrl_lite.pipes.upstream import has_foreign_pipe, is_fed_by_steppers, upstream
 from fastrl_lite.runtime import Stage
 
@@ -27,8 +24,6 @@ def refuse_merged_rows(stage: Stage) -> OverlapAlarm | None:
             raise ValueError(
                 f"{name} needs single steps, not the merged rows or windows of {pipe_name(pipe)}: put it first"
             )
-        if isinstance(pipe, StoreReader) and noted_gamma(pipe.store) is not None:
-            raise ValueError(f"{name} needs single steps, but this buffer was filled with merged rows")
     if is_fed_by_steppers(stage):
         return None
     return OverlapAlarm(

@@ -11,12 +11,12 @@ import warnings
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import check_alike
 from fastrl_lite.data.episodes import follows
+from fastrl_lite.data.foreign import missing_fields_error
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.window_batch import WindowBatch, pick_rows
 from fastrl_lite.pipes.cutting import cut_windows, due_window
-from fastrl_lite.pipes.foreign import missing_fields_error
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.marks import marks_of
 from fastrl_lite.pipes.skips import Skips, is_kept, only_skipped

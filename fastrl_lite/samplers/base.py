@@ -45,3 +45,14 @@ class Sampler:
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({arguments})"
+
+
+class Restrictable(Sampler):
+    """A base that can keep to some of the rows, so that its other anchors need not be drawn and thrown away."""
+
+    def admit_none(self) -> None:
+        """Until the next `start`, draw only rows that are admitted from now on."""
+        raise NotImplementedError
+
+    def admit(self, rows: RingView, keys: np.ndarray) -> None:
+        raise NotImplementedError

@@ -6,7 +6,7 @@ from fastrl_lite._arguments import check_float
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import prefetch
 from fastrl_lite.errors import NothingToSample
-from fastrl_lite.samplers.base import KeysAndColumns, Sampler
+from fastrl_lite.samplers.base import KeysAndColumns, Restrictable
 from fastrl_lite.samplers.ring_view import RingView, added_and_evicted
 from fastrl_lite.samplers.sum_tree import SumTree
 
@@ -14,11 +14,13 @@ _LARGEST_WEIGHT = 1e280  # so that no sum overflows
 _SMALLEST_FLOAT32_RATIO = 1e-30
 
 
-class PrioritizedSampler(Sampler):
+class PrioritizedSampler(Restrictable):
     """Draws in proportion to priority^`alpha`, and adds `sample_weight`: (len·P)^-`beta` over the batch's largest.
 
     New rows get the highest priority seen so far, at first 1. `beta` may be set at any time.
     """
+
+    _is_admitted: np.ndarray | None = None  # by slot, unless all are
 
     def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
         self._alpha = check_float("alpha", alpha)
@@ -46,6 +48,18 @@ class PrioritizedSampler(Sampler):
         self._tree = SumTree(capacity)  # of priority^alpha
         self._seen = 0, 0  # the ring's first and end when these two were last brought up to date
         self._max_priority = 1.0
+        self._is_admitted = None
+
+    def admit_none(self) -> None:
+        self._is_admitted = np.zeros(self._tree.capacity, bool)
+        self._tree = SumTree(self._tree.capacity)
+
+    def admit(self, rows: RingView, keys: np.ndarray) -> None:
+        assert self._is_admitted is not None
+        self._catch_up(rows)
+        slots = keys % rows.capacity
+        self._is_admitted[slots] = True
+        self._set_priorities(keys, self._priorities[slots])
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> KeysAndColumns:
         self._catch_up(rows)
@@ -91,7 +105,8 @@ class PrioritizedSampler(Sampler):
         slots = np.empty(len(keys), np.int64)
         weights = np.empty(len(keys))
         count, highest = _store_priorities(self._priorities, keys, priorities, first, end, self._alpha, slots, weights)
-        self._tree.set(slots[:count], weights[:count])
+        slots, weights = slots[:count], weights[:count]
+        self._tree.set(slots, weights if self._is_admitted is None else weights * self._is_admitted[slots])
         return highest
 
     def _catch_up(self, rows: RingView) -> None:
@@ -101,7 +116,10 @@ class PrioritizedSampler(Sampler):
         if evicted:
             self._tree.fill(self._tree.slots_of(evicted), 0.0)
         slots = self._tree.slots_of(added)
-        self._tree.fill(slots, self._max_priority**self._alpha)
+        if self._is_admitted is None:
+            self._tree.fill(slots, self._max_priority**self._alpha)
+        else:
+            self._is_admitted[slots] = False
         self._priorities[slots] = self._max_priority
         self._seen = rows.first, rows.end
 

@@ -1,13 +1,14 @@
 """What a sampler sees of a ring."""
 
 from collections.abc import Collection, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.episodes import has_states, starts_at_next_state
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 
 PADDING = -1  # the key that stands for no row, and reads as zeros
@@ -16,6 +17,19 @@ PADDING = -1  # the key that stands for no row, and reads as zeros
 class ReadableRing(Protocol):
     capacity: int
     schema: Schema | None
+    rewinds: int
+    episode_index: Any  # made and kept by the samplers
+
+    @property
+    def stored_schema(self) -> Schema: ...
+
+    def count_regroupings(self, edits: int) -> int: ...
+
+    def records(self, keys: np.ndarray) -> np.ndarray: ...
+
+    def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch: ...
+
+    def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch: ...
 
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch: ...
 
@@ -36,7 +50,8 @@ class KeySpan(Protocol):
 class RingView:
     """What a sampler may know: the ring holds the rows whose keys run from `first` up to `end`.
 
-    Keys are never reused, and `key % capacity` is free to index a sampler's own arrays. `edits` counts assignments.
+    Keys are never reused, and `key % capacity` is free to index a sampler's own arrays. `edits` rises with each
+    assignment or update.
     """
 
     __slots__ = ("_ring", "capacity", "edits", "end", "first")
@@ -60,6 +75,11 @@ class RingView:
                 raise ValueError(f"this sampler needs the field {name!r}, which the rows lack")
         arrays = self._ring.columns(keys, names).to_arrays()
         return [np.ascontiguousarray(arrays[(name,)][0]) for name in names]
+
+    @property
+    def ring(self) -> ReadableRing:
+        """For our own samplers, whose keys need no check."""
+        return self._ring
 
     def start_at_next_states(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray | bool:
         """Whether each `later` row's `state` is the `earlier` one's `next_state`. False if the rows have none."""

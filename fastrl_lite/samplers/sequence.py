@@ -1,38 +1,53 @@
-"""Runs of successive rows of one episode.
-
-Rows of many episodes lie mixed in a ring, so the sampler chains each episode's rows in a doubly linked list, indexed by
-slot. A sum tree has weight 1 wherever a whole run starts. All of this follows from the rows, so none of it is saved.
-"""
+"""Runs of successive rows around each anchor."""
 
 import warnings
 
 import numpy as np
 
-from fastrl_lite._arguments import check_int
-from fastrl_lite.data.episodes import follows
+from fastrl_lite._arguments import check_choice, check_int
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.errors import NothingToSample
-from fastrl_lite.samplers.base import KeysAndColumns, Sampler
-from fastrl_lite.samplers.ring_view import PADDING, RingView, added_and_evicted
-from fastrl_lite.samplers.sum_tree import SumTree
+from fastrl_lite.samplers.anchored import AnchoredSampler, Anchors, draw_anchors
+from fastrl_lite.samplers.base import KeysAndColumns, Restrictable, Sampler
+from fastrl_lite.samplers.episode_index import GAP, NEXT_EPISODE, PAST_END, EpisodeIndex, episode_index
+from fastrl_lite.samplers.ring_view import PADDING, RingView
 from fastrl_lite.samplers.uniform import UniformSampler
+from fastrl_lite.samplers.whole_runs import UniformAmongAdmitted, WholeRuns
 
-_SPARE_EPISODES = 1024  # how many may be remembered beyond twice those in the ring
-_HALF_LINKED = -1  # a count of edits that no ring has, so that the next draw starts afresh
+_WEIGHT_OF_LARGEST = 0.9  # in a run's priority, beside the mean's, as R2D2 has it
+_FRUITLESS_DRAWS = 50  # times the draws that one whole run should take; then a base is taken to have none
 
 
-class SequenceSampler(Sampler):
-    """Gives columns of shape `[batch, length, ...]`, uniform over all runs of one `episode_id` with `step_n` rising.
+class SequenceSampler(AnchoredSampler):
+    """Gives columns of shape `[batch, before + length, ...]`: `before` rows ahead of an anchor, then `length` from it.
 
-    With `pad`, a run may start at any row; it is filled with zeros, and `sample_mask` marks the real steps.
-    A run goes on over a gap in its episode, and the first gap that is found gets a warning.
+    Missing rows ahead are padded. Only with `pad` may rows be missing after the anchor too. Padding is zeros, or with
+    `edge="repeat"` the nearest real row, and `sample_mask` marks the real ones. With `cross_episodes`, a run follows
+    its env into the next episode, and `sample_first` marks each row that does not follow the one before it.
+
+    A run stops at a gap in its episode. With none of the keyword arguments, it goes on, and the first gets a warning.
     """
 
     _has_warned = False
 
-    def __init__(self, length: int, pad: bool = False) -> None:
+    def __init__(
+        self,
+        length: int,
+        pad: bool = False,
+        *,
+        before: int = 0,
+        edge: str = "zero",
+        cross_episodes: bool = False,
+        base: Sampler | None = None,
+    ) -> None:
+        super().__init__(base)
         self._length = check_int("length", length)
         self._pad = bool(pad)
+        self._before = check_int("before", before, 0)
+        self._edge = check_choice("edge", edge, ("zero", "repeat"))
+        self._cross_episodes = bool(cross_episodes)
+        self._crosses_gaps = not (before or edge != "zero" or cross_episodes or base is not None)
+        self._least_link = NEXT_EPISODE if cross_episodes else GAP if self._crosses_gaps else PAST_END
 
     @property
     def length(self) -> int:
@@ -42,143 +57,128 @@ class SequenceSampler(Sampler):
     def pad(self) -> bool:
         return self._pad
 
-    def settings(self) -> dict[str, int | bool]:
-        return {"length": self.length, "pad": self.pad}
+    @property
+    def before(self) -> int:
+        return self._before
+
+    def settings(self) -> dict[str, object]:
+        settings: dict[str, object] = {"length": self.length, "pad": self.pad}
+        if self._crosses_gaps:  # as release 0.1.0 reads them
+            return settings
+        settings |= {"before": self._before, "edge": self._edge, "cross_episodes": self._cross_episodes}
+        return settings | super().settings()
 
     def start(self, capacity: int) -> None:
-        self._previous_keys = np.zeros(capacity, np.int64)  # by slot; -1 where there is none
-        self._next_keys = np.zeros(capacity, np.int64)
-        self._run_starts = SumTree(capacity)
-        self._newest: dict[int, tuple[int, int]] = {}  # episode_id -> the key and step_n of its newest row
-        self._prune_at = _SPARE_EPISODES
-        self._seen = 0, 0  # the keys that are linked: first and end
-        self._edits = 0
+        super().start(capacity)
+        self._starts = UniformAmongAdmitted()  # of whole runs
+        self._whole_runs: WholeRuns | None = None
+        if not self._pad:
+            self._starts.start(capacity)
+            samplers = [self._starts, self.base] if isinstance(self.base, Restrictable) else [self._starts]
+            self._whole_runs = WholeRuns(capacity, self._length, self._least_link, samplers)
 
-    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray | KeysAndColumns:
-        self._catch_up(rows)
+    def catch_up(self, rows: RingView) -> EpisodeIndex:
+        index = episode_index(rows)
+        if self._whole_runs is not None:
+            self._whole_runs.catch_up(rows, index)
+        if self._crosses_gaps and index.newest_gap >= rows.first and self._length > 1 and not self._has_warned:
+            self._warn_of_gap(rows, index)
+        return index
+
+    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> KeysAndColumns:
+        index = self.catch_up(rows)
         if self._pad:
-            keys = self._runs_from(UniformSampler().draw(rows, batch_size, rng))
-            return keys, {"sample_mask": keys != PADDING}
-        if not self._run_starts.total:
-            raise NothingToSample(f"no episode in the buffer has {self._length} successive rows; try pad=True")
-        starts, _ = self._run_starts.draw(rng.random(batch_size), rows.first)
-        return self._runs_from(starts)
+            anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
+            keys = index.walk(rows, anchors, self._before, self._length, self._least_link)
+        else:
+            keys, columns = self._draw_whole_runs(rows, index, batch_size, rng)
+        if self._crosses_gaps and not self._pad:
+            return keys, columns
+        is_real = columns["sample_mask"] = keys != PADDING
+        if self._cross_episodes:
+            is_first = index.kinds_before(keys) < PAST_END
+            is_first[:, 0] = True
+            is_first[:, 1:] |= ~is_real[:, :-1]
+            columns["sample_first"] = is_first & is_real
+        if self._edge == "zero":
+            return keys, columns
+        # The keys that come back still show the padding, so that nothing is written to a row for its copies.
+        nearest = np.arange(keys.shape[1]).clip(*_real_bounds(is_real))
+        return np.take_along_axis(keys, nearest, axis=1), columns | {"sample_key": keys}
 
-    def _runs_from(self, starts: np.ndarray) -> np.ndarray:
-        """The keys of a run from each start, padded where its episode has no more rows."""
-        keys = np.empty((len(starts), self._length), np.int64)
-        keys[:, 0] = starts
-        _follow_links(self._next_keys, keys)
-        return keys
-
-    def _catch_up(self, rows: RingView) -> None:
-        if rows.edits != self._edits:  # an assignment may have moved any row to another episode
-            self.start(rows.capacity)
-        if self._seen == (rows.first, rows.end):
-            return
-        added, evicted = added_and_evicted(*self._seen, rows)
-        self._run_starts.fill(self._run_starts.slots_of(evicted), 0.0)
-        self._seen = rows.first, added.start
-        self._edits = rows.edits
-        for keys in rows.chunks(added.start, added.stop):
-            self._link_chunk(rows, keys)
-        if len(self._newest) > self._prune_at:
-            self._forget_episodes_before(rows.first)
-
-    def _link_chunk(self, rows: RingView, keys: np.ndarray) -> None:
-        episode_ids, step_n = rows.columns(keys, "episode_id", "step_n")
-        self._edits = _HALF_LINKED  # in case of an interruption
-        predecessors, steps_before = self._find_predecessors(keys, episode_ids, step_n, rows.first)
-        run_length = 0 if self._pad else self._length  # padded runs start anywhere, and need no tree
-        start_slots = np.empty(len(keys), np.int64)
-        count = _link(self._previous_keys, self._next_keys, keys, predecessors, rows.first, run_length, start_slots)
-        self._run_starts.fill(start_slots[:count], 1.0)
-        self._seen = rows.first, int(keys[-1]) + 1
-        self._edits = rows.edits
-        if self._length > 1 and not self._has_warned:
-            jumps = (predecessors >= 0) & ~np.asarray(follows(steps_before, step_n, starts_at_next_state=False))
-            if jumps.any():
-                self._warn_of_gap(rows, predecessors[jumps], keys[jumps])
-
-    def _warn_of_gap(self, rows: RingView, earlier: np.ndarray, later: np.ndarray) -> None:
-        """Each of the `later` rows has been linked to an `earlier` one, with a jump in `step_n`."""
-        (steps_before,) = rows.columns(earlier, "step_n")
-        step_n, episode_ids = rows.columns(later, "step_n", "episode_id")
-        gaps = np.flatnonzero(~np.asarray(follows(steps_before, step_n, rows.start_at_next_states(earlier, later))))
-        if len(gaps):
-            self._has_warned, gap = True, gaps[0]
-            warnings.warn(
-                f"episode {episode_ids[gap]} goes from step {steps_before[gap]} to step {step_n[gap]}, and "
-                "SequenceSampler's runs cross such gaps. Store every step, or skip with accumulate=True; "
-                "a sample's step_n shows where steps are missing.",
-                stacklevel=2,
+    def reduce_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the keys of a sample, and a priority for each run or each step: the anchors, and one for each."""
+        runs, width = keys.shape
+        if width != self._before + self._length:
+            raise ValueError(f"keys must be a sample's, with {self._before + self._length} a run, not {keys.shape}")
+        anchors = np.ascontiguousarray(keys[:, self._before])
+        if not priorities.ndim or priorities.size == runs:
+            return anchors, np.full(runs, priorities.reshape(-1))
+        if priorities.shape[:2] != keys.shape or priorities.size != keys.size:
+            raise ValueError(
+                f"priorities must have one value for each run, ({runs},), or for each step, {keys.shape}, "
+                f"not the shape {priorities.shape}"
             )
+        reduced = np.empty(runs)
+        _reduce(np.ascontiguousarray(keys), np.ascontiguousarray(priorities).reshape(keys.shape), self._before, reduced)
+        return anchors, reduced
 
-    def _find_predecessors(
-        self, keys: np.ndarray, episode_ids: np.ndarray, step_n: np.ndarray, first: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each new row, the key of the row before it in a run, or -1; and that row's `step_n`."""
-        order = np.argsort(episode_ids, kind="stable")
-        keys, episode_ids, step_n = keys[order], episode_ids[order], step_n[order]
-        heads = np.flatnonzero(np.append(True, episode_ids[1:] != episode_ids[:-1]))  # each episode's first new row
-        tails = np.append(heads[1:], len(keys)) - 1
-        episodes = episode_ids[heads].tolist()
+    def _draw_whole_runs(self, rows: RingView, index: EpisodeIndex, count: int, rng: np.random.Generator) -> Anchors:
+        """A base of the user's knows nothing of runs, so it is asked again for each anchor that starts none."""
+        whole_runs = self._starts.count_admitted(rows)
+        if not whole_runs:
+            raise NothingToSample(f"no episode in the buffer has {self._length} successive rows; try pad=True")
+        parts: list[Anchors] = []
+        missing, fruitless = count, 0
+        while missing:
+            if type(self.base) is UniformSampler:
+                anchors, columns = self._starts.draw(rows, missing, rng), {}
+            else:
+                anchors, columns = draw_anchors(self.base, rows, missing, rng)
+            keys = index.walk(rows, anchors, self._before, self._length, self._least_link)
+            is_whole = keys[:, -1] != PADDING
+            found = np.count_nonzero(is_whole)
+            if found == count:
+                return keys, columns
+            parts.append((keys[is_whole], {name: column[is_whole] for name, column in columns.items()}))
+            missing, fruitless = missing - found, 0 if found else fruitless + missing
+            if fruitless > _FRUITLESS_DRAWS * (20 + len(rows) / whole_runs):
+                raise NothingToSample(f"the base chose no row that starts {self._length} successive rows; try pad=True")
+        joined = {name: np.concatenate([columns[name] for _, columns in parts]) for name in parts[0][1]}
+        return np.concatenate([keys for keys, _ in parts]), joined
 
-        # Before a row comes its neighbour in this order, and before a head its episode's newest row so far.
-        key_before = np.append(-1, keys[:-1])
-        step_before = np.append(0, step_n[:-1])
-        newest = [self._newest.get(episode, (-1, 0)) for episode in episodes]
-        key_before[heads], step_before[heads] = zip(*newest)
-        self._newest.update(zip(episodes, zip(keys[tails].tolist(), step_n[tails].tolist())))
+    def _warn_of_gap(self, rows: RingView, index: EpisodeIndex) -> None:
+        pair = np.array([index.key_before(index.newest_gap), index.newest_gap])
+        if pair[0] < rows.first:
+            return
+        (step_before, step_n), (episode_id, _) = rows.columns(pair, "step_n", "episode_id")
+        self._has_warned = True
+        warnings.warn(
+            f"episode {episode_id} goes from step {step_before} to step {step_n}, and SequenceSampler's runs cross "
+            "such gaps. To stop them there, pass base=UniformSampler(). Or store every step, or skip with "
+            "accumulate=True; a sample's step_n shows where steps are missing.",
+            stacklevel=2,
+        )
 
-        # States are not compared, so these sequences do cross gaps: any later step of the episode goes on a run.
-        is_linked = (key_before >= first) & follows(step_before, step_n, starts_at_next_state=True)
-        predecessors = np.empty_like(keys)
-        predecessors[order] = np.where(is_linked, key_before, -1)
-        steps_before = np.empty_like(step_before)
-        steps_before[order] = step_before
-        return predecessors, steps_before
 
-    def _forget_episodes_before(self, first: int) -> None:
-        self._newest = {episode: (key, step_n) for episode, (key, step_n) in self._newest.items() if key >= first}
-        self._prune_at = 2 * len(self._newest) + _SPARE_EPISODES
+def _real_bounds(is_real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and the last real position of each run, as columns."""
+    first = is_real.argmax(axis=1, keepdims=True)
+    return first, first + is_real.sum(axis=1, keepdims=True) - 1
 
 
 @kernel
-def _link(
-    previous_keys: np.ndarray,
-    next_keys: np.ndarray,
-    keys: np.ndarray,
-    predecessors: np.ndarray,
-    first: int,
-    run_length: int,
-    start_slots: np.ndarray,
-) -> int:
-    """Chain new rows on. Fill in and count the slots where a run of `run_length` has now become whole; none for 0."""
-    capacity = len(previous_keys)
-    count = 0
-    for at in range(len(keys)):
-        key, predecessor = keys[at], predecessors[at]
-        previous_keys[key % capacity] = predecessor
-        next_keys[key % capacity] = -1
-        if predecessor >= 0:
-            next_keys[predecessor % capacity] = key
-        run_start = key
-        for _ in range(run_length - 1):
-            run_start = previous_keys[run_start % capacity]
-            if run_start < first:
+def _reduce(keys: np.ndarray, priorities: np.ndarray, before: int, reduced: np.ndarray) -> None:
+    for run in range(len(keys)):
+        largest, total, count = 0.0, 0.0, 0
+        for step in range(before, keys.shape[1]):
+            priority = priorities[run, step]
+            if keys[run, step] == PADDING:
+                continue
+            if not priority >= 0:  # it must reach the base, which refuses it
+                largest, total, count = priority, priority, 1
                 break
-        if run_length > 0 and run_start >= first:
-            start_slots[count] = run_start % capacity
+            largest = priority if priority > largest else largest
+            total += priority
             count += 1
-    return count
-
-
-@kernel
-def _follow_links(next_keys: np.ndarray, keys: np.ndarray) -> None:
-    """Fill in each run of `keys` from its first key."""
-    runs, length = keys.shape
-    for step in range(1, length):  # all runs a step at a time, so that their cache misses overlap
-        for run in range(runs):
-            key = keys[run, step - 1]
-            keys[run, step] = next_keys[key % len(next_keys)] if key >= 0 else PADDING
+        reduced[run] = _WEIGHT_OF_LARGEST * largest + (1 - _WEIGHT_OF_LARGEST) * total / count if count else 0.0

@@ -1,6 +1,7 @@
 """A sampler as bytes: one row in our codec, with a JSON header and the sampler's arrays, and then its CRC-32."""
 
 import json
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,10 @@ from fastrl_lite.data import codec
 from fastrl_lite.data.arrays import row_arrays
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
+from fastrl_lite.samplers.anchored import base_of
 from fastrl_lite.samplers.base import Sampler
+from fastrl_lite.samplers.epoch import EpochSampler
+from fastrl_lite.samplers.nstep import NStepSampler
 from fastrl_lite.samplers.prioritized import PrioritizedSampler
 from fastrl_lite.samplers.sequence import SequenceSampler
 from fastrl_lite.samplers.uniform import UniformSampler
@@ -20,7 +24,9 @@ from fastrl_lite.samplers.uniform import UniformSampler
 BUILT_IN: dict[str, type[Sampler]] = {
     "UniformSampler": UniformSampler,
     "PrioritizedSampler": PrioritizedSampler,
+    "EpochSampler": EpochSampler,
     "SequenceSampler": SequenceSampler,
+    "NStepSampler": NStepSampler,
 }
 CRC_BYTES = 4
 _STATE_PREFIX = "state."
@@ -28,9 +34,33 @@ _STATE_PREFIX = "state."
 
 class StoredSampler(NamedTuple):
     kind: str  # the name of its class
-    settings: Mapping[str, object]
+    settings: Mapping[str, Any]
     state: dict[str, np.ndarray]
     rng_state: Mapping[str, Any] | None  # as NumPy gives it
+
+    def has_state_of(self, sampler: Sampler) -> bool:
+        """State is a base's, so priorities pass between all samplers that have the same kind of base."""
+        stored_base = self.settings.get("base")
+        stored_kind = stored_base.get("kind") if isinstance(stored_base, dict) else self.kind
+        if type(base_of(sampler)) is UniformSampler or base_of(sampler) is sampler:  # any state is its own
+            return type(sampler).__name__ in (self.kind, stored_kind)
+        return type(base_of(sampler)).__name__ == stored_kind
+
+    def rebuild(self) -> Sampler:
+        if self.kind not in BUILT_IN:
+            # The warning points at the line that opened the buffer.
+            warnings.warn(f"pass sampler={self.kind}(...) to go on with it; sampling uniformly", stacklevel=5)
+            return UniformSampler()
+        settings = dict(self.settings)
+        if "base" in settings:
+            kind = settings["base"]["kind"]
+            if kind not in BUILT_IN:
+                warnings.warn(
+                    f"pass sampler={self.kind}(..., base={kind}(...)) to go on with it; choosing anchors uniformly",
+                    stacklevel=5,
+                )
+            settings["base"] = BUILT_IN[kind](**settings["base"]["settings"]) if kind in BUILT_IN else UniformSampler()
+        return BUILT_IN[self.kind](**settings)
 
     def encode(self) -> bytes:
         header = json.dumps({"kind": self.kind, "settings": self.settings, "rng": self.rng_state})

@@ -291,14 +291,11 @@ def test_merged_rows_are_refused(summing, merging, env):
     merged = MERGING[merging](vector_stepper([env], 7, lambda state: (0, {"log_prob": 0.0})))
     with pytest.raises(ValueError, match="merged rows"):
         SUMMING[summing](merged)
-    buffer, unnoted = ReplayBuffer(9), ReplayBuffer(9)
+    buffer = ReplayBuffer(9)
     merged.sink(buffer).run()
-    with pytest.raises(ValueError, match="merged rows"):
-        SUMMING[summing](StoreReader(buffer, 9))
-    unnoted.extend(buffer[:])
     if (merging, env.args) != ("skip", (3, "terminated")):  # no row follows the merged one, so it shows no sign
         with pytest.raises(ValueError, match="these rows are merged"):
-            list(SUMMING[summing](StoreReader(unnoted, 9)))
+            list(SUMMING[summing](StoreReader(buffer, 9)))
 
 
 def test_stored_single_steps_pass(make_buffer):

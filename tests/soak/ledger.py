@@ -10,7 +10,7 @@ UNKNOWN, ACKNOWLEDGED, REFUSED = range(3)
 
 
 def rows_of(writers, serials, width):
-    """`stamp` is for assignments, which may fill it with any one number."""
+    """`stamp` is for assignments and updates, which may fill it with any one number."""
     frames = ((serials[:, None] + np.arange(3)) * WRITERS + writers[:, None] + 1)[..., None].repeat(width, -1)
     stamp = np.zeros((len(serials), width), np.int64)
     return {"writer": writers, "state": frames[:, :2], "next_state": frames[:, 1:], "serial": serials, "stamp": stamp}

@@ -51,6 +51,8 @@ class Buffer:
             if rng.random() < 0.02 and not self.frames:
                 with contextlib.suppress(ValueError):  # the buffer's length has changed
                     return assign()
+            if rng.random() < 0.05:
+                return update()
             if rng.random() < 0.02 and self.is_prioritized:
                 sample()
                 buffer.flush()
@@ -63,6 +65,16 @@ class Buffer:
                 return 0
             first, rows = buffer.read_columns(["stamp"])
             return int((rows.stamp[: max(0, end - first), 0] == 0).sum())
+
+        def update():
+            """Returns the rows that kept no stamp. One that is half written shows to whoever reads it."""
+            keys = buffer.sample(64).sample_key
+            buffer.update(keys, stamp=int(rng.integers(1, 2**62)))
+            if self.server:
+                return 0
+            with contextlib.suppress(KeyError):  # the other writer has evicted one
+                return int((buffer.get(keys, ["stamp"]).stamp[:, 0] == 0).sum())
+            return 0
 
         def sample_runs():
             """A sampler that missed a restart would join rows of both writers."""

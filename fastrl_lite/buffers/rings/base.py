@@ -21,7 +21,7 @@ import numpy as np
 from fastrl_lite._files import Bytes, Result, check_memory
 from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import rows_in_chunk
-from fastrl_lite.buffers.span import Span
+from fastrl_lite.buffers.span import UPDATE_EDITS, Span
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
@@ -71,6 +71,7 @@ class Ring(abc.ABC):
     schema: Schema | None = None  # None until this handle has seen the first write
     frames: str | None = None
     rewinds = 0  # how often this handle has found the ring put back to an earlier time, so that keys name other rows
+    episode_index: object = None  # for the samplers to keep
 
     def __init__(self) -> None:
         self._start_in_this_process()
@@ -103,7 +104,12 @@ class Ring(abc.ABC):
         """
 
     @abc.abstractmethod
-    def assign(self, keys: np.ndarray, records: np.ndarray) -> None: ...
+    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
+        """Replace stored records. Unless it `regroups` rows, the count of edits rises by `UPDATE_EDITS`."""
+
+    @abc.abstractmethod
+    def clear(self) -> None:
+        """Evict every row."""
 
     @abc.abstractmethod
     def read_notes(self) -> dict[str, Any]:
@@ -128,6 +134,16 @@ class Ring(abc.ABC):
     @abc.abstractmethod
     def delete(self) -> None:
         """Remove the stored rows, and nothing else."""
+
+    @property
+    def stored_schema(self) -> Schema:
+        """That of the records, once there is a `schema`."""
+        assert self.schema is not None
+        return self.schema
+
+    def count_regroupings(self, edits: int) -> int:
+        """A number that changes with the count of edits only when rows may have moved between episodes."""
+        return edits % UPDATE_EDITS
 
     @property
     def identity(self) -> str:
@@ -216,6 +232,10 @@ class Ring(abc.ABC):
         """The rows of `keys`, which may have two axes. With `fields`, others may be left out."""
         assert self.schema is not None
         return StepBatch.from_rows(Rows(self.schema, self.records(keys)))
+
+    def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
+        """Records that were made from those of `keys` and of later rows, with any frames that they refer to."""
+        return StepBatch.from_rows(rows)
 
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
         """Only these fields, which must exist."""

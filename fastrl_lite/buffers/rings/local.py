@@ -14,7 +14,7 @@ from fastrl_lite._files import Bytes, as_bytes
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
 from fastrl_lite.buffers.frames import FrameStore, PreparedRows
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
-from fastrl_lite.buffers.span import Span, make_span
+from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.raw_memory import gather
 from fastrl_lite.data.rows import Rows
@@ -56,6 +56,21 @@ class LocalRing(Ring):
         self._frame_store = frame_store
         self._stored_schema = schema if frame_store is None else frame_store.stored_schema
         self.schema = schema
+
+    @property
+    def stored_schema(self) -> Schema:
+        return self._stored_schema
+
+    def count_regroupings(self, edits: int) -> int:
+        return (edits + edits % 2) % UPDATE_EDITS  # one that is under way counts, since readers see all of it
+
+    def clear(self) -> None:
+        def evict(span: Span) -> None:
+            emptied = span._replace(first=span.end)
+            self._publish(emptied)
+            self._sweep(emptied, remove=True)
+
+        self.hold(evict, write=True)
 
     def append(self, rows: Rows) -> None:
         frame_store = self._frame_store
@@ -162,8 +177,19 @@ class LocalRing(Ring):
         frame_store = self._frame_store
         if frame_store is None or (fields is not None and frame_store.fields.isdisjoint(fields)):
             return StepBatch.from_rows(rows)
+        return self.unpack(rows, keys)
+
+    def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
+        frame_store = self._frame_store
+        if frame_store is None:
+            return StepBatch.from_rows(rows)
+        records = rows.records
+        if rows.schema is not self._stored_schema:  # merging has made its reward float32
+            stored = self._stored_schema
+            references = {path: leaf for path, leaf in rows.arrays().items() if path[0] in frame_store.fields}
+            records = Rows.from_arrays(Rows(stored, stored.zeros(len(rows))).arrays() | references, stored).records
         try:
-            return StepBatch.from_rows(rows, frame_store.read(rows.records, keys))
+            return StepBatch.from_rows(rows, frame_store.read(records, keys))
         except StorageError:
             if self._has_evicted(keys):  # and their frames went with them
                 raise Evicted from None

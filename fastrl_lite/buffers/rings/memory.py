@@ -8,7 +8,7 @@ from fastrl_lite._files import Bytes, Result, as_bytes, check_memory
 from fastrl_lite.buffers.blocks import MemoryBlock
 from fastrl_lite.buffers.frames import FrameLog, FrameStore
 from fastrl_lite.buffers.rings.local import LocalRing
-from fastrl_lite.buffers.span import Span, make_span
+from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.places import Reach
 
@@ -53,8 +53,9 @@ class MemoryRing(LocalRing):
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         return self._copy_records(keys)[0], 0
 
-    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
-        self._publish(self._span._replace(edits=self._span.edits + 2))  # an odd count means one under way
+    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
+        edits = 2 if regroups else UPDATE_EDITS  # an odd count means one under way
+        self._publish(self._span._replace(edits=self._span.edits + edits))
         self._write_scattered(keys, records)
 
     def _read_span(self) -> Span:

@@ -25,7 +25,7 @@ from fastrl_lite.buffers.rings.redis_journal import OpenJournal
 from fastrl_lite.buffers.rings.redis_scripts import RingKeys
 from fastrl_lite.buffers.rings.redis_server import Argument, RedisServer
 from fastrl_lite.buffers.rings.redis_writer import RedisWriter, gone
-from fastrl_lite.buffers.span import MAX_CAPACITY, Span
+from fastrl_lite.buffers.span import MAX_CAPACITY, UPDATE_EDITS, Span
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
@@ -308,11 +308,15 @@ class RedisRing(Ring):
             raise StorageError(f"{self.name} is damaged: its schema is not as it was written")
         return rows.repack(self.schema)
 
-    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
+    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
         assert self.schema is not None
         seen_edits = self._state.span.edits if self._edits_read is None else self._edits_read
-        if self._writer.assign(keys, Rows(self.schema, records), seen_edits, self._history.seen) != scripts.DONE:
+        edits = seen_edits, 1 if regroups else UPDATE_EDITS
+        if self._writer.assign(keys, Rows(self.schema, records), *edits, self._history.seen) != scripts.DONE:
             raise _Overtaken(f"other writers changed the rows of {self.name} while they were being assigned")
+
+    def clear(self) -> None:
+        self.hold(lambda span: self._writer.clear(span.end))
 
     def read_notes(self) -> dict[str, object]:
         (stored,) = self._read_meta("notes")

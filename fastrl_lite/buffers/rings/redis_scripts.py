@@ -183,9 +183,9 @@ APPEND = _START_OF_CHANGE + _APPEND + _COMMIT
 
 # The lease may have run out since the writer read the ring, so what it relied on is checked.
 _ASSIGN = f"""
-local lowest_key, seen_edits, first_block = tonumber(ARGV[11]), tonumber(ARGV[12]), 15
+local lowest_key, seen_edits, first_block = tonumber(ARGV[11]), tonumber(ARGV[12]), 16
 if lowest_key < first or seen_edits ~= edits or not has_happened(ARGV[13], ARGV[14]) then return {OUTDATED} end
-base, edits = 0, edits + 1
+base, edits = 0, edits + tonumber(ARGV[15])
 """
 ASSIGN = _START_OF_CHANGE + _ASSIGN + _COMMIT
 
@@ -223,6 +223,19 @@ redis.call('SET', lease_key, writer, 'PX', milliseconds)
 return {DONE}
 """
 TAKE_LEASE = _GUARD + _LEASE + _TAKE_LEASE
+
+# It counts as an edit, so that a restart which brings the rows back shows.
+_CLEAR = f"""
+if journal then return {UNFINISHED} end
+if must_wait then return {WAIT} end
+local new_first = math.min(tonumber(ARGV[3]), next_key)
+if new_first <= first then return {DONE} end
+redis.call('PERSIST', meta_key)  -- even a full Redis allows this write, and then the rest of the script
+redis.call('HSET', meta_key, 'first', integer(new_first), 'edits', integer(edits + 1))
+if new_first == next_key then redis.pcall('UNLINK', rows_key) end
+return {DONE}
+"""
+CLEAR = _GUARD + _LEASE + _CLEAR
 
 _RETURN_LEASE = f"""
 if lease_holder == writer then redis.call('DEL', lease_key) end

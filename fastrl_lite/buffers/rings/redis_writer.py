@@ -52,12 +52,16 @@ class RedisWriter:
         details = codec.encode_schema(rows.schema), len(rows) - len(records), len(records)
         return self._change(scripts.APPEND, f"append:{self._name}", serial, Blocks.of_append(records), details)
 
-    def assign(self, keys: np.ndarray, rows: Rows, seen_edits: int, seen: Mark) -> int:
+    def assign(self, keys: np.ndarray, rows: Rows, seen_edits: int, more_edits: int, seen: Mark) -> int:
         """Returns DONE, unless the ring is no longer as it was seen."""
         self._assignments += 1
         blocks = Blocks.of_assignment(keys, rows.records)
-        details = codec.encode_schema(rows.schema), int(keys.min()), seen_edits, *seen
+        details = codec.encode_schema(rows.schema), int(keys.min()), seen_edits, *seen, more_edits
         return self._change(scripts.ASSIGN, f"assign:{self._name}", self._assignments, blocks, details)
+
+    def clear(self, end: int) -> None:
+        """Evict the rows before `end`. Sent twice, it takes none that were added in between."""
+        self._in_turn(lambda: self.run(scripts.CLEAR, end))
 
     def run(self, script: str, *arguments: Argument) -> Any:
         return self._run(script, self._keys, lambda: arguments)

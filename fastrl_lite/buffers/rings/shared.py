@@ -21,7 +21,7 @@ from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Wait
 from fastrl_lite.buffers.rings.journal import Journal, JournalFile
 from fastrl_lite.buffers.rings.local import LocalRing, successive_runs
-from fastrl_lite.buffers.span import Span
+from fastrl_lite.buffers.span import UPDATE_EDITS, Span
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
@@ -182,12 +182,12 @@ class SharedRing(LocalRing):
             span = self._finish_assignment(span, self._journal_of(span.edits))
         return action(span)
 
-    def assign(self, keys: np.ndarray, records: np.ndarray) -> None:
+    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
         span = self._cursor.span
         journal = Journal.of(keys, records)
         for run in successive_runs(journal.keys):
             self._block.reserve(int(journal.keys[run.start]) % self.capacity, run.stop - run.start)
-        under_way = span._replace(edits=span.edits + 1)
+        under_way = span._replace(edits=span.edits + (1 if regroups else UPDATE_EDITS - 1))
         self._journal_file.write(journal, under_way.edits)
         self._publish(under_way)
         self._finish_assignment(under_way, journal)

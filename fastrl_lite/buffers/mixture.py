@@ -1,0 +1,216 @@
+"""Sampling several buffers as one."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from fastrl_lite._arguments import check_float, check_int
+from fastrl_lite.buffers.indexing import as_keys, as_priorities
+from fastrl_lite.buffers.replay_buffer import ReplayBuffer
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.tree import pick, unflatten
+from fastrl_lite.data.values import TORCH_DTYPES, cast, to_array, to_tensor
+from fastrl_lite.errors import NothingToSample
+from fastrl_lite.places import Reach
+from fastrl_lite.samplers.ring_view import PADDING
+
+SOURCE_SHIFT = 56  # a key has its buffer's position above this bit; no buffer's own keys come near it
+_MOST_BUFFERS = 1 << 63 - SOURCE_SHIFT
+# What a sampler's column is for the rows of a buffer whose sampler does not give it.
+_NEUTRAL = {"sample_weight": 1.0, "sample_mask": True, "sample_relabelled": False}
+
+
+class Mixture:
+    """Samples `buffers` in the proportions of `weights`, which may be set at any time.
+
+    Shares are exact to a row, and interleaved so that any slice is balanced. An empty buffer's share goes to the
+    others. Batches have the fields that all share, in the first buffer's dtypes, and `sample_source`.
+    """
+
+    def __init__(self, buffers: Iterable[ReplayBuffer], weights: Iterable[float]) -> None:
+        self.buffers = () if isinstance(buffers, ReplayBuffer) else tuple(buffers)
+        if not self.buffers or not all(isinstance(buffer, ReplayBuffer) for buffer in self.buffers):
+            raise TypeError("buffers must be a list of ReplayBuffers or views, with at least one")
+        if len(self.buffers) > _MOST_BUFFERS:
+            raise ValueError(f"a mixture takes at most {_MOST_BUFFERS} buffers, not {len(self.buffers)}")
+        self.weights = weights  # type: ignore[assignment]
+        self._shared_leaves()
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        return self._weights
+
+    @weights.setter
+    def weights(self, values: Iterable[float]) -> None:
+        listed = values.tolist() if isinstance(values, np.ndarray | torch.Tensor) else list(values)
+        weights = tuple(check_float("each of weights", weight) for weight in listed)
+        if len(weights) != len(self.buffers):
+            raise ValueError(f"weights has {len(weights)} values for {len(self.buffers)} buffers")
+        if not any(weights):
+            raise ValueError("weights are all zero, so no buffer could be sampled")
+        self._weights = weights
+
+    @property
+    def capacity(self) -> int:
+        return sum(buffer.capacity for buffer in self.buffers)
+
+    @property
+    def total_added(self) -> int:
+        return sum(buffer.total_added for buffer in self.buffers)
+
+    @property
+    def reach(self) -> Reach:
+        """A buffer in memory travels as a copy, so only a directory ties a mixture to its machine."""
+        return Reach.MACHINE if any(buffer.reach is Reach.MACHINE for buffer in self.buffers) else Reach.NETWORK
+
+    def __len__(self) -> int:
+        return sum(map(len, self.buffers))
+
+    def __repr__(self) -> str:
+        return f"Mixture({len(self.buffers)} buffers, weights={list(self._weights)})"
+
+    def sample(self, batch_size: int) -> StepBatch:
+        """Rows with `sample_source`, their buffer's position. `sample_key` holds it too, from bit 56 up."""
+        batch_size = check_int("batch_size", batch_size)
+        self._shared_leaves()
+        parts = self._draw_parts(batch_size)
+        sources = np.concatenate([np.full(len(batch), source) for source, batch in parts])
+        batches = [batch for _, batch in parts]
+        _check_same_axes(batches)
+        device = batches[0].sample_key.device
+        order = torch.from_numpy(_interleaved(sources)).to(device)
+
+        def joined(columns: Iterable[torch.Tensor]) -> torch.Tensor:
+            return torch.cat([column.to(device) for column in columns])[order]
+
+        leaves = self._shared_leaves()  # again, since a buffer may just have had its first write
+        fields = unflatten((leaf.path, joined(_column(batch, leaf) for batch in batches)) for leaf in leaves)
+        fields["sample_key"] = joined(_with_source(batch.sample_key, source) for source, batch in parts)
+        for name, columns in self._sampler_columns(batches).items():
+            fields[name] = joined(columns)
+        fields["sample_source"] = torch.from_numpy(sources).to(device)[order]
+        return StepBatch.from_tensors(fields, batch_size)
+
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
+        """Hand each buffer that has priorities those of its own rows."""
+        if not self.has_priorities():
+            raise TypeError("no buffer of this mixture has priorities; give one sampler=PrioritizedSampler()")
+        key_array, values = np.atleast_1d(as_keys(keys)), as_priorities(priorities)
+        values = values if values.ndim else np.full(len(key_array), values)
+        if len(values) != len(key_array):
+            raise ValueError(f"priorities has {len(values)} rows for {len(key_array)} rows of keys")
+        is_real = key_array != PADDING
+        counted = values.reshape(key_array.shape)[is_real] if values.size == key_array.size else values
+        if not (np.isfinite(counted) & (counted >= 0)).all():  # here, or one buffer might be changed and not the next
+            raise ValueError("priorities must be finite and not negative")
+        sources = key_array.reshape(len(key_array), -1).max(axis=1, initial=PADDING) >> SOURCE_SHIFT
+        own_keys = np.where(is_real, key_array % (1 << SOURCE_SHIFT), PADDING)
+        for source, buffer in enumerate(self.buffers):
+            is_own = sources == source
+            if is_own.any() and buffer.has_priorities():
+                buffer.update_priorities(own_keys[is_own], values[is_own])
+
+    # What a `SampleReader` asks of it
+
+    def has_priorities(self) -> bool:
+        return any(buffer.has_priorities() for buffer in self.buffers)
+
+    def count_left_in_epoch(self) -> None:
+        return None
+
+    def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None:
+        for buffer in self.buffers:
+            buffer.keep_share_of_draws(workers, worker, restart_count)
+
+    def save_draws(self) -> list[bytes]:
+        return [saved for buffer in self.buffers for saved in buffer.save_draws()]
+
+    def load_draws(self, saved: list[bytes]) -> None:
+        for buffer, own in zip(self.buffers, saved, strict=True):
+            buffer.load_draws([own])
+
+    def _draw_parts(self, batch_size: int) -> list[tuple[int, StepBatch]]:
+        """Samples, each with its buffer's position. One that has no sample yet, as of sequences, counts as empty."""
+        weights = np.array(
+            [weight if weight and len(buffer) else 0 for buffer, weight in zip(self.buffers, self.weights)]
+        )
+        parts, missing = [], batch_size
+        while missing:
+            if not weights.any():
+                raise NothingToSample("cannot sample: no buffer of this mixture that has a weight has rows to give")
+            for source, count in enumerate(self._shares(missing, weights)):
+                try:
+                    parts += [(source, self.buffers[source].sample(count))] if count else []
+                    missing -= count
+                except NothingToSample:
+                    weights[source] = 0
+        return parts
+
+    def _shares(self, rows: int, weights: np.ndarray) -> list[int]:
+        """Parts of a row are rounded at random, so that a small weight has its share over many batches."""
+        scaled = np.cumsum(weights / weights.max())
+        bounds = np.round(rows * scaled / scaled[-1], 9)
+        if (bounds % 1).any():
+            bounds = np.floor(bounds + min(self.buffers[0].draw_share(), 1 - 1e-9))
+        return np.diff(bounds, prepend=0).astype(int).tolist()
+
+    def _shared_leaves(self) -> list[Leaf]:
+        schemas = [schema for buffer in self.buffers if (schema := buffer.row_schema()) is not None]
+        if not schemas:
+            return []
+        leaves = [leaf for leaf in schemas[0].leaves if all(leaf.path in schema.positions for schema in schemas)]
+        if not leaves:
+            listed = "; ".join(", ".join(leaf.name for leaf in schema.leaves) for schema in schemas)
+            raise ValueError(f"these buffers have no field in common: {listed}")
+        for leaf in leaves:
+            for other in (schema.leaves[schema.positions[leaf.path]] for schema in schemas):
+                if other.shape != leaf.shape:
+                    raise ValueError(f"field {leaf.name!r} is {leaf} in one buffer and {other} in another")
+        return leaves
+
+    def _sampler_columns(self, batches: Sequence[StepBatch]) -> dict[str, list[torch.Tensor]]:
+        """A column that only some have is filled in for the others, or else left out."""
+        names = dict.fromkeys(name for batch in batches for name in batch.fields if name.startswith("sample_"))
+        if self.has_priorities():  # also while that buffer is empty
+            names["sample_weight"] = None
+        columns = {}
+        for name in names:
+            if name != "sample_key" and (name in _NEUTRAL or all(name in batch for batch in batches)):
+                columns[name] = [batch[name] if name in batch else _neutral(name, batch) for batch in batches]
+        return columns
+
+
+def _interleaved(sources: np.ndarray) -> np.ndarray:
+    """An order in which each source's rows are evenly spread."""
+    places = np.empty(len(sources))
+    for source in np.unique(sources):
+        is_own = sources == source
+        count = np.count_nonzero(is_own)
+        places[is_own] = (np.arange(count) + 0.5) / count
+    return np.argsort(places, kind="stable")
+
+
+def _check_same_axes(batches: Sequence[StepBatch]) -> None:
+    shapes = {tuple(batch.sample_key.shape[1:]) for batch in batches}
+    if len(shapes) > 1:
+        raise ValueError(f"the samplers of a mixture must give runs of one length, not of the shapes {sorted(shapes)}")
+
+
+def _column(batch: StepBatch, leaf: Leaf) -> torch.Tensor:
+    """In the leaf's dtype. A float may round into another float, and any other change of value is an error."""
+    column = pick(batch, leaf.path)
+    if column.dtype is TORCH_DTYPES[leaf.dtype]:
+        return column
+    array, dtype = to_array(column, leaf.path)
+    return to_tensor(cast(array, dtype, leaf.dtype, leaf.path), leaf.dtype)
+
+
+def _with_source(keys: torch.Tensor, source: int) -> torch.Tensor:
+    return torch.where(keys == PADDING, keys, keys + (source << SOURCE_SHIFT))
+
+
+def _neutral(name: str, batch: StepBatch) -> torch.Tensor:
+    return torch.full(batch.sample_key.shape if name == "sample_mask" else (len(batch),), _NEUTRAL[name])

@@ -1,0 +1,179 @@
+"""Some episodes of another ring, seen as a ring of their own.
+
+Samplers need keys with no holes, so a view numbers its rows afresh, and keeps the other ring's key for each. Users see
+only those of the other ring. It holds no rows: each read is one of the other ring, at the same moment.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from fastrl_lite._files import Result
+from fastrl_lite.buffers.rings.base import LogPiece, Ring, Wait
+from fastrl_lite.buffers.span import Span
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.arrays import number_column
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.errors import StorageError
+from fastrl_lite.samplers.ring_view import PADDING
+
+
+class RingOwner(Protocol):
+    """The handle of the other ring, which knows how to take that to another process."""
+
+    def open_ring(self) -> Ring: ...
+
+
+class ViewRing(Ring):
+    def __init__(self, owner: RingOwner, episodes: np.ndarray) -> None:
+        self._owner, self.episodes = owner, episodes
+        whole = self._whole = owner.open_ring()
+        self.capacity, self.reach, self.frames, self.schema = whole.capacity, whole.reach, whole.frames, whole.schema
+        self.name = f"a view of {whole.name}"
+        self._keys = np.empty(0, np.int64)  # the other ring's, rising; the first `_count` are in use
+        self._count = 0
+        self._offset = 0  # the view's own key of the first of those
+        self._scanned = 0  # the other ring's keys below this have been looked at
+        self._history: tuple[int, int] | None = None
+        super().__init__()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        state = {"_keys": self._keys[: self._count], "_count": self._count, "_offset": self._offset}
+        return ViewRing, (self._owner, self.episodes), state | {"_scanned": self._scanned}
+
+    def narrowed(self, episodes: np.ndarray) -> "ViewRing":
+        """A view of a view is one of the same other ring."""
+        return ViewRing(self._owner, np.intersect1d(episodes, self.episodes))
+
+    def outer_keys(self, keys: np.ndarray) -> np.ndarray:
+        """From the view's keys to the other ring's."""
+        if not self._count:
+            return np.full(keys.shape, PADDING)
+        return np.where(keys < 0, PADDING, self._keys[(keys - self._offset).clip(min=0)])
+
+    def inner_keys(self, keys: np.ndarray, absent: int) -> np.ndarray:
+        """The inverse, with `absent` for a row that is not in the view."""
+        positions = np.searchsorted(self._keys[: self._count], keys).clip(max=self._count - 1) + self._offset
+        is_found = self.outer_keys(positions) == keys
+        return np.where(keys == PADDING, PADDING, np.where(is_found, positions, absent))
+
+    def at_one_moment(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
+        return self._owner.open_ring().at_one_moment(lambda span: action(self._catch_up(span)), False, wait)
+
+    def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
+        return self.at_one_moment(action)
+
+    def _catch_up(self, span: Span) -> Span:
+        """The view's part of the other ring's span."""
+        whole = self._whole
+        self.schema = whole.schema
+        history = whole.rewinds, whole.count_regroupings(span.edits)
+        if history != self._history:
+            self._find_rows_again(span, has_gone_back=self._history is not None and history[0] != self._history[0])
+            self._history = history
+        for keys in whole.chunks(max(span.first, self._scanned), span.end):
+            self._add(self._own_among(keys), span.first)
+            self._scanned = int(keys[-1]) + 1
+        evicted = int(np.searchsorted(self._keys[: self._count], span.first))
+        return span._replace(first=self._offset + evicted, end=self._offset + self._count)
+
+    def _find_rows_again(self, span: Span, has_gone_back: bool) -> None:
+        """If they are others than before, so is all that a sampler knows of them."""
+        self._scanned = min(self._scanned, span.end)
+        known = self._keys[: self._count]
+        found = [known[:0], *map(self._own_among, self._whole.chunks(span.first, self._scanned))]
+        if has_gone_back or not np.array_equal(np.concatenate(found), known[known >= span.first]):
+            self.rewinds += 1
+            self._keys, self._offset = np.concatenate(found), self._offset + self._count
+            self._count = len(self._keys)
+
+    def _own_among(self, keys: np.ndarray) -> np.ndarray:
+        check_has_episodes(self.schema)
+        episode_ids = number_column(self._whole.columns(keys, ["episode_id"]).to_arrays(), "episode_id", np.int64)
+        if not len(self.episodes):
+            return keys[:0]
+        return keys[
+            self.episodes[np.searchsorted(self.episodes, episode_ids).clip(max=len(self.episodes) - 1)] == episode_ids
+        ]
+
+    def _add(self, keys: np.ndarray, first: int) -> None:
+        if self._count + len(keys) > len(self._keys):
+            kept = self._keys[np.searchsorted(self._keys[: self._count], first) : self._count]
+            room = np.empty(len(kept) + 2 * len(keys), np.int64)
+            offset = self._offset + self._count - len(kept)
+            self._keys, self._offset, self._count = np.concatenate([kept, room]), offset, len(kept)
+        self._keys[self._count : self._count + len(keys)] = keys
+        self._count += len(keys)
+
+    # Reading
+
+    @property
+    def stored_schema(self) -> Schema:
+        return self._whole.stored_schema
+
+    @property
+    def identity(self) -> str:
+        return self._whole.identity
+
+    def count_regroupings(self, edits: int) -> int:
+        return self._whole.count_regroupings(edits)
+
+    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        return self._whole.records(self.outer_keys(keys)), 0
+
+    def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
+        return self._whole.read(self.outer_keys(keys), fields)
+
+    def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
+        return self._whole.columns(self.outer_keys(keys), fields)
+
+    def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
+        return self._whole.unpack(rows, self.outer_keys(keys))
+
+    def keep_frames(self, span: Span) -> None:
+        self._whole.keep_frames(span)
+
+    def log_pieces(self, chunks: Iterable[np.ndarray], span: Span) -> Iterator[LogPiece]:
+        return self._whole.log_pieces(chunks, span)
+
+    def read_notes(self) -> dict[str, Any]:
+        return self._whole.read_notes()
+
+    def load_sampler(self) -> None:
+        return None
+
+    def flush(self) -> None:
+        """It has nothing to keep."""
+
+    def close(self) -> None:
+        """The other ring stays open."""
+
+    # Writing
+
+    def refuse(self) -> NoReturn:
+        raise StorageError("a view is read-only: write to the buffer that it was made from, which has the same keys")
+
+    def append(self, rows: Rows) -> None:
+        self.refuse()
+
+    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
+        self.refuse()
+
+    def clear(self) -> None:
+        self.refuse()
+
+    def write_notes(self, changes: Mapping[str, object]) -> None:
+        self.refuse()
+
+    def save_sampler(self, state: bytes) -> None:
+        self.refuse()
+
+    def delete(self) -> None:
+        self.refuse()
+
+
+def check_has_episodes(schema: Schema | None) -> None:
+    if schema is not None and "episode_id" not in schema.fields:
+        raise ValueError("a view needs the field 'episode_id', which these rows lack")

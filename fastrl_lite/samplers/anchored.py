@@ -1,0 +1,134 @@
+"""Samplers that build something around the rows that a base sampler chose."""
+
+import copy
+from collections.abc import Mapping
+from typing import Self
+
+import numpy as np
+import torch
+
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.values import as_tensor
+from fastrl_lite.samplers.base import Sampler
+from fastrl_lite.samplers.episode_index import EpisodeIndex, episode_index
+from fastrl_lite.samplers.epoch import EpochSampler
+from fastrl_lite.samplers.prioritized import PrioritizedSampler
+from fastrl_lite.samplers.ring_view import RingView, check_keys
+from fastrl_lite.samplers.uniform import UniformSampler
+
+BASES = (UniformSampler, PrioritizedSampler, EpochSampler)  # ours, whose keys are trusted
+
+Anchors = tuple[np.ndarray, dict[str, np.ndarray]]  # keys, and the base's columns for them
+
+
+class AnchoredSampler(Sampler):
+    """Its only state is its base's."""
+
+    _has_changed = False
+
+    def __init__(self, base: Sampler | None) -> None:
+        if not isinstance(base, Sampler | None) or isinstance(base, AnchoredSampler):
+            raise TypeError(f"base must be a sampler of single rows, such as PrioritizedSampler(), not {base!r}")
+        self.base = UniformSampler() if base is None else base
+        self._has_base = base is not None
+
+    @property
+    def changed(self) -> bool:
+        return self._has_changed or self.base.changed
+
+    @changed.setter
+    def changed(self, value: bool) -> None:
+        self._has_changed = value
+        if not value:
+            self.base.changed = False
+
+    def start(self, capacity: int) -> None:
+        self.base.start(capacity)
+
+    def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
+        if not has_priorities(self):
+            raise TypeError(f"this {type(self).__name__} has no priorities; give it base=PrioritizedSampler()")
+        self.base.update_priorities(rows, keys, priorities)
+
+    def settings(self) -> dict[str, object]:
+        return {"base": {"kind": type(self.base).__name__, "settings": self.base.settings()}} if self._has_base else {}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return self.base.state_dict()
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        self.base.load_state_dict(state)
+
+    def __copy__(self) -> Self:
+        """For a second buffer, which needs a base of its own too."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), base=copy.copy(self.base))
+        return twin
+
+    def __repr__(self) -> str:
+        settings = dict(self.settings()) | ({"base": self.base} if self._has_base else {})
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+
+
+class RowBuilder(AnchoredSampler):
+    """An anchored sampler that makes other rows than the stored ones, out of single steps."""
+
+    _checked: tuple[object, int] | None = None  # the index, and its newest suspect, that showed no merged rows
+
+    def build(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> StepBatch:
+        """A whole sample, in place of `draw`."""
+        index = episode_index(rows)
+        if self._checked != (index.version, index.newest_suspect):
+            if index.has_merged_rows(rows):
+                raise ValueError(
+                    f"{type(self).__name__} needs single steps, but this buffer has merged rows, as "
+                    ".nstep(n).firstlast() makes: store the steps as they come"
+                )
+            self._checked = index.version, index.newest_suspect
+        self._check_fields(rows)
+        anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
+        batch = self._build_around(rows, index, anchors, rng)
+        for name, column in {"sample_key": anchors, **columns}.items():
+            batch.unpacked_fields[name] = torch.from_numpy(column)
+        return batch
+
+    def _check_fields(self, rows: RingView) -> None:
+        """Raise before the base has drawn, which would change its state."""
+        raise NotImplementedError
+
+    def _build_around(
+        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
+    ) -> StepBatch:
+        raise NotImplementedError
+
+
+def base_of(sampler: Sampler) -> Sampler:
+    """The sampler that chooses the rows, and so has the state."""
+    return sampler.base if isinstance(sampler, AnchoredSampler) else sampler
+
+
+def has_priorities(sampler: Sampler) -> bool:
+    is_overridden = type(sampler).update_priorities not in (
+        Sampler.update_priorities,
+        AnchoredSampler.update_priorities,
+    )
+    return is_overridden or type(base_of(sampler)).update_priorities is not Sampler.update_priorities
+
+
+def draw_anchors(base: Sampler, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:
+    drawn = base.draw(rows, count, rng)
+    keys, columns = drawn if isinstance(drawn, tuple) else (drawn, {})
+    if type(base) in BASES:
+        return keys, dict(columns)
+    keys = check_keys(keys, rows).copy()
+    if keys.shape != (count,):
+        raise ValueError(f"a base must give one key for each of {count} anchors, not keys of shape {keys.shape}")
+    return keys, _checked_columns(columns, count)
+
+
+def _checked_columns(columns: Mapping[str, object], count: int) -> dict[str, np.ndarray]:
+    arrays = {name: as_tensor(column, (name,)).numpy(force=True).copy() for name, column in columns.items()}
+    for name, array in arrays.items():
+        if array.shape[:1] != (count,):
+            raise ValueError(f"the base's {name!r} has shape {array.shape}, not a row for each of {count} anchors")
+    return arrays

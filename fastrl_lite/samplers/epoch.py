@@ -1,0 +1,113 @@
+"""Sampling without replacement."""
+
+import numpy as np
+
+from fastrl_lite.errors import NothingToSample
+from fastrl_lite.samplers.base import Restrictable
+from fastrl_lite.samplers.ring_view import RingView, added_and_evicted
+from fastrl_lite.samplers.sum_tree import SumTree
+
+
+class EpochSampler(Restrictable):
+    """Gives every row once before any twice. `epoch` counts the finished rounds.
+
+    New rows join the round that is under way. A batch that is larger than what is left goes on into the next.
+    """
+
+    _epoch = 0
+    _workers, _worker = 1, 0
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def start(self, capacity: int) -> None:
+        self._epoch = 0
+        self._is_drawn = np.zeros(capacity, bool)  # by slot, in this round
+        self._is_admitted: np.ndarray | None = None  # by slot, unless all are
+        self._left = SumTree(capacity)  # 1 for each row that this round has yet to give
+        self._seen = 0, 0  # the ring's first and end when these were last brought up to date
+
+    def keep_share(self, workers: int, worker: int) -> None:
+        """Draw only every so many rows, since copies in other workers draw the rest."""
+        self._workers, self._worker = workers, worker
+        self._count_left(np.arange(*self._seen))
+
+    def admit_none(self) -> None:
+        self._is_admitted = np.zeros(self._left.capacity, bool)
+        self._left = SumTree(self._left.capacity)
+
+    def admit(self, rows: RingView, keys: np.ndarray) -> None:
+        assert self._is_admitted is not None
+        self._catch_up(rows)
+        self._is_admitted[keys % rows.capacity] = True
+        self._count_left(keys)
+
+    def count_left(self, rows: RingView) -> int:
+        """The rows that can be drawn before the round ends."""
+        self._catch_up(rows)
+        if not self._left.total and self._is_drawn.any():  # those that were left have been evicted
+            self._end_round()
+        return int(self._left.total)
+
+    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+        parts, missing = [], batch_size
+        while missing:
+            left = self.count_left(rows)
+            if not left:
+                raise NothingToSample("none of these rows is this EpochSampler's to give")
+            keys = self._choose(min(missing, left), left, rng)
+            self._is_drawn[keys % rows.capacity] = True
+            self._count_left(keys)
+            if not self._left.total:
+                self._end_round()
+            parts.append(keys)
+            missing -= len(keys)
+        self.changed = True
+        return np.concatenate(parts)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        is_drawn = self._is_drawn[self._left.slots_of(range(*self._seen))]
+        return {"first": np.array(self._seen[0]), "epoch": np.array(self._epoch), "is_drawn": is_drawn}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        first, is_drawn = int(state["first"]), state["is_drawn"].astype(bool)
+        if first < 0 or is_drawn.ndim != 1 or len(is_drawn) > len(self._is_drawn):
+            raise ValueError("the round does not fit the ring")
+        self._epoch, self._seen = int(state["epoch"]), (first, first + len(is_drawn))
+        keys = np.arange(*self._seen)
+        self._is_drawn[keys % len(self._is_drawn)] = is_drawn
+        self._count_left(keys)
+
+    def _choose(self, most: int, left: int, rng: np.random.Generator) -> np.ndarray:
+        """Up to so many of the rows that are left, and at least one, in a random order."""
+        if 2 * most > left:  # random draws would mostly meet each other
+            keys = np.arange(*self._seen)
+            return rng.choice(keys[self._are_left(keys)], most, replace=False)
+        keys, _ = self._left.draw(rng.random(most), self._seen[0])
+        return keys[np.sort(np.unique(keys, return_index=True)[1])]
+
+    def _are_left(self, keys: np.ndarray) -> np.ndarray:
+        slots = keys % len(self._is_drawn)
+        are_left = ~self._is_drawn[slots] & (keys % self._workers == self._worker)
+        return are_left if self._is_admitted is None else are_left & self._is_admitted[slots]
+
+    def _count_left(self, keys: np.ndarray) -> None:
+        self._left.set(keys % len(self._is_drawn), self._are_left(keys).astype(float))
+
+    def _end_round(self) -> None:
+        self._epoch += 1
+        self._is_drawn[:] = False
+        self._count_left(np.arange(*self._seen))
+
+    def _catch_up(self, rows: RingView) -> None:
+        if self._seen == (rows.first, rows.end):
+            return
+        added, evicted = added_and_evicted(*self._seen, rows)
+        slots = self._left.slots_of(evicted)
+        self._left.fill(slots, 0.0)
+        self._is_drawn[slots] = False
+        if self._is_admitted is not None:
+            self._is_admitted[slots] = False
+        self._count_left(np.arange(added.start, added.stop))
+        self._seen = rows.first, rows.end

@@ -1,0 +1,200 @@
+"""`EpochSampler`, `SampleReader`, and the saved state of every sampler."""
+
+import itertools
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from replay_parts import At, counted, mixed_rows, states
+from toy_envs import assert_same_rows, collect, count
+
+from fastrl_lite import (
+    EpochSampler,
+    HindsightSampler,
+    Mixture,
+    NothingToSample,
+    NStepSampler,
+    PrioritizedSampler,
+    ReplayBuffer,
+    SampleReader,
+    SequenceSampler,
+    data_loader,
+)
+
+ROWS = counted([count(99)], 23)
+
+
+@pytest.mark.parametrize("size", [1, 5, 23, 50])
+def test_every_row_once_before_any_twice(holding, size):
+    buffer = holding(ROWS, EpochSampler())
+    drawn = states(collect(buffer.sample(size) for _ in range(-(-70 // size))))
+    rounds = [drawn[start : start + 23] for start in (0, 23, 46)]
+    assert all(sorted(found) == list(range(23)) for found in rounds) and rounds[0] != rounds[1]
+    assert buffer.sampler.epoch == len(drawn) // 23
+
+
+def test_new_rows_join_the_round_and_evicted_ones_leave_it():
+    buffer = ReplayBuffer(10, sampler=EpochSampler(), seed=0)
+    buffer.extend(ROWS[:8])
+    drawn = set(states(buffer.sample(5)))
+    buffer.extend(ROWS[8:14])
+    left = set(range(4, 14)) - drawn
+    assert set(states(buffer.sample(len(left) - 1))) < left and buffer.sampler.epoch == 0
+    buffer.sample(1)
+    assert buffer.sampler.epoch == 1
+
+
+def test_each_row_is_as_likely_to_come_first():
+    buffer = ReplayBuffer(23, sampler=EpochSampler(), seed=0)
+    buffer.extend(ROWS[:8])
+    rounds = torch.stack([torch.cat([buffer.sample(size).sample_key for size in (3, 5)]) for _ in range(400)])
+    torch.testing.assert_close(rounds.float().mean(0), torch.full((8,), 3.5), atol=0.4, rtol=0)
+
+
+def near(achieved, desired, info):
+    return -np.abs(achieved - desired).sum(-1)
+
+
+SAMPLERS = {
+    "epoch": EpochSampler,
+    "n-step": lambda: NStepSampler(3, 0.5, base=PrioritizedSampler(0.7)),
+    "runs": lambda: SequenceSampler(3, before=1, edge="repeat", base=PrioritizedSampler()),
+    "streams": lambda: SequenceSampler(3, cross_episodes=True, base=EpochSampler()),
+    "hindsight": lambda: HindsightSampler(near, achieved="at", desired="goal", base=EpochSampler()),
+}
+
+
+def goal_rows():
+    rows = mixed_rows(np.random.default_rng(0))
+    rows = rows.replace(episode_id=rows.state[:, 0].long() // 100, proc_id=rows.state[:, 0].long() // 10_000)
+    return rows.replace(**{name: {"at": rows[name], "goal": -rows[name]} for name in ("state", "next_state")})
+
+
+def train(buffer, rows):
+    """Add, sample and update in turn. Returns the samples."""
+    found = []
+    for start in range(0, len(rows), 15):
+        buffer.extend(rows[start : start + 15])
+        found.append(buffer.sample(7))
+        if buffer.has_priorities():
+            buffer.update_priorities(found[-1].sample_key, found[-1].reward.abs())
+    return collect(found)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_saved_sampler_resumes_exactly(make_buffer, name, tmp_path):
+    rows, buffer = goal_rows(), make_buffer(40, sampler=SAMPLERS[name](), seed=0)
+    train(buffer, rows[:60])
+    buffer.save(tmp_path / "snapshot")
+    given = {"sampler": SAMPLERS[name]()} if name == "hindsight" else {}
+    copies = [ReplayBuffer.open(tmp_path / "snapshot", read_only=False, **given)]
+    copies.append(ReplayBuffer.from_state_dict(buffer.state_dict(), **given))
+    copies.append(pickle.loads(pickle.dumps(copies[-1])))
+    expected = train(buffer, rows[60:])
+    for copy in copies:
+        assert repr(copy.sampler) == repr(buffer.sampler)
+        assert_same_rows(train(copy, rows[60:]), expected)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_stored_fixture_resumes_exactly(name):
+    path = Path(__file__).parents[1] / "fixtures" / "samplers_v1.pt"
+    rows, buffer = goal_rows(), ReplayBuffer(40, sampler=SAMPLERS[name](), seed=0)
+    train(buffer, rows[:60])
+    state = buffer.state_dict() | {"sampler": torch.load(path, weights_only=True)[name]}
+    stored = ReplayBuffer.from_state_dict(state, sampler=SAMPLERS[name]() if name == "hindsight" else None)
+    assert_same_rows(train(stored, rows[60:]), train(buffer, rows[60:]))
+
+
+def test_priorities_pass_between_samplers_and_a_reader_of_epochs_leaves_them_alone(tmp_path):
+    with ReplayBuffer(23, tmp_path, sampler=PrioritizedSampler()) as buffer:
+        buffer.extend(ROWS)
+        buffer.update_priorities(range(23), np.arange(23) == 4)
+    with ReplayBuffer(23, tmp_path, sampler=EpochSampler()) as buffer:
+        buffer.sample(3)
+    with ReplayBuffer(23, tmp_path, sampler=NStepSampler(2, base=PrioritizedSampler())) as buffer:
+        assert states(buffer.sample(2)) == [4, 4]
+        buffer.sampler.n = 5
+    assert ReplayBuffer.open(tmp_path).sample(1).next_state.item() == 9
+    assert states(ReplayBuffer.open(tmp_path, sampler=PrioritizedSampler()).sample(2)) == [4, 4]
+
+
+def test_closing_keeps_the_round(tmp_path):
+    drawn = []
+    for size in (10, 8, 5):
+        with ReplayBuffer(23, tmp_path, sampler=EpochSampler()) as buffer:
+            buffer.extend(ROWS[len(buffer) :])
+            drawn += states(buffer.sample(size))
+    assert sorted(drawn) == list(range(23)) and ReplayBuffer.open(tmp_path).sampler.epoch == 1
+
+
+def test_code_is_not_stored():
+    for sampler, message in [
+        (NStepSampler(2, base=At(0)), r"base=At\("),
+        (SAMPLERS["hindsight"](), "HindsightSampler"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            ReplayBuffer.from_state_dict(ReplayBuffer(3, sampler=sampler).state_dict())
+
+
+def test_a_base_that_two_buffers_are_given_keeps_their_state_apart():
+    base = EpochSampler()
+    buffers = [ReplayBuffer(23, sampler=sampler) for sampler in (NStepSampler(1, base=base), base)]
+    buffers.append(ReplayBuffer(23, sampler=buffers[0].sampler))
+    for buffer in buffers:
+        buffer.extend(ROWS)
+        buffer.sample(20)
+    assert buffers[0].sampler.base is base and base.epoch == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_pass_is_an_epoch(holding, workers):
+    loader = data_loader(SampleReader(holding(ROWS, EpochSampler()), 5), workers)
+    passes = [states(collect(loader)) for _ in range(2)]
+    assert sorted(passes[0]) == sorted(passes[1]) == list(range(23)) and passes[0] != passes[1]
+    begun = list(itertools.islice(loader, 2))
+    assert sorted(states(collect([*begun, *loader]))) == list(range(23))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("rows", [3, 23])
+def test_an_epoch_of_runs(workers, rows):
+    buffer = ReplayBuffer(23, sampler=SequenceSampler(3, base=EpochSampler()))
+    buffer.extend(ROWS[:rows])
+    assert sorted(collect(data_loader(SampleReader(buffer, 4), workers)).sample_key[:, 0].tolist()) == [
+        *range(rows - 2)
+    ]
+
+
+def sources():
+    def filled(sampler=None):
+        buffer = ReplayBuffer(23, sampler=sampler, seed=0)
+        buffer.extend(ROWS)
+        return buffer
+
+    view = filled().view(ROWS.episode_id, sampler=NStepSampler(2, base=EpochSampler()))
+    return {"uniform": filled(), "view": view, "mixture": Mixture([filled(EpochSampler()), filled()], [1, 2])}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("name", "count"), [("uniform", 5), ("view", None), ("view", 7), ("mixture", 5)])
+def test_a_reader_resumes_exactly(name, count, workers):
+    loader, resumed = (data_loader(SampleReader(sources()[name], 4, count), workers) for _ in range(2))
+    items = iter(loader)
+    begun = [next(items), next(items)]
+    resumed.load_state_dict(loader.state_dict())
+    rest = list(items)
+    assert len(begun + rest) == (count or 6) and states(begun[0]) != states(begun[1])
+    assert_same_rows(collect([*resumed, *resumed]), collect([*rest, *loader]))
+
+
+def test_without_a_count_or_epochs_it_is_endless_and_bad_input_is_named():
+    assert len(list(SampleReader(sources()["uniform"], 2).header(99))) == 99
+    with pytest.raises(NothingToSample, match="empty"):
+        list(SampleReader(ReplayBuffer(3, sampler=EpochSampler()), 2))
+    with pytest.raises(TypeError, match="not a list"):
+        SampleReader([], 2)
+    with pytest.warns(UserWarning, match="copy of the priorities"):
+        data_loader(SampleReader(ReplayBuffer(3, sampler=PrioritizedSampler()), 2), 2)
