@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterator, Mapping
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.convert import Row, RowsLike
@@ -55,10 +55,10 @@ class DividedSampler(RowSampler, Protocol):
 
     def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None: ...
 
-    def save_draws(self) -> list[bytes]:
-        """The state of each sampler, with its random generator."""
+    def save_draws(self) -> dict[str, Any]:
+        """The state of each sampler, with its random generator, as plain data."""
 
-    def load_draws(self, saved: list[bytes]) -> None: ...
+    def load_draws(self, saved: dict[str, Any]) -> None: ...
 
 
 @runtime_checkable

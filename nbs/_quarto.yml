@@ -24,7 +24,7 @@ website:
       - section: Collect
         contents: [01_rows.ipynb, 02_steppers.ipynb, 03_pipes.ipynb]
       - section: Store and scale
-        contents: [04_buffers.ipynb, 05_workers.ipynb, 06_redis.ipynb, 07_stores.ipynb, 08_ray.ipynb]
+        contents: [04_buffers.ipynb, 19_samplers.ipynb, 05_workers.ipynb, 06_redis.ipynb, 07_stores.ipynb, 08_ray.ipynb]
       - section: Use
         contents: [09_training.ipynb, 18_on_policy.ipynb, 10_seeing.ipynb, 11_interop.ipynb, 12_cli.ipynb]
       - section: Reference

@@ -3,7 +3,9 @@
 from collections.abc import Collection, Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from fastrl_lite.buffers.indexing import SOURCE_SHIFT, as_keys
 from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.rings.view import ViewRing
 from fastrl_lite.buffers.span import Span
@@ -12,10 +14,16 @@ from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
 from fastrl_lite.data.values import cast, to_array
 from fastrl_lite.errors import StorageError
-from fastrl_lite.samplers.episode_index import LINKED_FIELDS
+from fastrl_lite.samplers.episode_columns import LINKED_FIELDS
 from fastrl_lite.samplers.ring_view import PADDING
 
 _NOT_IN_VIEW = -2
+
+
+def checked_keys(keys: ArrayLike) -> np.ndarray:
+    if "bool" in str(getattr(keys, "dtype", "")):
+        raise TypeError("keys must be those of sample_key, not a mask")
+    return as_keys(keys)
 
 
 def read(ring: Ring, span: Span, keys: np.ndarray, fields: Collection[str] | None) -> StepBatch:
@@ -24,15 +32,7 @@ def read(ring: Ring, span: Span, keys: np.ndarray, fields: Collection[str] | Non
     own = ring.inner_keys(keys, _NOT_IN_VIEW) if isinstance(ring, ViewRing) else keys
     is_absent = ((own < span.first) | (own >= span.end)) & (own != PADDING)
     if is_absent.any():
-        key = keys[is_absent][0]
-        why = (
-            "is not in it"
-            if isinstance(ring, ViewRing)
-            else "has been evicted"
-            if 0 <= key < span.first
-            else "is no row's"
-        )
-        raise KeyError(f"cannot read {ring.name}: key {key} {why}")
+        raise _no_such_key(ring, span, int(keys[is_absent][0]))
     if ring.schema is None:
         return StepBatch({})
     batch = ring.read(np.ascontiguousarray(own), fields)
@@ -43,7 +43,7 @@ def write(ring: Ring, span: Span, keys: np.ndarray, columns: Mapping[str, Tree])
     """Returns the number of rows written. Every value is checked before the first is."""
     is_unknown = (keys < PADDING) | (keys >= span.end)
     if is_unknown.any():
-        raise KeyError(f"cannot update {ring.name}: key {keys[is_unknown][0]} is no row's")
+        raise _no_such_key(ring, span, int(keys[is_unknown][0]))
     is_there = keys >= span.first
     values = {path: _checked(ring, path, value, is_there) for path, value in flatten(columns)}
     present = keys[is_there]
@@ -54,6 +54,18 @@ def write(ring: Ring, span: Span, keys: np.ndarray, columns: Mapping[str, Tree])
         schema.view(records, schema.positions[path])[...] = array
     ring.assign(present, records, regroups=not columns.keys().isdisjoint(LINKED_FIELDS))
     return len(np.unique(present))
+
+
+def _no_such_key(ring: Ring, span: Span, key: int) -> KeyError:
+    if key >> SOURCE_SHIFT > 0:
+        return KeyError(
+            f"key {key} is a Mixture's: the buffer at its sample_source knows it as key % 2**{SOURCE_SHIFT}"
+        )
+    if isinstance(ring, ViewRing):
+        return KeyError(f"cannot read {ring.name}: key {key} is not in it")
+    if 0 <= key < span.first:
+        return KeyError(f"key {key} has been evicted from {ring.name}")
+    return KeyError(f"key {key} is no row's in {ring.name}")
 
 
 def _checked(ring: Ring, path: FieldPath, value: object, is_there: np.ndarray) -> np.ndarray:

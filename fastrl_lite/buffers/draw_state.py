@@ -57,6 +57,8 @@ class DrawState:
         self.sampler = sampler
         self._mark_in_use()
         self._row_builder = sampler if isinstance(sampler, RowBuilder) else None
+        base = base_of(sampler)
+        self._epochs = base if isinstance(base, EpochSampler) else None
         self._is_built_in = type(sampler) in BUILT_IN.values()
         if self._given is not None:
             self._differs_from_stored = not is_stored_kind or stored.settings != sampler.settings()
@@ -80,6 +82,12 @@ class DrawState:
         if self._rng_process != self._process:
             self._reseed_in_new_process()
         self._has_drawn = True
+        if self._epochs is None:
+            return self._sample(rows, batch_size)
+        with self._epochs.undoing_on_error():
+            return self._sample(rows, batch_size)
+
+    def _sample(self, rows: RingView, batch_size: int) -> StepBatch:
         if self._row_builder is not None:
             return self._row_builder.build(rows, batch_size, self._rng)
         drawn = self.sampler.draw(rows, batch_size, self._rng)
@@ -114,27 +122,29 @@ class DrawState:
         self._has_updated = True
 
     def count_left_in_epoch(self, rows: RingView) -> int | None:
-        """Under an `EpochSampler`: the anchors that are left of its round."""
-        base = base_of(self.sampler)
-        if not isinstance(base, EpochSampler):
+        """Under an `EpochSampler`: the anchors that are left of its round. None also if there is no anchor at all."""
+        if self._epochs is None:
             return None
         if isinstance(self.sampler, SequenceSampler) and len(rows):
             self.sampler.catch_up(rows)
-        return base.count_left(rows)
+        left = self._epochs.count_left(rows)
+        return left if left or self._epochs.has_any(rows) else None
 
     def keep_share(self, workers: int, worker: int, restart_count: int) -> None:
         """Draw other rows than the copies of this handle in other workers do, and than a worker that died did."""
         self.draw_share()
         self._rng = np.random.default_rng([int(self._rng.integers(2**62)), worker, restart_count])
-        base = base_of(self.sampler)
-        if isinstance(base, EpochSampler):
-            base.keep_share(workers, worker)
+        if self._epochs is not None:
+            self._epochs.keep_share(workers, worker)
 
     def resume(self, capacity: int, data: bytes) -> None:
         """Go on from what `encode` gave, with its generator."""
         started_from = self._started_from
         self.restart(capacity, data, "the saved sampler")
-        self._rng.bit_generator.state = StoredSampler.decode(data, "the saved sampler").rng_state or {}
+        stored = StoredSampler.decode(data, "the saved sampler")
+        if stored.kind == type(self.sampler).__name__:
+            stored.restore_settings(self.sampler)
+        self._rng.bit_generator.state = stored.rng_state or {}
         self._rng_process, self._started_from = self._process, started_from
 
     def may_differ_from_stored(self) -> bool:
@@ -155,7 +165,7 @@ class DrawState:
         stored = StoredSampler.decode(data, "the stored sampler")
         if not stored.has_state_of(sampler):
             return None if stored.state else self.encode(with_rng=False)
-        if isinstance(base_of(sampler), EpochSampler):  # whose state comes from drawing
+        if self._epochs is not None:  # whose state comes from drawing
             return self.encode(with_rng=False)
         return stored._replace(kind=type(sampler).__name__, settings=sampler.settings()).encode()
 

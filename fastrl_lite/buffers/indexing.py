@@ -11,6 +11,7 @@ from fastrl_lite.buffers.span import Span
 from fastrl_lite.data.values import to_array
 
 RowIndex = int | np.integer | slice | Sequence[int] | np.ndarray | torch.Tensor
+SOURCE_SHIFT = 56  # a mixture's key has its buffer's position from this bit up; no buffer's own keys come near it
 
 
 def is_one_position(index: object) -> bool:

@@ -1,23 +1,25 @@
 """Sampling several buffers as one."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_float, check_int
-from fastrl_lite.buffers.indexing import as_keys, as_priorities
+from fastrl_lite.buffers.indexing import SOURCE_SHIFT, as_keys, as_priorities
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import pick, unflatten
-from fastrl_lite.data.values import TORCH_DTYPES, cast, to_array, to_tensor
+from fastrl_lite.data.values import TORCH_DTYPES, cast, common_dtype, dtype_name, is_inexact, to_array, to_tensor
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.places import Reach
+from fastrl_lite.samplers import SequenceSampler
 from fastrl_lite.samplers.ring_view import PADDING
+from fastrl_lite.samplers.stored import BUILT_IN
 
-SOURCE_SHIFT = 56  # a key has its buffer's position above this bit; no buffer's own keys come near it
 _MOST_BUFFERS = 1 << 63 - SOURCE_SHIFT
 # What a sampler's column is for the rows of a buffer whose sampler does not give it.
 _NEUTRAL = {"sample_weight": 1.0, "sample_mask": True, "sample_relabelled": False}
@@ -27,7 +29,7 @@ class Mixture:
     """Samples `buffers` in the proportions of `weights`, which may be set at any time.
 
     Shares are exact to a row, and interleaved so that any slice is balanced. An empty buffer's share goes to the
-    others. Batches have the fields that all share, in the first buffer's dtypes, and `sample_source`.
+    others. Batches have the fields that all share, in the first buffer's float types, and `sample_source`.
     """
 
     def __init__(self, buffers: Iterable[ReplayBuffer], weights: Iterable[float]) -> None:
@@ -36,8 +38,12 @@ class Mixture:
             raise TypeError("buffers must be a list of ReplayBuffers or views, with at least one")
         if len(self.buffers) > _MOST_BUFFERS:
             raise ValueError(f"a mixture takes at most {_MOST_BUFFERS} buffers, not {len(self.buffers)}")
-        self.weights = weights  # type: ignore[assignment]
+        self.weights = weights
         self._shared_leaves()
+        samplers = [buffer.sampler for buffer in self.buffers if type(buffer.sampler) in BUILT_IN.values()]
+        _check_same_axes(
+            (sampler.before + sampler.length,) if isinstance(sampler, SequenceSampler) else () for sampler in samplers
+        )
 
     @property
     def weights(self) -> tuple[float, ...]:
@@ -79,14 +85,18 @@ class Mixture:
         parts = self._draw_parts(batch_size)
         sources = np.concatenate([np.full(len(batch), source) for source, batch in parts])
         batches = [batch for _, batch in parts]
-        _check_same_axes(batches)
+        _check_same_axes(tuple(batch.sample_key.shape[1:]) for batch in batches)
         device = batches[0].sample_key.device
         order = torch.from_numpy(_interleaved(sources)).to(device)
 
         def joined(columns: Iterable[torch.Tensor]) -> torch.Tensor:
             return torch.cat([column.to(device) for column in columns])[order]
 
-        leaves = self._shared_leaves()  # again, since a buffer may just have had its first write
+        shared = self._shared_leaves()  # again, since a buffer may just have had its first write
+        leaves = [
+            _widened(leaf, (dtype_name(pick(batch, leaf.path).dtype, leaf.path) for batch in batches))
+            for leaf in shared
+        ]
         fields = unflatten((leaf.path, joined(_column(batch, leaf) for batch in batches)) for leaf in leaves)
         fields["sample_key"] = joined(_with_source(batch.sample_key, source) for source, batch in parts)
         for name, columns in self._sampler_columns(batches).items():
@@ -125,12 +135,13 @@ class Mixture:
         for buffer in self.buffers:
             buffer.keep_share_of_draws(workers, worker, restart_count)
 
-    def save_draws(self) -> list[bytes]:
-        return [saved for buffer in self.buffers for saved in buffer.save_draws()]
+    def save_draws(self) -> dict[str, Any]:
+        return {"weights": list(self._weights), "buffers": [buffer.save_draws() for buffer in self.buffers]}
 
-    def load_draws(self, saved: list[bytes]) -> None:
-        for buffer, own in zip(self.buffers, saved, strict=True):
-            buffer.load_draws([own])
+    def load_draws(self, saved: dict[str, Any]) -> None:
+        self.weights = saved["weights"]
+        for buffer, own in zip(self.buffers, saved["buffers"], strict=True):
+            buffer.load_draws(own)
 
     def _draw_parts(self, batch_size: int) -> list[tuple[int, StepBatch]]:
         """Samples, each with its buffer's position. One that has no sample yet, as of sequences, counts as empty."""
@@ -165,11 +176,14 @@ class Mixture:
         if not leaves:
             listed = "; ".join(", ".join(leaf.name for leaf in schema.leaves) for schema in schemas)
             raise ValueError(f"these buffers have no field in common: {listed}")
+        shared = []
         for leaf in leaves:
-            for other in (schema.leaves[schema.positions[leaf.path]] for schema in schemas):
+            others = [schema.leaves[schema.positions[leaf.path]] for schema in schemas]
+            for other in others:
                 if other.shape != leaf.shape:
                     raise ValueError(f"field {leaf.name!r} is {leaf} in one buffer and {other} in another")
-        return leaves
+            shared.append(_widened(leaf, (other.dtype for other in others)))
+        return shared
 
     def _sampler_columns(self, batches: Sequence[StepBatch]) -> dict[str, list[torch.Tensor]]:
         """A column that only some have is filled in for the others, or else left out."""
@@ -193,10 +207,16 @@ def _interleaved(sources: np.ndarray) -> np.ndarray:
     return np.argsort(places, kind="stable")
 
 
-def _check_same_axes(batches: Sequence[StepBatch]) -> None:
-    shapes = {tuple(batch.sample_key.shape[1:]) for batch in batches}
+def _check_same_axes(shapes_of_one_key: Iterable[tuple[int, ...]]) -> None:
+    shapes = set(shapes_of_one_key)
     if len(shapes) > 1:
         raise ValueError(f"the samplers of a mixture must give runs of one length, not of the shapes {sorted(shapes)}")
+
+
+def _widened(leaf: Leaf, dtypes: Iterable[str]) -> Leaf:
+    """In the first float type among its own and these, or else in an integer type that holds them all."""
+    names = [leaf.dtype, *dtypes]
+    return leaf._replace(dtype=next(filter(is_inexact, names), None) or common_dtype(set(names)))
 
 
 def _column(batch: StepBatch, leaf: Leaf) -> torch.Tensor:

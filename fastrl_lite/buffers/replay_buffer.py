@@ -250,7 +250,7 @@ class ReplayBuffer:
         self._check_writable()
         if not columns:
             raise TypeError("update needs the fields to write, as in update(keys, latent=...)")
-        key_array = as_keys(keys)
+        key_array = by_key.checked_keys(keys)
 
         def write(span: Span) -> int:
             return 0 if self._restart_if_rewound() else by_key.write(self._ring, span, key_array, columns)
@@ -321,12 +321,20 @@ class ReplayBuffer:
     def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None:
         self._draw_state.keep_share(workers, worker, restart_count)
 
-    def save_draws(self) -> list[bytes]:
-        return [self._held(lambda span: self._encode_sampler(with_rng=True))]
+    def save_draws(self) -> dict[str, Any]:
+        def save(span: Span) -> dict[str, Any]:
+            return {"sampler": self._encode_sampler(with_rng=True), "numbering": self._view and self._view.numbering}
 
-    def load_draws(self, saved: list[bytes]) -> None:
-        self._held(lambda span: self._restart_if_rewound())
-        self._draw_state.resume(self.capacity, saved[0])
+        return self._held(save)
+
+    def load_draws(self, saved: dict[str, Any]) -> None:
+        def load(span: Span) -> None:
+            if self._view is not None and saved["numbering"]:
+                self._view.renumber(*saved["numbering"])
+            self._rewinds = self._ring.rewinds
+            self._draw_state.resume(self.capacity, saved["sampler"])
+
+        self._held(load)
 
     # Reading
 
@@ -339,7 +347,7 @@ class ReplayBuffer:
 
     def get(self, keys: ArrayLike, fields: Collection[str] | None = None) -> Any:
         """The rows of these `sample_key`s, or only some `fields` of them. -1 gives zeros, an evicted key a KeyError."""
-        key_array = as_keys(keys)
+        key_array = by_key.checked_keys(keys)
         names = [fields] if isinstance(fields, str) else fields
         batch = self._on_device(self._held(lambda span: by_key.read(self._ring, span, np.atleast_1d(key_array), names)))
         return batch if key_array.ndim else batch[0]
@@ -363,14 +371,19 @@ class ReplayBuffer:
         return view
 
     def split(self, fraction: float, seed: int | None = None) -> tuple["ReplayBuffer", "ReplayBuffer"]:
-        """Two views that share no episode, the second with that fraction of the episodes that are there now."""
+        """Two views that share no episode, the second with that fraction of the episodes that are there now.
+
+        Each samples as this buffer does, with a sampler of its own.
+        """
         fraction = check_float("fraction", fraction, 0, 1)
         rng = np.random.default_rng(check_optional_int("seed", seed, 0))
         check_has_episodes(self._load_schema())
         ids = rng.permutation(summaries.list_episode_ids(self.scan(fields=["episode_id"])))
         second, first = np.split(ids, [round(fraction * len(ids))])
         seeds = [None, None] if seed is None else rng.integers(2**62, size=2).tolist()
-        return self.view(first, seed=seeds[0]), self.view(second, seed=seeds[1])
+        return self.view(first, sampler=self.sampler, seed=seeds[0]), self.view(
+            second, sampler=self.sampler, seed=seeds[1]
+        )
 
     def open_ring(self) -> Ring:
         """For a view of this buffer."""

@@ -159,7 +159,8 @@ def _link(
             following[before] = row
             has_ended = terminated[before] | truncated[before]
             is_in_order &= step_n[row] >= step_n[before]
-            is_plain &= follows(step_n[before], step_n[row], False) & (not has_ended)
+            if has_ended or not follows(step_n[before], step_n[row], False):
+                is_plain = False
         following[row] = NO_ROW
         hash_table[place] = row
     return is_in_order, is_plain

@@ -15,7 +15,7 @@ class SampleReader(Source, RowDivider):
     """Yields samples of a buffer, a view or a mixture.
 
     A pass is `count` batches. Without it, a pass is one epoch under an `EpochSampler`, with a shorter last batch, and
-    otherwise endless. Workers divide a pass.
+    otherwise endless. Workers divide a pass; each has a copy of a buffer in memory, as it was when they started.
     """
 
     def __init__(self, buffer: DividedSampler, batch_size: int, count: int | None = None) -> None:
@@ -47,10 +47,7 @@ class SampleReader(Source, RowDivider):
         left = None if self.count is not None else self.buffer.count_left_in_epoch()
         if left is None:
             return self.buffer.sample(self.batch_size)
-        if not left and self._shard.workers > 1:  # there are fewer rows than workers
-            self._has_ended = True
-            return END
-        batch = self.buffer.sample(min(self.batch_size, left) or 1)  # which says why, if there is nothing
+        batch = self.buffer.sample(min(self.batch_size, left)) if left else END  # a worker's share may be empty
         self._has_ended = left <= self.batch_size
         return batch
 

@@ -73,18 +73,14 @@ class AnchoredSampler(Sampler):
 class RowBuilder(AnchoredSampler):
     """An anchored sampler that makes other rows than the stored ones, out of single steps."""
 
-    _checked: tuple[object, int] | None = None  # the index, and its newest suspect, that showed no merged rows
-
     def build(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> StepBatch:
         """A whole sample, in place of `draw`."""
         index = episode_index(rows)
-        if self._checked != (index.version, index.newest_suspect):
-            if index.has_merged_rows(rows):
-                raise ValueError(
-                    f"{type(self).__name__} needs single steps, but this buffer has merged rows, as "
-                    ".nstep(n).firstlast() makes: store the steps as they come"
-                )
-            self._checked = index.version, index.newest_suspect
+        if index.has_merged_rows(rows):
+            raise ValueError(
+                f"{type(self).__name__} needs single steps, but this buffer has merged rows, as "
+                ".nstep(n).firstlast() makes: store the steps as they come"
+            )
         self._check_fields(rows)
         anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
         batch = self._build_around(rows, index, anchors, rng)
@@ -108,11 +104,9 @@ def base_of(sampler: Sampler) -> Sampler:
 
 
 def has_priorities(sampler: Sampler) -> bool:
-    is_overridden = type(sampler).update_priorities not in (
-        Sampler.update_priorities,
-        AnchoredSampler.update_priorities,
-    )
-    return is_overridden or type(base_of(sampler)).update_priorities is not Sampler.update_priorities
+    """Whether it or its base has an `update_priorities` of its own, where ours only refuse or pass them on."""
+    inherited = Sampler.update_priorities, AnchoredSampler.update_priorities
+    return any(type(part).update_priorities not in inherited for part in (sampler, base_of(sampler)))
 
 
 def draw_anchors(base: Sampler, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:

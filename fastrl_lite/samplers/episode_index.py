@@ -2,7 +2,7 @@
 
 Rows of many episodes lie mixed in a ring, so each row is linked to the next of its episode, and an episode's last row
 to the first of its env's next. A link says how far on that row's key is, and what kind of link it is. A walk takes
-the links of at least some kind. A hash table holds each episode's newest row, so a new row costs the same however
+the links of some kinds. A hash table holds each episode's newest row, so a new row costs the same however
 many there are. All of this follows from the rows, so none of it is saved.
 """
 
@@ -10,18 +10,24 @@ import numpy as np
 
 from fastrl_lite.data.episodes import episode_hash, follows
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
-from fastrl_lite.samplers.ring_view import PADDING, ReadableRing, RingView
+from fastrl_lite.samplers.episode_columns import (
+    ENV,
+    ID,
+    IS_DISCOUNTED,
+    PROCESS,
+    STEP,
+    TERMINATED,
+    TRUNCATED,
+    EpisodeColumns,
+)
+from fastrl_lite.samplers.ring_view import PADDING, RingView
 
-# The kinds of link, loosest first. PAST_END is the next step after a row that ends the episode, as merged rows have.
+# The kinds of link. PAST_END is the next step after a row that ends the episode, as merged rows have.
 NO_LINK, NEXT_EPISODE, GAP, PAST_END, FOLLOWS = range(5)
+WITHIN_STRETCH = 1 << PAST_END | 1 << FOLLOWS  # a set of kinds has a bit for each
 KIND_BITS = 3
 KIND_MASK = (1 << KIND_BITS) - 1
 LARGEST_SMALL_RING = 1 << 31 - KIND_BITS  # whose links fit an int32
-
-# The fields that links depend on, so that an update of any other leaves the index alone.
-LINKED_FIELDS = ("episode_id", "step_n", "env_id", "proc_id", "terminated", "truncated")
-_ID, _STEP, _ENV, _PROCESS, _TERMINATED, _TRUNCATED, _IS_DISCOUNTED = range(7)  # the rows of a chunk's columns
-_WIDEST_WHOLE_READ = 1024  # bytes; of wider records, only the columns are read
 
 # An entry of the hash table is named by two numbers: an episode_id and _EPISODE, or an env_id and a proc_id. That of
 # an episode describes its newest row, and that of an env the last row that ended an episode.
@@ -29,8 +35,9 @@ _NAME, _SECOND_NAME, _KEY, _ENTRY_STEP, _ENTRY_ENV, _ENDS, _ENTRY_IS_DISCOUNTED 
 _EPISODE = -(2**63)
 _NO_KEY, _FREE = -1, -2
 
-# What the kernel keeps between calls. The last two are keys.
-_END, _ENTRIES, _NEWEST_STEP_0, _NEWEST_SUSPECT = range(4)
+# What the kernel keeps between calls. From _SUSPECTS on come the keys of the latest rows that may follow merged ones.
+_END, _ENTRIES, _NEWEST_STEP_0, _SUSPECT_COUNT, _SUSPECTS = range(5)
+_SUSPECTS_KEPT = 256
 
 
 def episode_index(rows: RingView) -> "EpisodeIndex":
@@ -47,20 +54,16 @@ class EpisodeIndex:
     """It holds until rows move between episodes; then the ring gets a new one, with another `version`."""
 
     def __init__(self, rows: RingView) -> None:
-        ring = rows.ring
-        assert ring.schema is not None
-        self._names = [leaf.name for leaf in ring.schema.leaves if len(leaf.path) == 1 and not leaf.shape]
-        for name in ("episode_id", "step_n"):
-            if name not in self._names:
-                raise ValueError(f"this sampler needs the field {name!r}, of one number a row, which the rows lack")
-        self._names = [name for name in (*LINKED_FIELDS, "discount") if name in self._names]
+        self._columns = EpisodeColumns(rows.ring)
         self.version = object()
         dtype = np.int32 if rows.capacity < LARGEST_SMALL_RING else np.int64
-        self.forward, self.backward = np.empty(rows.capacity, dtype), np.empty(rows.capacity, dtype)  # by slot
+        self.forward: np.ndarray = np.empty(rows.capacity, dtype)  # by slot
+        self.backward: np.ndarray = np.empty(rows.capacity, dtype)
         self.newest_gap = _NO_KEY  # the row after it
         self._history: tuple[int, int] | None = _history_of(rows)  # None while it is half changed
         self._table = _new_table(64)
-        self._counts = np.array([rows.first, 0, _NO_KEY, _NO_KEY])
+        self._counts = np.array([rows.first, 0, _NO_KEY, 0, *[_NO_KEY] * _SUSPECTS_KEPT])
+        self._cleared_suspects = 0  # how many had been found when they last showed no merged rows
         self._jumps: list[np.ndarray] = []  # rows that count as after a gap, until their states have been compared
 
     def fits(self, rows: RingView) -> bool:
@@ -75,16 +78,16 @@ class EpisodeIndex:
             if self._jumps:
                 self._settle_jumps(rows)
 
-    def walk(self, rows: RingView, anchors: np.ndarray, before: int, length: int, least: int) -> np.ndarray:
-        """`[anchors, before + length]` keys around each anchor, padded where the links of `least` kind run out."""
+    def walk(self, rows: RingView, anchors: np.ndarray, before: int, length: int, kinds: int) -> np.ndarray:
+        """`[anchors, before + length]` keys around each anchor, padded where the links of these `kinds` run out."""
         keys = np.empty((len(anchors), before + length), np.int64)
-        _walk(self.forward, self.backward, anchors, before, least, rows.first, keys)
+        _walk(self.forward, self.backward, anchors, before, kinds, rows.first, keys)
         return keys
 
     def move(self, rows: RingView, keys: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows so many steps on in their episodes, or back, but no further than there are; and the steps taken."""
-        reached, taken = keys.copy(), np.zeros(len(keys), np.int64)
-        _move(self.forward, self.backward, steps, rows.first, reached, taken, np.arange(len(keys)))
+        reached, taken = keys.copy(), np.empty(len(keys), np.int64)
+        _move(self.forward, self.backward, steps, rows.first, reached, taken)
         return reached, taken
 
     def kinds_before(self, keys: np.ndarray) -> np.ndarray:
@@ -104,35 +107,37 @@ class EpisodeIndex:
     def has_step_0(self, rows: RingView) -> bool:
         return bool(self._counts[_NEWEST_STEP_0] >= rows.first)
 
-    @property
-    def newest_suspect(self) -> int:
-        return self._counts.item(_NEWEST_SUSPECT)
-
     def has_merged_rows(self, rows: RingView) -> bool:
-        """It takes two signs, which are looked for in the newest pair of rows that has the first.
+        """It takes two signs in a pair of rows, and the second is looked for in the latest pairs that have the first.
 
-        One row is discounted, or ends an episode that goes on. And the next step does not start from its `next_state`,
-        or a later one does.
+        The earlier row is discounted, or ends an episode that goes on. And the next step does not start from its
+        `next_state`, or a later one does.
         """
-        later = self.newest_suspect
-        if later < rows.first or self.key_before(later) < rows.first:
+        if self._cleared_suspects == self._counts.item(_SUSPECT_COUNT):
             return False
-        pair = np.array([self.key_before(later), later])
-        ((step_before, step_n),) = rows.columns(pair, "step_n")
-        joins = np.all(rows.start_at_next_states(pair[:1], pair[1:]))
-        return bool(follows(step_before, step_n, False) != joins)
+        earlier, later = self._pairs_in_ring(rows, self._counts[_SUSPECTS:])
+        if len(later):
+            (step_before,), (step_n,) = rows.columns(earlier, "step_n"), rows.columns(later, "step_n")
+            if np.any(follows(step_before, step_n, False) != rows.start_at_next_states(earlier, later)):
+                return True
+        self._cleared_suspects, self._counts[_SUSPECTS:] = self._counts.item(_SUSPECT_COUNT), _NO_KEY
+        return False
+
+    def _pairs_in_ring(self, rows: RingView, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows before these, and these, where both are still there."""
+        later = keys[keys >= rows.first]
+        earlier = later - (self.backward[later % rows.capacity] >> KIND_BITS)
+        return earlier[earlier >= rows.first], later[earlier >= rows.first]
 
     def _link_chunk(self, rows: RingView, keys: np.ndarray) -> None:
-        columns = self._read_columns(rows.ring, keys)
-        has_ends = "terminated" in self._names or "truncated" in self._names
+        columns = self._columns.read(rows.ring, keys)
+        has_fields = self._columns.has_env_id, self._columns.has_ends
         links, counts = (self.forward, self.backward), self._counts
         history, self._history = self._history, None
         start = counts[_END] = keys.item(0)
         while True:
             jumps = np.empty(len(keys), np.int64)
-            count = _link(
-                columns, start, rows.first, "env_id" in self._names, has_ends, self._table, *links, counts, jumps
-            )
+            count = _link(columns, start, rows.first, *has_fields, self._table, *links, counts, jumps)
             if count:
                 self._jumps.append(jumps[:count])
             if counts[_END] == start + len(keys):
@@ -140,27 +145,8 @@ class EpisodeIndex:
             self._make_room(rows.first)
         self._history = history
 
-    def _read_columns(self, ring: ReadableRing, keys: np.ndarray) -> np.ndarray:
-        schema = ring.stored_schema
-        if schema.row_bytes <= _WIDEST_WHOLE_READ:
-            records = ring.records(keys)
-            found = [schema.view(records, schema.positions[name,]) for name in self._names]
-        else:
-            arrays = ring.columns(keys, self._names).to_arrays()
-            found = [arrays[name,][0] for name in self._names]
-        columns = np.zeros((_IS_DISCOUNTED + 1, len(keys)), np.int64)
-        for name, column in zip(self._names, found):
-            if name != "discount":
-                columns[LINKED_FIELDS.index(name)] = column
-            elif column.dtype.kind == "f":
-                np.not_equal(column, column != 0, out=columns[_IS_DISCOUNTED], casting="unsafe")  # neither 0 nor 1
-        return columns
-
     def _settle_jumps(self, rows: RingView) -> None:
-        later = np.concatenate(self._jumps)
-        later = later[later >= rows.first]
-        earlier = later - (self.backward[later % rows.capacity] >> KIND_BITS)
-        earlier, later = earlier[earlier >= rows.first], later[earlier >= rows.first]
+        earlier, later = self._pairs_in_ring(rows, np.concatenate(self._jumps))
         if len(later):
             joins = np.broadcast_to(rows.start_at_next_states(earlier, later), len(later))
             links = (later - earlier)[joins] << KIND_BITS | FOLLOWS
@@ -185,10 +171,10 @@ def _new_table(size: int) -> np.ndarray:
 
 
 @shared_with_kernels
-def slot_of(key: int, lap_start: int, capacity: int) -> int:
+def slot_of(key: int, lap_start: int, capacity: int) -> np.uint64:
     """`key % capacity` with no division, for a key of the ring whose oldest row is in the lap from `lap_start`."""
     offset = key - lap_start
-    return offset - capacity if offset >= capacity else offset
+    return np.uint64(offset - capacity if offset >= capacity else offset)  # unsigned, which spares each read a test
 
 
 @shared_with_kernels
@@ -224,10 +210,10 @@ def _episode_before(
 ) -> int:
     """The last row of the env's episode before this row's, if that has no successor yet."""
     # A stepper counts each env's ids up, which tells it from another writer's env of the same env_id.
-    place = _find(table, columns[_ID, row] - 1, _EPISODE)
+    place = _find(table, columns[row, ID] - 1, _EPISODE)
     key = table[place, _KEY]
-    if not (key >= first and has_env_id and table[place, _ENTRY_ENV] == columns[_ENV, row]):
-        key = table[_find(table, columns[_ENV, row], columns[_PROCESS, row]), _KEY]
+    if not (key >= first and has_env_id and table[place, _ENTRY_ENV] == columns[row, ENV]):
+        key = table[_find(table, columns[row, ENV], columns[row, PROCESS]), _KEY]
     return key if key >= first and forward[key % len(forward)] == NO_LINK else _NO_KEY
 
 
@@ -250,11 +236,11 @@ def _link(
     """
     capacity, jump_count = len(forward), 0
     lap_start = first - first % capacity
-    while counts[_END] < start + columns.shape[1] and 2 * counts[_ENTRIES] < len(table):
+    while counts[_END] < start + len(columns) and 2 * counts[_ENTRIES] < len(table):
         key = counts[_END]
         row, slot = key - start, slot_of(key, lap_start, capacity)
-        step_n, ends = columns[_STEP, row], columns[_TERMINATED, row] | columns[_TRUNCATED, row]
-        entry = _claim(table, columns[_ID, row], _EPISODE, counts)
+        step_n, ends = columns[row, STEP], columns[row, TERMINATED] | columns[row, TRUNCATED]
+        entry = _claim(table, columns[row, ID], _EPISODE, counts)
         before, kind = table[entry, _KEY], NO_LINK
         if before == _NO_KEY:
             before = _episode_before(columns, row, first, has_env_id, table, forward)
@@ -267,7 +253,8 @@ def _link(
                 jumps[jump_count] = key
                 jump_count += 1
             if kind == PAST_END or table[entry, _ENTRY_IS_DISCOUNTED]:
-                counts[_NEWEST_SUSPECT] = key
+                counts[_SUSPECTS + counts[_SUSPECT_COUNT] % _SUSPECTS_KEPT] = key
+                counts[_SUSPECT_COUNT] += 1
 
         forward[slot] = backward[slot] = NO_LINK
         if kind != NO_LINK:
@@ -276,10 +263,10 @@ def _link(
                 backward[slot_of(before + (forward[slot_before] >> KIND_BITS), lap_start, capacity)] = NO_LINK
             forward[slot_before] = backward[slot] = (key - before) << KIND_BITS | kind
 
-        table[entry, _KEY], table[entry, _ENTRY_STEP], table[entry, _ENTRY_ENV] = key, step_n, columns[_ENV, row]
-        table[entry, _ENDS], table[entry, _ENTRY_IS_DISCOUNTED] = ends, columns[_IS_DISCOUNTED, row]
+        table[entry, _KEY], table[entry, _ENTRY_STEP], table[entry, _ENTRY_ENV] = key, step_n, columns[row, ENV]
+        table[entry, _ENDS], table[entry, _ENTRY_IS_DISCOUNTED] = ends, columns[row, IS_DISCOUNTED]
         if ends or not has_ends:
-            table[_claim(table, columns[_ENV, row], columns[_PROCESS, row], counts), _KEY] = key
+            table[_claim(table, columns[row, ENV], columns[row, PROCESS], counts), _KEY] = key
         if step_n <= 0:
             counts[_NEWEST_STEP_0] = key
         counts[_END] += 1
@@ -287,13 +274,13 @@ def _link(
 
 
 @shared_with_kernels
-def next_key(links: np.ndarray, key: int, direction: int, least: int, first: int, lap_start: int) -> int:
-    """One link on from a key, or back if `direction` is -1. PADDING if there is none of at least that kind."""
+def next_key(links: np.ndarray, key: int, direction: int, kinds: int, first: int, lap_start: int) -> int:
+    """One link on from a key, or back if `direction` is -1. PADDING if there is none of these kinds."""
     if key == PADDING:
         return PADDING
     link = links[slot_of(key, lap_start, len(links))]
     linked = key + direction * (link >> KIND_BITS)
-    return linked if link & KIND_MASK >= least and linked >= first else PADDING
+    return linked if kinds >> (link & KIND_MASK) & 1 and linked >= first else PADDING
 
 
 @kernel
@@ -302,7 +289,7 @@ def _walk(
     backward: np.ndarray,
     anchors: np.ndarray,
     before: int,
-    least: int,
+    kinds: int,
     first: int,
     keys: np.ndarray,
 ) -> None:
@@ -312,36 +299,23 @@ def _walk(
         keys[run, before] = anchors[run]
     for step in range(before + 1, keys.shape[1]):
         for run in range(len(anchors)):
-            keys[run, step] = next_key(forward, keys[run, step - 1], 1, least, first, lap_start)
+            keys[run, step] = next_key(forward, keys[run, step - 1], 1, kinds, first, lap_start)
     for step in range(before - 1, -1, -1):
         for run in range(len(anchors)):
-            keys[run, step] = next_key(backward, keys[run, step + 1], -1, least, first, lap_start)
+            keys[run, step] = next_key(backward, keys[run, step + 1], -1, kinds, first, lap_start)
 
 
 @kernel
 def _move(
-    forward: np.ndarray,
-    backward: np.ndarray,
-    steps: np.ndarray,
-    first: int,
-    keys: np.ndarray,
-    taken: np.ndarray,
-    moving: np.ndarray,
+    forward: np.ndarray, backward: np.ndarray, steps: np.ndarray, first: int, keys: np.ndarray, taken: np.ndarray
 ) -> None:
-    """As `_walk`, a step at a time. `moving` lists the walks that have not stopped."""
-    lap_start, count = first - first % len(forward), len(moving)
-    while count:
-        still_moving = 0
-        for at in range(count):
-            walk = moving[at]
-            direction = 1 if steps[walk] > 0 else -1
-            key = PADDING
-            if taken[walk] != steps[walk]:
-                key = next_key(
-                    forward if direction > 0 else backward, keys[walk], direction, PAST_END, first, lap_start
-                )
-            if key != PADDING:
-                keys[walk], moving[still_moving] = key, walk
-                taken[walk] += direction
-                still_moving += 1
-        count = still_moving
+    lap_start = first - first % len(forward)
+    for walk in range(len(keys)):
+        key, count = keys[walk], 0
+        links, direction = (forward, 1) if steps[walk] > 0 else (backward, -1)
+        while count != steps[walk]:
+            linked = next_key(links, key, direction, WITHIN_STRETCH, first, lap_start)
+            if linked == PADDING:
+                break
+            key, count = linked, count + direction
+        keys[walk], taken[walk] = key, count

@@ -1,11 +1,16 @@
 """Sampling without replacement."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import Restrictable
 from fastrl_lite.samplers.ring_view import RingView, added_and_evicted
 from fastrl_lite.samplers.sum_tree import SumTree
+
+_SCATTER = 0x9E3779B97F4A7C15 >> 1  # so that a worker's share does not line up with envs or episodes
 
 
 class EpochSampler(Restrictable):
@@ -16,6 +21,7 @@ class EpochSampler(Restrictable):
 
     _epoch = 0
     _workers, _worker = 1, 0
+    _drawn_keys: list[np.ndarray] | None = None  # within `undoing_on_error`
 
     @property
     def epoch(self) -> int:
@@ -29,7 +35,7 @@ class EpochSampler(Restrictable):
         self._seen = 0, 0  # the ring's first and end when these were last brought up to date
 
     def keep_share(self, workers: int, worker: int) -> None:
-        """Draw only every so many rows, since copies in other workers draw the rest."""
+        """Draw only a share of the rows, since copies in other workers draw the rest."""
         self._workers, self._worker = workers, worker
         self._count_left(np.arange(*self._seen))
 
@@ -50,13 +56,38 @@ class EpochSampler(Restrictable):
             self._end_round()
         return int(self._left.total)
 
+    def has_any(self, rows: RingView) -> bool:
+        """Whether there is a row to draw, for this worker or another."""
+        self._catch_up(rows)
+        return bool(len(rows)) and (self._is_admitted is None or bool(self._is_admitted.any()))
+
+    @contextmanager
+    def undoing_on_error(self) -> Iterator[None]:
+        """Rows that were chosen but never reached anybody, as when a writer evicted one, are still to be given."""
+        epoch, is_drawn = self._epoch, self._is_drawn
+        drawn_keys = self._drawn_keys = []  # of this round
+        try:
+            yield
+        except BaseException:
+            has_ended_round = self._epoch != epoch
+            self._epoch, self._is_drawn = epoch, is_drawn
+            for keys in drawn_keys:
+                is_drawn[keys % len(is_drawn)] = False
+            for keys in [np.arange(*self._seen)] if has_ended_round else drawn_keys:
+                self._count_left(keys)
+            raise
+        finally:
+            self._drawn_keys = None
+
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
         parts, missing = [], batch_size
         while missing:
             left = self.count_left(rows)
             if not left:
-                raise NothingToSample("none of these rows is this EpochSampler's to give")
+                return self._borrow(rows, batch_size, rng)
             keys = self._choose(min(missing, left), left, rng)
+            if self._drawn_keys is not None:
+                self._drawn_keys.append(keys)
             self._is_drawn[keys % rows.capacity] = True
             self._count_left(keys)
             if not self._left.total:
@@ -79,6 +110,15 @@ class EpochSampler(Restrictable):
         self._is_drawn[keys % len(self._is_drawn)] = is_drawn
         self._count_left(keys)
 
+    def _borrow(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+        """For a worker whose share is empty, and that owes batches all the same."""
+        if not self.has_any(rows):
+            raise NothingToSample("none of these rows can be drawn")
+        keys = np.arange(*self._seen)
+        return rng.choice(
+            keys if self._is_admitted is None else keys[self._is_admitted[keys % rows.capacity]], batch_size
+        )
+
     def _choose(self, most: int, left: int, rng: np.random.Generator) -> np.ndarray:
         """Up to so many of the rows that are left, and at least one, in a random order."""
         if 2 * most > left:  # random draws would mostly meet each other
@@ -89,7 +129,9 @@ class EpochSampler(Restrictable):
 
     def _are_left(self, keys: np.ndarray) -> np.ndarray:
         slots = keys % len(self._is_drawn)
-        are_left = ~self._is_drawn[slots] & (keys % self._workers == self._worker)
+        are_left = ~self._is_drawn[slots]
+        if self._workers > 1:
+            are_left &= (keys * _SCATTER >> 32) % self._workers == self._worker
         return are_left if self._is_admitted is None else are_left & self._is_admitted[slots]
 
     def _count_left(self, keys: np.ndarray) -> None:
@@ -97,7 +139,8 @@ class EpochSampler(Restrictable):
 
     def _end_round(self) -> None:
         self._epoch += 1
-        self._is_drawn[:] = False
+        self._is_drawn = np.zeros_like(self._is_drawn)  # a new one, since an error may bring the old back
+        self._drawn_keys = None
         self._count_left(np.arange(*self._seen))
 
     def _catch_up(self, rows: RingView) -> None:

@@ -1,22 +1,18 @@
 """Hindsight experience replay: rows relabelled with goals that were in fact achieved."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 import torch
 
 from fastrl_lite._arguments import check_choice, check_float
-from fastrl_lite._holders import Portable
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
 from fastrl_lite.samplers.episode_index import EpisodeIndex
-from fastrl_lite.samplers.ring_view import RingView
-
-Info = dict[str, np.ndarray]
-GoalFunction = Callable[[np.ndarray, np.ndarray, Info], object]
+from fastrl_lite.samplers.goal_functions import GoalFunction, OfGoals
+from fastrl_lite.samplers.ring_view import ReadableRing, RingView
 
 _STATES = ("state", "next_state")
 _ALL_THE_WAY = 2**62  # steps
@@ -32,8 +28,8 @@ class HindsightSampler(RowBuilder):
 
     def __init__(
         self,
-        compute_reward: GoalFunction,
-        compute_terminated: GoalFunction | None = None,
+        compute_reward: OfGoals,
+        compute_terminated: OfGoals | None = None,
         *,
         ratio: float = 0.8,
         strategy: str = "future",
@@ -42,13 +38,14 @@ class HindsightSampler(RowBuilder):
         base: Sampler | None = None,
     ) -> None:
         super().__init__(base)
-        if not callable(compute_reward) or not (compute_terminated is None or callable(compute_terminated)):
-            raise TypeError("compute_reward and compute_terminated must be functions of (achieved, desired, info)")
-        self._compute_reward = Portable(compute_reward)
-        self._compute_terminated = Portable(compute_terminated)
+        self._compute_reward = GoalFunction("compute_reward", compute_reward)
+        self._compute_terminated = (
+            None if compute_terminated is None else GoalFunction("compute_terminated", compute_terminated)
+        )
         self._ratio = check_float("ratio", ratio, 0, 1)
         self._strategy = check_choice("strategy", strategy, ("future", "final", "episode"))
         self._achieved, self._desired = achieved, desired
+        self._goal_paths = [("next_state", achieved), ("state", desired), ("next_state", desired)]
 
     def settings(self) -> dict[str, object]:
         own = {"ratio": self._ratio, "strategy": self._strategy, "achieved": self._achieved, "desired": self._desired}
@@ -57,14 +54,15 @@ class HindsightSampler(RowBuilder):
     def _check_fields(self, rows: RingView) -> None:
         schema = rows.ring.schema
         assert schema is not None
-        goals = [("next_state", self._achieved), ("state", self._desired), ("next_state", self._desired)]
-        for path in [*goals, ("reward",)]:
+        for path in [*self._goal_paths, ("reward",)]:
             if path not in schema.positions:
                 raise ValueError(
                     f"HindsightSampler needs the field {'.'.join(path)!r}, which the rows lack. They have "
                     f"{', '.join(leaf.name for leaf in schema.leaves)}; achieved= and desired= name the goals"
                 )
-        achieved, *desired = (schema.leaves[schema.positions[path]] for path in goals)
+            if schema.leaves[schema.positions[path]].dtype == "bfloat16":
+                raise ValueError(f"field {'.'.join(path)!r} is bfloat16, which NumPy and so compute_reward cannot take")
+        achieved, *desired = (schema.leaves[schema.positions[path]] for path in self._goal_paths)
         for leaf in desired:
             if leaf.shape != achieved.shape:
                 raise ValueError(f"{achieved.name} is {achieved}, so it cannot stand for {leaf.name}, which is {leaf}")
@@ -72,16 +70,33 @@ class HindsightSampler(RowBuilder):
     def _build_around(
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
     ) -> StepBatch:
-        batch = rows.ring.read(anchors)
+        ring = rows.ring
+        steps = self._read(ring, anchors)
         count = math.floor(self._ratio * len(anchors) + rng.random())  # that share on average, and to a row each time
         chosen = rng.permutation(len(anchors))[:count]
+        if _leaf(steps, "reward").dtype.kind != "f":
+            steps = steps.replace(reward=_leaf(steps, "reward").astype(np.float32))
+        if count:
+            later_steps = self._read(ring, self._choose_goals(rows, index, anchors[chosen], rng))
+            self._relabel(steps, chosen, _leaf(later_steps, "next_state", self._achieved))
+        batch = ring.unpack(steps, anchors) if self._stores_goals_plainly(ring) else StepBatch.from_rows(steps)
         is_relabelled = np.zeros(len(anchors), bool)
         is_relabelled[chosen] = True
         batch.unpacked_fields["sample_relabelled"] = torch.from_numpy(is_relabelled)
-        if count:
-            goal_keys = self._choose_goals(rows, index, anchors[chosen], rng)
-            self._relabel(batch, chosen, rows.ring.read(goal_keys, ["next_state"]).next_state[self._achieved].numpy())
         return batch
+
+    def _stores_goals_plainly(self, ring: ReadableRing) -> bool:
+        """With `frames=`, a goal that is a picture lies among the frames, and not in the record."""
+        schema, stored = ring.schema, ring.stored_schema
+        assert schema is not None
+        positions = (schema.positions[path] for path in self._goal_paths)
+        return schema is stored or all(schema.leaves[position] == stored.leaves[position] for position in positions)
+
+    def _read(self, ring: ReadableRing, keys: np.ndarray) -> Rows:
+        """Copies, with the goals in them."""
+        if self._stores_goals_plainly(ring):
+            return Rows(ring.stored_schema, ring.records(keys))
+        return ring.read(keys).to_rows(ring.schema)
 
     def _choose_goals(
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
@@ -93,49 +108,24 @@ class HindsightSampler(RowBuilder):
         earliest = index.move(rows, anchors, -all_the_way)[1] if self._strategy == "episode" else 0
         return index.move(rows, anchors, rng.integers(earliest, latest + 1))[0]
 
-    def _relabel(self, batch: StepBatch, chosen: np.ndarray, goals: np.ndarray) -> None:
-        """The batch's columns are its own copies, so they are changed in place."""
+    def _relabel(self, steps: Rows, chosen: np.ndarray, goals: np.ndarray) -> None:
+        """These records are its own copies, so it changes them in place."""
         for name in _STATES:
-            batch[name][self._desired].numpy()[chosen] = goals
-        achieved = batch.next_state[self._achieved].numpy()[chosen]
-        names = [name for name in batch.fields if name.startswith("next_") and name != "next_state"]
-        columns = {name.removeprefix("next_"): batch[name] for name in names}
-        info = {name: column.numpy()[chosen] for name, column in columns.items() if isinstance(column, torch.Tensor)}
+            _leaf(steps, name, self._desired)[chosen] = goals
+        achieved = _leaf(steps, "next_state", self._achieved)[chosen]
+        names = [name for name in steps.schema.fields if name.startswith("next_") and (name,) in steps.schema.positions]
+        info = {name.removeprefix("next_"): _leaf(steps, name)[chosen] for name in names}
 
-        rewards = _for_each_row("compute_reward", self._compute_reward.value, achieved, goals, info)
-        if not batch.reward.is_floating_point():
-            batch.unpacked_fields["reward"] = batch.reward.float()
-        changes = {"reward": rewards}
-        if self._compute_terminated.value is not None:
-            terminated = _for_each_row("compute_terminated", self._compute_terminated.value, achieved, goals, info) != 0
+        changes = {"reward": self._compute_reward(achieved, goals, info)}
+        if self._compute_terminated is not None:
+            terminated = self._compute_terminated(achieved, goals, info) != 0
             changes |= {"terminated": terminated, "discount": ~terminated}
         for name, values in changes.items():
-            if name in batch:
-                column = batch[name].numpy()
+            if name in steps.schema.fields:
+                column = _leaf(steps, name)
                 column[chosen] = values.reshape(len(chosen), *column.shape[1:])
 
 
-def _for_each_row(name: str, function: GoalFunction, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray:
-    """One call for all rows if that gives an answer for each, and otherwise a call for each."""
-    count = len(goals)
-    # A function of one row that answers for each part of a goal would pass for batched, if there were as many rows.
-    if count not in goals.shape[1:]:
-        with suppress(Exception):  # if it is no matter of batching, the first row will raise it again
-            answers = _numbers(name, function(achieved.copy(), goals.copy(), info))
-            if answers.shape in ((count,), (count, 1)):
-                return answers.reshape(count)
-    answers = np.empty(count)
-    for row in range(count):
-        own_info = {key: column[row] for key, column in info.items()}
-        answer = _numbers(name, function(achieved[row].copy(), goals[row].copy(), own_info))
-        if answer.size != 1:
-            raise ValueError(f"{name} must give one number for each row, but for one it gave the shape {answer.shape}")
-        answers[row] = answer.item()
-    return answers
-
-
-def _numbers(name: str, answer: object) -> np.ndarray:
-    array = answer.numpy(force=True) if isinstance(answer, torch.Tensor) else np.asarray(answer)
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must give numbers, not {answer!r}")
-    return array
+def _leaf(rows: Rows, *path: str) -> np.ndarray:
+    """In place."""
+    return rows.schema.view(rows.records, rows.schema.positions[path])

@@ -53,7 +53,7 @@ class NStepSampler(RowBuilder):
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
     ) -> StepBatch:
         ring, schema = rows.ring, rows.ring.stored_schema
-        keys = index.walk(rows, anchors, 0, self._n, FOLLOWS)
+        keys = index.walk(rows, anchors, 0, self._n, 1 << FOLLOWS)
         following, (firsts, lengths) = np.empty(keys.size, np.int32), np.empty((2, len(keys)), np.int32)
         _list_windows(keys, following, firsts, lengths)
         # Records are merged as they are stored, so that only the frames of the result are read.

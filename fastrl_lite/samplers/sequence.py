@@ -9,7 +9,7 @@ from fastrl_lite.data.kernels import kernel
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.anchored import AnchoredSampler, Anchors, draw_anchors
 from fastrl_lite.samplers.base import KeysAndColumns, Restrictable, Sampler
-from fastrl_lite.samplers.episode_index import GAP, NEXT_EPISODE, PAST_END, EpisodeIndex, episode_index
+from fastrl_lite.samplers.episode_index import GAP, NEXT_EPISODE, WITHIN_STRETCH, EpisodeIndex, episode_index
 from fastrl_lite.samplers.ring_view import PADDING, RingView
 from fastrl_lite.samplers.uniform import UniformSampler
 from fastrl_lite.samplers.whole_runs import UniformAmongAdmitted, WholeRuns
@@ -46,8 +46,12 @@ class SequenceSampler(AnchoredSampler):
         self._before = check_int("before", before, 0)
         self._edge = check_choice("edge", edge, ("zero", "repeat"))
         self._cross_episodes = bool(cross_episodes)
-        self._crosses_gaps = not (before or edge != "zero" or cross_episodes or base is not None)
-        self._least_link = NEXT_EPISODE if cross_episodes else GAP if self._crosses_gaps else PAST_END
+        self._is_plain = not (before or edge != "zero" or cross_episodes or base is not None)
+        self._link_kinds = WITHIN_STRETCH
+        if self._is_plain:  # as release 0.1.0 had it
+            self._link_kinds |= 1 << GAP
+        if cross_episodes:
+            self._link_kinds |= 1 << NEXT_EPISODE
 
     @property
     def length(self) -> int:
@@ -63,7 +67,7 @@ class SequenceSampler(AnchoredSampler):
 
     def settings(self) -> dict[str, object]:
         settings: dict[str, object] = {"length": self.length, "pad": self.pad}
-        if self._crosses_gaps:  # as release 0.1.0 reads them
+        if self._is_plain:  # as release 0.1.0 reads them
             return settings
         settings |= {"before": self._before, "edge": self._edge, "cross_episodes": self._cross_episodes}
         return settings | super().settings()
@@ -74,14 +78,14 @@ class SequenceSampler(AnchoredSampler):
         self._whole_runs: WholeRuns | None = None
         if not self._pad:
             self._starts.start(capacity)
-            samplers = [self._starts, self.base] if isinstance(self.base, Restrictable) else [self._starts]
-            self._whole_runs = WholeRuns(capacity, self._length, self._least_link, samplers)
+            samplers = [sampler for sampler in (self._starts, self.base) if isinstance(sampler, Restrictable)]
+            self._whole_runs = WholeRuns(capacity, self._length, self._link_kinds, samplers)
 
     def catch_up(self, rows: RingView) -> EpisodeIndex:
         index = episode_index(rows)
         if self._whole_runs is not None:
             self._whole_runs.catch_up(rows, index)
-        if self._crosses_gaps and index.newest_gap >= rows.first and self._length > 1 and not self._has_warned:
+        if self._is_plain and index.newest_gap >= rows.first and self._length > 1 and not self._has_warned:
             self._warn_of_gap(rows, index)
         return index
 
@@ -89,14 +93,14 @@ class SequenceSampler(AnchoredSampler):
         index = self.catch_up(rows)
         if self._pad:
             anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
-            keys = index.walk(rows, anchors, self._before, self._length, self._least_link)
+            keys = index.walk(rows, anchors, self._before, self._length, self._link_kinds)
         else:
             keys, columns = self._draw_whole_runs(rows, index, batch_size, rng)
-        if self._crosses_gaps and not self._pad:
+        if self._is_plain and not self._pad:
             return keys, columns
         is_real = columns["sample_mask"] = keys != PADDING
         if self._cross_episodes:
-            is_first = index.kinds_before(keys) < PAST_END
+            is_first = index.kinds_before(keys) == NEXT_EPISODE
             is_first[:, 0] = True
             is_first[:, 1:] |= ~is_real[:, :-1]
             columns["sample_first"] = is_first & is_real
@@ -131,13 +135,10 @@ class SequenceSampler(AnchoredSampler):
         parts: list[Anchors] = []
         missing, fruitless = count, 0
         while missing:
-            if type(self.base) is UniformSampler:
-                anchors, columns = self._starts.draw(rows, missing, rng), {}
-            else:
-                anchors, columns = draw_anchors(self.base, rows, missing, rng)
-            keys = index.walk(rows, anchors, self._before, self._length, self._least_link)
+            anchors, columns = self._draw_starts(rows, missing, rng)
+            keys = index.walk(rows, anchors, self._before, self._length, self._link_kinds)
             is_whole = keys[:, -1] != PADDING
-            found = np.count_nonzero(is_whole)
+            found = int(np.count_nonzero(is_whole))
             if found == count:
                 return keys, columns
             parts.append((keys[is_whole], {name: column[is_whole] for name, column in columns.items()}))
@@ -146,6 +147,11 @@ class SequenceSampler(AnchoredSampler):
                 raise NothingToSample(f"the base chose no row that starts {self._length} successive rows; try pad=True")
         joined = {name: np.concatenate([columns[name] for _, columns in parts]) for name in parts[0][1]}
         return np.concatenate([keys for keys, _ in parts]), joined
+
+    def _draw_starts(self, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:
+        if type(self.base) is UniformSampler:
+            return self._starts.draw(rows, count, rng), {}
+        return draw_anchors(self.base, rows, count, rng)
 
     def _warn_of_gap(self, rows: RingView, index: EpisodeIndex) -> None:
         pair = np.array([index.key_before(index.newest_gap), index.newest_gap])

@@ -39,12 +39,26 @@ class StoredSampler(NamedTuple):
     rng_state: Mapping[str, Any] | None  # as NumPy gives it
 
     def has_state_of(self, sampler: Sampler) -> bool:
-        """State is a base's, so priorities pass between all samplers that have the same kind of base."""
+        """State is a base's, so priorities pass between all samplers that have the same kind of base.
+
+        What a `PrioritizedSampler` stored also fits `NStepSampler(3, base=PrioritizedSampler())`, and the reverse.
+        """
         stored_base = self.settings.get("base")
         stored_kind = stored_base.get("kind") if isinstance(stored_base, dict) else self.kind
         if type(base_of(sampler)) is UniformSampler or base_of(sampler) is sampler:  # any state is its own
             return type(sampler).__name__ in (self.kind, stored_kind)
         return type(base_of(sampler)).__name__ == stored_kind
+
+    def restore_settings(self, sampler: Sampler) -> None:
+        """Those that may be set at any time, such as `n` and `beta`."""
+        base_settings = (
+            self.settings["base"]["settings"] if base_of(sampler) is not sampler and "base" in self.settings else {}
+        )
+        for part, settings in ((sampler, self.settings), (base_of(sampler), base_settings)):
+            for name, value in settings.items():
+                member = getattr(type(part), name, None)
+                if isinstance(member, property) and member.fset is not None:
+                    setattr(part, name, value)
 
     def rebuild(self) -> Sampler:
         if self.kind not in BUILT_IN:

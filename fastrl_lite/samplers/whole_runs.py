@@ -15,8 +15,8 @@ _ROWS_AT_ONCE = 1 << 16
 class WholeRuns:
     """For each row, how many steps of a run there are from it on. Each of the `samplers` is told of the full ones."""
 
-    def __init__(self, capacity: int, length: int, least_link: int, samplers: list[Restrictable]) -> None:
-        self._length, self._least_link, self._samplers = length, least_link, samplers
+    def __init__(self, capacity: int, length: int, link_kinds: int, samplers: list[Restrictable]) -> None:
+        self._length, self._link_kinds, self._samplers = length, link_kinds, samplers
         self._steps_from = np.empty(capacity, np.uint16 if length < 2**16 else np.int64)  # by slot, up to `length`
         self._index_version: object = None
         self._end = 0
@@ -29,7 +29,7 @@ class WholeRuns:
         self._index_version = None  # in case of an interruption
         for start in range(max(self._end, rows.first), rows.end, _ROWS_AT_ONCE):
             starts = np.empty(min(_ROWS_AT_ONCE, rows.end - start), np.int64)
-            rule = self._length, self._least_link, rows.first
+            rule = self._length, self._link_kinds, rows.first
             count = _count_steps(index.forward, index.backward, *rule, start, self._steps_from, starts)
             for sampler in self._samplers:
                 sampler.admit(rows, starts[:count])
@@ -69,7 +69,7 @@ def _count_steps(
     forward: np.ndarray,
     backward: np.ndarray,
     length: int,
-    least: int,
+    kinds: int,
     first: int,
     start: int,
     steps_from: np.ndarray,
@@ -79,7 +79,7 @@ def _count_steps(
     capacity, end, count = len(forward), start + len(starts), 0
     lap_start = first - first % capacity
     for new_key in range(end - 1, start - 1, -1):
-        later = next_key(forward, new_key, 1, least, first, lap_start)
+        later = next_key(forward, new_key, 1, kinds, first, lap_start)
         steps = 0 if later == PADDING or later >= end else np.int64(steps_from[slot_of(later, lap_start, capacity)])
         key = new_key
         # The first new row of a chain also lengthens the runs of the older rows before it.
@@ -89,7 +89,7 @@ def _count_steps(
             if steps == length and count < len(starts):
                 starts[count] = key
                 count += 1
-            key = next_key(backward, key, -1, least, first, lap_start)
+            key = next_key(backward, key, -1, kinds, first, lap_start)
             if key == PADDING or key >= start or steps_from[slot_of(key, lap_start, capacity)] == length:
                 break
     return count

@@ -89,8 +89,16 @@ def on_policy(steps):
     return steps.on_episode(id).scale_rewards().rollouts(5, count=6).gae(torch.neg).returns_to_go()
 
 
+def sampled():
+    buffer = fl.ReplayBuffer(20, sampler=fl.EpochSampler(), seed=0)
+    vector_stepper(ENVS, 9, seed=0).sink(buffer).run()
+    view = buffer.view(buffer["episode_id"], sampler=fl.NStepSampler(2, base=fl.EpochSampler()), seed=0)
+    return fl.SampleReader(fl.Mixture([buffer, view], [1, 2]), 4, count=9)
+
+
 # Of pipes that came after version 1.
 LATER_CASES = {
+    "sampled": (sampled, 0, 2),
     "on_policy": (lambda: on_policy(vector_stepper(ENVS, None, recurrent, seed=0, memory=0.0)), 0, 2),
     "on_policy_steps": (lambda: on_policy(single_stepper(ENVS, None, recurrent, seed=0, memory=0.0)), 0, 2),
 }

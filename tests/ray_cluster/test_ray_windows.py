@@ -1,7 +1,16 @@
 import pytest
 from toy_envs import collect, count, single_stepper, table, vector_stepper
 
-from fastrl_lite import NStepper, RayCollector, ReplayBuffer, SQLExperienceStorage, StoreReader
+from fastrl_lite import (
+    EpochSampler,
+    NStepper,
+    NStepSampler,
+    RayCollector,
+    ReplayBuffer,
+    SampleReader,
+    SQLExperienceStorage,
+    StoreReader,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -41,3 +50,10 @@ def test_on_policy_pipes_run_in_actors_and_after_them():
         rollouts = list(collector.on_episode(heard.append).rollouts(5).gae(lambda state, memory: memory))
     assert list(map(len, rollouts)) == [5, 5, 2] and [episode["return"] for episode in heard] == [6] * 4
     assert sorted(table(rollouts, "step_n", "value")) == sorted([(1, 0), (2, 1), (3, 2)] * 4)
+
+
+def test_actors_divide_an_epoch(tmp_path):
+    buffer = ReplayBuffer(20, tmp_path / "buffer", sampler=NStepSampler(2, base=EpochSampler()))
+    vector_stepper([count(4)], 20).sink(buffer).run()
+    with RayCollector(SampleReader(buffer, 3), 2, resources={"near": 1}) as collector:
+        assert sorted(collect(collector).sample_key.tolist()) == list(range(20))

@@ -73,6 +73,8 @@ def test_update_writes_only_those_fields_of_those_rows(holding):
         ([0, 1], {"latent": {"a": torch.ones(2)}}, ValueError, r"these keys need \(2, 2\)"),
         ([0, 3], {}, KeyError, "key 3 is no row's"),
         ([0.5], {}, ValueError, "keys"),
+        (torch.tensor([True, False]), {}, TypeError, "not a mask"),
+        ([2**56], {}, KeyError, "is a Mixture's"),
     ],
 )
 def test_a_bad_update_changes_nothing(holding, keys, columns, error, message):
@@ -104,6 +106,16 @@ def test_only_an_update_that_moves_rows_between_episodes_is_indexed_again(holdin
     assert reader._ring.episode_index is index
     writer.update([2], episode_id=[5])
     assert reader.sample(1).reward.tolist() == [[1, 7, 0]] and len(reader.episodes()) == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_index_is_the_same_for_other_dtypes_and_for_wide_rows(seed):
+    rows, found = mixed_rows(np.random.default_rng(seed)), []
+    for form in (rows, rows.replace(step_n=rows.step_n.short()), rows.replace(wide=torch.zeros(len(rows), 300))):
+        buffer = ReplayBuffer(60, sampler=SequenceSampler(4, before=2, cross_episodes=True), seed=0)
+        buffer.extend(form)
+        found.append(buffer.sample(99).sample_key.tolist())
+    assert found[0] == found[1] == found[2]
 
 
 def test_the_index_reads_each_row_once(monkeypatch):

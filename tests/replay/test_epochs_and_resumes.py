@@ -99,7 +99,7 @@ def test_a_saved_sampler_resumes_exactly(make_buffer, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_a_stored_fixture_resumes_exactly(name):
+def test_a_stored_fixture_goes_on_as_an_unbroken_run(name):
     path = Path(__file__).parents[1] / "fixtures" / "samplers_v1.pt"
     rows, buffer = goal_rows(), ReplayBuffer(40, sampler=SAMPLERS[name](), seed=0)
     train(buffer, rows[:60])
@@ -186,7 +186,7 @@ def test_a_reader_resumes_exactly(name, count, workers):
     begun = [next(items), next(items)]
     resumed.load_state_dict(loader.state_dict())
     rest = list(items)
-    assert len(begun + rest) == (count or 6) and states(begun[0]) != states(begun[1])
+    assert len(begun + rest) in ([count] if count else [6, 7]) and states(begun[0]) != states(begun[1])
     assert_same_rows(collect([*resumed, *resumed]), collect([*rest, *loader]))
 
 
@@ -198,3 +198,68 @@ def test_without_a_count_or_epochs_it_is_endless_and_bad_input_is_named():
         SampleReader([], 2)
     with pytest.warns(UserWarning, match="copy of the priorities"):
         data_loader(SampleReader(ReplayBuffer(3, sampler=PrioritizedSampler()), 2), 2)
+
+
+@pytest.mark.parametrize("size", [8, 30])
+def test_a_draw_that_fails_takes_no_row_from_the_round(size):
+    is_broken = False
+
+    def reward(achieved, desired, info):
+        return None if is_broken else near(achieved, desired, info)
+
+    buffer = ReplayBuffer(20, sampler=HindsightSampler(reward, achieved="at", desired="goal", base=EpochSampler()))
+    buffer.extend(goal_rows()[:20])
+    drawn, is_broken = buffer.sample(5).sample_key.tolist(), True
+    with pytest.raises(TypeError):
+        buffer.sample(size)
+    is_broken = False
+    assert sorted(drawn + buffer.sample(15).sample_key.tolist()) == list(range(20)) and buffer.sampler.base.epoch == 1
+
+
+def test_a_draw_that_a_writer_overtakes_takes_no_row_from_the_round(tmp_path, monkeypatch):
+    buffer, writer = ReplayBuffer(20, tmp_path, sampler=EpochSampler()), ReplayBuffer(20, tmp_path)
+    writer.extend(ROWS[:20])
+    read, later = buffer._ring.read, [ROWS[20:]]
+    monkeypatch.setattr(buffer._ring, "read", lambda keys: (later and writer.extend(later.pop())) or read(keys))
+    drawn = states(buffer.sample(18))
+    assert sorted(drawn + states(buffer.sample(2))) == list(range(3, 23))
+
+
+def test_workers_with_few_anchors_or_none():
+    buffer = ReplayBuffer(9, sampler=SequenceSampler(3, base=EpochSampler()))
+    buffer.extend(ROWS[:2])
+    with pytest.raises(NothingToSample, match="3 successive"):
+        list(data_loader(SampleReader(buffer, 2), 2))
+    buffer.add(ROWS[2])
+    assert list(map(states, data_loader(SampleReader(buffer, 1, count=4), 2))) == [[[0, 1, 2]]] * 4
+
+
+def test_a_view_resumes_after_evictions():
+    def build():
+        return data_loader(SampleReader(buffer.view(ROWS.episode_id, sampler=EpochSampler()), 4))
+
+    buffer = ReplayBuffer(16)
+    buffer.extend(ROWS[:16])
+    loader, resumed = build(), build()
+    list(loader)
+    buffer.extend(ROWS[16:])
+    items = iter(loader)
+    next(items)
+    resumed.load_state_dict(loader.state_dict())
+    assert_same_rows(collect(resumed), collect(items))
+
+
+def test_a_resume_brings_back_what_was_set_on_the_way():
+    def build():
+        buffer = ReplayBuffer(23, sampler=NStepSampler(9, base=PrioritizedSampler()))
+        buffer.extend(ROWS)
+        mixture = Mixture([buffer, buffer.view(ROWS.episode_id)], [1, 1])
+        return buffer.sampler, mixture, data_loader(SampleReader(mixture, 2, count=1))
+
+    sampler, mixture, loader = build()
+    sampler.n, sampler.base.beta, mixture.weights = 3, 0.9, [0, 1]
+    state = loader.state_dict()
+    sampler, mixture, loader = build()
+    loader.load_state_dict(state)
+    list(loader)
+    assert (sampler.n, sampler.base.beta, mixture.weights) == (3, 0.9, (0, 1))

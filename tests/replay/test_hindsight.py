@@ -42,6 +42,15 @@ def test_worked_case(holding, compute_terminated, discounts):
     assert_same_rows(buffer[:], rows)
 
 
+def test_goals_that_are_pictures_and_rewards_that_are_integers(holding):
+    rows = with_goals(counted([count(3)], 3)).replace(reward=[-1] * 3)
+    rows = rows.replace(**{name: rows[name] | {"wish": 0 * rows[name]["pixels"]} for name in ("state", "next_state")})
+    options = {"ratio": 1, "strategy": "final", "achieved": "pixels", "desired": "wish", "base": At(0, 1, 2)}
+    batch = holding(rows, HindsightSampler(lambda a, d, info: (a - d).mean((-1, -2)) / 2, **options)).sample(3)
+    assert (batch.state["wish"] == 3).all() and batch.reward.tolist() == [-1, -0.5, 0]
+    assert batch.state["pixels"].equal(rows.state["pixels"])
+
+
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 @pytest.mark.parametrize("seed", range(3))
 def test_goals_are_those_that_a_naive_search_finds(seed, strategy):
@@ -71,16 +80,18 @@ def test_future_goals_are_equally_likely_and_anchors_follow_the_base():
     assert [found[goal] for goal in (2, 3, 4, 5)] == pytest.approx([2000] * 4, rel=0.08)
 
 
-ONE_AT_A_TIME = [
+FUNCTIONS = [
     lambda achieved, desired, info: -float(np.linalg.norm(achieved - desired) > 0.5),
     lambda achieved, desired, info: 0 if achieved[0] == desired[0] else -1,
     lambda achieved, desired, info: -1.0 * (achieved != desired).any(axis=0),
+    lambda achieved, desired, info: -float(np.linalg.norm(achieved - desired) > 0.5) - 0 * info["step"],
+    lambda achieved, desired, info: -1.0 * (achieved != desired).any(axis=1),  # only for batches
     lambda achieved, desired, info: torch.tensor(-1.0 * (info["step"] != 3)),
 ]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-@pytest.mark.parametrize("function", ONE_AT_A_TIME)
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_each_row_gets_its_own_answer(function, size):
     rows = counted([count(3)], 3)
     rows = with_goals(rows.replace(state=rows.state.repeat(1, 2), next_state=rows.next_state.repeat(1, 2)))
@@ -113,7 +124,7 @@ def test_a_real_maze_with_its_own_functions():
         ),
         ({"compute_terminated": lambda a, d, info: None}, TypeError, "compute_terminated must give numbers"),
         ({"compute_reward": lambda a, d, info: info["heat"]}, KeyError, "heat"),
-        ({"compute_reward": 3}, TypeError, "must be functions"),
+        ({"compute_reward": 3}, TypeError, "must be a function"),
         ({"ratio": 1.5}, ValueError, "ratio"),
         ({"strategy": "past"}, ValueError, "strategy"),
     ],

@@ -68,7 +68,7 @@ def naive_run(rows, anchor, before, length, cross_episodes):
 
     def are_linked(earlier, later):
         if episodes[earlier] == episodes[later]:
-            return cross_episodes or steps[later] == steps[earlier] + 1
+            return steps[later] == steps[earlier] + 1
         return cross_episodes
 
     def walk(direction, count):
@@ -148,6 +148,14 @@ def test_merged_rows_are_refused(holding, env, gamma):
     with pytest.raises(ValueError, match="has merged rows"):
         buffer.sample(1)
     assert not base.changed
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_merged_rows_are_refused_though_states_often_repeat(seed):
+    buffer = ReplayBuffer(200, sampler=NStepSampler(3))
+    VectorStepper("FrozenLake-v1", seed=seed, n=200).nstep(3).firstlast().sink(buffer).run()
+    with pytest.raises(ValueError, match="has merged rows"):
+        buffer.sample(1)
 
 
 def test_skips_that_merge_are_refused_and_an_envs_own_discounts_are_not():

@@ -10,6 +10,7 @@ from fastrl_lite import (
     EpochSampler,
     Mixture,
     NothingToSample,
+    NStepSampler,
     PrioritizedSampler,
     ReplayBuffer,
     SequenceSampler,
@@ -100,6 +101,13 @@ def filled(columns, **options):
     return buffer
 
 
+def test_the_parts_of_a_split_sample_as_their_buffer_does():
+    buffer = filled(ROWS, sampler=EpochSampler())
+    parts = buffer.split(0.5)
+    assert sorted(key for part in parts for key in part.sample(len(part)).sample_key.tolist()) == list(range(24))
+    assert [handle.sampler.epoch for handle in (*parts, buffer)] == [1, 1, 0]
+
+
 def test_views_need_episodes():
     for method in (ReplayBuffer.view, ReplayBuffer.split):
         with pytest.raises(ValueError, match="episode_id"):
@@ -139,6 +147,14 @@ def test_an_empty_buffers_share_goes_to_the_others_and_fields_are_the_shared_one
         Mixture([offline, ReplayBuffer(5)], [0, 1]).sample(1)
 
 
+def test_integers_beside_floats_and_runs_beside_rows():
+    whole = filled(ROWS.replace(reward=ROWS.reward.long()), sampler=NStepSampler(2, 0.25))
+    assert (Mixture([whole], [1]).sample(50).reward % 1).any()
+    assert Mixture([filled({"x": [1]}), filled({"x": [0.5]})], [1, 1]).sample(2).x.tolist() == [1, 0.5]
+    with pytest.raises(ValueError, match="runs of one length"):
+        Mixture([whole, filled(ROWS, sampler=SequenceSampler(2))], [1, 1])
+
+
 def test_priorities_go_to_their_own_buffers():
     buffers = [filled({"x": [0, 1]}, sampler=sampler) for sampler in (PrioritizedSampler(), None, PrioritizedSampler())]
     mixture = Mixture(buffers, [1, 1, 1])
@@ -172,7 +188,6 @@ def test_a_mixture_of_sequences_in_replay():
         ({"x": [1]}, [1], "1 values for 2 buffers"),
         ({"y": [1]}, [1, 1], "no field in common: x; y"),
         ({"x": [[1, 2]]}, [1, 1], r"'x' is int64 in one buffer and int64\[2\] in another"),
-        ({"x": [0.5]}, [1, 1], "cannot hold 0.5"),
     ],
 )
 def test_bad_mixtures(other, weights, message):

@@ -25,6 +25,7 @@ from fastrl_lite.errors import StorageError
 
 PiecesFor = Callable[[Iterable[np.ndarray], Span], Iterable[LogPiece]]  # as `Ring.log_pieces`
 
+_STREAMED_BYTES = 4096  # fewer are not worth the test for a range
 _SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
 
 
@@ -158,7 +159,7 @@ class LocalRing(Ring):
         if keys.ndim > 1:
             lowest = gather(ring, keys.reshape(-1), records)
             return records.reshape(*keys.shape, row_bytes), lowest
-        if not _is_range(keys):
+        if records.nbytes < _STREAMED_BYTES or not _is_range(keys):
             return records, gather(ring, keys, records)
         slot = int(keys[0]) % self.capacity
         room = self.capacity - slot

@@ -43,6 +43,16 @@ class ViewRing(Ring):
         state = {"_keys": self._keys[: self._count], "_count": self._count, "_offset": self._offset}
         return ViewRing, (self._owner, self.episodes), state | {"_scanned": self._scanned}
 
+    @property
+    def numbering(self) -> list[int]:
+        """A key of its own and one of the other ring's, which the same rows lie below."""
+        return [self._offset + self._count, self._scanned]
+
+    def renumber(self, inner: int, outer: int) -> None:
+        """Take up the `numbering` of an earlier view, which may have counted rows that have since been evicted."""
+        self._offset = max(0, inner - int(np.searchsorted(self._keys[: self._count], outer)))
+        self.rewinds += 1
+
     def narrowed(self, episodes: np.ndarray) -> "ViewRing":
         """A view of a view is one of the same other ring."""
         return ViewRing(self._owner, np.intersect1d(episodes, self.episodes))
