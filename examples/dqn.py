@@ -62,7 +62,8 @@ def learn(batch: StepBatch, q: nn.Module, target_q: nn.Module, optimizer: torch.
 
 def score(q: nn.Module, seed: int) -> float:
     """The mean return of the greedy policy."""
-    return evaluate(ENV, lambda state: q(state).argmax(-1), EPISODES, seed=seed, num_envs=EPISODES)["return"].mean()
+    episodes = evaluate(ENV, lambda state: q(state).argmax(-1), EPISODES, seed=seed, num_envs=EPISODES)
+    return float(episodes["return"].mean())
 
 
 def save(directory: Path, state: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ class GymTransformBlock:
         self.synchronized_reset, self.include_images = synchronized_reset, include_images
         self.terminate_on_truncation = terminate_on_truncation
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
-        self._memory = memory
+        self._agent_memory = memory
 
     def __call__(self, source: Any) -> IterDataPipe:
         envs = self._listed(source)
@@ -99,7 +99,7 @@ class GymTransformBlock:
             self.include_images,
             self.terminate_on_truncation,
             seed_mode=self.seed_mode,
-            memory=self._memory,
+            memory=self._agent_memory,
         )
 
 

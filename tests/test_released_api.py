@@ -95,3 +95,20 @@ def test_a_subclass_may_keep_attributes_under_the_likely_names(tmp_path):
         for name in ("schema", "identity", "is_closed"):
             setattr(place, name, "mine")
             assert getattr(place, name) == "mine"
+
+
+def test_subclasses_keep_their_own_use_of_names_that_came_later():
+    class EveryOther(fastrl_lite.SequenceSampler):
+        def __init__(self):
+            self.before = 2
+            super().__init__(3)
+            self.base = 2.0
+
+        def draw(self, rows, batch_size, rng):
+            return super().draw(rows, batch_size, rng)[:, :: self.before]
+
+    stepper = fastrl_lite.VectorStepper("CartPole-v1", lambda state: 0, n=3)
+    stepper.memory = stepper._memory = []
+    buffer = fastrl_lite.ReplayBuffer(3, sampler=EveryOther())
+    stepper.sink(buffer).run()
+    assert buffer.sample(1).step_n.tolist() == [[1, 3]] and buffer.sampler.base == 2

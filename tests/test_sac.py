@@ -1,5 +1,6 @@
 """examples/sac.py learns in a short run with hindsight, and runs without it."""
 
+import re
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,10 +10,10 @@ sac = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples
 
 def test_hindsight_finds_goals_that_chance_does_not():
     (*_, (steps, _, share_reached)) = sac.train("reach", 4_000, hindsight=True)
-    assert steps == 4_000 and share_reached > 0.1
+    assert steps == 4_000 and share_reached > 0.5
     assert (sac.evaluate(lambda: sac.make_env("reach"), None, 50, seed=0).end == "truncated").all()
 
 
 def test_it_prints_its_curve_on_pendulum(capsys):
     sac.main(steps=2_000)
-    assert capsys.readouterr().out.startswith("  2,000 steps: mean greedy return -")
+    assert re.match(r" *2,000 steps: mean greedy return +-\d+", capsys.readouterr().out)

@@ -112,7 +112,7 @@ class DrawState:
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Both may have any shape, and a single priority stands for all."""
         sampler = self.sampler
-        if keys.ndim == 2 and isinstance(sampler, SequenceSampler) and has_priorities(sampler.base):
+        if keys.ndim == 2 and isinstance(sampler, SequenceSampler) and has_priorities(base_of(sampler)):
             keys, priorities = sampler.reduce_priorities(keys, priorities)
         if not priorities.ndim:
             priorities = np.full(keys.size, priorities)
@@ -127,7 +127,7 @@ class DrawState:
             return None
         if isinstance(self.sampler, SequenceSampler) and len(rows):
             self.sampler.catch_up(rows)
-        left = self._epochs.count_left(rows)
+        left = 0 if self._epochs.sits_round_out(rows) else self._epochs.count_left(rows)
         return left if left or self._epochs.has_any(rows) else None
 
     def keep_share(self, workers: int, worker: int, restart_count: int) -> None:

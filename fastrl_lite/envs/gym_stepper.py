@@ -114,7 +114,7 @@ class GymStepper(Stepper):
             self.agent,
             self.seed,
             run.info_keys,
-            self._memory,
+            self._agent_memory,
             self.synchronized_reset,
             self.include_images,
             self.terminate_on_truncation,

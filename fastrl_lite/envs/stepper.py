@@ -26,7 +26,7 @@ class Stepper(Source, OnDemand):
     """A subclass keeps all its progress in `_run`, so that a copy or a resume can replace that in one step."""
 
     _run: object
-    _memory: Memory | None = None
+    _agent_memory: Memory | None = None
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Stepper(Source, OnDemand):
         self.seed = check_optional_int("seed", seed, 0)
         self.terminate_on_truncation = bool(terminate_on_truncation)
         self.info_keys = dict(info_keys) if isinstance(info_keys, Mapping) else InfoKeys(info_keys).keys
-        self._memory = check_memory(memory, agent, self.info_keys)
+        self._agent_memory = check_memory(memory, agent, self.info_keys)
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs
@@ -85,7 +85,7 @@ class Stepper(Source, OnDemand):
             "terminate_on_truncation": self.terminate_on_truncation,
             "info_keys": list(self.info_keys),
             "info_defaults": InfoKeys(self.info_keys).describe_defaults(),
-            "memory": None if self._memory is None else str(self._memory),
+            "memory": None if self._agent_memory is None else str(self._agent_memory),
         }
 
     def save_state(self) -> State:

@@ -183,7 +183,7 @@ class VectorStepper(Stepper):
             run.put_rollout_away()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
-            arguments = stepping.group.action_space, run.info_keys.taken, self.seed, self._memory
+            arguments = stepping.group.action_space, run.info_keys.taken, self.seed, self._agent_memory
             stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
             stepping.rollout.forget_extras()
         return stepping
@@ -210,7 +210,13 @@ class VectorStepper(Stepper):
         group = group or ListGroup(self._handles())
         most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _AtMost) else None
         rollout = Rollout(
-            group.spaces, env_ids, self.rollout_len, most_bytes, group.resets_by_stepping, run.info_keys, self._memory
+            group.spaces,
+            env_ids,
+            self.rollout_len,
+            most_bytes,
+            group.resets_by_stepping,
+            run.info_keys,
+            self._agent_memory,
         )
         if run.carried is not None:
             rollout.load_carried(run.carried)

@@ -21,9 +21,7 @@ from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.critics import Critic, RowFunction
 from fastrl_lite.pipes.items import as_batch
-from fastrl_lite.pipes.overlap import OverlapAlarm
-from fastrl_lite.pipes.single_steps import check_single_steps, refuse_merged_rows
-from fastrl_lite.runtime import Stage
+from fastrl_lite.pipes.single_steps import SummingStage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 
 
@@ -47,23 +45,16 @@ class _Steps(NamedTuple):
         return corrections
 
 
-class _Estimator(Stage):
+class _Estimator(SummingStage):
     needed_fields: ClassVar[tuple[str, ...]] = ("state", "next_state", "reward", "discount", *LINK_FIELDS)
-    _alarm: OverlapAlarm | None = None
 
     def __init__(self, pipe: Iterable[object], value: RowFunction, gamma: float) -> None:
-        super().__init__(pipe)
+        super().__init__(pipe, gamma)
         self._value = Critic("value", value)
-        self.gamma = check_float("gamma", gamma, 0, 1)
-        self.check_chain()
 
     def _estimate(self, steps: _Steps) -> tuple[np.ndarray, np.ndarray]:
         """The advantages and the value targets, as float32."""
         raise NotImplementedError
-
-    def check_chain(self) -> None:
-        super().check_chain()
-        self._alarm = refuse_merged_rows(self)
 
     def check_workers(self, workers: int) -> None:
         if self._value.learns_here_only():
@@ -92,7 +83,7 @@ class _Estimator(Stage):
         require_fields(arrays, self.needed_fields, pipe_name(self))
         rewards, discounts = (number_column(arrays, name, np.float32) for name in ("reward", "discount"))
         links = link_rows(arrays)
-        check_single_steps(batch, arrays, links, self._alarm)
+        self.check_single_steps(batch, arrays, links)
 
         values = self._value(batch, ["state"], "memory")
         ends = np.flatnonzero(links.following == NO_ROW)

@@ -4,16 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fastrl_lite._arguments import check_float
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import number_column, require_fields
 from fastrl_lite.data.links import LINK_FIELDS, EpisodeKey, Episodes, ends_episode, link_rows, sum_backward
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch, like
 from fastrl_lite.pipes.marks import marks_of
-from fastrl_lite.pipes.overlap import OverlapAlarm
-from fastrl_lite.pipes.single_steps import check_single_steps, refuse_merged_rows
-from fastrl_lite.runtime import Stage
+from fastrl_lite.pipes.single_steps import SummingStage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -21,24 +18,16 @@ _NEEDED = ("reward", *LINK_FIELDS)
 
 
 @method("returns_to_go")
-class ReturnsToGo(Stage):
+class ReturnsToGo(SummingStage):
     """Adds `return_to_go`: the discounted rewards from each step to its episode's end, or to a gap.
 
     It holds rows until their episode ends, and gives them episode by episode. The source's end releases the rest, with
     the rewards that there are.
     """
 
-    _alarm: OverlapAlarm | None = None
-
     def __init__(self, pipe: Iterable[object], gamma: float = 1) -> None:
-        super().__init__(pipe)
-        self.gamma = check_float("gamma", gamma, 0, 1)
+        super().__init__(pipe, gamma)
         self._episodes: dict[EpisodeKey, list[SimpleStep | StepBatch]] = {}
-        self.check_chain()
-
-    def check_chain(self) -> None:
-        super().check_chain()
-        self._alarm = refuse_merged_rows(self)
 
     def needs_whole_episodes(self) -> bool:
         return True
@@ -78,7 +67,7 @@ class ReturnsToGo(Stage):
         batch = StepBatch.cat(StepBatch.from_rows(part.to_rows()) for part in parts)
         arrays = batch.to_arrays()
         links = link_rows(arrays)
-        check_single_steps(batch, arrays, links, self._alarm)
+        self.check_single_steps(batch, arrays, links)
         discounts = number_column(arrays, "discount", np.float64) if "discount" in batch else np.ones(len(batch))
         returns = sum_backward(links, number_column(arrays, "reward", np.float64), self.gamma * discounts)
         return like(parts[-1], batch.to_rows().replace(return_to_go=returns.astype(np.float32)))

@@ -8,12 +8,10 @@ import numpy as np
 from fastrl_lite._arguments import check_float
 from fastrl_lite.data.arrays import number_column, require_fields
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.links import EpisodeKey, Episodes, ends_episode, link_rows
+from fastrl_lite.data.links import EpisodeKey, Episodes, ends_episode
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch, like
-from fastrl_lite.pipes.overlap import OverlapAlarm
-from fastrl_lite.pipes.single_steps import check_single_steps, refuse_merged_rows
-from fastrl_lite.runtime import Stage
+from fastrl_lite.pipes.single_steps import SummingStage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -23,25 +21,17 @@ _LEAST_VARIANCE = 1e-8
 
 
 @method("scale_rewards")
-class RewardScaler(Stage):
+class RewardScaler(SummingStage):
     """Divides `reward` by the running deviation of the discounted return, and keeps it within ±`clip`.
 
     The deviation moves with each row, so it does not matter where batches are cut. `total_reward` stays raw.
     """
 
-    _alarm: OverlapAlarm | None = None
-
     def __init__(self, pipe: Iterable[object], gamma: float = 0.99, clip: float | None = 10) -> None:
-        super().__init__(pipe)
-        self.gamma = check_float("gamma", gamma, 0, 1)
+        super().__init__(pipe, gamma)
         self.clip = None if clip is None else check_float("clip", clip, _LEAST_VARIANCE)
         self._moments = np.array(_PRIOR)
         self._returns: dict[EpisodeKey, float] = {}  # so far, of the episodes that go on
-        self.check_chain()
-
-    def check_chain(self) -> None:
-        super().check_chain()
-        self._alarm = refuse_merged_rows(self)
 
     def needs_whole_episodes(self) -> bool:
         return True
@@ -53,8 +43,7 @@ class RewardScaler(Stage):
         rows = batch.to_rows()
         arrays = rows.arrays()
         require_fields(arrays, ("reward", "episode_id"), "RewardScaler")
-        if self._alarm is not None and "step_n" in batch:
-            check_single_steps(batch, arrays, link_rows(arrays), self._alarm)
+        self.check_single_steps(batch, arrays)
         rewards = number_column(arrays, "reward", np.float64).copy()
         if not np.isfinite(rewards).all():
             raise ValueError(f"a reward of {rewards[~np.isfinite(rewards)][0]} would spoil the scale of all later ones")

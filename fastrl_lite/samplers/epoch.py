@@ -21,6 +21,7 @@ class EpochSampler(Restrictable):
 
     _epoch = 0
     _workers, _worker = 1, 0
+    _was_just_divided = False
     _drawn_keys: list[np.ndarray] | None = None  # within `undoing_on_error`
 
     @property
@@ -36,7 +37,7 @@ class EpochSampler(Restrictable):
 
     def keep_share(self, workers: int, worker: int) -> None:
         """Draw only a share of the rows, since copies in other workers draw the rest."""
-        self._workers, self._worker = workers, worker
+        self._workers, self._worker, self._was_just_divided = workers, worker, True
         self._count_left(np.arange(*self._seen))
 
     def admit_none(self) -> None:
@@ -55,6 +56,12 @@ class EpochSampler(Restrictable):
         if not self._left.total and self._is_drawn.any():  # those that were left have been evicted
             self._end_round()
         return int(self._left.total)
+
+    def sits_round_out(self, rows: RingView) -> bool:
+        """True once, if the round had given all of this worker's share before the workers started."""
+        self._catch_up(rows)
+        was_just_divided, self._was_just_divided = self._was_just_divided, False
+        return was_just_divided and not self._left.total
 
     def has_any(self, rows: RingView) -> bool:
         """Whether there is a row to draw, for this worker or another."""
@@ -131,7 +138,9 @@ class EpochSampler(Restrictable):
         slots = keys % len(self._is_drawn)
         are_left = ~self._is_drawn[slots]
         if self._workers > 1:
-            are_left &= (keys * _SCATTER >> 32) % self._workers == self._worker
+            # Each worker gets one of every so many keys, from a place that differs each time.
+            turns = keys + (keys // self._workers * _SCATTER >> 32)
+            are_left &= turns % self._workers == self._worker
         return are_left if self._is_admitted is None else are_left & self._is_admitted[slots]
 
     def _count_left(self, keys: np.ndarray) -> None:

@@ -28,48 +28,56 @@ class GoalFunction:
         self._trials_left = _CALLS_ON_TRIAL
 
     def __call__(self, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray:
+        count = len(goals)
         answers = self._for_all(achieved, goals, info) if self._may_be_batched else None
-        if answers is not None and self._trials_left:
-            self._trials_left -= len(goals) > 1
-            self._may_be_batched = self._agrees(answers, achieved, goals, info)
-        if answers is not None and self._may_be_batched:
-            return answers
-        return np.array([self._for_row(row, achieved, goals, info) for row in range(len(goals))])
+        has_one_a_row = answers is not None and answers.shape in ((count,), (count, 1))
+        if answers is not None and has_one_a_row and self._is_trusted(answers, achieved, goals, info):
+            return answers.reshape(count)
+        try:
+            return np.array([self._for_row(row, achieved, goals, info) for row in range(count)])
+        except Exception as error:
+            if answers is None or has_one_a_row:
+                raise
+            raise ValueError(
+                f"{self._name} must give one number for each row, but it gave the shape {answers.shape} for {count}"
+            ) from error
 
     def _for_all(self, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray | None:
-        count = len(goals)
         try:
-            answers = self._numbers(self._function.value(achieved.copy(), goals.copy(), info))
+            return self._numbers(self._function.value(achieved.copy(), goals.copy(), info))
         except Exception:  # if it is no matter of batching, the first row will raise it again
             return None
-        if answers.shape not in ((count,), (count, 1)):
-            return None
-        # With as many rows as a goal has parts, an answer for each part would pass for one for each row.
-        is_doubtful = count in goals.shape[1:] and not self._agrees(answers, achieved, goals, info, range(count))
-        return None if is_doubtful else answers.reshape(count)
 
-    def _agrees(
-        self, answers: np.ndarray, achieved: np.ndarray, goals: np.ndarray, info: Info, rows: range | None = None
-    ) -> bool:
+    def _is_trusted(self, answers: np.ndarray, achieved: np.ndarray, goals: np.ndarray, info: Info) -> bool:
+        count = len(goals)
+        if count in goals.shape[1:]:  # an answer for each part of a goal would look the same, so try one row more
+            rows = np.arange(count + 1) % count
+            longer = self._for_all(achieved[rows], goals[rows], {key: column[rows] for key, column in info.items()})
+            if longer is None or longer.size != count + 1:
+                return False
+        if self._trials_left:
+            self._trials_left -= count > 1
+            self._may_be_batched = self._agrees(answers, achieved, goals, info)
+        return self._may_be_batched
+
+    def _agrees(self, answers: np.ndarray, achieved: np.ndarray, goals: np.ndarray, info: Info) -> bool:
+        """One that gives no number for a row alone takes only batches, and so agrees."""
         distances = np.abs(achieved.astype(float) - goals).reshape(len(goals), -1).sum(axis=1)
-        for row in rows or (int(distances.argmin()), int(distances.argmax())):
+        for row in (int(distances.argmin()), int(distances.argmax())):
             try:
-                alone = self._call_on_row(row, achieved, goals, info)
-            except Exception:  # it takes only batches
+                alone = self._for_row(row, achieved, goals, info)
+            except Exception:
                 return True
-            if alone.size != 1 or not np.allclose(alone.item(), answers[row], 1e-4, 1e-6, equal_nan=True):
+            if not np.allclose(alone, answers[row], 1e-4, 1e-6, equal_nan=True):
                 return False
         return True
 
     def _for_row(self, row: int, achieved: np.ndarray, goals: np.ndarray, info: Info) -> float:
-        answer = self._call_on_row(row, achieved, goals, info)
+        own_info = {key: column[row] for key, column in info.items()}
+        answer = self._numbers(self._function.value(achieved[row].copy(), goals[row].copy(), own_info))
         if answer.size != 1:
             raise ValueError(f"{self._name} must give one number for each row, but for one it gave {answer.shape}")
         return float(answer.item())
-
-    def _call_on_row(self, row: int, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray:
-        own_info = {key: column[row] for key, column in info.items()}
-        return self._numbers(self._function.value(achieved[row].copy(), goals[row].copy(), own_info))
 
     def _numbers(self, answer: object) -> np.ndarray:
         array = answer.numpy(force=True) if isinstance(answer, torch.Tensor) else np.asarray(answer)

@@ -7,7 +7,7 @@ import numpy as np
 from fastrl_lite._arguments import check_choice, check_int
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.errors import NothingToSample
-from fastrl_lite.samplers.anchored import AnchoredSampler, Anchors, draw_anchors
+from fastrl_lite.samplers.anchored import Alias, AnchoredSampler, Anchors, draw_anchors
 from fastrl_lite.samplers.base import KeysAndColumns, Restrictable, Sampler
 from fastrl_lite.samplers.episode_index import GAP, NEXT_EPISODE, WITHIN_STRETCH, EpisodeIndex, episode_index
 from fastrl_lite.samplers.ring_view import PADDING, RingView
@@ -28,6 +28,7 @@ class SequenceSampler(AnchoredSampler):
     A run stops at a gap in its episode. With none of the keyword arguments, it goes on, and the first gets a warning.
     """
 
+    before = Alias("rows_before")
     _has_warned = False
 
     def __init__(
@@ -43,7 +44,7 @@ class SequenceSampler(AnchoredSampler):
         super().__init__(base)
         self._length = check_int("length", length)
         self._pad = bool(pad)
-        self._before = check_int("before", before, 0)
+        self.rows_before = check_int("before", before, 0)
         self._edge = check_choice("edge", edge, ("zero", "repeat"))
         self._cross_episodes = bool(cross_episodes)
         self._is_plain = not (before or edge != "zero" or cross_episodes or base is not None)
@@ -61,15 +62,11 @@ class SequenceSampler(AnchoredSampler):
     def pad(self) -> bool:
         return self._pad
 
-    @property
-    def before(self) -> int:
-        return self._before
-
     def settings(self) -> dict[str, object]:
         settings: dict[str, object] = {"length": self.length, "pad": self.pad}
         if self._is_plain:  # as release 0.1.0 reads them
             return settings
-        settings |= {"before": self._before, "edge": self._edge, "cross_episodes": self._cross_episodes}
+        settings |= {"before": self.rows_before, "edge": self._edge, "cross_episodes": self._cross_episodes}
         return settings | super().settings()
 
     def start(self, capacity: int) -> None:
@@ -78,7 +75,7 @@ class SequenceSampler(AnchoredSampler):
         self._whole_runs: WholeRuns | None = None
         if not self._pad:
             self._starts.start(capacity)
-            samplers = [sampler for sampler in (self._starts, self.base) if isinstance(sampler, Restrictable)]
+            samplers = [sampler for sampler in (self._starts, self.base_sampler) if isinstance(sampler, Restrictable)]
             self._whole_runs = WholeRuns(capacity, self._length, self._link_kinds, samplers)
 
     def catch_up(self, rows: RingView) -> EpisodeIndex:
@@ -89,15 +86,15 @@ class SequenceSampler(AnchoredSampler):
             self._warn_of_gap(rows, index)
         return index
 
-    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> KeysAndColumns:
+    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray | KeysAndColumns:
         index = self.catch_up(rows)
         if self._pad:
-            anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
-            keys = index.walk(rows, anchors, self._before, self._length, self._link_kinds)
+            anchors, columns = draw_anchors(self.base_sampler, rows, batch_size, rng)
+            keys = index.walk(rows, anchors, self.rows_before, self._length, self._link_kinds)
         else:
             keys, columns = self._draw_whole_runs(rows, index, batch_size, rng)
         if self._is_plain and not self._pad:
-            return keys, columns
+            return keys
         is_real = columns["sample_mask"] = keys != PADDING
         if self._cross_episodes:
             is_first = index.kinds_before(keys) == NEXT_EPISODE
@@ -113,9 +110,9 @@ class SequenceSampler(AnchoredSampler):
     def reduce_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From the keys of a sample, and a priority for each run or each step: the anchors, and one for each."""
         runs, width = keys.shape
-        if width != self._before + self._length:
-            raise ValueError(f"keys must be a sample's, with {self._before + self._length} a run, not {keys.shape}")
-        anchors = np.ascontiguousarray(keys[:, self._before])
+        if width != self.rows_before + self._length:
+            raise ValueError(f"keys must be a sample's, with {self.rows_before + self._length} a run, not {keys.shape}")
+        anchors = np.ascontiguousarray(keys[:, self.rows_before])
         if not priorities.ndim or priorities.size == runs:
             return anchors, np.full(runs, priorities.reshape(-1))
         if priorities.shape[:2] != keys.shape or priorities.size != keys.size:
@@ -124,7 +121,9 @@ class SequenceSampler(AnchoredSampler):
                 f"not the shape {priorities.shape}"
             )
         reduced = np.empty(runs)
-        _reduce(np.ascontiguousarray(keys), np.ascontiguousarray(priorities).reshape(keys.shape), self._before, reduced)
+        _reduce(
+            np.ascontiguousarray(keys), np.ascontiguousarray(priorities).reshape(keys.shape), self.rows_before, reduced
+        )
         return anchors, reduced
 
     def _draw_whole_runs(self, rows: RingView, index: EpisodeIndex, count: int, rng: np.random.Generator) -> Anchors:
@@ -136,7 +135,7 @@ class SequenceSampler(AnchoredSampler):
         missing, fruitless = count, 0
         while missing:
             anchors, columns = self._draw_starts(rows, missing, rng)
-            keys = index.walk(rows, anchors, self._before, self._length, self._link_kinds)
+            keys = index.walk(rows, anchors, self.rows_before, self._length, self._link_kinds)
             is_whole = keys[:, -1] != PADDING
             found = int(np.count_nonzero(is_whole))
             if found == count:
@@ -149,9 +148,9 @@ class SequenceSampler(AnchoredSampler):
         return np.concatenate([keys for keys, _ in parts]), joined
 
     def _draw_starts(self, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:
-        if type(self.base) is UniformSampler:
+        if type(self.base_sampler) is UniformSampler:
             return self._starts.draw(rows, count, rng), {}
-        return draw_anchors(self.base, rows, count, rng)
+        return draw_anchors(self.base_sampler, rows, count, rng)
 
     def _warn_of_gap(self, rows: RingView, index: EpisodeIndex) -> None:
         pair = np.array([index.key_before(index.newest_gap), index.newest_gap])

@@ -263,3 +263,11 @@ def test_a_resume_brings_back_what_was_set_on_the_way():
     loader.load_state_dict(state)
     list(loader)
     assert (sampler.n, sampler.base.beta, mixture.weights) == (3, 0.9, (0, 1))
+
+
+def test_workers_take_equal_shares_and_finish_a_round_that_was_begun():
+    buffer = ReplayBuffer(20, sampler=EpochSampler())
+    buffer.extend(ROWS[:20])
+    assert sorted(states(collect(data_loader(SampleReader(buffer, 2, count=10), 2)))) == list(range(20))
+    begun, loader = states(buffer.sample(19)), data_loader(SampleReader(buffer, 4), 2)
+    assert sorted(begun + states(collect(loader))) == sorted(states(collect(loader))) == list(range(20))

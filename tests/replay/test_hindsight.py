@@ -86,6 +86,7 @@ FUNCTIONS = [
     lambda achieved, desired, info: -1.0 * (achieved != desired).any(axis=0),
     lambda achieved, desired, info: -float(np.linalg.norm(achieved - desired) > 0.5) - 0 * info["step"],
     lambda achieved, desired, info: -1.0 * (achieved != desired).any(axis=1),  # only for batches
+    lambda achieved, desired, info: [-float(not np.array_equal(*pair)) for pair in zip(achieved, desired)],
     lambda achieved, desired, info: torch.tensor(-1.0 * (info["step"] != 3)),
 ]
 
@@ -122,6 +123,7 @@ def test_a_real_maze_with_its_own_functions():
             ValueError,
             "compute_reward must give one number",
         ),
+        ({"compute_reward": lambda a, d, info: a[:-1, 0]}, ValueError, r"gave the shape \(3,\) for 4"),
         ({"compute_terminated": lambda a, d, info: None}, TypeError, "compute_terminated must give numbers"),
         ({"compute_reward": lambda a, d, info: info["heat"]}, KeyError, "heat"),
         ({"compute_reward": 3}, TypeError, "must be a function"),
