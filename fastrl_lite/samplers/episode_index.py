@@ -61,15 +61,18 @@ class EpisodeIndex:
         self.backward: np.ndarray = np.empty(rows.capacity, dtype)
         self.newest_gap = _NO_KEY  # the row after it
         self._history: tuple[int, int] | None = _history_of(rows)  # None while it is half changed
+        self._first = rows.first  # no row before it has links
         self._table = _new_table(64)
         self._counts = np.array([rows.first, 0, _NO_KEY, 0, *[_NO_KEY] * _SUSPECTS_KEPT])
         self._cleared_suspects = 0  # how many had been found when they last showed no merged rows
         self._jumps: list[np.ndarray] = []  # rows that count as after a gap, until their states have been compared
 
     def fits(self, rows: RingView) -> bool:
-        return self._history == _history_of(rows) and self._counts[_END] <= rows.end
+        has_only_gone_on = self._first <= rows.first and self._counts.item(_END) <= rows.end
+        return has_only_gone_on and self._history == _history_of(rows)
 
     def catch_up(self, rows: RingView) -> None:
+        self._first = rows.first
         start = max(rows.first, self._counts.item(_END))
         if self._jumps:
             self._settle_jumps(rows)

@@ -90,7 +90,7 @@ class SequenceSampler(AnchoredSampler):
         index = self.catch_up(rows)
         if self._pad:
             anchors, columns = draw_anchors(self.base_sampler, rows, batch_size, rng)
-            keys = index.walk(rows, anchors, self.rows_before, self._length, self._link_kinds)
+            keys = self._walk(rows, index, anchors)
         else:
             keys, columns = self._draw_whole_runs(rows, index, batch_size, rng)
         if self._is_plain and not self._pad:
@@ -131,11 +131,14 @@ class SequenceSampler(AnchoredSampler):
         whole_runs = self._starts.count_admitted(rows)
         if not whole_runs:
             raise NothingToSample(f"no episode in the buffer has {self._length} successive rows; try pad=True")
+        # Each of these starts is sure to be whole. Only a link between episodes can be taken back.
+        if type(self.base_sampler) is UniformSampler and not self._cross_episodes:
+            return self._walk(rows, index, self._starts.draw(rows, count, rng)), {}
         parts: list[Anchors] = []
         missing, fruitless = count, 0
         while missing:
             anchors, columns = self._draw_starts(rows, missing, rng)
-            keys = index.walk(rows, anchors, self.rows_before, self._length, self._link_kinds)
+            keys = self._walk(rows, index, anchors)
             is_whole = keys[:, -1] != PADDING
             found = int(np.count_nonzero(is_whole))
             if found == count:
@@ -146,6 +149,9 @@ class SequenceSampler(AnchoredSampler):
                 raise NothingToSample(f"the base chose no row that starts {self._length} successive rows; try pad=True")
         joined = {name: np.concatenate([columns[name] for _, columns in parts]) for name in parts[0][1]}
         return np.concatenate([keys for keys, _ in parts]), joined
+
+    def _walk(self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray) -> np.ndarray:
+        return index.walk(rows, anchors, self.rows_before, self._length, self._link_kinds)
 
     def _draw_starts(self, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:
         if type(self.base_sampler) is UniformSampler:

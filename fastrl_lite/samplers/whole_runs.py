@@ -3,7 +3,6 @@
 import numpy as np
 
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import Restrictable
 from fastrl_lite.samplers.episode_index import EpisodeIndex, next_key, slot_of
 from fastrl_lite.samplers.ring_view import PADDING, RingView, added_and_evicted
@@ -22,6 +21,8 @@ class WholeRuns:
         self._end = 0
 
     def catch_up(self, rows: RingView, index: EpisodeIndex) -> None:
+        if self._index_version is index.version and self._end == rows.end:
+            return
         if self._index_version is not index.version:
             self._end = 0
             for sampler in self._samplers:
@@ -53,8 +54,7 @@ class UniformAmongAdmitted(Restrictable):
         return int(self._tree.total)
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        if not self.count_admitted(rows):
-            raise NothingToSample("no row has been admitted")
+        """Only after `count_admitted` has found some."""
         return self._tree.draw(rng.random(batch_size), rows.first)[0]
 
     def _catch_up(self, rows: RingView) -> None:
