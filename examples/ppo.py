@@ -143,7 +143,7 @@ def print_curve(curve: list[tuple[int, float]]) -> None:
 @call_parse
 def main(
     env: str = "CartPole-v1",  # Its observations must be a flat Box, and its actions Discrete or a flat Box
-    steps: int = 60_000,  # Env steps to train for
+    steps: int = 100_000,  # Env steps to train for
     gamma: float = 0.98,
     recurrent: bool = False,  # Give the policy a GRU
     hide_velocities: bool = False,  # Keep every other number of an observation: CartPole's position and angle

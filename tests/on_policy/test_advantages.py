@@ -147,8 +147,7 @@ def assert_columns(rollout, *expected_forms):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_gae_and_vtrace_match_a_naive_loop_and_torchrl(seed):
-    from torchrl.objectives.value import functional
-
+    functional = pytest.importorskip("torchrl.objectives.value.functional")
     rng = np.random.default_rng(seed)
     runs = random_runs(rng)
     rows, back = mixed(runs, rng)
