@@ -47,11 +47,18 @@ def test_ctrl_c_costs_a_loader_nothing():
 
     def check():
         loader = fl.data_loader(fl.VectorStepper([wide], rollout_len=1), 1)
-        seen = [int(next(iter(loader)).step_n)]
-        interrupt_often(lambda: seen.extend(int(rows.step_n) for rows in loader), 60)
-        seen += [int(rows.step_n) for rows in itertools.islice(loader, 20)]
+        seen, loops = [], itertools.count()
+
+        def read(most=None):
+            loop = next(loops)
+            seen.extend((int(rows.step_n), loop) for rows in itertools.islice(loader, most))
+
+        read(1)
+        interrupt_often(read, 60)
+        read(20)
         # An interrupt can take the one item that is on its way to the caller, but no other.
-        assert len(seen) > 20 and 1 <= np.diff(seen).min() <= np.diff(seen).max() <= 3
+        steps_on, interrupts = np.diff(seen, axis=0).T
+        assert len(seen) > 20 and steps_on.min() >= 1 and (steps_on - 1 <= interrupts).all()
         loader.close()
 
     run_together(check)
