@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Ray may start only with no network. Where that cannot be arranged, its tests skip, and in CI they fail.
 OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
-EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,envpool
+EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,parquet,hdf5,pettingzoo,envpool
 
 .PHONY: demo test lint docs bench soak versions
 
