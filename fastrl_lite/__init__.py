@@ -10,11 +10,14 @@ if _sys.platform == "win32":  # before anything fails on a module that Windows l
     )
 
 from fastrl_lite.agents import (
+    ActionClip,
     AgentBase,
     AgentHead,
     ArgMaxer,
     EpsilonSelector,
+    NormalExploration,
     Normalizer,
+    OrnsteinUhlenbeck,
     SimpleModelRunner,
     StepFieldSelector,
     SyncedPolicy,
@@ -82,6 +85,7 @@ except _metadata.PackageNotFoundError:  # run from a checkout that is not instal
 
 __all__ = [
     "GAE",
+    "ActionClip",
     "AgentBase",
     "AgentHead",
     "ArgMaxer",
@@ -108,8 +112,10 @@ __all__ = [
     "NStepFlattener",
     "NStepSampler",
     "NStepper",
+    "NormalExploration",
     "Normalizer",
     "NothingToSample",
+    "OrnsteinUhlenbeck",
     "PrioritizedSampler",
     "PriorityFunction",
     "PytorchTensorStorage",

@@ -1,5 +1,6 @@
 """Agents: what chooses the actions."""
 
+from fastrl_lite.agents.exploration import ActionClip, NormalExploration, OrnsteinUhlenbeck
 from fastrl_lite.agents.normalizer import Normalizer
 from fastrl_lite.agents.pipes import (
     AgentBase,
@@ -12,11 +13,14 @@ from fastrl_lite.agents.pipes import (
 from fastrl_lite.agents.synced import SyncedPolicy
 
 __all__ = [
+    "ActionClip",
     "AgentBase",
     "AgentHead",
     "ArgMaxer",
     "EpsilonSelector",
+    "NormalExploration",
     "Normalizer",
+    "OrnsteinUhlenbeck",
     "SimpleModelRunner",
     "StepFieldSelector",
     "SyncedPolicy",

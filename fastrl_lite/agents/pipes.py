@@ -12,6 +12,7 @@ from fastrl_lite._arguments import check_float, check_int, check_optional_int
 from fastrl_lite._holders import Local
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter, takes_memory
+from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.datapipes.display import pipe_name
@@ -150,16 +151,13 @@ class EpsilonSelector(AgentPipe):
         self.max_steps = check_int("max_steps", max_steps)
         self.epsilon = None if epsilon is None else check_float("epsilon", epsilon, 0, 1)
         self.seed = check_optional_int("seed", seed, 0)
-        # A generator and a count for each env, so that its actions do not depend on which worker has it.
-        self._envs: dict[int, tuple[np.random.Generator, int]] = {}
+        self._envs: dict[Actor, tuple[np.random.Generator, int]] = {}  # with the count of its decisions
 
-    def state_dict(self) -> dict[int, tuple[State, int]]:
-        return {env: (dict(rng.bit_generator.state), count) for env, (rng, count) in self._envs.items()}
+    def state_dict(self) -> dict[Actor, tuple[State, int]]:
+        return {env: (save_generator(rng), count) for env, (rng, count) in self._envs.items()}
 
-    def load_state_dict(self, state: dict[int, tuple[State, int]]) -> None:
-        self._envs = {env: (np.random.default_rng(), count) for env, (_, count) in state.items()}
-        for env, (rng, _) in self._envs.items():
-            rng.bit_generator.state = state[env][0]
+    def load_state_dict(self, state: dict[Actor, tuple[State, int]]) -> None:
+        self._envs = {env: (load_generator(saved), count) for env, (saved, count) in state.items()}
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"max_steps": self.max_steps, "min_epsilon": self.min_epsilon, "max_epsilon": self.max_epsilon}
@@ -175,11 +173,8 @@ class EpsilonSelector(AgentPipe):
 
     def _explore(self, values: torch.Tensor, question: Question) -> torch.Tensor:
         """`values` has an action for each env, or a value for each env and action."""
-        step, space = question.step, question.action_space
-        if step is not None and "env_id" in step:
-            envs = step.env_id.tolist()
-        else:
-            envs = range(len(values if step is None else step))
+        space = question.action_space
+        envs = list_actors(question.step, len(values) if values.ndim else 1)
         if values.ndim == 2:
             start, choices = 0, values.shape[1]
         elif isinstance(space, spaces.Discrete):
@@ -192,11 +187,11 @@ class EpsilonSelector(AgentPipe):
         one_hot = torch.nn.functional.one_hot(drawn.clamp(min=0), choices).to(values.dtype)
         return torch.where(drawn[:, None] >= 0, one_hot, values)
 
-    def _draw(self, env: int, choices: int, stepper_seed: int | None) -> int:
+    def _draw(self, env: Actor, choices: int, stepper_seed: int | None) -> int:
         """A random choice, or -1 to keep the greedy one."""
         if env not in self._envs:
             seed = stepper_seed if self.seed is None else self.seed
-            self._envs[env] = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(env,))), 0
+            self._envs[env] = new_generator(seed, env), 0
         rng, count = self._envs[env]
         self._envs[env] = rng, count + 1
         epsilon = self.epsilon
