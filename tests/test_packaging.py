@@ -11,7 +11,7 @@ import fastrl_lite
 from fastrl_lite._optional import require
 
 CHECKOUT = Path(__file__).parents[1]
-OPTIONAL = "ale_py datasets envpool h5py lz4 matplotlib minari PIL psycopg ray redis sqlalchemy tensordict"
+OPTIONAL = "ale_py datasets envpool h5py lz4 matplotlib minari PIL psycopg pyarrow ray redis sqlalchemy tensordict"
 
 
 def python(*arguments, **options):

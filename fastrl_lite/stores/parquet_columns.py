@@ -1,0 +1,145 @@
+"""Between NumPy arrays and Arrow columns, both ways.
+
+An array's axes are nested lists of fixed size. Parquet has no bfloat16, which goes as the float32 that holds it
+exactly, and no complex numbers, which go as pairs.
+"""
+
+import math
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fastrl_lite._optional import require
+from fastrl_lite.data.schema import MAX_AXES, Leaf
+from fastrl_lite.data.tree import MAX_DEPTH
+from fastrl_lite.data.values import NUMPY_DTYPES, narrow_bfloat16, widen_bfloat16
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_PARTS = {"complex64": np.float32, "complex128": np.float64}
+
+
+class Unreadable(NamedTuple):
+    """Stands for values that make no array."""
+
+    reason: str  # goes on from the column's name
+    row: int | None = None  # the first that shows it
+    with_nans: np.ndarray | None = None  # the values, if they are numbers of which some are missing
+
+
+def arrow() -> ModuleType:
+    return require("pyarrow", "parquet")
+
+
+def to_arrow(array: np.ndarray, dtype: str) -> "pa.Array":
+    pa = arrow()
+    array = np.ascontiguousarray(array)
+    if dtype == "bfloat16":
+        array = widen_bfloat16(array)
+    elif dtype in _PARTS:
+        array = array[..., None].view(_PARTS[dtype])
+    column = pa.array(array.reshape(-1))
+    for axis in reversed(range(1, array.ndim)):
+        if array.shape[axis]:
+            column = pa.FixedSizeListArray.from_arrays(column, array.shape[axis])
+        else:  # Arrow has no list of fixed size 0
+            offsets = np.zeros(math.prod(array.shape[:axis]) + 1, np.int32)
+            column = pa.ListArray.from_arrays(offsets, column)
+    return column
+
+
+def column_type(leaf: Leaf) -> "pa.DataType":
+    return to_arrow(np.empty((0, *leaf.shape), NUMPY_DTYPES[leaf.dtype]), leaf.dtype).type
+
+
+def from_arrow(column: "pa.Array") -> np.ndarray | Unreadable:
+    """The values, not to be changed. Text and the like come as Python objects."""
+    pa = arrow()
+    shape = [len(column)]
+    while True:
+        if isinstance(column, pa.ExtensionArray):
+            return _from_extension(column, shape)
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        if column.null_count:
+            return _with_nulls(column, shape)
+        if not _is_list(column.type):
+            break
+        if len(shape) > MAX_AXES + 1:
+            return Unreadable(f"is past the limit of {MAX_AXES} axes")
+        size = _list_size(column, shape)
+        if isinstance(size, Unreadable):
+            return size
+        shape.append(size)
+        column = column.flatten()
+    if pa.types.is_nested(column.type):
+        return Unreadable(f"holds values of type {column.type}")
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    return column.to_numpy(zero_copy_only=False).reshape(shape)
+
+
+def restore(array: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """What `to_arrow` was given for this leaf, from what `from_arrow` gives back."""
+    if leaf.dtype == "bfloat16":
+        array = narrow_bfloat16(array)
+    elif leaf.dtype in _PARTS:
+        return array.reshape(-1).view(leaf.dtype).reshape(len(array), *leaf.shape)
+    return array.reshape(len(array), *leaf.shape)
+
+
+def split_structs(batch: "pa.RecordBatch") -> dict[str, "pa.Array"]:
+    """Its columns, with each struct as its members, named as in `state.pixels`."""
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns):
+        for full_name, member in _members(name, column, depth=1):
+            if full_name in columns:
+                raise ValueError(f"several columns are named {full_name!r}")
+            columns[full_name] = member
+    return columns
+
+
+def _members(name: str, column: "pa.Array", depth: int) -> Iterator[tuple[str, "pa.Array"]]:
+    if not arrow().types.is_struct(column.type) or not column.type.num_fields:
+        yield name, column
+        return
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"column {name.partition('.')[0]!r} is nested more than {MAX_DEPTH} deep")
+    for field, member in zip(column.type, column.flatten()):
+        yield from _members(f"{name}.{field.name}", member, depth + 1)
+
+
+def _is_list(data_type: "pa.DataType") -> bool:
+    types = arrow().types
+    return bool(types.is_fixed_size_list(data_type) or types.is_list(data_type) or types.is_large_list(data_type))
+
+
+def _list_size(column: "pa.Array", shape: list[int]) -> int | Unreadable:
+    if arrow().types.is_fixed_size_list(column.type):
+        return int(column.type.list_size)
+    sizes = np.diff(column.offsets.to_numpy()) if len(column) else np.zeros(1, int)
+    others = np.flatnonzero(sizes != sizes[0])
+    if len(others):
+        return Unreadable("differs in length from row to row", _row_of(others[0], shape))
+    return int(sizes[0])
+
+
+def _from_extension(column: "pa.ExtensionArray", shape: list[int]) -> np.ndarray | Unreadable:
+    is_tensor = isinstance(column.type, arrow().FixedShapeTensorType) and not column.null_count and len(column)
+    values = column.to_numpy_ndarray() if is_tensor else from_arrow(column.storage)
+    return values if isinstance(values, Unreadable) else values.reshape(*shape, *values.shape[1:])
+
+
+def _with_nulls(column: "pa.Array", shape: list[int]) -> Unreadable:
+    types = arrow().types
+    first = column.is_null().to_numpy(zero_copy_only=False).argmax()
+    is_numbers = types.is_floating(column.type) or types.is_integer(column.type)
+    with_nans = column.to_numpy(zero_copy_only=False).reshape(shape) if is_numbers else None
+    return Unreadable("has no value", _row_of(first, shape), with_nans)
+
+
+def _row_of(position: int, shape: list[int]) -> int:
+    return int(position) // math.prod(shape[1:])

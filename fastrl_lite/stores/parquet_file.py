@@ -1,0 +1,137 @@
+"""Reading one Parquet file, ours or anyone's, in batches of bounded size.
+
+Ours has `{"version": 1, "fields": [...]}` under the key `fastrl_lite` of its metadata, which gives each column's path,
+dtype and shape. Other programs carry that along when they edit a table, so it counts only while the columns match it.
+"""
+
+import json
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from fastrl_lite._files import reported
+from fastrl_lite._optional import require
+from fastrl_lite.data import codec
+from fastrl_lite.data.arrays import Arrays
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.values import to_array
+from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.parquet_columns import Unreadable, arrow, column_type, from_arrow, restore, split_structs
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+VERSION = 1
+MAX_ROW_VALUES = 1 << 26
+_KEY = b"fastrl_lite"
+_BATCH_VALUES = 1 << 20
+_READ_BUFFER_BYTES = 1 << 20  # with none, pyarrow reads a row group's whole column at once
+
+
+def arrow_schema(schema: Schema | None) -> "pa.Schema":
+    """That of our file with such rows, or with none."""
+    leaves = () if schema is None else schema.leaves
+    types: dict[str, pa.DataType] = {}
+    for leaf in leaves:
+        name = leaf.name
+        while name in types:  # a nested field reads as one with a dot in its name
+            name += "_"
+        types[name] = column_type(leaf)
+    header = {"version": VERSION, "fields": [] if schema is None else schema.to_json()}
+    return arrow().schema(types, metadata={_KEY: json.dumps(header)})
+
+
+class ParquetFile:
+    """Stays with the file that it opened, whatever takes that one's place."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        parquet = require("pyarrow.parquet", "parquet")
+        with reported(path):
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise StorageError(f"{path} is not a regular file")
+        with self._reading():
+            local_file = arrow().OSFile(os.fsencode(path))  # pyarrow would take some paths for URLs
+            self._file = parquet.ParquetFile(
+                local_file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
+            self.arrow_schema: pa.Schema = self._file.schema_arrow
+            self.schema: Schema | None = None  # of the rows, if we wrote any
+            self.is_ours = self._read_header()
+
+    def __len__(self) -> int:
+        return int(self._file.metadata.num_rows)
+
+    def _read_header(self) -> bool:
+        text = (self.arrow_schema.metadata or {}).get(_KEY)
+        if text is None:
+            return False
+        header = codec.parse_json(text, self.path)
+        codec.check_version(header.get("version"), VERSION, self.path)
+        with codec.damaged(self.path):
+            declared = Schema.from_json(header["fields"]) if header["fields"] else None
+        if not self.arrow_schema.equals(arrow_schema(declared)):
+            return False
+        self.schema = declared
+        return True
+
+    def batches(self, columns: Sequence[str] | None = None, start: int = 0) -> Iterator["pa.RecordBatch"]:
+        """From row `start` on."""
+        with self._reading():
+            for group in range(self._file.num_row_groups):
+                count = self._file.metadata.row_group(group).num_rows
+                if start >= count:
+                    start -= count
+                    continue
+                for batch in self._file.iter_batches(self._batch_size(group), [group], columns):
+                    if start < len(batch):
+                        yield batch.slice(start)
+                    start = max(0, start - len(batch))
+
+    def rows(self) -> Iterator[Rows]:
+        """Every column as it is, with nothing derived."""
+        first_row = 0
+        for batch in self.batches():
+            with codec.damaged(self.path):
+                rows = Rows.from_arrays(self._arrays(batch, first_row), self.schema)
+            yield rows
+            first_row += len(batch)
+
+    def _arrays(self, batch: "pa.RecordBatch", first_row: int) -> Arrays:
+        arrays: Arrays = {}
+        for position, (name, column) in enumerate(split_structs(batch).items()):
+            values = from_arrow(column)
+            if not isinstance(values, Unreadable) and values.dtype.kind not in "biuf":
+                values = Unreadable(f"holds values of type {column.type}")
+            if isinstance(values, Unreadable):
+                where = f"{self.path}, row {first_row + (values.row or 0)}"
+                raise StorageError(f"{where}: column {name!r} {values.reason}. DatasetReader can leave it out")
+            if self.schema is None:
+                path = tuple(name.split("."))
+                arrays[path] = to_array(values, path)
+            else:
+                leaf = self.schema.leaves[position]
+                arrays[leaf.path] = restore(values, leaf), leaf.dtype
+        return arrays
+
+    def _batch_size(self, group: int) -> int:
+        metadata = self._file.metadata.row_group(group)
+        columns = [metadata.column(position) for position in range(metadata.num_columns)]
+        row_values = sum(column.num_values for column in columns) // metadata.num_rows
+        if row_values > MAX_ROW_VALUES:
+            widest = max(columns, key=lambda column: column.num_values).path_in_schema.partition(".list.")[0]
+            raise StorageError(
+                f"{self.path}: with column {widest!r}, a row is past the limit of {MAX_ROW_VALUES:,} values"
+            )
+        stored_bytes = metadata.total_byte_size // metadata.num_rows  # text and pictures are one value each
+        return max(1, _BATCH_VALUES // max(1, row_values, stored_bytes // 8))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (arrow().ArrowException, OSError, UnicodeDecodeError) as error:
+            raise StorageError(f"{self.path} cannot be read as Parquet, and may be cut short: {error}") from error

@@ -1,0 +1,158 @@
+"""Writing a Parquet file that appears whole, or not at all.
+
+Rows go to a hidden draft beside the file. Publishing renames it, after putting the rows that the file has by then ahead
+of them. Publishers take turns under a lock on the directory, so none loses another's rows.
+"""
+
+import os
+import secrets
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from fastrl_lite._files import File, LockedFile, reported, sync_path
+from fastrl_lite._optional import require
+from fastrl_lite.data.arrays import check_alike
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.values import is_inexact
+from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.parquet_columns import arrow, to_arrow
+from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, arrow_schema
+
+_ROW_GROUP_BYTES = 16 << 20
+_ROW_GROUP_PARTS = 1 << 16  # a part of one row takes far more memory than its bytes
+
+
+class _Output:
+    """pyarrow ends a file when its writer is collected, which a forked child must not do to its parent's."""
+
+    closed = False
+
+    def __init__(self, path: Path) -> None:
+        self.file = File(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+        self.owner: int | None = os.getpid()
+        self._size = 0
+
+    def write(self, data: bytes) -> None:
+        if self.owner == os.getpid():
+            self.file.write(self._size, data)
+            self._size += len(data)
+
+
+class Draft:
+    """Rows of one schema on their way to the file `target`."""
+
+    def __init__(self, target: Path, schema: Schema | None) -> None:
+        self.schema = schema
+        self._target = target
+        self._path = target.with_name(f".{secrets.token_hex(8)}.draft")
+        self._arrow_schema = arrow_schema(schema)
+        self._parts: list[Rows] = []
+        self._part_bytes = 0
+        with reported(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        self._output = _Output(self._path)
+        self.discard = weakref.finalize(self, _remove, self._output, self._path)
+        self._writer = require("pyarrow.parquet", "parquet").ParquetWriter(
+            self._output, self._arrow_schema, use_dictionary=self._dictionary_columns(), write_page_checksum=True
+        )
+
+    def _dictionary_columns(self) -> list[str]:
+        """A dictionary does not shorten measured floats, and takes all NaNs for one."""
+        leaves = () if self.schema is None else self.schema.leaves
+        return [
+            name + ".list.element" * len(leaf.shape)
+            for name, leaf in zip(self._arrow_schema.names, leaves)
+            if not is_inexact(leaf.dtype)
+        ]
+
+    def append(self, rows: Rows) -> None:
+        assert self.schema is not None
+        check_alike(rows.schema.leaves, self.schema.leaves)
+        group_size = max(1, _ROW_GROUP_BYTES // self.schema.row_bytes)
+        with self._discarding_on_error():
+            for start in range(0, len(rows), group_size):
+                part = rows[start : start + group_size]
+                self._parts.append(part)
+                self._part_bytes += len(part) * self.schema.row_bytes
+                if self._part_bytes + self.schema.row_bytes > _ROW_GROUP_BYTES or len(self._parts) >= _ROW_GROUP_PARTS:
+                    self._write_row_group()
+
+    def publish(self) -> None:
+        with self._discarding_on_error():
+            self._finish()
+            with reported(self._target), closing(LockedFile(self._target.parent, os.O_RDONLY)) as directory:
+                directory.hold(True, lambda _: self._replace_target())
+            sync_path(self._target.parent)
+        self.discard()
+
+    def _replace_target(self) -> None:
+        earlier = continued_file(self._target)
+        if earlier is None or not len(earlier):
+            os.replace(self._path, self._target)
+        elif self.schema is not None:
+            joined = Draft(self._target, earlier.schema)
+            joined.replace_target_with([earlier, ParquetFile(str(self._path))])
+
+    def replace_target_with(self, files: list[ParquetFile]) -> None:
+        with self._discarding_on_error():
+            for file in files:
+                for rows in file.rows():
+                    self.append(rows)
+            self._finish()
+            os.chmod(self._path, self._target.stat().st_mode)
+            os.replace(self._path, self._target)
+        self.discard()
+
+    def _write_row_group(self) -> None:
+        arrays = Rows.join(self._parts).repack(self.schema).arrays()
+        columns = [to_arrow(array, dtype) for array, dtype in arrays.values()]
+        self._writer.write_batch(arrow().record_batch(columns, schema=self._arrow_schema))
+        self._parts, self._part_bytes = [], 0
+
+    def _finish(self) -> None:
+        if self._parts:
+            self._write_row_group()
+        self._writer.close()
+        self._output.file.sync()
+
+    @contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        """Half a row group cannot be taken back."""
+        if not self.discard.alive:
+            raise StorageError(f"an earlier write to {self._target} failed, so none of this handle's rows are stored")
+        try:
+            yield
+        except BaseException:
+            self.discard()
+            raise
+
+
+def start_draft(target: Path, schema: Schema) -> Draft:
+    """Refuses now what could not be published later."""
+    earlier = continued_file(target)
+    if earlier is not None and earlier.schema is not None:
+        check_alike(schema.leaves, earlier.schema.leaves)
+    if schema.row_bytes > MAX_ROW_VALUES:
+        raise ValueError(f"a row of {schema.row_bytes:,} bytes is past Parquet's limit here of {MAX_ROW_VALUES:,}")
+    return Draft(target, schema)
+
+
+def continued_file(target: Path) -> ParquetFile | None:
+    """The file that is there already, if any. An empty one, as `mkstemp` makes, has nothing to lose."""
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return None
+    file = ParquetFile(str(target))
+    if not file.is_ours:
+        raise StorageError(f"{target} was written by another program, and is left as it is: write to a new file")
+    return file
+
+
+def _remove(output: _Output, path: Path) -> None:
+    if output.owner == os.getpid():
+        output.owner = None
+        output.file.close()
+        with suppress(OSError):
+            path.unlink()
