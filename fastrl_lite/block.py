@@ -10,7 +10,9 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer
-from fastrl_lite.envs.factory import AnyEnv, Function, as_functions, resolve
+from fastrl_lite.envs.env_spaces import check_state_keys
+from fastrl_lite.envs.factory import Function, as_functions, resolve
+from fastrl_lite.envs.kinds import is_env
 from fastrl_lite.pipes import FirstLastMerger, NSkipper, NStepFlattener, NStepper, StepBatcher
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, State
@@ -47,6 +49,8 @@ class GymTransformBlock:
         accumulate: bool = False,
         seed_mode: str = "distinct",
         memory: Tree = None,
+        state_keys: Iterable[str] | None = None,
+        random_steps: int = 0,
     ) -> None:
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
@@ -63,6 +67,8 @@ class GymTransformBlock:
         self.terminate_on_truncation = terminate_on_truncation
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
         self._agent_memory = memory
+        self._state_keys = check_state_keys(state_keys)
+        self._random_steps = check_int("random_steps", random_steps, 0)
 
     def __call__(self, source: Any) -> IterDataPipe:
         envs = self._listed(source)
@@ -81,7 +87,7 @@ class GymTransformBlock:
         return pipe
 
     def _listed(self, source: Any) -> list[object]:
-        if isinstance(source, str | Mapping | AnyEnv) or callable(source):
+        if isinstance(source, str | Mapping) or is_env(source) or callable(source):
             envs = [source]
         else:
             envs = list(source if isinstance(source, Iterable) else MapToIterConverter(source))
@@ -100,6 +106,8 @@ class GymTransformBlock:
             self.terminate_on_truncation,
             seed_mode=self.seed_mode,
             memory=self._agent_memory,
+            state_keys=self._state_keys,
+            random_steps=self._random_steps,
         )
 
 

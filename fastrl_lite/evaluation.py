@@ -18,8 +18,9 @@ def evaluate(
 ) -> "pd.DataFrame":
     """The DataFrame of `buffer.episodes()` for exactly so many whole episodes, in the order that they ended.
 
-    Each env plays an equal share, since the first episodes to end would be the short ones. The other arguments are
-    those of `VectorStepper`, such as `num_envs` and `memory`. It resets the envs, so give it none that are in use.
+    Each env plays an equal share, since the first episodes to end would be the short ones; a game's share is the lives
+    that begin first. The other arguments are those of `VectorStepper`, such as `num_envs` and `memory`. It resets the
+    envs, so give it none that are in use.
     """
     import pandas as pd
 
@@ -28,16 +29,19 @@ def evaluate(
         raise TypeError("evaluate takes no n: it steps until the episodes have ended")
     ended: list[Episode] = []
     kept: list[Episode] = []
+    chosen: set[int] = set()
     owed: collections.Counter[int] = collections.Counter()
     with VectorStepper(envs, agent, seed=seed, **stepper_options) as stepper:
         for rows in EpisodeHook(stepper, ended.append):
             if not owed:  # every env is in the first batch; a factory's number of envs is not known sooner
                 env_count = int(rows.env_id.max()) + 1
                 owed.update(episode % env_count for episode in range(episodes))
-            for episode in ended:
-                if owed[episode["env_id"]]:
-                    owed[episode["env_id"]] -= 1
-                    kept.append(episode)
+            begins = rows.step_n == 1
+            for env_id, episode_id in zip(rows.env_id[begins].tolist(), rows.episode_id[begins].tolist()):
+                if owed[env_id]:
+                    owed[env_id] -= 1
+                    chosen.add(episode_id)
+            kept += (episode for episode in ended if episode["episode_id"] in chosen)
             ended.clear()
             if len(kept) == episodes:
                 break

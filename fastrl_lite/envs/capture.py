@@ -5,10 +5,12 @@ attributes into the user's own objects, and whatever refers to them inside the e
 """
 
 import io
+import os
 import pickle
 import sys
 import threading
 import types
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +20,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from fastrl_lite.envs import atari
-from fastrl_lite.envs.factory import AnyEnv
+from fastrl_lite.envs.kinds import AnyEnv, is_env
 from fastrl_lite.envs.random_actions import RandomActions
 
 _OLD_MODULE = "fastrl_lite.envs.random_actions"
@@ -58,11 +60,18 @@ def _set_attributes(env: object, state: dict[str, object] | tuple[dict[str, obje
         setattr(env, name, value)
 
 
-def _surface(pixels: bytes, size: tuple[int, int]) -> object:
+def _surface(pixels: bytes, size: tuple[int, int], is_compressed: bool = False) -> object:
     import pygame
 
     pygame.font.init()
-    return pygame.image.frombytes(pixels, size, "RGBA")
+    return pygame.image.frombytes(zlib.decompress(pixels) if is_compressed else pixels, size, "RGBA")
+
+
+def _font(path: str, size: float) -> object:
+    import pygame.freetype
+
+    pygame.freetype.init()
+    return pygame.freetype.Font(path if os.path.exists(path) else None, size)  # it only labels renders
 
 
 # A pickle calls these by the names on the left, which are format. Version 1 used a module and the same name.
@@ -70,6 +79,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "_blank": _blank,
     "_set_attributes": _set_attributes,
     "_surface": _surface,
+    "_font": _font,
     "restore": atari.restore,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
@@ -83,7 +93,10 @@ class _Pickler(cloudpickle.Pickler):
         kind = type(obj)
         name = f"{kind.__module__}.{kind.__name__}"
         if name == "pygame.surface.Surface":
-            return _surface, (sys.modules["pygame"].image.tobytes(obj, "RGBA"), obj.get_size())
+            pixels = sys.modules["pygame"].image.tobytes(obj, "RGBA")
+            return _surface, (zlib.compress(pixels, 1), obj.get_size(), True)  # a game's blank screen is megabytes
+        if name in ("pygame.freetype.Font", "pygame._freetype.Font"):
+            return _font, (obj.path, obj.size)
         if name == "pygame.time.Clock":
             return kind, ()
         if name.endswith("mujoco_rendering.MujocoRenderer"):  # its viewers hold GL contexts, and are made on demand
@@ -92,7 +105,7 @@ class _Pickler(cloudpickle.Pickler):
             return iter, ((),)
         if atari.is_atari(obj):
             return _blank, (kind,), atari.save(obj), None, None, atari.restore
-        if isinstance(obj, AnyEnv | RunningMeanStd):
+        if _is_layer(obj):
             if _has_compiled_state(kind):
                 raise TypeError(f"the state of {kind.__name__} is in compiled code")
             if _pickles_whole(obj):
@@ -125,6 +138,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def _is_layer(value: object) -> bool:
+    return is_env(value) or isinstance(value, RunningMeanStd)
+
+
 def _layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
     """An env, the envs inside it and their running statistics, in the order that pickle meets them."""
     seen = set() if seen is None else seen
@@ -134,7 +151,7 @@ def _layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
     yield part
     for value in vars(part).values():
         for inner in value if type(value) is list else (value,):
-            if isinstance(inner, AnyEnv | RunningMeanStd):
+            if _is_layer(inner):
                 yield from _layers(inner, seen)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from fastrl_lite._seeding import copy_seed
-from fastrl_lite.envs.factory import AnyEnv
+from fastrl_lite.envs.kinds import AnyEnv, GymEnv
 
 
 def with_own_seeds(env: AnyEnv, copy: tuple[int, ...]) -> AnyEnv:
@@ -15,7 +15,7 @@ def with_own_seeds(env: AnyEnv, copy: tuple[int, ...]) -> AnyEnv:
 
     `copy` tells the copies apart. The first, which is all zeros, keeps the seeds that the factory chose.
     """
-    pool = env.unwrapped
+    pool = getattr(env, "unwrapped", env)
     if not any(copy) or not _is_pool(pool):
         return env
     if env is pool:
@@ -39,7 +39,7 @@ def _is_pool(env: object) -> bool:
     return module is not None and isinstance(env, module.EnvPoolMixin)
 
 
-def _made_again(pool: Any, copy: tuple[int, ...]) -> AnyEnv:
+def _made_again(pool: Any, copy: tuple[int, ...]) -> GymEnv:
     config = pool.spec.config
     seeds: dict[str, object] = {"seed": copy_seed(config.seed, copy)}
     if getattr(config, "env_seed", None):  # one for each env, which then count instead

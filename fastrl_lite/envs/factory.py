@@ -13,9 +13,9 @@ from fastrl_lite._holders import Local, Portable
 from fastrl_lite._optional import require
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
+from fastrl_lite.envs.kinds import AnyEnv, is_env, refuse_turns
 from fastrl_lite.runtime import plain
 
-AnyEnv = gym.Env | gym.vector.VectorEnv
 EnvOrFactory = AnyEnv | Callable[..., AnyEnv]
 Function = Callable[[Any], object]
 
@@ -66,15 +66,21 @@ def resolve(source: object) -> EnvOrFactory:
         if not isinstance(source.get("id"), str) or not isinstance(source.get("kwargs") or {}, Mapping):
             raise ValueError(f"a task needs an env 'id', and may have a dict of 'kwargs'; this one is {source!r}")
         return Task(_find_spec(source["id"]), dict(source.get("kwargs") or {}))
-    if isinstance(source, AnyEnv) or callable(source):
+    if is_env(source):
+        refuse_turns(source)
+        return source
+    if callable(source):
         return source
     raise TypeError(f"envs come from an id, a factory, an env or a task dict, not from {source!r}")
 
 
 def make_env(source: object) -> AnyEnv:
     resolved = resolve(source)
+    if is_env(resolved):
+        return resolved
+    assert callable(resolved)
     try:
-        env = resolved if isinstance(resolved, AnyEnv) else resolved()
+        env = resolved()
     except AssertionError as error:
         if "daemonic processes" not in str(error):
             raise
@@ -82,8 +88,11 @@ def make_env(source: object) -> AnyEnv:
             "an env that starts processes, as AsyncVectorEnv does, cannot be made in a loader's worker. "
             "Pass a list of envs, which the workers divide, or use num_workers=0."
         ) from error
-    if not isinstance(env, AnyEnv):
-        raise TypeError(f"the env factory {resolved!r} returned a {type(env).__name__}, not a Gymnasium env")
+    if not is_env(env):
+        raise TypeError(
+            f"the env factory {resolved!r} returned a {type(env).__name__}, not a Gymnasium env or a PettingZoo game"
+        )
+    refuse_turns(env)
     return env
 
 
@@ -100,8 +109,8 @@ def _env_name(source: object) -> str:
     if isinstance(source, Task):
         kwargs = plain.settings_among(dict(sorted(source.kwargs.items())))
         return f"{source.spec.id} {kwargs}" if kwargs else source.spec.id
-    if isinstance(source, AnyEnv):
-        return type(source.unwrapped).__name__
+    if is_env(source):
+        return type(getattr(source, "unwrapped", source)).__name__
     return source if isinstance(source, str) else "a factory or a task"
 
 
@@ -177,7 +186,7 @@ class TypeTransformer(MapDataPipe):
         """Close the envs that it made, but not those that it was given."""
         made = self._made.value.items
         for index, env in made.items():
-            if isinstance(env, AnyEnv) and not isinstance(self.datapipe[index], AnyEnv):
+            if is_env(env) and not is_env(self.datapipe[index]):
                 env.close()
         made.clear()
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable
 
 import numpy as np
+import torch
 from gymnasium import Space
 
 from fastrl_lite.data.schema import Leaf, Schema
@@ -37,6 +38,8 @@ def fitted(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> list[
 
 def fitted_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.ndarray:
     """Any real number may round into a float dtype. Every other change of a value or of its shape is an error."""
+    if isinstance(value, torch.Tensor):
+        value = on_host(value)
     array = np.asarray(value)
     if array.shape != lead + leaf.shape:
         raise ValueError(f"the env's {leaf.name} has shape {array.shape}, but its space says {lead + leaf.shape}")
@@ -51,6 +54,13 @@ def fitted_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.nda
     if not may_round and (stored != array).any():
         raise _does_not_fit(array[stored != array], leaf)
     return stored
+
+
+def on_host(value: object) -> np.ndarray:
+    """An array of the same values, also for a tensor on any device."""
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
 
 
 @np.errstate(over="raise", under="ignore", invalid="ignore")
@@ -98,6 +108,12 @@ def parts(value: Tree, leaves: list[Leaf]) -> list[np.ndarray]:
         return [pick(value, leaf.path[1:]) for leaf in leaves]
     except (LookupError, TypeError) as error:
         raise ValueError(f"the env's {leaves[0].path[0]} lacks a part that its space declares: {error}") from None
+
+
+def stacked(values: list[Tree], leaves: list[Leaf]) -> list[np.ndarray]:
+    """Samples of a space as an array for each leaf, with a row for each sample."""
+    columns = [values] if len(leaves[0].path) == 1 else zip(*(parts(value, leaves) for value in values))
+    return [np.array(column, NUMPY_DTYPES[leaf.dtype]) for column, leaf in zip(columns, leaves)]
 
 
 def nested(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:

@@ -1,33 +1,39 @@
 """Groups of envs, which `VectorStepper` steps into a rollout. This has the protocol, and a list as a group."""
 
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import gymnasium as gym
 import numpy as np
 
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Spaces, fitted, nested, parts, plain_dtype
+from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
+from fastrl_lite.envs.fields import Spaces, fitted, nested, parts, plain_dtype, stacked
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.envs.rollout import Rollout, put
 
 
 class EnvGroup(Protocol):
-    """Envs that an agent acts in with one call. Each has a position, which is its column in the rollout."""
+    """Envs that an agent acts in with one call. Each has a column in the rollout, as each agent of a game does."""
 
-    size: int
+    size: int  # the number of columns
     spaces: Spaces
     action_space: gym.Space  # of one env
     resets_by_stepping: bool  # whether the call after an episode's end only resets that env, and is no row
     can_step_some: bool  # whether `step` heeds `count`
 
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
-        """Start new episodes in at least these envs, and put their states in the rollout's first call."""
+        """Start new episodes in the envs of these handles, and put their states in the rollout's first call."""
+
+    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
+        """Random actions for these columns: an array for each leaf, with a row for each column."""
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         """Step the first `count` envs, at random if there are no actions, and reset those that end.
 
-        It fills in the results of `call`, and the states of the next.
+        `actions` has a row for each of `rollout.asked_columns(call)`. It fills in the results of `call`, and the
+        states of the next.
         """
 
 
@@ -37,14 +43,14 @@ class ListGroup:
     resets_by_stepping = False
     can_step_some = True
 
-    def __init__(self, handles: list[EnvHandle]) -> None:
+    def __init__(self, handles: list[EnvHandle], state_keys: StateKeys) -> None:
         self.handles, self.size = handles, len(handles)
         self.envs = [cast(gym.Env, handle.env) for handle in handles]
         first, *others = self.envs
         self.action_space = first.action_space
-        self.spaces = Spaces(first.observation_space, first.action_space)
+        self.spaces = Spaces(*spaces_of(first, state_keys))
         for env in others:
-            if not self.spaces.fit(Spaces(env.observation_space, env.action_space)):
+            if not self.spaces.fit(Spaces(*spaces_of(env, state_keys))):
                 raise ValueError(f"envs must all have the same shapes and dtypes, but {env} differs from {first}")
         self._dtype, self._shape = plain_dtype(self.spaces.state), self.spaces.state[0].shape
         self._has_plain_actions = plain_dtype(self.spaces.action) is not None
@@ -53,6 +59,9 @@ class ListGroup:
         for env in positions:
             self._reset_one(rollout, 0, env)
         rollout.restart(positions)
+
+    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
+        return stacked([self.handles[env].actions.sample() for env in columns], self.spaces.action)
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         envs, dtype, shape, keys = self.envs, self._dtype, self._shape, rollout.info_keys.keys

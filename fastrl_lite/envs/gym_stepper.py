@@ -4,8 +4,10 @@ An env's id is its position among the distinct envs that the source has yielded.
 objects, so it reads the source from the start until it has seen as many, and only then goes to its place in it.
 """
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,22 +26,27 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
 from fastrl_lite.datapipes.by_reference import by_reference
 from fastrl_lite.datapipes.graph import Links, find_dps, walk
-from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs
+from fastrl_lite.envs.env_spaces import EnvSpaces, spaces_of
+from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs, make_env
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.ledger import Ledger, first_episode_id
-from fastrl_lite.envs.slot import Slot, StepOptions
+from fastrl_lite.envs.slot import Slot, StepOptions, check_single
 from fastrl_lite.envs.stepper import Stepper
+from fastrl_lite.envs.warm_up import WarmUp
 from fastrl_lite.runtime.node import END, ItemKind, Node, Setting, State, load_tree, save_tree
+from fastrl_lite.runtime.node_pipe import NodePipe
 from fastrl_lite.runtime.sharding import Shard
 
 _IDLE_VISITS = 100_000  # a worker that has found no env of its own by then has none
+_EMPTY = "the source of GymStepper is empty: it yielded no envs"
 _ONLY_PASS_ON = (pipes.MapToIterConverter, pipes.InMemoryCacheHolder, pipes.Cycler, pipes.Header, pipes.ShardingFilter)
 
 
 @dataclasses.dataclass
 class _Run:
     info_keys: InfoKeys
+    warm_up: WarmUp
     slots: dict[int, Slot] = dataclasses.field(default_factory=dict)
     visits: int = 0  # to envs, in this pass of the source
     visits_to_see_all: int = 0
@@ -72,7 +79,8 @@ class GymStepper(Stepper):
     With `synchronized_reset`, an episode's first visit to an env only resets it, and a finished env waits for the
     others. `seed_mode="repeat"` gives `seed` to every env at every reset; `"distinct"` seeds env `i` once, with
     `env_seed(seed, i)`. `include_images` adds a render of `state`. `memory` is a recurrent agent's state
-    at the start of an episode.
+    at the start of an episode. `state_keys` keeps only those parts of a Dict observation. The first `random_steps`
+    rows, over all workers, take random actions.
     """
 
     _run: _Run
@@ -89,6 +97,8 @@ class GymStepper(Stepper):
         seed_mode: str = "repeat",
         info_keys: Iterable[str] = (),
         memory: Tree = None,
+        state_keys: Iterable[str] | None = None,
+        random_steps: int = 0,
     ) -> None:
         if not isinstance(source_datapipe, Iterable) or isinstance(source_datapipe, str):
             raise TypeError(f"source_datapipe must be an iterable of envs, not a {type(source_datapipe).__name__}")
@@ -98,7 +108,7 @@ class GymStepper(Stepper):
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
         self._seen = Local(_Seen)
         self._feeder: _Feeder | None = None
-        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory)
+        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
 
     def list_feeders(self) -> list[object]:
         source, feeder = self.source_datapipe, self._feeder
@@ -119,7 +129,9 @@ class GymStepper(Stepper):
             self.include_images,
             self.terminate_on_truncation,
             os.getpid(),
+            self._state_keys,
         )
+        run.warm_up.divide(self._shard)
         if run.options != before:
             for slot in run.slots.values():
                 slot.forget_agent()
@@ -151,7 +163,7 @@ class GymStepper(Stepper):
 
     def _step_next_env(self, run: _Run, seen: _Seen, source: Node) -> PackedStep | None:
         """It is handed its own attributes, since those of one of torch's pipes are slow to look up."""
-        options = run.options
+        options, warm_up = run.options, run.warm_up
         assert options is not None
         idle_visits = 0
         while idle_visits <= _IDLE_VISITS:
@@ -168,15 +180,18 @@ class GymStepper(Stepper):
             if slot is None:
                 idle_visits += not run.slots
                 continue
+            # The envs seen so far will do: a share that is used up in the first round does not grow again.
+            is_random = warm_up.stepped < warm_up.rows and warm_up.rows_left(len(seen.envs)) > 0
             try:
                 is_plain_step = slot.is_running and slot.is_open and not options.synchronized_reset
-                step = slot.step(options) if is_plain_step else _visit(run, slot, env, options)
+                step = slot.step(options, is_random) if is_plain_step else _visit(run, slot, env, options, is_random)
             except BaseException:
                 for slot in run.slots.values():
                     slot.is_running = slot.is_waiting = False
                 raise
             if step is not None:
                 run.steps += 1
+                warm_up.stepped += 1
                 if run.owed_steps:
                     run.owed_steps -= 1
                 return step
@@ -188,14 +203,29 @@ class GymStepper(Stepper):
     def _end_pass(self) -> None:
         self._run.source_has_ended = True
         if not self._seen.value.envs and not self._run.visits:
-            raise ValueError("the source of GymStepper is empty: it yielded no envs")
+            raise ValueError(_EMPTY)
+
+    def _preview_spaces(self) -> EnvSpaces:
+        env = _check_yielded(self._seen.value.envs[0] if self._seen.value.envs else self._peek())
+        if not isinstance(env, Deferred):
+            return spaces_of(check_single(env), self._state_keys)
+        with contextlib.closing(make_env(env)) as made:
+            return spaces_of(check_single(made), self._state_keys)
+
+    def _peek(self) -> object:
+        """The first item of the source, which will still come first."""
+        source = self.source_datapipe
+        if any(isinstance(pipe, NodePipe) for pipe in walk(source)):
+            raise ValueError("the source of this GymStepper gives each env only once: ask for spaces after a step")
+        first = next(iter(by_reference(source)), END)
+        if first is END:
+            raise ValueError(_EMPTY)
+        if isinstance(source, Iterator):
+            self.source_datapipe = itertools.chain([first], source)
+        return first
 
     def _note_new_env(self, env: object) -> int:
-        if not isinstance(env, gym.Env | Deferred) or isinstance(env, gym.vector.VectorEnv):
-            raise TypeError(
-                f"the source of GymStepper yielded {env!r}, not an env. Make envs with "
-                "TypeTransformer(pipe, [GymTypeTransform]); give a vector env to VectorStepper."
-            )
+        _check_yielded(env)
         seen = self._seen.value
         seen.positions[id(env)] = len(seen.envs)
         seen.envs.append(env)
@@ -264,13 +294,14 @@ class GymStepper(Stepper):
 
     def save_progress(self, owed_rows: int) -> State:
         run = self._run
-        return {"owed_steps": run.owed_steps + owed_rows} | self._place()
+        return {"owed_steps": run.owed_steps + owed_rows, "warm_up": run.warm_up.save(owed_rows)} | self._place()
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
         super().take_over(restart_count, progress)
         if progress is not None:
             self._set_place(progress)
             self._run.owed_steps = progress["owed_steps"]
+            self._run.warm_up.load(progress["warm_up"])
             self._see_envs_again()
 
     def close_own(self) -> None:
@@ -302,28 +333,39 @@ class GymStepper(Stepper):
         run = self._run
         slots = {env_id: slot.save() for env_id, slot in run.slots.items()}
         state = self._place() | {"info_leaves": run.info_keys.save_leaves(), "slots": slots, "ready": list(run.ready)}
+        state["warm_up"] = run.warm_up.save()
         return state, [slot["env"]["why_lost"] for slot in slots.values()]
 
     def _set_run(self, state: State | None) -> None:
-        run = self._run = _Run(InfoKeys(self.info_keys))
+        run = self._run = _Run(InfoKeys(self.info_keys), WarmUp(self._random_steps))
         if state is None:
             return
         self._set_place(state)
+        run.warm_up.load(state.get("warm_up"))
         run.info_keys.load_leaves(state["info_leaves"])
         run.slots = {env_id: Slot.load(slot) for env_id, slot in state["slots"].items()}
         run.ready = deque(state["ready"])
 
 
-def _visit(run: _Run, slot: Slot, env: object, options: StepOptions) -> PackedStep | None:
+def _check_yielded(env: object) -> gym.Env | Deferred:
+    if not isinstance(env, gym.Env | Deferred) or isinstance(env, gym.vector.VectorEnv):
+        raise TypeError(
+            f"the source of GymStepper yielded {env!r}, not an env. Make envs with "
+            "TypeTransformer(pipe, [GymTypeTransform]); give a vector env or a game to VectorStepper."
+        )
+    return env
+
+
+def _visit(run: _Run, slot: Slot, env: object, options: StepOptions, is_random: bool) -> PackedStep | None:
     if not slot.is_open:
-        slot.open(env)
+        slot.open(env, options)
     if slot.is_waiting:
         return None
     if not slot.is_running:
         slot.start_episode(options)
         if options.synchronized_reset:
             return None
-    step = slot.step(options)
+    step = slot.step(options, is_random)
     if options.synchronized_reset and not slot.is_running:
         slot.is_waiting = True
         if all(other.is_waiting for other in run.slots.values()):

@@ -13,10 +13,12 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs import atari
 from fastrl_lite.envs.capture import capture, restore, upgrade
 from fastrl_lite.envs.envpools import with_own_seeds
-from fastrl_lite.envs.factory import AnyEnv, Task, make_env
+from fastrl_lite.envs.factory import Task, make_env
 from fastrl_lite.envs.info_keys import RawInfo
+from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, is_env, list_agents
 from fastrl_lite.envs.old_api import explain_old_reset, old_reset_error
 from fastrl_lite.envs.random_actions import RandomActions
+from fastrl_lite.envs.simulators import as_vector_env
 
 _inherited: list[object] = []  # vector envs from before a fork: destroying one would join threads that are gone
 
@@ -70,9 +72,12 @@ class EnvHandle:
         return was_restored
 
     def _action_space(self) -> gym.Space:
-        env, space = self.env, self.env.action_space
-        if isinstance(env, gym.vector.VectorEnv) and space == env.single_action_space:
-            space = gym.vector.utils.batch_space(space, env.num_envs)  # EnvPool does not batch it
+        env = self.env
+        if not isinstance(env, GymEnv):
+            return _own_action_space(env)
+        space, vector = env.action_space, as_vector_env(env)
+        if vector is not None and space == vector.single_action_space:
+            space = gym.vector.utils.batch_space(space, vector.num_envs)  # EnvPool does not batch it
         if self._state.seed is not None:
             return copy.deepcopy(space)  # envs may share one space object, and with it one generator
         if multiprocessing.parent_process() is not None and space is getattr(type(env.unwrapped), "action_space", None):
@@ -84,14 +89,15 @@ class EnvHandle:
         state = self._state
         if state.seed is None or (state.is_seeded and not state.reseeds):
             return self._reset_env()
-        atari.check_seed(self.env, state.seed)
         self.actions.seed(state.seed)
-        self.env.action_space.seed(state.seed)
+        if isinstance(self.env, GymEnv):
+            atari.check_seed(self.env, state.seed)
+            self.env.action_space.seed(state.seed)
         result = self._reset_env(seed=state.seed)
         state.is_seeded = True
         return result
 
-    def _reset_env(self, **arguments: Any) -> tuple[Tree, RawInfo]:
+    def _reset_env(self, **arguments: Any) -> tuple[Tree, Tree]:
         try:
             result = self.env.reset(**arguments)
         except (TypeError, ValueError) as error:
@@ -120,9 +126,16 @@ class EnvHandle:
             return EnvState(seed, state.reseeds, losses=state.losses + 1, why_lost=why_lost)
 
 
+def _own_action_space(game: Game) -> gym.Space:
+    """One for all its agents. Games often cache theirs, and then share its generator with every copy of themselves."""
+    space = copy.deepcopy(game.action_space(list_agents(game)[0]))
+    space.seed()
+    return space
+
+
 def _env_to_restore_into(source: object) -> AnyEnv | None:
     """A factory is asked too, since it may hand out an env that the user keeps, as `lambda: env` does."""
-    if isinstance(source, AnyEnv):
+    if is_env(source):
         return source
     if isinstance(source, Task):
         return None

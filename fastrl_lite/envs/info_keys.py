@@ -4,14 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from fastrl_lite.data.convert import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, to_array
+from fastrl_lite.envs.fields import on_host
 from fastrl_lite.envs.ledger import SCALARS
 from fastrl_lite.runtime.node import State
 
 _STANDARD = {"state", "action", "next_state", "image", *(leaf.name for leaf in SCALARS), *SAMPLER_FIELDS}
+GLOBAL_STATE = "global_state"  # of a game
 
 RawInfo = Mapping[str, Any]  # as an env gives it
 Info = dict[str, tuple[np.ndarray, str]]  # the chosen keys that an env gave, copied, with their dtypes
@@ -21,21 +24,45 @@ class InfoKeys:
     """Turns chosen keys of `info` into the extras `k` and `next_k`.
 
     `keys` may map each to a default, which fixes its dtype and shape. Otherwise, or for None, the first step does.
+    A dotted key with a default reaches into a nested info, and its fields are named with `_`.
     """
 
-    def __init__(self, keys: Iterable[str]) -> None:
+    def __init__(self, keys: Iterable[str], has_global_state: bool = False) -> None:
         self.keys = (keys,) if isinstance(keys, str) else tuple(keys)
-        self.taken = set(_STANDARD)
         for key in self.keys:
             if not isinstance(key, str):
                 raise TypeError(f"info_keys must be strings, not {key!r}")
-            if key in self.taken or key.startswith("next_"):
-                raise ValueError(f"info_keys cannot hold {key!r}: that name, like any next_*, is taken")
-            self.taken |= {key, f"next_{key}"}
+        self.keys += (GLOBAL_STATE,) if has_global_state else ()
         self.defaults = _checked_defaults(keys) if isinstance(keys, Mapping) else {}
-        self.leaves = {key: Leaf((key,), dtype, array.shape) for key, (array, dtype) in self.defaults.items()}
+        self._paths = {key: key.split(".") for key in self.defaults if "." in key}
+        self._names = {key: "_".join(self._paths.get(key, [key])) for key in self.keys}
+        self.taken = set(_STANDARD)
+        for key in self.keys:
+            name = self._names[key]
+            if name in self.taken or name.startswith("next_"):
+                raise ValueError(f"info_keys cannot hold {key!r}: the name {name!r}, like any next_*, is taken")
+            self.taken |= {name, f"next_{name}"}
+        self.leaves = {key: self._leaf(key, dtype, array.shape) for key, (array, dtype) in self.defaults.items()}
+
+    def reserve(self, name: str) -> None:
+        """Note another field that the rows will have."""
+        if name in self._names.values():
+            raise ValueError(f"info_keys cannot hold {name!r}: these rows have a field of that name already")
+        self.taken.add(name)
+
+    def _leaf(self, key: str, dtype: str, shape: tuple[int, ...] = ()) -> Leaf:
+        return Leaf((self._names[key],), dtype, shape)
+
+    def flattened(self, info: RawInfo) -> RawInfo:
+        """The info, with the value of each dotted key under that key."""
+        if not self._paths:
+            return info
+        found = {key: _levels(info, path) for key, path in self._paths.items()}
+        return {key: levels[-1][self._paths[key][-1]] for key, levels in found.items() if levels} | dict(info)
 
     def copy(self, info: RawInfo) -> Info:
+        if self._paths:
+            info = self.flattened(info)
         return self.defaults | {key: self._copied(key, info[key]) for key in self.keys if key in info}
 
     def _copied(self, key: str, value: object) -> tuple[np.ndarray, str]:
@@ -43,11 +70,24 @@ class InfoKeys:
         array, dtype = to_array(value, (key,), "float64" if type(value) is float and key in self.leaves else None)
         return array.copy(), dtype
 
-    def of_one(self, vector_info: RawInfo, env: int) -> RawInfo:
-        """One env's part of a vector env's info, in which `_k` marks the envs that gave `k`."""
-        present = (key for key in self.keys if key in vector_info)
-        given = (key for key in present if f"_{key}" not in vector_info or vector_info[f"_{key}"][env])
-        return {key: vector_info[key][env] for key in given}
+    def split(self, vector_info: RawInfo, envs: list[int]) -> list[dict[str, object]]:
+        """These envs' parts of a vector env's info. At each level of it, `_k` marks the envs that gave `k`."""
+        infos: list[dict[str, object]] = [{} for _ in envs]
+        for key in self.keys:
+            path = [key] if key in vector_info else self._paths.get(key, [key])
+            levels = _levels(vector_info, path)
+            if not levels:
+                continue
+            masks = [on_host(level[f"_{name}"]) for level, name in zip(levels, path) if f"_{name}" in level]
+            values = levels[-1][path[-1]]
+            if isinstance(values, torch.Tensor):
+                values = values.cpu()  # all at once, and not a transfer for each env
+            # A simulator also logs single numbers, such as a mean over its envs.
+            is_shared = not isinstance(values, list | tuple) and not getattr(values, "ndim", 0)
+            for info, env in zip(infos, envs):
+                if all(mask[env] for mask in masks):
+                    info[key] = values if is_shared else values[env]
+        return infos
 
     def describe_defaults(self) -> str:
         return ", ".join(f"{key}: {dtype} {array.tolist()}" for key, (array, dtype) in self.defaults.items())
@@ -56,7 +96,7 @@ class InfoKeys:
         return {key: [leaf.dtype, list(leaf.shape)] for key, leaf in self.leaves.items()}
 
     def load_leaves(self, saved: State) -> None:
-        self.leaves |= {key: Leaf((key,), dtype, tuple(shape)) for key, (dtype, shape) in saved.items()}
+        self.leaves |= {key: self._leaf(key, dtype, tuple(shape)) for key, (dtype, shape) in saved.items()}
 
     def extras(self, before: Info, after: Info) -> dict[str, np.ndarray]:
         """The fields of one row."""
@@ -65,12 +105,13 @@ class InfoKeys:
             if key not in after:
                 raise ValueError(
                     f"info_keys names {key!r}, but a step's info has no such key. "
-                    f"If only some steps give it, add a default: info_keys={{{key!r}: 0.0}}"
+                    f"If only some steps give it, or it is nested, add a default: info_keys={{{key!r}: 0.0}}"
                 )
             if key not in self.leaves:
                 dtype = common_dtype({info[key][1] for info in (before, after) if key in info})
-                self.leaves[key] = Leaf((key,), dtype, after[key][0].shape)
-            fields[key], fields[f"next_{key}"] = _fitted(before, self.leaves[key]), _fitted(after, self.leaves[key])
+                self.leaves[key] = self._leaf(key, dtype, after[key][0].shape)
+            leaf, name = self.leaves[key], self._names[key]
+            fields[name], fields[f"next_{name}"] = _fitted(before, key, leaf), _fitted(after, key, leaf)
         return fields
 
     def extra_leaves(self) -> list[Leaf]:
@@ -82,9 +123,9 @@ class InfoKeys:
         """Each `next_k`, a row an env. Before any env has given `k`, it is a zero."""
         columns = {}
         for key in self.keys:
-            seen = (Leaf((key,), info[key][1], info[key][0].shape) for info in infos if key in info)
-            leaf = self.leaves.get(key) or next(seen, Leaf((key,), "float32"))
-            columns[f"next_{key}"] = np.stack([_fitted(info, leaf) for info in infos])
+            seen = (self._leaf(key, info[key][1], info[key][0].shape) for info in infos if key in info)
+            leaf = self.leaves.get(key) or next(seen, self._leaf(key, "float32"))
+            columns[f"next_{leaf.name}"] = np.stack([_fitted(info, key, leaf) for info in infos])
         return columns
 
 
@@ -93,19 +134,28 @@ def _checked_defaults(given: Mapping[str, object]) -> Info:
     for key, default in given.items():
         if default is None:
             continue
-        if "." in key:  # or its default would stand in at every step, in silence
-            raise ValueError(f"info_keys cannot reach into a nested info, as {key!r} would: flatten it in a wrapper")
         array, dtype = to_array(default, (key,))
         defaults[key] = array.copy(), dtype
     return defaults
 
 
-def _fitted(info: Info, leaf: Leaf) -> np.ndarray:
-    if leaf.name not in info:
+def _levels(info: RawInfo, path: list[str]) -> list[RawInfo]:
+    """The mappings that hold each name of a path in turn, or none if the path leads nowhere."""
+    levels = []
+    for name in path:
+        if not isinstance(info, Mapping) or name not in info:
+            return []
+        levels.append(info)
+        info = info[name]
+    return levels
+
+
+def _fitted(info: Info, key: str, leaf: Leaf) -> np.ndarray:
+    if key not in info:
         return np.zeros(leaf.shape, NUMPY_DTYPES[leaf.dtype])
-    array, dtype = info[leaf.name]
+    array, dtype = info[key]
     if array.shape != leaf.shape:
-        raise ValueError(f"info key {leaf.name!r} has shape {array.shape} here and {leaf.shape} elsewhere")
+        raise ValueError(f"info key {key!r} has shape {array.shape} here and {leaf.shape} elsewhere")
     if dtype == leaf.dtype:
         return array
     try:
@@ -114,5 +164,5 @@ def _fitted(info: Info, leaf: Leaf) -> np.ndarray:
         default = f"np.zeros({leaf.shape}, np.float64)" if leaf.shape else "np.float64(0)"
         raise ValueError(
             f"{error}. An info key takes its dtype from its first value, unless you declare it with a default: "
-            f"info_keys={{{leaf.name!r}: {default}}}"
+            f"info_keys={{{key!r}: {default}}}"
         ) from None

@@ -14,8 +14,10 @@ from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
 from fastrl_lite.envs.ledger import LEDGERS, first_episode_id
 from fastrl_lite.envs.packing import IS_FILLER, TERMINATED, TRUNCATED, PackingPlan
 from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.sharding import Shard
 
-Where = int | tuple[int, int]  # a call, or a call and an env
+Where = int | tuple[int, int | slice | list[int] | np.ndarray]  # a call, or a call and some of its columns
+AGENT_ID = Leaf(("agent_id",), "int64")
 
 
 class Rollout:
@@ -23,6 +25,7 @@ class Rollout:
 
     With `resets_by_stepping`, each call's next state is the next call's state, and the two share their memory.
     With `most_bytes`, `calls` falls as far as is needed, though not below 1, to keep the packed rows within that.
+    With `agent_ids`, each column is an agent of a game, and is filler while that agent is absent.
     """
 
     def __init__(
@@ -34,10 +37,13 @@ class Rollout:
         resets_by_stepping: bool,
         info_keys: InfoKeys,
         memory: Memory | None,
+        agent_ids: Sequence[int] | None = None,
     ) -> None:
         self.spaces, self.info_keys = spaces, info_keys
         self.calls, self.size, self._most_bytes = calls, len(env_ids), most_bytes
-        self._extras: dict[Leaf, np.ndarray] = {}
+        self._agent_ids = None if agent_ids is None else np.array(agent_ids, np.int64)
+        self._own_extras = {} if agent_ids is None else {AGENT_ID: np.tile(np.array(agent_ids, np.int64), (calls, 1))}
+        self._extras: dict[Leaf, np.ndarray] = dict(self._own_extras)
         self._plan: PackingPlan | None = None
         self._choose_schema()
         calls = self.calls
@@ -89,7 +95,13 @@ class Rollout:
         self._extras[leaf][where] = value
 
     def forget_extras(self) -> None:
-        self._set_extras({})
+        self._set_extras(dict(self._own_extras))
+
+    def asked_columns(self, call: int) -> np.ndarray | None:
+        """Those that the agent is asked about in this call, or None for all."""
+        if self._agent_ids is None or not self.is_filler[call].any():
+            return None
+        return np.flatnonzero(~self.is_filler[call])
 
     def clear_flags(self) -> None:
         """Forget those of a call that failed half way."""
@@ -130,11 +142,15 @@ class Rollout:
                 array[:stepped] = self._extras[leaf][call, :stepped]
         self.is_first[:stepped] = False
         was_reset = self.is_filler[call] if self.resets_by_stepping else self.terminated[call] | self.truncated[call]
+        if self._agent_ids is not None:
+            was_reset |= self.is_filler[call]  # so that an agent that joins finds nothing of before
         self._forget_last_call(np.flatnonzero(was_reset[:stepped]))
 
     def context(self) -> dict[str, Tree]:
+        ids = {} if self._agent_ids is None else {"agent_id": self._agent_ids.copy()}
         return {
             "env_id": self.ledgers["env_id"].copy(),
+            **ids,
             "first": self.is_first.copy(),
             "action": nested((array.copy() for array in self.last_actions), self.spaces.action),
             "reward": self.last_reward.copy(),
@@ -170,8 +186,9 @@ class Rollout:
         return rows
 
 
-def select_carried(carried: State, positions: list[int]) -> State:
-    """What `save_carried` would have given for only these envs."""
+def select_carried(carried: State, shard: Shard) -> State:
+    """What `save_carried` would have given for only this worker's envs."""
+    positions = np.flatnonzero(shard.owns(np.asarray(carried["ledger"]["env_id"]))).tolist()
     return {
         "ledger": {name: column[positions] for name, column in carried["ledger"].items()},
         "infos": [carried["infos"][position] for position in positions],

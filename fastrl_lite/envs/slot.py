@@ -12,11 +12,15 @@ from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, encoder, fitted_leaf, from_bytes, nested, warn_of_huge_reward
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
+from fastrl_lite.envs.kinds import is_game
 from fastrl_lite.envs.ledger import SCALARS, Ledger, record_step
 from fastrl_lite.envs.old_api import explain_old_step
+from fastrl_lite.envs.simulators import as_vector_env
+from fastrl_lite.envs.warm_up import refuse_log_prob
 from fastrl_lite.runtime.node import State
 
 
@@ -32,6 +36,7 @@ class StepOptions:
     include_images: bool
     terminate_on_truncation: bool
     process: int
+    state_keys: StateKeys
 
 
 class Slot:
@@ -56,11 +61,11 @@ class Slot:
         self._image_shape: tuple[int, ...] = ()
         self._pack: Callable[[Sequence[object]], bytes] | None = None  # None when the schema has to be made again
 
-    def open(self, source: object) -> None:
+    def open(self, source: object, options: StepOptions) -> None:
         was_restored = self.handle.open(source)
         self.is_running &= was_restored
-        self.env = cast(gym.Env, self.handle.env)
-        self._spaces = Spaces(self.env.observation_space, self.env.action_space)
+        self.env = check_single(self.handle.env)
+        self._spaces = Spaces(*spaces_of(self.env, options.state_keys))
         self._encode_state, self._encode_action = encoder(self._spaces.state), encoder(self._spaces.action)
         self.is_open = True
 
@@ -75,13 +80,15 @@ class Slot:
         self.ledger.step_n = 0
         self.is_running = True
 
-    def step(self, options: StepOptions) -> PackedStep:
+    def step(self, options: StepOptions, is_random: bool) -> PackedStep:
         state = self._state
         extras: list[bytes] = []
         if options.agent is None:
             action = self.handle.actions.sample()
         else:
             action, extras = self._ask_agent(options.agent, options)
+            if is_random:
+                action = self._draw_in_place_of_agent()
         self._action = self._encode_action(action)
         try:
             observation, reward, terminated, truncated, info = self.env.step(action)
@@ -106,6 +113,11 @@ class Slot:
             record = pack([*state, *self._action, *self._state, *_with_infinite_rewards(scalars), *extras])
         assert self.schema is not None
         return self.schema, record
+
+    def _draw_in_place_of_agent(self) -> Tree:
+        assert self._driver is not None
+        refuse_log_prob(self._driver.extras)
+        return self.handle.actions.sample()
 
     def forget_agent(self) -> None:
         self._driver = self._pack = None
@@ -170,6 +182,12 @@ class Slot:
         slot._image, slot._info = state["image"], state["info"]
         slot._memory = state.get("memory", [])
         return slot
+
+
+def check_single(env: object) -> gym.Env:
+    if is_game(env) or as_vector_env(env) is not None:
+        raise TypeError(f"GymStepper steps single envs: give a vector env or a game, such as {env}, to VectorStepper")
+    return cast(gym.Env, env)
 
 
 def _with_infinite_rewards(scalars: tuple[float, ...]) -> list[float]:

@@ -1,5 +1,7 @@
 """What the two steppers share: arguments, workers, saving and closing."""
 
+import copy
+import functools
 import os
 import pickle
 import warnings
@@ -7,14 +9,16 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 import cloudpickle
+import gymnasium as gym
 
-from fastrl_lite._arguments import check_optional_int
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.driver import Agent, check_agent, check_memory
 from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
+from fastrl_lite.envs.env_spaces import EnvSpaces, StateKeys, check_state_keys, spaces_of
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.runtime.demand import OnDemand
@@ -27,6 +31,8 @@ class Stepper(Source, OnDemand):
 
     _run: object
     _agent_memory: Memory | None = None
+    _state_keys: StateKeys = None
+    _random_steps = 0
 
     def __init__(
         self,
@@ -35,6 +41,8 @@ class Stepper(Source, OnDemand):
         terminate_on_truncation: bool,
         info_keys: Iterable[str],
         memory: Tree,
+        state_keys: Iterable[str] | None,
+        random_steps: int,
     ) -> None:
         super().__init__()
         self.agent = check_agent(agent)
@@ -42,10 +50,37 @@ class Stepper(Source, OnDemand):
         self.terminate_on_truncation = bool(terminate_on_truncation)
         self.info_keys = dict(info_keys) if isinstance(info_keys, Mapping) else InfoKeys(info_keys).keys
         self._agent_memory = check_memory(memory, agent, self.info_keys)
+        self._state_keys = check_state_keys(state_keys)
+        self._random_steps = check_int("random_steps", random_steps, 0)
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs
         self._set_run(None)
+
+    @functools.cached_property
+    def observation_space(self) -> gym.Space:
+        """That of one env, or of one agent of a game, with only the parts that `state_keys` keeps."""
+        return self._find_spaces().observation
+
+    @functools.cached_property
+    def action_space(self) -> gym.Space:
+        """That of one env, or of one agent of a game. It is a copy, so sampling it changes no row."""
+        return copy.deepcopy(self._find_spaces().action)
+
+    def _find_spaces(self) -> EnvSpaces:
+        for handle in self._handles():
+            if handle.is_open:
+                return spaces_of(handle.env, self._state_keys)
+        self._check_open()
+        return self._preview_spaces()
+
+    def _preview_spaces(self) -> EnvSpaces:
+        """While no env is open. It must not change the rows that come later."""
+        raise NotImplementedError
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ValueError(f"this {type(self).__name__} has been closed")
 
     def _set_run(self, state: State | None) -> None:
         """Start from a state that `_save_run` gave, or else from the beginning."""
@@ -66,8 +101,7 @@ class Stepper(Source, OnDemand):
         return [self.agent] if isinstance(self.agent, AgentHead) else []
 
     def prepare_pass(self) -> None:
-        if self._is_closed:
-            raise ValueError(f"this {type(self).__name__} has been closed")
+        self._check_open()
         is_copy, self._process = self._process != os.getpid(), os.getpid()
         super().prepare_pass()
         if is_copy:
@@ -86,6 +120,8 @@ class Stepper(Source, OnDemand):
             "info_keys": list(self.info_keys),
             "info_defaults": InfoKeys(self.info_keys).describe_defaults(),
             "memory": None if self._agent_memory is None else str(self._agent_memory),
+            "state_keys": None if self._state_keys is None else [*sorted(self._state_keys)],
+            "random_steps": self._random_steps,
         }
 
     def save_state(self) -> State:

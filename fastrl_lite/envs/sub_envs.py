@@ -23,8 +23,9 @@ from gymnasium.wrappers import vector as wrappers
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs.env_spaces import StateKeys, keep_parts
 from fastrl_lite.envs.fields import fitted, nested
-from fastrl_lite.envs.info_keys import RawInfo
+from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 
 Numbers = dict[str, np.ndarray]
 
@@ -58,10 +59,12 @@ class _Proxy:
         self,
         env: gym.Env,
         leaves: list[Leaf] | None,
-        keys: tuple[str, ...],
+        keeps_all: bool,
+        keys: InfoKeys,
         unwatched: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._env, self._leaves, self._keys, self._unwatched = env, leaves, keys, unwatched
+        self._keeps_all = keeps_all  # whether the leaves are the whole observation
         self.noted_at_step: Numbers = {}
         self.noted_at_reset: Numbers = {}
 
@@ -81,29 +84,34 @@ class _Proxy:
         return self._copied(observation), info
 
     def _copied(self, observation: Tree) -> Tree:
-        if self._leaves is None:
-            return copy.deepcopy(observation)
-        return nested([array.copy() for array in fitted(observation, self._leaves)], self._leaves)
+        if self._leaves is not None:
+            checked = fitted(observation, self._leaves)
+            if self._keeps_all:
+                return nested([array.copy() for array in checked], self._leaves)
+        return copy.deepcopy(observation)
 
     def _numbers(self, info: RawInfo) -> Numbers:
-        numbers = (key for key in self._keys if isinstance(info.get(key), int | float | np.generic | np.ndarray))
+        info = self._keys.flattened(info)
+        numbers = (key for key in self._keys.keys if isinstance(info.get(key), int | float | np.generic | np.ndarray))
         return {key: np.array(info[key]) for key in numbers}
 
 
 class SubEnvs:
     """The envs of a vector env that `can_be_watched`."""
 
-    def __init__(self, env: VectorEnv, info_keys: tuple[str, ...]) -> None:
+    def __init__(self, env: VectorEnv, info_keys: InfoKeys, state_keys: StateKeys) -> None:
         self._vector, self._keys = cast(SyncVectorEnv, env.unwrapped), info_keys
         self._proxies: list[Any] = []
         self._leaves: list[Leaf] | None = None
-        with contextlib.suppress(TypeError):  # a space that cannot be stored, which a wrapper turns into one that can
-            self._leaves = space_leaves(self._vector.single_observation_space, ("state",))
+        self._keeps_all = state_keys is None
+        # It may be a space that cannot be stored, which a wrapper turns into one that can.
+        with contextlib.suppress(TypeError):
+            self._leaves = space_leaves(keep_parts(self._vector.single_observation_space, state_keys), ("state",))
 
     def watched(self) -> AbstractContextManager[None]:
         envs = self._vector.envs
         unwatched = functools.partial(self._holding, envs)
-        self._proxies = [_Proxy(env, self._leaves, self._keys, unwatched) for env in envs]
+        self._proxies = [_Proxy(env, self._leaves, self._keeps_all, self._keys, unwatched) for env in envs]
         return self._holding(self._proxies)
 
     @contextlib.contextmanager

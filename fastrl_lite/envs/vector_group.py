@@ -1,7 +1,7 @@
 """A Gymnasium vector env, in any autoreset mode, as a group of envs."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import gymnasium as gym
@@ -10,21 +10,35 @@ from gymnasium.vector import AutoresetMode
 
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs import atari
-from fastrl_lite.envs.autoreset import AtariGames, declared_mode
-from fastrl_lite.envs.fields import Spaces, fitted, nested, parts, plain_dtype
+from fastrl_lite.envs.autoreset import AtariGames, choose_mode
+from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
+from fastrl_lite.envs.fields import Spaces, fitted, nested, on_host, parts, plain_dtype
+from fastrl_lite.envs.finals import final_observations, info_before_reset, is_of_tensors, observations_of
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.envs.rollout import Rollout, put
+from fastrl_lite.envs.simulators import Simulator
 from fastrl_lite.envs.sub_envs import SubEnvs, can_be_watched
 
 
 class VectorGroup:
-    """It goes by the mode that the env declares, and checks that against what it does at the ends of episodes."""
+    """It goes by `autoreset`, or else the mode that the env declares, and checks that at the ends of episodes.
+
+    With `repeats_final`, the last state stands in where a same-step env gives no final observation.
+    """
 
     can_step_some = False
 
-    def __init__(self, handle: EnvHandle, env: gym.vector.VectorEnv, info_keys: InfoKeys) -> None:
+    def __init__(
+        self,
+        handle: EnvHandle,
+        env: gym.vector.VectorEnv,
+        info_keys: InfoKeys,
+        state_keys: StateKeys,
+        autoreset: str | None,
+        repeats_final: bool,
+    ) -> None:
         self.handle, self.env, self.size = handle, env, env.num_envs
         inner = env.unwrapped  # ALE tells its batch_size, and EnvPool only that it is smaller
         if getattr(inner, "batch_size", self.size) != self.size or getattr(inner, "is_async", False):
@@ -32,16 +46,18 @@ class VectorGroup:
                 "a vector env whose batch_size is below its num_envs steps only some envs; make them equal"
             )
         self.action_space = env.single_action_space
-        self.spaces = Spaces(env.single_observation_space, self.action_space)
-        self.mode = declared_mode(env)
+        self.spaces = Spaces(*spaces_of(env, state_keys))
+        self.mode, self._is_declared = choose_mode(env, autoreset)
+        self._is_stated, self._repeats_final = autoreset is not None, repeats_final
         self.resets_by_stepping = self.mode is AutoresetMode.NEXT_STEP
         self._info_keys = info_keys
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
         self._has_plain_actions = plain_dtype(self.spaces.action) is not None
-        self._sub_envs = SubEnvs(env, info_keys.keys) if can_be_watched(env) else None
+        self._sub_envs = SubEnvs(env, info_keys, state_keys) if can_be_watched(env) else None
         self._games = AtariGames() if atari.is_atari_vector(inner) else None
         is_number = isinstance(env.single_observation_space, gym.spaces.Discrete)  # which no reset can overwrite
         self._trusts_finals = is_number or self._sub_envs is not None or self._games is not None
+        self._checks_fillers = self.resets_by_stepping
 
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
         if not positions:
@@ -53,6 +69,9 @@ class VectorGroup:
             self._games.have_gone_on(info)
         self._note_resets(rollout, range(self.size), info)
         rollout.restart(list(range(self.size)))
+
+    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
+        return [part[list(columns)] for part in parts(self.handle.actions.sample(), self.spaces.action)]
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         action = self.handle.actions.sample() if actions is None else nested(actions, self.spaces.action)
@@ -73,11 +92,15 @@ class VectorGroup:
             rollout.states[0][call + 1] = observation
         else:
             put(rollout.states, call + 1, fitted(observation, self.spaces.state, (self.size,)))
+        if type(reward) is not np.ndarray or type(terminated) is not np.ndarray or type(truncated) is not np.ndarray:
+            reward, terminated, truncated = on_host(reward), on_host(terminated), on_host(truncated)
         rollout.reward[call], rollout.terminated[call], rollout.truncated[call] = reward, terminated, truncated
         if not self.resets_by_stepping:
-            self._end_episodes(rollout, call, info)
+            self._end_episodes(rollout, call, observation, info)
             return
         np.logical_or(terminated, truncated, rollout.is_filler[call + 1])
+        if self._checks_fillers and rollout.is_filler[call].any():
+            self._check_fillers(rollout, call)
         if info:
             self._check_next_step_mode(rollout, call, info)
         if self._info_keys.keys:
@@ -90,15 +113,27 @@ class VectorGroup:
                 f"{self.env} ended an episode and did not reset, as it does with life_loss_info=True, so the step "
                 "after each lost life would be dropped. Give it autoreset_mode='SameStep' too, or episodic_life=True."
             )
-        if "final_obs" in info and self._shows_a_reset(
-            rollout, call, np.flatnonzero(rollout.is_filler[call + 1]), info
-        ):
+        has_finals = "final_obs" in info or "final_observation" in info
+        if has_finals and self._shows_a_reset(rollout, call, np.flatnonzero(rollout.is_filler[call + 1]), info):
             raise ValueError(
-                f"{self.env} resets in the step that ends an episode, but its mode is next-step. Declare its own: "
+                f"{self.env} resets in the step that ends an episode, but its mode is next-step. Pass "
+                "autoreset='same_step', or declare its own: "
                 "self.metadata = self.metadata | {'autoreset_mode': AutoresetMode.SAME_STEP}"
             )
 
-    def _end_episodes(self, rollout: Rollout, call: int, info: RawInfo) -> None:
+    def _check_fillers(self, rollout: Rollout, call: int) -> None:
+        """A call that only resets an env ends nothing, and pays nothing unless a wrapper shifts the rewards."""
+        fillers = rollout.is_filler[call]
+        ends_again = rollout.is_filler[call + 1, fillers].any()
+        if ends_again or (not self._is_declared and rollout.reward[call, fillers].any()):
+            raise ValueError(
+                f"{self.env} {'ended an episode' if ends_again else 'gave a reward'} in the step after an episode's "
+                "end, which in next-step mode only resets. If that is its mode, declare it in "
+                "metadata['autoreset_mode']; otherwise pass autoreset='same_step' or 'disabled'."
+            )
+        self._checks_fillers = not self._is_declared  # one that keeps its word once is spared the time
+
+    def _end_episodes(self, rollout: Rollout, call: int, observation: Tree, info: RawInfo) -> None:
         """In same-step or disabled mode, an episode's last observation and the next one's first come in one call."""
         for next_states, states in zip(rollout.next_states, rollout.states):
             next_states[call] = states[call + 1]
@@ -106,70 +141,109 @@ class VectorGroup:
         ended = np.flatnonzero(done)
         # A game that has only lost a life is where its observation shows, and ALE leaves its `final_obs` unwritten.
         was_reset = ended if self._games is None else np.flatnonzero(done > self._games.have_gone_on(info))
-        self._note_steps(rollout, call, np.flatnonzero(~done), info)
+        if self._info_keys.keys:
+            earlier = info_before_reset(info, observation, self.spaces.state)
+            self._note_steps(rollout, call, np.flatnonzero(~done), info, earlier)
         if not len(ended):
             return
-        if self.mode is AutoresetMode.SAME_STEP or self._shows_a_reset(rollout, call, ended, info):
+        if self.mode is AutoresetMode.SAME_STEP or self._has_reset_itself(rollout, call, ended, info):
             self._take_finals(rollout, call, was_reset, info)
-            self._note_steps(rollout, call, ended, info.get("final_info", {}))
+            self._note_last_steps(rollout, call, ended, info)
         else:
             self._note_steps(rollout, call, ended, info)
-            with self._watched():
-                observation, info = self.env.reset(options={"reset_mask": done})
-            for env in ended.tolist():
-                put(rollout.states, (call + 1, env), self._part_of(observation, env))
+            info = self._reset_ended(rollout, call, done)
         self._note_resets(rollout, ended, info)
 
-    def _take_finals(self, rollout: Rollout, call: int, envs: np.ndarray, info: RawInfo) -> None:
-        if "final_obs" not in info:
-            raise ValueError(f"{self.env} declares same-step autoreset, but its info has no 'final_obs'")
-        if self._info_keys.keys and "final_info" not in info:
-            raise ValueError(f"{self.env} gives no 'final_info', so info_keys need it in next-step autoreset mode")
-        for env in envs:
-            put(rollout.next_states, (call, env), self._final_of(info, env))
-        if not self._trusts_finals and not self._shows_a_reset(rollout, call, envs, info):
-            warnings.warn(
-                f"the final observation that {self.env} gave equals the next episode's first. If the env rewrites "
-                "one array, its reset has overwritten that next_state: return a copy from step.",
-                stacklevel=2,
+    def _has_reset_itself(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> bool:
+        """In disabled mode. A wrapper may do so, and leave the declaration of the env inside as it is."""
+        has_reset = self._shows_a_reset(rollout, call, ended, info)
+        if has_reset and self._is_stated:
+            raise ValueError(
+                f"autoreset is 'disabled', but {self.env} resets in the step that ends an episode: pass 'same_step'"
             )
-        self._trusts_finals = True  # an env that rewrites one array does so from its first episode on
+        return has_reset
+
+    def _reset_ended(self, rollout: Rollout, call: int, done: np.ndarray) -> RawInfo:
+        leaves = self.spaces.state
+        with self._watched():
+            observation, info = self.env.reset(options={"reset_mask": done.copy()})
+        # Whoever declares this mode knows of `reset_mask`. Any other env may ignore it, as simulators do.
+        if not self._is_declared or is_of_tensors(observation, leaves):
+            for part, states in zip(fitted(observation, leaves, (self.size,)), rollout.states):
+                if part[~done].tobytes() != states[call + 1, ~done].tobytes():
+                    raise ValueError(
+                        f"with autoreset 'disabled', {self.env} must reset only the envs of options['reset_mask'], "
+                        "but it changed the observations of others. Let it reset them itself, and pass that mode."
+                    )
+        for env, state in observations_of(observation, np.flatnonzero(done), leaves).items():
+            put(rollout.states, (call + 1, env), state)
+        return info
+
+    def _take_finals(self, rollout: Rollout, call: int, envs: np.ndarray, info: RawInfo) -> None:
+        finals = final_observations(info, envs, self.spaces.state)
+        if len(finals) < len(envs) and not self._repeats_final:
+            raise ValueError(
+                f"{self.env} is in same-step autoreset mode, but its info has no 'final_obs' or 'final_observation', "
+                "so an episode's last next_state is lost. Check its mode, have it give one, or pass final_obs='repeat' "
+                "to let the last state stand in."
+            )
+        for env in envs.tolist():
+            last_state = (states[call, env] for states in rollout.states)
+            put(rollout.next_states, (call, env), finals.get(env, last_state))
+        if finals and not self._trusts_finals:
+            if not self._shows_a_reset(rollout, call, envs, info):
+                warnings.warn(
+                    f"the final observation that {self.env} gave equals the next episode's first. If the env rewrites "
+                    "one array, its reset has overwritten that next_state: return a copy from step.",
+                    stacklevel=2,
+                )
+            self._trusts_finals = True  # an env that rewrites one array does so from its first episode on
 
     def _shows_a_reset(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> bool:
         """Whether the info has a final observation that differs from what the call returned for that env."""
-        if "final_obs" not in info:
-            return False
-        for env in ended:
-            finals = self._final_of(info, env)
+        for env, finals in final_observations(info, ended, self.spaces.state).items():
             if any(final.tobytes() != states[call + 1, env].tobytes() for final, states in zip(finals, rollout.states)):
                 return True
         return False
 
-    def _final_of(self, info: RawInfo, env: int) -> list[np.ndarray]:
-        finals = info["final_obs"]
-        has_one_for_each_env = isinstance(finals, np.ndarray | list)  # or else it is nested arrays with an env axis
-        return fitted(finals[env], self.spaces.state) if has_one_for_each_env else self._part_of(finals, env)
-
-    def _part_of(self, observations: Tree, env: int) -> list[np.ndarray]:
-        """One env's observation. The others' are not looked at, since they may hold anything."""
-        leaves = self.spaces.state
-        return fitted(nested((part[env] for part in parts(observations, leaves)), leaves), leaves)
-
     def _watched(self) -> AbstractContextManager[None]:
         return nullcontext() if self._sub_envs is None else self._sub_envs.watched()
 
-    def _note_steps(self, rollout: Rollout, call: int, envs: Iterable[int], info: RawInfo) -> None:
+    def _note_steps(
+        self, rollout: Rollout, call: int, envs: Iterable[int], info: RawInfo, fallback: RawInfo | None = None
+    ) -> None:
         if not self._info_keys.keys:
             return
-        for env in envs:
-            rollout.put_info(call, env, self._info_of(env, info, is_reset=False))
+        infos = self._split(info, envs, is_reset=False)
+        if fallback:
+            infos = {env: {**more, **infos[env]} for env, more in self._split(fallback, infos, is_reset=False).items()}
+        for env, own in infos.items():
+            rollout.put_info(call, env, own)
+
+    def _note_last_steps(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> None:
+        """Those of envs that were reset in the same call."""
+        if not self._info_keys.keys:
+            return
+        # An env that hides its resets, as Isaac Lab does, has one info for the whole call.
+        has_one_info = self._repeats_final or isinstance(self.env, Simulator)
+        final_info = info.get("final_info", info if has_one_info else None)
+        if final_info is None:
+            raise ValueError(f"{self.env} gives no 'final_info', so info_keys need it in next-step autoreset mode")
+        if isinstance(final_info, np.ndarray | list):  # an info for each env, as before Gymnasium 1.0
+            for env in ended.tolist():
+                rollout.put_info(call, env, final_info[env])
+        else:
+            self._note_steps(rollout, call, ended, final_info)
 
     def _note_resets(self, rollout: Rollout, envs: Iterable[int], info: RawInfo) -> None:
         if not self._info_keys.keys:
             return
-        for env in envs:
-            rollout.infos[env] = self._info_keys.copy(self._info_of(env, info, is_reset=True))
+        for env, own in self._split(info, envs, is_reset=True).items():
+            rollout.infos[env] = self._info_keys.copy(own)
 
-    def _info_of(self, env: int, info: RawInfo, is_reset: bool) -> RawInfo:
-        own = self._info_keys.of_one(info, env)
-        return own if self._sub_envs is None else self._sub_envs.exact_info(env, own, is_reset)
+    def _split(self, info: RawInfo, envs: Iterable[int], is_reset: bool) -> dict[int, RawInfo]:
+        envs = list(map(int, envs))
+        infos: dict[int, RawInfo] = dict(zip(envs, self._info_keys.split(info, envs)))
+        if self._sub_envs is None:
+            return infos
+        return {env: self._sub_envs.exact_info(env, own, is_reset) for env, own in infos.items()}

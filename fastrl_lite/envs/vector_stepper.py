@@ -19,15 +19,22 @@ from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs.asking import ask_agent, randomize
+from fastrl_lite.envs.autoreset import check_autoreset
+from fastrl_lite.envs.env_spaces import EnvSpaces
 from fastrl_lite.envs.factory import describe_envs
 from fastrl_lite.envs.fields import warn_of_huge_reward
+from fastrl_lite.envs.game_group import GameGroup
 from fastrl_lite.envs.groups import EnvGroup, ListGroup
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
+from fastrl_lite.envs.kinds import is_game
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
 from fastrl_lite.envs.rollout import Rollout, select_carried
+from fastrl_lite.envs.simulators import as_vector_env
 from fastrl_lite.envs.stepper import Stepper
 from fastrl_lite.envs.vector_group import VectorGroup
+from fastrl_lite.envs.warm_up import WarmUp, refuse_log_prob
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -54,6 +61,7 @@ class _Stepping:
 @dataclasses.dataclass
 class _Run:
     info_keys: InfoKeys
+    warm_up: WarmUp
     limit: Limit = dataclasses.field(default_factory=Limit)
     handles: dict[int, EnvHandle] = dataclasses.field(default_factory=dict)  # a vector env is under its first env's id
     is_vector: bool = False
@@ -67,7 +75,8 @@ class _Run:
 
     def finish_rollout(self, rollout: Rollout, calls: int, terminate_on_truncation: bool) -> None:
         rows = rollout.finish(calls, terminate_on_truncation)
-        if len(rows.records):
+        if count := len(rows.records):
+            self.warm_up.stepped += count
             self.ready.append(StepBatch.from_rows(rows))
 
     def put_rollout_away(self) -> None:
@@ -79,9 +88,14 @@ class VectorStepper(Stepper):
     """Steps many envs with one call of the agent, and yields the rows of `rollout_len` calls as a `StepBatch`.
 
     `envs` is an id with `num_envs`; a list of ids, tasks, factories or envs; a Gymnasium `VectorEnv` in any
-    autoreset mode; or a factory of one. With `n`, each pass yields exactly `n` rows over all workers.
+    autoreset mode; or a factory of one. An env may be a PettingZoo parallel env, whose rows then have `agent_id`, and
+    with `global_state` its `state()`. With `n`, each pass yields exactly `n` rows over all workers.
     Unless `rollout_len` is given, a batch has fewer calls where 32 would pass 64 MiB. `memory` is a recurrent agent's
-    state at the start of an episode.
+    state at the start of an episode. `state_keys` keeps only those parts of a Dict observation. The first
+    `random_steps` rows, over all workers, take random actions.
+
+    `autoreset` is a vector env's mode, whatever it declares: "next_step", "same_step" or "disabled". With
+    `final_obs="repeat"`, the last `state` of an episode stands in for a final observation that the env does not give.
     """
 
     _run: _Run
@@ -98,7 +112,14 @@ class VectorStepper(Stepper):
         terminate_on_truncation: bool = False,
         info_keys: Iterable[str] = (),
         memory: Tree = None,
+        state_keys: Iterable[str] | None = None,
+        random_steps: int = 0,
+        autoreset: str | None = None,
+        final_obs: str | None = None,
+        global_state: bool = False,
     ) -> None:
+        self._autoreset, self._final_obs = check_autoreset(autoreset, final_obs), final_obs
+        self._has_global_state = bool(global_state)
         self.num_envs = check_optional_int("num_envs", num_envs)
         self.n = check_optional_int("n", n, 0)
         self.rollout_len = rollout_len if isinstance(rollout_len, _AtMost) else check_int("rollout_len", rollout_len)
@@ -106,13 +127,14 @@ class VectorStepper(Stepper):
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
         self._takeovers = 0
-        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory)
+        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
 
     def prepare_pass(self) -> None:
         if self._shard.workers > 1 or get_worker_info() is not None:
             self._plan.check_divisible()
         super().prepare_pass()
         self.ask_for_rows(None)
+        self._run.warm_up.divide(self._shard)
         envs = len(self._plan.sources)
         if not self._shard.envs(envs):
             self._own_rows = 0
@@ -149,7 +171,7 @@ class VectorStepper(Stepper):
         group, rollout, driver = stepping.group, stepping.rollout, stepping.driver
         if run.needs_reset:
             rollout.clear_flags()
-            group.reset(rollout, list(range(group.size)))
+            group.reset(rollout, list(range(len(run.handles))))
         run.needs_reset = True  # until this rollout is whole
         wanted = rows_if_whole = rollout.calls * group.size
         if left is not None and left < wanted:
@@ -157,11 +179,16 @@ class VectorStepper(Stepper):
         if run.asked_rows is not None and run.asked_rows < wanted:
             wanted = max(1, run.asked_rows)
         may_stop_early = wanted < rows_if_whole  # or else the rows need no counting, which is slow
+        warm_up = run.warm_up
+        random_rows = warm_up.rows_left(len(self._plan.sources)) if warm_up.stepped < warm_up.rows else 0
         calls = rows = 0
         try:
             while calls < rollout.calls and rows < wanted:
                 count = min(group.size, left - rows) if left is not None and group.can_step_some else group.size
-                actions = None if driver is None else _ask_agent(driver, rollout, calls)
+                actions = None if driver is None else ask_agent(driver, rollout, calls)
+                if random_rows and driver is not None and actions is not None:
+                    refuse_log_prob(driver.extras)
+                    random_rows -= randomize(actions, group, rollout, calls, min(random_rows, count))
                 group.step(rollout, calls, actions, count)
                 if driver is not None and driver.looks_back:
                     rollout.remember(calls, count)
@@ -193,7 +220,7 @@ class VectorStepper(Stepper):
         run = self._run
         env_ids = self._shard.envs(len(self._plan.sources))
         seed = later_seed(self.seed, run.restart_count) if run.restart_count else self.seed
-        group: EnvGroup | None = None
+        vector: gym.vector.VectorEnv | None = None
         to_reset = []
         for position, env_id in enumerate(env_ids):
             if env_id not in run.handles:
@@ -202,21 +229,27 @@ class VectorStepper(Stepper):
             was_restored = handle.open(source, (env_id, run.restart_count, self._takeovers))
             if not was_restored or run.carried is None:
                 to_reset.append(position)
-            if isinstance(handle.env, gym.vector.VectorEnv):
+            vector = as_vector_env(handle.env)
+            if vector is not None:
                 run.is_vector = True
-                env_ids = self._vector_ids(handle.env, env_ids, position)
-                group = VectorGroup(handle, handle.env, run.info_keys)
+                env_ids = self._vector_ids(vector, env_ids, position)
                 break
-        group = group or ListGroup(self._handles())
+        group = self._make_group(vector)
+        column_env_ids: Sequence[int] = env_ids
+        agent_ids = None
+        if isinstance(group, GameGroup):
+            column_env_ids, agent_ids = [env_ids[game] for game in group.game_of_seat], group.agent_of_seat
+            run.info_keys.reserve("agent_id")
         most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _AtMost) else None
         rollout = Rollout(
             group.spaces,
-            env_ids,
+            column_env_ids,
             self.rollout_len,
             most_bytes,
             group.resets_by_stepping,
             run.info_keys,
             self._agent_memory,
+            agent_ids,
         )
         if run.carried is not None:
             rollout.load_carried(run.carried)
@@ -225,6 +258,25 @@ class VectorStepper(Stepper):
         group.reset(rollout, to_reset)
         run.carried, run.needs_new_ids = None, False
         return _Stepping(group, rollout, self.rollout_len)
+
+    def _make_group(self, vector: gym.vector.VectorEnv | None) -> EnvGroup:
+        handles, repeats_final = self._handles(), self._final_obs is not None
+        games = sum(is_game(handle.env) for handle in handles)
+        if games not in (0, len(handles)):
+            raise TypeError("envs holds both games and single envs: give each kind a stepper of its own")
+        if self._has_global_state and not games:
+            raise ValueError(f"global_state=True is for PettingZoo games, and {handles[0].env} is none")
+        if vector is not None:
+            options = self._state_keys, self._autoreset, repeats_final
+            return VectorGroup(handles[0], vector, self._run.info_keys, *options)
+        if self._autoreset is not None:
+            raise ValueError(f"autoreset says how a vector env resets, but {handles[0].env} is none: leave it out")
+        if games:
+            return GameGroup(handles, self._state_keys, self._has_global_state, repeats_final)
+        return ListGroup(handles, self._state_keys)
+
+    def _preview_spaces(self) -> EnvSpaces:
+        return self._plan.find_spaces(self._state_keys)
 
     def _vector_ids(self, env: gym.vector.VectorEnv, env_ids: range, position: int) -> range:
         if len(self._plan.sources) == 1 and (self.num_envs in (None, env.num_envs)):
@@ -265,6 +317,7 @@ class VectorStepper(Stepper):
     def describe_settings(self) -> dict[str, Setting]:
         envs = describe_envs(self._plan.sources) + (", as one vector env" if self._plan.has_vector_form else "")
         own: dict[str, Setting] = {"num_envs": len(self._plan.sources), "envs": envs}
+        own |= {"autoreset": self._autoreset, "final_obs": self._final_obs, "global_state": self._has_global_state}
         return own | {"n": self.n, "rollout_len": int(self.rollout_len)} | super().describe_settings()
 
     def check_workers(self, workers: int) -> None:
@@ -278,18 +331,24 @@ class VectorStepper(Stepper):
             run.handles, run.carried = {}, None
             run.restart_count += 1
             return
-        own = [position for position, env_id in enumerate(run.handles) if shard.owns(env_id)]
         run.handles = {env_id: handle for env_id, handle in run.handles.items() if shard.owns(env_id)}
-        run.carried = run.carried and select_carried(run.carried, own)
+        run.carried = run.carried and select_carried(run.carried, shard)
 
     def save_progress(self, owed_rows: int) -> State:
-        return {"limit": self._run.limit.save(owed_rows)}
+        run = self._run
+        undelivered = owed_rows + sum(map(len, run.ready))
+        return {"limit": run.limit.save(owed_rows), "warm_up": run.warm_up.save(undelivered)}
 
     def take_over(self, restart_count: int, progress: State | None) -> None:
         super().take_over(restart_count, progress)
         self._takeovers = restart_count
         if progress is not None:
             self._run.limit.load(progress["limit"])
+            self._run.warm_up.load(progress["warm_up"])
+
+    def close_own(self) -> None:
+        super().close_own()
+        self._plan.close()
 
     def __getstate__(self) -> dict[str, object]:
         if multiprocessing.context.get_spawning_popen() is not None:
@@ -311,6 +370,7 @@ class VectorStepper(Stepper):
         envs = {env_id: handle.save() for env_id, handle in run.handles.items()}
         state = {
             "limit": run.limit.save(),
+            "warm_up": run.warm_up.save(),
             "info_leaves": run.info_keys.save_leaves(),
             "envs": {env_id: dataclasses.asdict(env) for env_id, env in envs.items()},
             "is_vector": run.is_vector,
@@ -323,20 +383,13 @@ class VectorStepper(Stepper):
         return state, [env.why_lost for env in envs.values()]
 
     def _set_run(self, state: State | None) -> None:
-        run = self._run = _Run(InfoKeys(self.info_keys))
+        run = self._run = _Run(InfoKeys(self.info_keys, self._has_global_state), WarmUp(self._random_steps))
         if state is None:
             return
         run.limit.load(state["limit"])
+        run.warm_up.load(state.get("warm_up"))
         run.info_keys.load_leaves(state["info_leaves"])
         run.handles = {env_id: EnvHandle(EnvState(**env)) for env_id, env in state["envs"].items()}
         run.is_vector, run.restart_count = state["is_vector"], state["restart_count"]
         run.needs_reset, run.needs_new_ids = state["needs_reset"], state["needs_new_ids"]
         run.ready, run.carried = deque(state["ready"]), state["carried"]
-
-
-def _ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
-    observation = [array[call] for array in rollout.states]
-    actions, extras = driver.act(rollout.spaces.state, observation, rollout.context, rollout.memories)
-    for leaf in driver.extras or ():
-        rollout.put_extra(leaf, call, extras[leaf.path][0])
-    return actions

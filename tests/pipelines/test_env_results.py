@@ -379,8 +379,6 @@ def test_a_default_stands_in_for_an_absent_key(any_stepper):
 
     rows = collect(any_stepper([count(2)], 3, agent, info_keys={"absent": -1, "mask": 0.0}))
     assert table(rows, "absent", "next_absent", "told", "mask") == [(-1, -1, -1, 0), (-1, -1, -1, 1), (-1, -1, -1, 100)]
-    with pytest.raises(ValueError, match="nested"):
-        any_stepper([count(2)], 3, info_keys={"episode.r": 0.0})
 
 
 def test_none_is_no_default(any_stepper):

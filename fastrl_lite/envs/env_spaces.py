@@ -1,0 +1,79 @@
+"""The spaces of one env, whatever kind of env it is part of, and the parts of its observations that are kept."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, cast
+
+import gymnasium as gym
+
+from fastrl_lite.data.spaces import space_leaves
+from fastrl_lite.envs.kinds import AnyEnv, Game, is_game, list_agents
+from fastrl_lite.envs.simulators import as_vector_env
+
+StateKeys = tuple[str, ...] | None
+
+
+class EnvSpaces(NamedTuple):
+    observation: gym.Space  # without the parts that `state_keys` leaves out
+    action: gym.Space
+
+
+def check_state_keys(state_keys: Iterable[str] | None) -> StateKeys:
+    if state_keys is None:
+        return None
+    keys = tuple(state_keys) if isinstance(state_keys, Iterable) and not isinstance(state_keys, str) else (state_keys,)
+    if not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"state_keys must be strings, not {state_keys!r}")
+    if not keys:
+        raise ValueError("state_keys is empty: name at least one part of the observation, or pass None for all")
+    return keys
+
+
+def spaces_of(env: AnyEnv, state_keys: StateKeys) -> EnvSpaces:
+    if is_game(env):
+        return _shared_spaces(env, state_keys)
+    vector = as_vector_env(env)
+    if vector is not None:
+        return EnvSpaces(keep_parts(vector.single_observation_space, state_keys), vector.single_action_space)
+    single = cast(gym.Env, env)
+    return EnvSpaces(keep_parts(single.observation_space, state_keys), single.action_space)
+
+
+def keep_parts(space: gym.Space, keys: StateKeys, within: str = "") -> gym.Space:
+    """A dotted key names a part of a nested Dict. Values are read by their space, so no other part is looked at."""
+    if keys is None:
+        return space
+    where = f"the observation's {within[:-1]!r}" if within else "the observation"
+    if not isinstance(space, gym.spaces.Dict):
+        raise TypeError(f"state_keys names {within + keys[0]!r}, but {where} is a {type(space).__name__}, not a Dict")
+    inner_keys: dict[str, list[str]] = {}
+    for key in (key for key in keys if key not in space.spaces):
+        outer, _, inner = key.partition(".")
+        if outer not in space.spaces:
+            raise ValueError(f"state_keys names {within + key!r}, but {where} has only the keys {list(space.spaces)}")
+        inner_keys.setdefault(outer, []).append(inner)
+    parts = {name: keep_parts(space[name], tuple(inner), f"{within}{name}.") for name, inner in inner_keys.items()}
+    parts |= {name: space[name] for name in keys if name in space.spaces}
+    return gym.spaces.Dict([(name, parts[name]) for name in space.spaces if name in parts])
+
+
+def _shared_spaces(game: Game, state_keys: StateKeys) -> EnvSpaces:
+    """Those of each agent. Action spaces must be equal, since `Discrete(3)` and `Discrete(5)` have one shape."""
+    agents = list_agents(game)
+    found = [
+        EnvSpaces(keep_parts(game.observation_space(agent), state_keys), game.action_space(agent)) for agent in agents
+    ]
+    first = found[0]
+    leaves = space_leaves(first.observation, ("state",))
+    for agent, spaces in zip(agents[1:], found[1:]):
+        unlike = []
+        if space_leaves(spaces.observation, ("state",)) != leaves:
+            unlike.append((f"observe {first.observation} and {spaces.observation}", "supersuit.pad_observations_v0"))
+        if spaces.action != first.action:
+            unlike.append((f"act in {first.action} and {spaces.action}", "supersuit.pad_action_space_v0"))
+        if unlike:
+            differences, wrappers = (" and ".join(texts) for texts in zip(*unlike))
+            raise ValueError(
+                f"the agents of {game} must have like spaces, but {agents[0]!r} and {agent!r} {differences}. "
+                f"Wrap the game with {wrappers}."
+            )
+    return first

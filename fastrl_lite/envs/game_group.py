@@ -1,0 +1,177 @@
+"""Multi-agent games as a group of envs.
+
+Each of a game's `possible_agents` has a seat: a column of the rollout, with a ledger of its own. So each life of an
+agent is an episode like any other, and a call in which the agent is absent is filler, which never becomes a row.
+A game is reset when no agent is left.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import cast
+
+import numpy as np
+
+from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
+from fastrl_lite.envs.fields import Spaces, fitted, nested, plain_dtype, stacked
+from fastrl_lite.envs.handle import EnvHandle
+from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
+from fastrl_lite.envs.kinds import Game, list_agents
+from fastrl_lite.envs.rollout import Rollout, put
+
+
+class GameGroup:
+    """With `repeats_final`, an agent that leaves without an observation keeps its last one."""
+
+    resets_by_stepping = False
+    can_step_some = False
+
+    def __init__(
+        self, handles: list[EnvHandle], state_keys: StateKeys, has_global_state: bool, repeats_final: bool
+    ) -> None:
+        self._handles = handles
+        self._games = [cast(Game, handle.env) for handle in handles]
+        self._has_global_state, self._repeats_final = has_global_state, repeats_final
+        first, *others = (spaces_of(game, state_keys) for game in self._games)
+        self.action_space, self.spaces = first.action, Spaces(*first)
+        for game, spaces in zip(self._games[1:], others):
+            if spaces.action != first.action or not self.spaces.fit(Spaces(*spaces)):
+                raise ValueError(f"games must all have like spaces, but {game} differs from {self._games[0]}")
+        self._dtype, self._shape = plain_dtype(self.spaces.state), self.spaces.state[0].shape
+        self._has_plain_actions = plain_dtype(self.spaces.action) is not None
+        self._seats: list[dict[Hashable, int]] = []  # for each game, by agent
+        self._spans: list[slice] = []  # the same seats, side by side
+        self.game_of_seat: list[int] = []
+        self.agent_of_seat: list[int] = []
+        for position, game in enumerate(self._games):
+            agents, start = list_agents(game), len(self.game_of_seat)
+            self._seats.append({agent: start + number for number, agent in enumerate(agents)})
+            self._spans.append(slice(start, start + len(agents)))
+            self.game_of_seat += [position] * len(agents)
+            self.agent_of_seat += range(len(agents))
+        self.size = len(self.game_of_seat)
+
+    def reset(self, rollout: Rollout, positions: list[int]) -> None:
+        for position in positions:
+            rollout.restart(list(self._seats[position].values()))
+            self._reset_game(rollout, 0, position)
+
+    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
+        drawn = [self._handles[self.game_of_seat[seat]].actions.sample() for seat in columns]
+        return stacked(drawn, self.spaces.action)
+
+    def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
+        by_seat = self._take_actions(rollout, call, actions)
+        rollout.is_filler[call + 1] = rollout.is_filler[call]
+        for position in range(len(self._games)):
+            self._step_game(rollout, call, position, by_seat)
+
+    def _take_actions(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None) -> dict[int, Tree]:
+        """An action for each seat that is taken. They are recorded first, since a game may change them in place."""
+        seats = np.flatnonzero(~rollout.is_filler[call]).tolist()
+        if actions is None:
+            actions = self.draw_actions(seats)
+        put(rollout.actions, (call, seats if len(seats) < self.size else slice(None)), actions)
+        if self._has_plain_actions:
+            return dict(zip(seats, actions[0]))
+        leaves = self.spaces.action
+        return {seat: nested((array[row] for array in actions), leaves) for row, seat in enumerate(seats)}
+
+    def _step_game(self, rollout: Rollout, call: int, position: int, actions: dict[int, Tree]) -> None:
+        game, seats = self._games[position], self._seats[position]
+        acting = list(game.agents)
+        results = game.step({agent: actions[seats[agent]] for agent in acting})
+        if len(results) != 5:
+            raise ValueError(f"the step of {game} must return observations, rewards, terminations, truncations, infos")
+        observations, rewards, terminations, truncations, infos = results
+        remaining = list(game.agents)
+        has_same_agents = remaining == acting
+        staying = set() if has_same_agents else set(remaining)
+        shared_info = self._shared_info(game)
+        dtype, shape, has_keys = self._dtype, self._shape, bool(rollout.info_keys.keys)
+        next_states, seat_rewards = rollout.next_states[0][call], rollout.reward[call]
+        lingering = []  # agents that have ended, and that the game still lists
+        for agent in acting:
+            seat, observation = seats[agent], observations.get(agent)
+            try:
+                reward, terminated, truncated = rewards[agent], terminations[agent], truncations[agent]
+            except KeyError:
+                raise ValueError(f"the step of {game} gave no reward, or no end flag, for {agent!r}") from None
+            seat_rewards[seat] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            is_listed = has_same_agents or agent in staying
+            if terminated or truncated or not is_listed:
+                # An end that is not said to be terminal is a truncation.
+                rollout.terminated[call, seat] = bool(terminated)
+                rollout.truncated[call, seat] = bool(truncated or not terminated)
+                rollout.is_filler[call + 1, seat] = True
+                if is_listed:
+                    lingering.append(agent)
+            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+                next_states[seat] = observation
+            elif observation is None:
+                self._repeat_state(rollout, call, seat, game, agent)
+            else:
+                put(rollout.next_states, (call, seat), fitted(observation, self.spaces.state))
+            if has_keys:
+                rollout.put_info(call, seat, {**infos.get(agent, {}), **shared_info})
+        if len(lingering) == len(remaining):
+            self._reset_game(rollout, call + 1, position)
+            return
+        if lingering:
+            raise ValueError(f"{game} has ended the episode of {lingering[0]!r}, and must then take it out of agents")
+        span = self._spans[position]
+        for states, next_states in zip(rollout.states, rollout.next_states):
+            states[call + 1, span] = next_states[call, span]
+        if not has_same_agents:
+            joined = [agent for agent in remaining if seats.get(agent) not in actions]
+            self._seat_agents(rollout, call + 1, position, joined, observations, infos, shared_info)
+
+    def _repeat_state(self, rollout: Rollout, call: int, seat: int, game: Game, agent: Hashable) -> None:
+        """For an agent that got no observation. After a terminal step, no target looks at it."""
+        if not rollout.is_filler[call + 1, seat]:
+            raise ValueError(f"the step of {game} gave no observation for {agent!r}, which goes on")
+        if not (rollout.terminated[call, seat] or self._repeats_final):
+            raise ValueError(
+                f"the step of {game} gave no last observation for {agent!r}, whose episode it cut short. "
+                "Return one, or pass final_obs='repeat' to let the last state stand in."
+            )
+        put(rollout.next_states, (call, seat), (states[call, seat] for states in rollout.states))
+
+    def _reset_game(self, rollout: Rollout, call: int, position: int) -> None:
+        game = self._games[position]
+        observations, infos = self._handles[position].reset()
+        if not game.agents:
+            raise ValueError(f"{game} has no agents after its reset")
+        rollout.is_filler[call, self._spans[position]] = True
+        self._seat_agents(rollout, call, position, game.agents, observations, infos, self._shared_info(game))
+
+    def _seat_agents(
+        self,
+        rollout: Rollout,
+        call: int,
+        position: int,
+        agents: Iterable[Hashable],
+        observations: Tree,
+        infos: Tree,
+        shared_info: RawInfo,
+    ) -> None:
+        """Have these agents act from this call on."""
+        game, seats = self._games[position], self._seats[position]
+        for agent in agents:
+            if agent not in seats:
+                raise ValueError(f"{agent!r} has joined {game}, but is not among its possible_agents")
+            if agent not in observations:
+                raise ValueError(f"{agent!r} has joined {game} with no observation")
+            seat = seats[agent]
+            rollout.is_filler[call, seat] = False
+            put(rollout.states, (call, seat), fitted(observations[agent], self.spaces.state))
+            if rollout.info_keys.keys:
+                rollout.infos[seat] = rollout.info_keys.copy({**infos.get(agent, {}), **shared_info})
+
+    def _shared_info(self, game: Game) -> RawInfo:
+        """The global state goes into the rows as a key of every agent's info does."""
+        if not self._has_global_state:
+            return {}
+        try:
+            return {GLOBAL_STATE: game.state()}
+        except NotImplementedError:
+            raise ValueError(f"global_state=True needs a game that has state(), and {game} does not") from None

@@ -1,0 +1,74 @@
+"""Telling the kinds of env apart, by their interfaces, so that no library of envs has to be imported."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Protocol, TypeGuard
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from fastrl_lite.data.tree import Tree
+
+ByAgent = Mapping[Hashable, Tree]
+
+
+class Game(Protocol):
+    """A parallel env of PettingZoo."""
+
+    possible_agents: Sequence[Hashable]
+    agents: Sequence[Hashable]  # those that act in the next step
+
+    @property
+    def unwrapped(self) -> object: ...
+
+    def observation_space(self, agent: Hashable) -> gym.Space: ...
+
+    def action_space(self, agent: Hashable) -> gym.Space: ...
+
+    def reset(self, seed: int | None = None) -> tuple[ByAgent, ByAgent]: ...
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]: ...
+
+    def state(self) -> np.ndarray: ...
+
+    def close(self) -> None: ...
+
+
+GymEnv = gym.Env | gym.vector.VectorEnv
+AnyEnv = GymEnv | Game
+
+
+def is_env(value: object) -> TypeGuard[AnyEnv]:
+    return isinstance(value, GymEnv) or is_game(value)
+
+
+def is_game(value: object) -> TypeGuard[Game]:
+    """A turn-based game counts too, until `refuse_turns` has seen it."""
+    has_methods = all(callable(getattr(type(value), name, None)) for name in ("observation_space", "step"))
+    return has_methods and not isinstance(value, GymEnv)
+
+
+def list_agents(game: Game) -> list[Hashable]:
+    agents = list(getattr(game, "possible_agents", ()))
+    if not agents:
+        raise ValueError(f"{game} has no possible_agents, by which agents are numbered: set it to all that can appear")
+    return agents
+
+
+def refuse_turns(env: object) -> None:
+    if is_game(env) and hasattr(type(env), "agent_iter"):
+        raise TypeError(
+            f"{env} is a turn-based (AEC) env, and only parallel ones can be stepped. Make it with parallel_env(), or "
+            "wrap it with aec_to_parallel or turn_based_aec_to_parallel of pettingzoo.utils.conversions."
+        )
+
+
+def is_simulator(env: object) -> TypeGuard[gym.Env]:
+    """Whether it is a `gym.Env` by its class and many envs by its spaces, as those of Isaac Lab and ManiSkill are."""
+    if not isinstance(env, gym.Env):
+        return False
+    inner = env.unwrapped
+    if not all(hasattr(inner, name) for name in ("num_envs", "single_observation_space", "single_action_space")):
+        return False
+    single, count = env.get_wrapper_attr("single_observation_space"), env.get_wrapper_attr("num_envs")
+    return bool(getattr(inner, "is_vector_env", False)) or env.observation_space == batch_space(single, count)

@@ -1,0 +1,85 @@
+"""Small PettingZoo games whose right rows can be worked out by hand, and the plain loop that any game is held to."""
+
+import collections
+
+import gymnasium as gym
+import numpy as np
+from pettingzoo import ParallelEnv
+
+from fastrl_lite import env_seed
+
+COME_AND_GO = {"stays": [(1, 4)], "leaves": [(1, 2)], "joins": [(3, 4)]}
+
+
+class Visits(ParallelEnv):
+    """Each agent acts in the turns of its spans, both ends included. The last turn truncates, and others terminate.
+
+    After turn t of round r, agent number a observes 1000a + 100r + t, and gets t plus its action as its reward.
+    """
+
+    metadata = {"name": "visits"}  # noqa: RUF012
+
+    def __init__(self, spans=COME_AND_GO):
+        self.spans, self.possible_agents = spans, list(spans)
+        self.turns = max(last for visits in spans.values() for _, last in visits)
+        self.round, self.turn = -1, 0
+
+    def observation_space(self, agent):
+        return gym.spaces.Box(-np.inf, np.inf, (), np.float32)
+
+    def action_space(self, agent):
+        return gym.spaces.Discrete(5)
+
+    def acting(self, turn):
+        present = [name for name, visits in self.spans.items() if any(a <= turn <= b for a, b in visits)]
+        return present[::-1]  # nothing says that agents are listed in the order of possible_agents
+
+    def observe(self, agents):
+        seen = {agent: 1000 * self.possible_agents.index(agent) + self.state()[0] for agent in agents}
+        return {a: np.array(x, np.float32) for a, x in seen.items()}, {a: {"seen": {"x": x}} for a, x in seen.items()}
+
+    def state(self):
+        return np.array([100 * self.round + self.turn], np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.round, self.turn, self.agents = self.round + 1, 0, self.acting(1)
+        return self.observe(self.agents)
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.turn += 1
+        self.agents = self.acting(self.turn + 1)
+        told = [*actions, *self.agents]
+        observations, infos = self.observe(told)
+        rewards = {agent: self.turn + actions.get(agent, 0) for agent in told}
+        truncations = dict.fromkeys(told, self.turn == self.turns)
+        terminations = {agent: agent not in self.agents and not truncations[agent] for agent in told}
+        return observations, rewards, terminations, truncations, infos
+
+
+FIELDS = ("state", "action", "reward", "next_state", "terminated", "truncated", "step_n", "episode_n")
+
+
+def plain_loop(make, games, turns, policy, seed):
+    """The `FIELDS` of each agent's rows, by `(env_id, agent_id)`."""
+    rows = collections.defaultdict(list)
+    for env_id in range(games):
+        game = make()
+        observations, _ = game.reset(seed=env_seed(seed, env_id))
+        steps, lives = collections.Counter(), collections.Counter()
+        for _ in range(turns):
+            states = {agent: np.float32(observations[agent]).tolist() for agent in game.agents}
+            actions = {agent: policy(np.float32([state]))[0] for agent, state in states.items()}
+            observations, rewards, terminations, truncations, _ = game.step(actions)
+            for agent, action in actions.items():
+                lives[agent] += not steps[agent]
+                steps[agent] += 1
+                outcome = float(np.float32(rewards[agent])), np.float32(observations[agent]).tolist()
+                ends = terminations[agent], truncations[agent]
+                row = (states[agent], action.tolist(), *outcome, *ends, steps[agent], lives[agent])
+                rows[env_id, game.possible_agents.index(agent)].append(row)
+                if any(ends):
+                    steps[agent] = 0
+            if not game.agents:
+                observations, _ = game.reset()
+    return dict(rows)
