@@ -66,15 +66,16 @@ def plain_loop(make, games, turns, policy, seed):
     for env_id in range(games):
         game = make()
         observations, _ = game.reset(seed=env_seed(seed, env_id))
+        dtype = game.observation_space(game.agents[0]).dtype
         steps, lives = collections.Counter(), collections.Counter()
         for _ in range(turns):
-            states = {agent: np.float32(observations[agent]).tolist() for agent in game.agents}
-            actions = {agent: policy(np.float32([state]))[0] for agent, state in states.items()}
+            states = {agent: np.array(observations[agent], dtype).tolist() for agent in game.agents}
+            actions = {agent: policy(np.array([state], dtype))[0] for agent, state in states.items()}
             observations, rewards, terminations, truncations, _ = game.step(actions)
             for agent, action in actions.items():
                 lives[agent] += not steps[agent]
                 steps[agent] += 1
-                outcome = float(np.float32(rewards[agent])), np.float32(observations[agent]).tolist()
+                outcome = float(np.float32(rewards[agent])), np.array(observations[agent], dtype).tolist()
                 ends = terminations[agent], truncations[agent]
                 row = (states[agent], action.tolist(), *outcome, *ends, steps[agent], lives[agent])
                 rows[env_id, game.possible_agents.index(agent)].append(row)

@@ -44,7 +44,7 @@ def choose_mode(env: gym.vector.VectorEnv, autoreset: str | None) -> Mode:
             return Mode(AutoresetMode(declared), is_declared=True)
         except ValueError:
             raise ValueError(f"{env} declares the unknown autoreset mode {declared!r}: {_HOW_TO_SAY}") from None
-    if isinstance(env, Simulator) or is_simulator(env.unwrapped):
+    if _is_simulated(env):
         raise ValueError(f"{env} declares no metadata['autoreset_mode']: {_HOW_TO_SAY}")
     warnings.warn(
         f"{env} declares no metadata['autoreset_mode']; assuming next-step, which is Gymnasium's default. "
@@ -54,8 +54,14 @@ def choose_mode(env: gym.vector.VectorEnv, autoreset: str | None) -> Mode:
     return Mode(AutoresetMode.NEXT_STEP, is_declared=False)
 
 
+def _is_simulated(env: gym.vector.VectorEnv) -> bool:
+    return isinstance(env, Simulator) or is_simulator(env.unwrapped)
+
+
 def _declared_mode(env: gym.vector.VectorEnv) -> object:
     """A wrapper's own mode if it declares one, and otherwise that of the env inside."""
+    if _is_simulated(env) and (env.metadata is gym.vector.VectorEnv.metadata or env.metadata is gym.Env.metadata):
+        return None  # any mode in there was left by another env, such as ALE's
     inner = env.unwrapped
     mode = env.metadata.get("autoreset_mode")
     may_be_overwritten = mode == inner.metadata.get("autoreset_mode") and (env is inner or _shares_metadata(inner))

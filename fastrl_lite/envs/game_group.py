@@ -15,7 +15,7 @@ from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, nested, plain_dtype, stacked
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
-from fastrl_lite.envs.kinds import Game, list_agents
+from fastrl_lite.envs.kinds import ByAgent, Game, list_agents
 from fastrl_lite.envs.rollout import Rollout, put
 
 
@@ -77,53 +77,55 @@ class GameGroup:
         return {seat: nested((array[row] for array in actions), leaves) for row, seat in enumerate(seats)}
 
     def _step_game(self, rollout: Rollout, call: int, position: int, actions: dict[int, Tree]) -> None:
-        game, seats = self._games[position], self._seats[position]
+        game, seats, span = self._games[position], self._seats[position], self._spans[position]
         acting = list(game.agents)
         results = game.step({agent: actions[seats[agent]] for agent in acting})
         if len(results) != 5:
             raise ValueError(f"the step of {game} must return observations, rewards, terminations, truncations, infos")
         observations, rewards, terminations, truncations, infos = results
         remaining = list(game.agents)
-        has_same_agents = remaining == acting
-        staying = set() if has_same_agents else set(remaining)
-        shared_info = self._shared_info(game)
-        dtype, shape, has_keys = self._dtype, self._shape, bool(rollout.info_keys.keys)
-        next_states, seat_rewards = rollout.next_states[0][call], rollout.reward[call]
+        gone = set() if remaining == acting else set(acting).difference(remaining)
         lingering = []  # agents that have ended, and that the game still lists
         for agent in acting:
-            seat, observation = seats[agent], observations.get(agent)
+            seat = seats[agent]
             try:
                 reward, terminated, truncated = rewards[agent], terminations[agent], truncations[agent]
             except KeyError:
                 raise ValueError(f"the step of {game} gave no reward, or no end flag, for {agent!r}") from None
-            seat_rewards[seat] = reward if isinstance(reward, float) else np.asarray(reward).item()
-            is_listed = has_same_agents or agent in staying
-            if terminated or truncated or not is_listed:
-                # An end that is not said to be terminal is a truncation.
-                rollout.terminated[call, seat] = bool(terminated)
-                rollout.truncated[call, seat] = bool(truncated or not terminated)
-                rollout.is_filler[call + 1, seat] = True
-                if is_listed:
+            rollout.reward[call, seat] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            if terminated or truncated or agent in gone:
+                _end_life(rollout, call, seat, bool(terminated), bool(truncated))
+                if agent not in gone:
                     lingering.append(agent)
-            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
-                next_states[seat] = observation
-            elif observation is None:
-                self._repeat_state(rollout, call, seat, game, agent)
-            else:
-                put(rollout.next_states, (call, seat), fitted(observation, self.spaces.state))
-            if has_keys:
-                rollout.put_info(call, seat, {**infos.get(agent, {}), **shared_info})
+        self._take_observations(rollout, call, position, acting, observations)
+        shared_info = self._shared_info(game)
+        for agent in acting if rollout.info_keys.keys else ():
+            rollout.put_info(call, seats[agent], {**infos.get(agent, {}), **shared_info})
+
         if len(lingering) == len(remaining):
             self._reset_game(rollout, call + 1, position)
             return
         if lingering:
             raise ValueError(f"{game} has ended the episode of {lingering[0]!r}, and must then take it out of agents")
-        span = self._spans[position]
         for states, next_states in zip(rollout.states, rollout.next_states):
             states[call + 1, span] = next_states[call, span]
-        if not has_same_agents:
+        if len(remaining) > len(acting) - len(gone):
             joined = [agent for agent in remaining if seats.get(agent) not in actions]
             self._seat_agents(rollout, call + 1, position, joined, observations, infos, shared_info)
+
+    def _take_observations(
+        self, rollout: Rollout, call: int, position: int, agents: list[Hashable], observations: ByAgent
+    ) -> None:
+        seats, dtype, shape = self._seats[position], self._dtype, self._shape
+        next_states = rollout.next_states[0][call]
+        for agent in agents:
+            seat, observation = seats[agent], observations.get(agent)
+            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+                next_states[seat] = observation
+            elif observation is None:
+                self._repeat_state(rollout, call, seat, self._games[position], agent)
+            else:
+                put(rollout.next_states, (call, seat), fitted(observation, self.spaces.state))
 
     def _repeat_state(self, rollout: Rollout, call: int, seat: int, game: Game, agent: Hashable) -> None:
         """For an agent that got no observation. After a terminal step, no target looks at it."""
@@ -150,8 +152,8 @@ class GameGroup:
         call: int,
         position: int,
         agents: Iterable[Hashable],
-        observations: Tree,
-        infos: Tree,
+        observations: ByAgent,
+        infos: ByAgent,
         shared_info: RawInfo,
     ) -> None:
         """Have these agents act from this call on."""
@@ -173,5 +175,11 @@ class GameGroup:
             return {}
         try:
             return {GLOBAL_STATE: game.state()}
-        except NotImplementedError:
-            raise ValueError(f"global_state=True needs a game that has state(), and {game} does not") from None
+        except (NotImplementedError, TypeError) as error:  # some games keep other data under that name
+            raise ValueError(f"global_state=True needs a game that has state(), and {game} does not") from error
+
+
+def _end_life(rollout: Rollout, call: int, seat: int, terminated: bool, truncated: bool) -> None:
+    """An end that is not said to be terminal is a truncation."""
+    rollout.terminated[call, seat], rollout.truncated[call, seat] = terminated, truncated or not terminated
+    rollout.is_filler[call + 1, seat] = True

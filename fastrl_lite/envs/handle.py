@@ -14,7 +14,6 @@ from fastrl_lite.envs import atari
 from fastrl_lite.envs.capture import capture, restore, upgrade
 from fastrl_lite.envs.envpools import with_own_seeds
 from fastrl_lite.envs.factory import Task, make_env
-from fastrl_lite.envs.info_keys import RawInfo
 from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, is_env, list_agents
 from fastrl_lite.envs.old_api import explain_old_reset, old_reset_error
 from fastrl_lite.envs.random_actions import RandomActions
@@ -85,7 +84,8 @@ class EnvHandle:
             space.seed()  # each forked worker has inherited the same generator with the class
         return space
 
-    def reset(self) -> tuple[Tree, RawInfo]:
+    def reset(self) -> tuple[Tree, Tree]:
+        """The observation and the info. Those of a game are by agent."""
         state = self._state
         if state.seed is None or (state.is_seeded and not state.reseeds):
             return self._reset_env()
