@@ -7,10 +7,10 @@ from fastrl_lite.data.raw_memory import load_word
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.samplers.ring_view import ReadableRing
 
-# The fields that links depend on, so that an update of any other leaves the index of episodes alone.
-LINKED_FIELDS = ("episode_id", "step_n", "env_id", "proc_id", "terminated", "truncated")
 ID, STEP, ENV, PROCESS, TERMINATED, TRUNCATED, IS_DISCOUNTED = range(7)  # what `read` gives for each row
-_NAMES = (*LINKED_FIELDS, "discount")
+_NAMES = ("episode_id", "step_n", "env_id", "proc_id", "terminated", "truncated", "discount")
+# The fields that links depend on, so that an update of any other leaves the index of episodes alone.
+LINKED_FIELDS = (*_NAMES[:IS_DISCOUNTED], "agent_id")
 _STANDARD = [Leaf((name,), dtype) for name, dtype in zip(_NAMES, 4 * ["int64"] + ["bool", "bool", "float32"])]
 _WIDEST_WHOLE_READ = 1024  # bytes; of wider records, only these fields are read
 
@@ -26,13 +26,21 @@ class EpisodeColumns:
             if name not in self._names:
                 raise ValueError(f"this sampler needs the field {name!r}, of one number a row, which the rows lack")
         self.has_env_id = "env_id" in self._names
+        self._has_agent_id = Leaf(("agent_id",), "int64") in schema.leaves
         self.has_ends = "terminated" in self._names or "truncated" in self._names
         offsets = dict(zip(schema.leaves, schema.offsets))
         is_standard = all(leaf in offsets for leaf in _STANDARD) and schema.row_bytes <= _WIDEST_WHOLE_READ
         self._standard_offsets = np.array([offsets[leaf] for leaf in _STANDARD]) if is_standard else None
 
     def read(self, ring: ReadableRing, keys: np.ndarray) -> np.ndarray:
-        """`int64[rows, 7]`."""
+        """`int64[rows, 7]`. ENV and PROCESS name a stream of episodes, and in a game each agent has its own."""
+        columns = self._read_fields(ring, keys)
+        if self._has_agent_id:
+            agent_id, _ = ring.columns(keys, ["agent_id"]).to_arrays()["agent_id",]
+            columns[:, PROCESS] += agent_id << 32  # no proc_id is that large
+        return columns
+
+    def _read_fields(self, ring: ReadableRing, keys: np.ndarray) -> np.ndarray:
         if self._standard_offsets is not None:  # the fast path: one pass over the records, and not one for each field
             records, columns = ring.records(keys), np.empty((len(keys), len(_NAMES)), np.int64)
             _read_standard(records, records.view(np.float32), self._standard_offsets, columns)
