@@ -33,7 +33,7 @@ from fastrl_lite.buffers import (
     SequenceSampler,
     UniformSampler,
 )
-from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data import Ragged, SimpleStep, StepBatch
 from fastrl_lite.datapipes import find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
 from fastrl_lite.datapipes.iter import Cycler, Header, InMemoryCacheHolder, MapToIterConverter
 from fastrl_lite.distributed import RayCollector
@@ -52,6 +52,7 @@ from fastrl_lite.pipes import (
     ReturnsToGo,
     RewardScaler,
     Rollouts,
+    RowGrouper,
     SampleReader,
     StepBatcher,
     StorageSink,
@@ -123,6 +124,7 @@ __all__ = [
     "PytorchTensorStorage",
     "QueueBuffer",
     "QueueStorage",
+    "Ragged",
     "RayCollector",
     "Replay",
     "ReplayBuffer",
@@ -130,6 +132,7 @@ __all__ = [
     "RewardScaler",
     "RingView",
     "Rollouts",
+    "RowGrouper",
     "SQLExperienceStorage",
     "SQLStorage",
     "SQLTaskStorage",

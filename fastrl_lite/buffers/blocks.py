@@ -26,7 +26,7 @@ class RecordBlock(abc.ABC):
         self.has_holes = has_holes  # so that a write may find no room
         self._records = records
         self._write_at = write_at  # takes an offset in bytes
-        self._slots, self._row_bytes = records.shape
+        self._slots, self.row_bytes = records.shape
         self._is_closed = False
 
     def view(self) -> np.ndarray:
@@ -41,11 +41,11 @@ class RecordBlock(abc.ABC):
 
     def write(self, slot: int, records: Bytes) -> None:
         """Write successive records, no more than there are slots."""
-        room = (self._slots - slot) * self._row_bytes
+        room = (self._slots - slot) * self.row_bytes
         if len(records) > room:
             self._write_at(0, records[room:])
             records = records[:room]
-        self._write_at(slot * self._row_bytes, records)
+        self._write_at(slot * self.row_bytes, records)
 
     def reserve(self, slot: int, count: int) -> None:  # noqa: B027
         """Raise now if there will be no room to write these slots."""
@@ -103,7 +103,7 @@ class FileBlock(RecordBlock):
 
     def read(self, slot: int, into: np.ndarray) -> None:
         if into.size:
-            self._file.read(slot * self._row_bytes, into)
+            self._file.read(slot * self.row_bytes, into)
 
     def file_size(self) -> int:
         return self._file.size()
@@ -112,9 +112,9 @@ class FileBlock(RecordBlock):
         if not self.has_holes or not count:
             return
         room = self._slots - slot
-        self._file.reserve(slot * self._row_bytes, min(room, count) * self._row_bytes)
+        self._file.reserve(slot * self.row_bytes, min(room, count) * self.row_bytes)
         if count > room:
-            self._file.reserve(0, (count - room) * self._row_bytes)
+            self._file.reserve(0, (count - room) * self.row_bytes)
 
     def is_gone(self) -> bool:
         return self._file.is_gone()

@@ -10,9 +10,9 @@ from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.rings.view import ViewRing
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.arrays import column_array, fit_leaf
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
-from fastrl_lite.data.values import cast, to_array
 from fastrl_lite.errors import StorageError
 from fastrl_lite.samplers.episode_columns import LINKED_FIELDS
 from fastrl_lite.samplers.ring_view import PADDING
@@ -49,10 +49,10 @@ def write(ring: Ring, span: Span, keys: np.ndarray, columns: Mapping[str, Tree])
     present = keys[is_there]
     if not len(present):
         return 0
-    schema, records = ring.stored_schema, ring.records(present)
+    rows = ring.stored_rows(present)
     for path, array in values.items():
-        schema.view(records, schema.positions[path])[...] = array
-    ring.assign(present, records, regroups=not columns.keys().isdisjoint(LINKED_FIELDS))
+        rows.fill_leaf(rows.schema.positions[path], array)
+    ring.assign(present, rows, regroups=not columns.keys().isdisjoint(LINKED_FIELDS))
     return len(np.unique(present))
 
 
@@ -74,12 +74,12 @@ def _checked(ring: Ring, path: FieldPath, value: object, is_there: np.ndarray) -
     if leaf not in ring.stored_schema.leaves:
         raise StorageError(f"field {leaf.name!r} cannot be updated, since with frames={ring.frames!r} rows share it")
     is_python = not hasattr(value, "dtype")  # whose floats must not pass through float32
-    array, dtype = to_array(value, path, leaf.dtype if is_python else None)
+    array, dtype = column_array(value, path, leaf.dtype if is_python or leaf.varies else None)
     wanted = is_there.shape + leaf.shape
     if array.ndim and array.shape != wanted:
         raise ValueError(f"field {leaf.name!r} has the shape {array.shape}, but these keys need {wanted}")
     kept = array[is_there] if array.ndim else array[None]
-    return kept if dtype == leaf.dtype else cast(kept, dtype, leaf.dtype, path)
+    return fit_leaf(kept, dtype, leaf._replace(shape=kept.shape[1:]))
 
 
 def _leaf_at(schema: Schema | None, path: FieldPath) -> Leaf:

@@ -11,9 +11,11 @@ from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.buffers.indexing import SOURCE_SHIFT, as_keys, as_priorities
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.cells import varies
+from fastrl_lite.data.columns import Column, concatenate, leaf_of, select
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import pick, unflatten
-from fastrl_lite.data.values import TORCH_DTYPES, cast, common_dtype, dtype_name, is_inexact, to_array, to_tensor
+from fastrl_lite.data.values import TORCH_DTYPES, cast, common_dtype, is_inexact, to_array, to_tensor
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.places import Reach
 from fastrl_lite.samplers import SequenceSampler
@@ -90,13 +92,13 @@ class Mixture:
         device = batches[0].sample_key.device
         order = torch.from_numpy(_interleaved(sources)).to(device)
 
-        def joined(columns: Iterable[torch.Tensor]) -> torch.Tensor:
-            return torch.cat([column.to(device) for column in columns])[order]
+        def joined(columns: Iterable[Column]) -> Column:
+            column = concatenate([part if isinstance(part, list | str) else part.to(device) for part in columns])
+            return column[order] if isinstance(column, torch.Tensor) else select(column, order.numpy(force=True))
 
         shared = self._shared_leaves()  # again, since a buffer may just have had its first write
         leaves = [
-            _widened(leaf, (dtype_name(pick(batch, leaf.path).dtype, leaf.path) for batch in batches))
-            for leaf in shared
+            _widened(leaf, (leaf_of(pick(batch, leaf.path), leaf.path).dtype for batch in batches)) for leaf in shared
         ]
         fields = unflatten((leaf.path, joined(_column(batch, leaf) for batch in batches)) for leaf in leaves)
         fields["sample_key"] = joined(_with_source(batch.sample_key, source) for source, batch in parts)
@@ -217,13 +219,17 @@ def _check_same_axes(shapes_of_one_key: Iterable[tuple[int, ...]]) -> None:
 def _widened(leaf: Leaf, dtypes: Iterable[str]) -> Leaf:
     """In the first float type among its own and these, or else in an integer type that holds them all."""
     names = [leaf.dtype, *dtypes]
+    if any(map(varies, names)):
+        if len(set(names)) > 1:
+            raise ValueError(f"field {leaf.name!r} must be alike in the buffers of a mixture, not {sorted(set(names))}")
+        return leaf
     return leaf._replace(dtype=next(filter(is_inexact, names), None) or common_dtype(set(names)))
 
 
-def _column(batch: StepBatch, leaf: Leaf) -> torch.Tensor:
+def _column(batch: StepBatch, leaf: Leaf) -> Column:
     """In the leaf's dtype. A float may round into another float, and any other change of value is an error."""
     column = pick(batch, leaf.path)
-    if column.dtype is TORCH_DTYPES[leaf.dtype]:
+    if leaf.varies or column.dtype is TORCH_DTYPES[leaf.dtype]:
         return column
     array, dtype = to_array(column, leaf.path)
     return to_tensor(cast(array, dtype, leaf.dtype, leaf.path), leaf.dtype)

@@ -213,7 +213,7 @@ class ReplayBuffer:
     def _append(self, rows: Rows | None) -> None:
         if rows is None:
             return
-        if rows.schema is self._ring.schema and len(rows):
+        if rows.schema is self._ring.schema and len(rows) and rows.cells is None:
             self._ring.append_records(as_bytes(rows.records))
         else:
             self._ring.append(rows)
@@ -240,7 +240,7 @@ class ReplayBuffer:
         if count != len(keys):
             raise ValueError(f"cannot assign {count} rows to {len(keys)} positions")
         if rows is not None:
-            self._ring.assign(keys, rows.records)
+            self._ring.assign(keys, rows)
 
     def update(self, keys: ArrayLike, **columns: Tree) -> int:
         """Write some fields of sampled rows, and return how many rows were written: all of them, or on an error none.
@@ -606,7 +606,10 @@ class ReplayBuffer:
         facts = [f"{title}: {length:,} of {display.counted(self.capacity, 'row')}"]
         schema = self._ring.schema
         if schema is not None:
-            facts.append(f"frames={self.frames!r}" if self.frames else display.size_text(length * schema.row_bytes))
+            size = display.size_text(length * schema.row_bytes)
+            if schema.cell_count:
+                size += " and values of varying length"
+            facts.append(f"frames={self.frames!r}" if self.frames else size)
         facts.append(repr(self.sampler))
         return ", ".join(facts), () if schema is None else schema.leaves, first_rows
 

@@ -21,6 +21,7 @@ from fastrl_lite.buffers.rings.redis import RedisRing
 from fastrl_lite.buffers.rings.redis_server import RedisServer
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import codec
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 
 _STATE = "this state dict"
@@ -51,7 +52,7 @@ def _replace_snapshot(ring: Ring, encode_sampler: EncodeSampler, directory: Path
         schema = ring.schema
         if schema is not None:
             ring.keep_frames(span)
-            chunks = map(ring.records, ring.chunks(span.first, span.end))
+            chunks = map(ring.stored_rows, ring.chunks(span.first, span.end))
             draft.hold(lambda _: draft.restore(schema, span, chunks, ring.log_pieces), write=True)
         return encode_sampler(with_rng=True)
 
@@ -100,16 +101,22 @@ def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object
         manifest = Manifest(ring.capacity, ring.frames, _NO_ID, ring.schema, notes=ring.read_notes())
         records = np.empty(_records_shape(manifest, span), np.uint8)
         ring.keep_frames(span)
+        cells = bytearray()
         for keys in ring.chunks(span.first, span.end):
-            records[keys - span.first] = ring.records(keys)
+            rows = ring.stored_rows(keys)
+            records[keys - span.first] = rows.records
+            cells += b"" if rows.cells is None else b"".join(rows.cells.flat)
         pieces = ring.log_pieces([records], span)
-        return {
+        state: dict[str, object] = {
             "manifest": json.dumps(manifest.to_json()),
             "span": list(span),
             "records": torch.from_numpy(records),
             "frames": tuple((piece.segment, piece.start, torch.from_numpy(piece.data)) for piece in pieces),
             "sampler": torch.frombuffer(bytearray(encode_sampler(with_rng=True)), dtype=torch.uint8),
         }
+        if ring.schema is not None and ring.schema.cell_count:
+            state["cells"] = torch.from_numpy(np.frombuffer(cells, np.uint8))
+        return state
 
     return ring.at_one_moment(gather, wait=Wait.FULLY)
 
@@ -127,9 +134,12 @@ def from_state_dict(state: Mapping[str, Any]) -> tuple[MemoryRing, bytes]:
         most_rows = 0 if manifest.schema is None else manifest.capacity
         if records.shape != _records_shape(manifest, span) or span.first < 0 or len(records) > most_rows:
             raise ValueError("its records do not match its manifest")
-        if manifest.schema is not None:
+        if manifest.schema is not None and manifest.stored_schema is not None:
+            rows = Rows(manifest.stored_schema, records)
+            if rows.schema.cell_count:
+                rows = codec.with_cells(rows, _as_bytes(state["cells"]).tobytes(), 0, _STATE)
             pieces = (LogPiece(int(segment), int(start), _as_bytes(data)) for segment, start, data in state["frames"])
-            ring.restore(manifest.schema, span, [records], lambda chunks, span: pieces)
+            ring.restore(manifest.schema, span, [rows], lambda chunks, span: pieces)
         return ring, _as_bytes(state["sampler"]).tobytes()
 
 

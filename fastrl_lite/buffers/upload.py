@@ -6,7 +6,8 @@ from typing import Any
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.step import Device, device_of
+from fastrl_lite.data.columns import device_of
+from fastrl_lite.data.step import Device
 from fastrl_lite.errors import StorageError
 
 

@@ -2,6 +2,7 @@
 
 from fastrl_lite.data import collate as collate
 from fastrl_lite.data.batch import StepBatch
+from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.data.step import SimpleStep
 
-__all__ = ["SimpleStep", "StepBatch"]
+__all__ = ["Ragged", "SimpleStep", "StepBatch"]

@@ -4,22 +4,26 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from fastrl_lite.data import cells
+from fastrl_lite.data.columns import concatenate, one_row
+from fastrl_lite.data.ragged import Ragged, row_of
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.tree import FieldPath, flatten, label
-from fastrl_lite.data.values import stack, to_array, widen_bfloat16
+from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
+from fastrl_lite.data.values import IF_RAGGED, cast, stack, to_array, to_tensor, widen_bfloat16
 
-Arrays = dict[FieldPath, tuple[np.ndarray, str]]  # path -> (array with a leading row axis, dtype name)
+# path -> (array with a leading row axis, dtype name). For text and ragged leaves it is an array of cells.
+Arrays = dict[FieldPath, tuple[np.ndarray, str]]
 
 
 def column_arrays(columns: Mapping[str, object], schema: Schema | None = None) -> Arrays:
-    return {path: to_array(value, path, _stored_dtype(schema, path)) for path, value in flatten(columns)}
+    return {path: column_array(value, path, _stored_dtype(schema, path)) for path, value in flatten(columns)}
 
 
 def row_arrays(rows: Sequence[Mapping[str, object]], schema: Schema | None = None) -> Arrays:
     flat = [dict(flatten(row)) for row in rows]
     for other in flat[1:]:
         check_paths(other, flat[0])
-    return {path: stack([row[path] for row in flat], path, _stored_dtype(schema, path)) for path in flat[0]}
+    return {path: _stack_rows([row[path] for row in flat], path, _stored_dtype(schema, path)) for path in flat[0]}
 
 
 def check_alike(given: tuple[Leaf, ...], expected: tuple[Leaf, ...]) -> None:
@@ -63,12 +67,13 @@ def require_fields(arrays: Arrays, names: Iterable[str], needed_by: str) -> None
 
 def number_column(arrays: Arrays, name: str, dtype: type[np.generic]) -> np.ndarray:
     """A field of one number a row, not to be changed; zeros if the rows lack it."""
-    if (name,) in arrays and arrays[name,][0].ndim == 1:
+    if (name,) in arrays and arrays[name,][0].ndim == 1 and not cells.varies(arrays[name,][1]):
         column, stored_dtype = arrays[name,]
         return (widen_bfloat16(column) if stored_dtype == "bfloat16" else column).astype(dtype, copy=False)
-    for path, (array, _) in arrays.items():
+    for path, (array, found) in arrays.items():
         if path[0] == name:
-            raise ValueError(f"field {name!r} must be one number a row, but {label(path)!r} has shape {array.shape}")
+            problem = f"is {found}" if cells.varies(found) else f"has shape {array.shape}"
+            raise ValueError(f"field {name!r} must be one number a row, but {label(path)!r} {problem}")
     any_column, _ = next(iter(arrays.values()))
     return np.zeros(len(any_column), dtype)
 
@@ -76,6 +81,59 @@ def number_column(arrays: Arrays, name: str, dtype: type[np.generic]) -> np.ndar
 def take_rows(arrays: Arrays, name: str, positions: np.ndarray) -> Arrays:
     """One field of some of the rows."""
     return {path: (array[positions], dtype) for path, (array, dtype) in arrays.items() if path[0] == name}
+
+
+def fit_leaf(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
+    """A column in the dtype of `leaf`. An error says why it does not fit."""
+    if leaf.varies or cells.varies(dtype):
+        array = array if dtype == leaf.dtype else _fit_cells(array, dtype, leaf)
+    elif array.shape[1:] == leaf.shape and dtype != leaf.dtype:
+        array = cast(array, dtype, leaf.dtype, leaf.path)
+    if array.shape[1:] != leaf.shape:
+        shape = array.shape[1:]
+        hint = f". {IF_RAGGED}" if len(shape) == len(leaf.shape) and shape[1:] == leaf.shape[1:] else ""
+        raise ValueError(f"field {leaf.name!r} has shape {shape} in a row, where {leaf.shape} is needed{hint}")
+    return array
+
+
+def _fit_cells(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
+    """Dense rows are ragged rows that happen to be as long, and empty arrays have no dtype worth keeping."""
+    if not leaf.varies or cells.TEXT in (dtype, leaf.dtype):
+        raise ValueError(f"{row_of(leaf.path, 0)} is {Leaf(leaf.path, dtype, array.shape[1:])}, where {leaf} is needed")
+    if not cells.varies(dtype):
+        return cells.array_cells(list(to_tensor(array.copy(), dtype)), leaf.path, leaf.dtype)[0]
+    filled = np.argwhere(array != b"")
+    if len(filled):
+        raise ValueError(f"{row_of(leaf.path, filled[0, 0])} is {dtype}, where {leaf.dtype} is needed")
+    return array
+
+
+def column_array(value: Tree, path: FieldPath, dtype: str | None) -> tuple[np.ndarray, str]:
+    if isinstance(value, Ragged):
+        return cells.ragged_cells(value, path)
+    if dtype == cells.TEXT or (dtype is None and cells.holds_text(value)):
+        return cells.text_cells(value, path), cells.TEXT
+    if dtype is None or not cells.varies(dtype):
+        return to_array(value, path, dtype)
+    if isinstance(value, list) or np.ndim(value):
+        return cells.array_cells(value, path, dtype)
+    return to_array(value, path)  # a scalar, which the caller refuses as a column
+
+
+def _stack_rows(values: list[Tree], path: FieldPath, dtype: str | None) -> tuple[np.ndarray, str]:
+    """A row says that its array is ragged by giving it as a `Ragged` of one row, or by having come from a step."""
+    if dtype == cells.TEXT or (dtype is None and cells.holds_text(values[0])):
+        return cells.text_cells(values, path), cells.TEXT
+    if all(isinstance(value, Ragged) and value.lengths.shape != (1,) for value in values):  # steps of sequences
+        return column_array(concatenate(list(map(one_row, values))), path, dtype)
+    if cells.varies(dtype) if dtype else any(isinstance(value, Ragged) or cells.is_marked(value) for value in values):
+        return cells.array_cells(list(map(only_row, values)), path, dtype)
+    return stack(list(map(only_row, values)), path, dtype)
+
+
+def only_row(value: object) -> object:
+    """The array of a `Ragged` that has one row. Anything else is left as it is."""
+    return cells.mark_ragged(value[0]) if isinstance(value, Ragged) and value.lengths.shape == (1,) else value
 
 
 def _stored_dtype(schema: Schema | None, path: FieldPath) -> str | None:

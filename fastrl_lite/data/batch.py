@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite.data import columns as ops
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, require_fields, row_count
 from fastrl_lite.data.assignment import refuse_assignment
 from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, cut_runs, link_rows
 from fastrl_lite.data.minibatches import padded_column, padded_rows, shuffled_groups
+from fastrl_lite.data.padding import check_padding, leaves_to_pad, mask_path, pad_cells, pad_column
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import Device, SimpleStep, device_of, pack_steps, replaced
-from fastrl_lite.data.tree import Tree, flatten, pick, tree_map, unflatten
-from fastrl_lite.data.values import as_tensor, dtype_name
+from fastrl_lite.data.step import Device, SimpleStep, pack_steps, replaced
+from fastrl_lite.data.tree import FieldPath, Tree, flatten, pick, tree_map, unflatten
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,9 +78,9 @@ class StepBatch:
     def __init__(self, columns: Mapping[str, Any]) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
-        tensors = {path: as_tensor(value, path) for path, value in flatten(columns)}
-        length = row_count({path: tensor.shape for path, tensor in tensors.items()}) if tensors else 0
-        _fill(self, None, unflatten(tensors.items()), length)
+        leaves = {path: ops.as_column(value, path) for path, value in flatten(columns)}
+        length = row_count({path: ops.shape_of(column) for path, column in leaves.items()}) if leaves else 0
+        _fill(self, None, unflatten(leaves.items()), length)
 
     @classmethod
     def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
@@ -103,7 +104,7 @@ class StepBatch:
             raise ValueError("steps is empty: there is nothing to stack")
         if all(not row.unpacked_fields or _can_be_packed(row.unpacked_fields) for row in rows):
             return StepBatch.from_rows(pack_steps(rows))
-        return StepBatch.cat(StepBatch(tree_map(lambda tensor: tensor[None], dict(row))) for row in rows)
+        return StepBatch.cat(StepBatch(tree_map(ops.one_row, dict(row))) for row in rows)
 
     @staticmethod
     def cat(batches: Iterable["StepBatch"]) -> "StepBatch":
@@ -117,8 +118,8 @@ class StepBatch:
         leaves = parts[0].list_leaves()
         for part in parts[1:]:
             check_alike(part.list_leaves(), leaves)
-        joined = [(leaf.path, torch.cat([pick(part, leaf.path) for part in parts])) for leaf in leaves]
-        return StepBatch(unflatten(joined))
+        joined = [(leaf.path, ops.concatenate([pick(part, leaf.path) for part in parts])) for leaf in leaves]
+        return StepBatch(ops.for_packing(unflatten(joined)))
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -161,20 +162,17 @@ class StepBatch:
         if isinstance(index, slice) and (index.step or 1) < 0:
             index = np.arange(*index.indices(self._length))  # torch has no negative strides
 
-        def select(column: torch.Tensor) -> torch.Tensor:
-            selected = column[index]
-            is_copy = isinstance(index, np.ndarray)
-            return selected.contiguous() if is_copy else selected.clone(memory_format=torch.contiguous_format)
-
+        select = functools.partial(ops.select, index=index)
         if self.packed_rows is None or isinstance(index, tuple):
-            return StepBatch(tree_map(select, dict(self)))
+            return StepBatch(ops.for_packing(tree_map(select, dict(self))))
         return StepBatch.from_rows(self.packed_rows[index], tree_map(select, self.unpacked_fields))
 
     def __iter__(self) -> Iterator[SimpleStep]:
         rows = self.packed_rows
         if rows is not None and not self.unpacked_fields and rows.records.ndim == 2:
-            return (SimpleStep.from_record(rows.schema, record.tobytes()) for record in rows.records)
-        columns = dict(flatten(dict(self.replace())))
+            records = map(np.ndarray.tobytes, rows.records) if rows.cells is None else rows.to_records()
+            return (SimpleStep.from_record(rows.schema, record) for record in records)
+        columns = {path: ops.rows_in(column) for path, column in flatten(dict(self.replace()))}
         return (SimpleStep.from_tensors(unflatten(zip(columns, row))) for row in zip(*columns.values()))
 
     def __dir__(self) -> list[str]:
@@ -193,17 +191,15 @@ class StepBatch:
             return StepBatch, ({},)
         # Packed, since each tensor that left a worker would cost a file descriptor.
         rows = self.to_rows()
-        return _unpickle, ((rows.schema, rows.records), device_of(self.unpacked_fields))
+        packed = (rows.schema, rows.records) if rows.cells is None else (rows.schema, rows.records, rows.cells)
+        return _unpickle, (packed, ops.device_of(self.unpacked_fields))
 
     def replace(self, **columns: Any) -> "StepBatch":
         """A batch with these columns changed or added. The others are copies."""
         given = StepBatch(columns)
         if columns and len(given) != self._length:
             raise ValueError(f"field {given.fields[0]!r} has {len(given)} rows, but the batch has {self._length}")
-        unpacked = replaced(self.unpacked_fields, given.unpacked_fields)
-        if self.packed_rows is None:
-            return StepBatch.from_tensors(unpacked, self._length)
-        return StepBatch.from_rows(self.packed_rows, unpacked)
+        return self._with(given.unpacked_fields)
 
     def select(self, *names: str) -> "StepBatch":
         """A batch of only these fields, as copies."""
@@ -212,15 +208,35 @@ class StepBatch:
         columns = {}
         for name in names:
             if rows is None or name in unpacked:
-                columns[name] = tree_map(torch.clone, unpacked[name])
+                columns[name] = ops.clone(unpacked[name])
             else:
-                columns[name] = rows.schema.column(rows.records, name)
+                columns[name] = rows.column(name)
         return StepBatch.from_tensors(columns, self._length if columns else 0)
 
     def drop(self, *names: str) -> "StepBatch":
         """A batch of all other fields, as copies."""
         self._check_has(names)
         return self.select(*(name for name in self.fields if name not in names))
+
+    def pad(self, value: float = 0, side: str = "right", *, fields: Iterable[str] | None = None) -> "StepBatch":
+        """A batch whose ragged fields, or those named, are dense: as wide as their longest row, filled with `value`.
+
+        Each gets a bool field `NAME_mask`, true for its real values. `side` is where the padding goes.
+        """
+        check_padding(value, side)
+        rows, leaves = self.packed_rows, self.list_leaves()
+        padded: dict[FieldPath, torch.Tensor] = {}
+        for leaf in leaves_to_pad(leaves, fields):
+            if rows is None or leaf.path[0] in self.unpacked_fields:
+                dense, mask = pad_column(pick(self.unpacked_fields, leaf.path), value, side, leaf.path)
+            else:
+                dense, mask = pad_cells(rows.leaf(rows.schema.positions[leaf.path]), leaf.dtype, value, side, leaf.path)
+            padded[leaf.path] = dense
+            padded[mask_path(leaf.path, leaves)] = mask
+        # A field is replaced whole, so a nested one needs its other parts too.
+        nested = {str(path[0]) for path in padded if len(path) > 1}
+        others = dict(flatten(dict(self.select(*nested)))) if nested else {}
+        return self._with(unflatten((others | padded).items()))
 
     def minibatches(
         self, size: int, epochs: int = 1, *, length: int | None = None, seed: int | None = None
@@ -282,9 +298,8 @@ class StepBatch:
 
     def to_arrays(self, omit: Collection[str] = ()) -> Arrays:
         """Every leaf as an array, in place where it can be."""
-        if self.packed_rows is not None:
-            return self.packed_rows.arrays(self.unpacked_fields, omit)
-        return column_arrays({name: column for name, column in self.unpacked_fields.items() if name not in omit})
+        unpacked = ops.for_packing({name: column for name, column in self.unpacked_fields.items() if name not in omit})
+        return column_arrays(unpacked) if self.packed_rows is None else self.packed_rows.arrays(unpacked, omit)
 
     def list_leaves(self) -> tuple[Leaf, ...]:
         """The path, dtype and shape of every array in a row. Nothing is unpacked or moved for it."""
@@ -292,8 +307,7 @@ class StepBatch:
         leaves: list[Leaf] = []
         for name in self.fields:
             if rows is None or name in self.unpacked_fields:
-                for path, tensor in flatten(self.unpacked_fields[name], (name,)):
-                    leaves.append(Leaf(path, dtype_name(tensor.dtype, path), tuple(tensor.shape[1:])))
+                leaves += [ops.leaf_of(column, path) for path, column in flatten(self.unpacked_fields[name], (name,))]
             else:
                 sequence_axis = rows.records.shape[1:-1]
                 for position in rows.schema.fields[name]:
@@ -308,9 +322,15 @@ class StepBatch:
             if name not in self:
                 raise _no_such_field(self, name)
 
+    def _with(self, columns: dict[str, Tree]) -> "StepBatch":
+        unpacked = replaced(self.unpacked_fields, columns)
+        if self.packed_rows is None:
+            return StepBatch.from_tensors(unpacked, self._length)
+        return StepBatch.from_rows(self.packed_rows, unpacked)
+
     def _pad_runs(self, runs: np.ndarray) -> "StepBatch":
         columns = tree_map(functools.partial(padded_column, runs=runs), self.unpacked_fields)
-        columns["sample_mask"] = torch.from_numpy(runs != NO_ROW).to(device_of(columns))
+        columns["sample_mask"] = torch.from_numpy(runs != NO_ROW).to(ops.device_of(columns))
         if self.packed_rows is None:
             return StepBatch.from_tensors(columns, len(runs))
         return StepBatch.from_rows(padded_rows(self.packed_rows, runs), columns)
@@ -325,7 +345,7 @@ class StepBatch:
         return next(iter(self[start : start + 1]))
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatch":
-        return StepBatch.from_tensors(tree_map(function, dict(self)), self._length)
+        return StepBatch.from_tensors(ops.map_tensors(function, dict(self)), self._length)
 
 
 # These two are not methods, since `__getattr__` makes those slow to look up, and sampling is timed by them.
@@ -349,7 +369,7 @@ def _column(batch: StepBatch, name: str) -> Tree:
     if structured is None:
         structured = rows.schema.structured(rows.records)
         _set_slot(batch, "structured_rows", structured)
-    column = unpacked[name] = rows.schema.column(rows.records, name, structured)
+    column = unpacked[name] = rows.schema.column(rows.records, name, rows.cells, structured)
     return column
 
 
@@ -364,10 +384,10 @@ def _index_array(index: torch.Tensor | np.ndarray | list[int] | range) -> np.nda
 
 def _can_be_packed(values: dict[str, Tree]) -> bool:
     """Whether packing would lose neither a device nor a gradient."""
-    return all(tensor.is_cpu and not tensor.requires_grad for _, tensor in flatten(values))
+    return all(tensor.is_cpu and not tensor.requires_grad for tensor in ops.tensors_in(values))
 
 
-def _unpickle(packed: tuple[Schema, np.ndarray], device: str) -> StepBatch:
+def _unpickle(packed: tuple[Schema, np.ndarray] | tuple[Schema, np.ndarray, np.ndarray], device: str) -> StepBatch:
     # Batches that users have saved with `torch.save` name this function.
     batch = StepBatch.from_rows(Rows(*packed))
     return batch if device == "cpu" else batch.to(device)

@@ -2,32 +2,45 @@
 
 An encoded batch is `FRLB`, the version and the header's length as little-endian uint32, a JSON header, and the
 packed records. Stores that keep rows apart keep the header once, and a packed record for each row.
+
+Rows with text or ragged fields, and only those, are version 2. A batch then has its number of rows as a uint64 before
+the records, and all cells after them, row by row. A record that is kept apart is followed by its own cells.
 """
 
 import functools
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from fastrl_lite.data.cells import cell_array, sizes_in, split_cells, stubs_of
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 4 << 20
 _MAGIC = b"FRLB"
 _PREFIX = struct.Struct("<4sII")
+_COUNT = struct.Struct("<Q")
+
+
+def version_for(schema: Schema | None) -> int:
+    """The version in which any format stores such rows: the oldest that can, so that older releases read it too."""
+    return 2 if schema is not None and schema.cell_count else 1
 
 
 def encode(rows: Rows) -> bytes:
     header = encode_schema(rows.schema).encode()
     padding = -(_PREFIX.size + len(header)) % ALIGNMENT  # keeps the records aligned
     header += b" " * padding
-    return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, rows.records.tobytes()])
+    prefix = _PREFIX.pack(_MAGIC, version_for(rows.schema), len(header))
+    if rows.cells is None:
+        return b"".join([prefix, header, rows.records.tobytes()])
+    return b"".join([prefix, header, _COUNT.pack(len(rows)), rows.records.tobytes(), *rows.cells.flat])
 
 
 def decode(data: bytes, place: str) -> Rows:
@@ -40,12 +53,51 @@ def decode(data: bytes, place: str) -> Rows:
     if records_start > len(data):
         raise StorageError(f"{place} is cut short")
     schema = decode_schema(data[_PREFIX.size : records_start], place)
+    if schema.cell_count:
+        return _decode_with_cells(schema, data, records_start, place)
     return Rows(schema, decode_records(schema, memoryview(data)[records_start:], place))
+
+
+def _decode_with_cells(schema: Schema, data: bytes, start: int, place: str) -> Rows:
+    records_start = start + _COUNT.size
+    cells_start = records_start + int.from_bytes(data[start:records_start], "little") * schema.row_bytes
+    if cells_start > len(data):
+        raise StorageError(f"{place} is cut short")
+    records = decode_records(schema, data[records_start:cells_start], place)
+    return with_cells(Rows(schema, records), data, cells_start, place)
+
+
+def with_cells(rows: Rows, data: bytes, start: int, place: str) -> Rows:
+    """These records, and the cells that fill `data` from `start` on."""
+    sizes = sizes_in(rows.schema.stubs(rows.records))
+    if start + sizes.sum() != len(data):
+        raise StorageError(f"{place} is damaged: its text and ragged values are not as long as its rows say")
+    cells = cell_array(split_cells(data, sizes, start), sizes.shape)
+    return check_cells(Rows(rows.schema, rows.records, cells), place)
+
+
+def decode_rows(schema: Schema, records: Sequence[bytes], place: str) -> Rows:
+    """Records that were kept apart."""
+    if not schema.cell_count:
+        data = bytearray().join(records)
+        if len(data) == len(records) * schema.row_bytes:
+            return Rows(schema, np.ndarray((len(records), schema.row_bytes), np.uint8, data))
+    elif min(sizes := list(map(len, records)), default=schema.row_bytes) >= schema.row_bytes:
+        rows = Rows.from_records(schema, records)
+        if sizes == rows.row_sizes().tolist():
+            return check_cells(rows, place)
+    raise StorageError(f"{place} is damaged: a row has the wrong size")
+
+
+def check_cells(rows: Rows, place: str) -> Rows:
+    if rows.cells is not None and (stubs_of(rows.cells) != rows.schema.stubs(rows.records)).any():
+        raise StorageError(f"{place} is damaged: a text or ragged value does not match its checksum")
+    return rows
 
 
 @functools.lru_cache(maxsize=64)
 def encode_schema(schema: Schema) -> str:
-    return json.dumps({"version": VERSION, "fields": schema.to_json()}, separators=(",", ":"))
+    return json.dumps({"version": version_for(schema), "fields": schema.to_json()}, separators=(",", ":"))
 
 
 def decode_schema(text: str | bytes, place: str) -> Schema:

@@ -6,11 +6,13 @@ from html import escape
 import numpy as np
 import torch
 
+from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import FieldPath, flatten, label, pick
 from fastrl_lite.data.values import to_array, widen_bfloat16
 
 _VALUES_SHOWN = 4
+_CHARACTERS_SHOWN = 24
 
 
 def counted(count: int, noun: str) -> str:
@@ -78,7 +80,11 @@ def _cells(leaves: Sequence[Leaf], rows: Sequence[Mapping[str, object]]) -> list
 
 
 def _brief(value: object, path: FieldPath) -> str:
-    """A number, or the first few of an array."""
+    """A number, the first few of an array, or the start of a text."""
+    if isinstance(value, str):
+        return printable(repr(value[:_CHARACTERS_SHOWN])) + ("..." if len(value) > _CHARACTERS_SHOWN else "")
+    if isinstance(value, list | Ragged):  # in a step of a sequence
+        return f"[{_brief(value[0], path)}{' ...' if len(value) > 1 else ''}]" if len(value) else "[]"
     if isinstance(value, torch.Tensor) and value.is_meta:
         return "?"
     array, dtype = to_array(value, path)

@@ -44,7 +44,7 @@ def starts_at_next_state(earlier: Arrays, later: Arrays) -> np.ndarray:
     for path, (state, _) in later.items():
         if path[0] == "state":
             next_state, _ = earlier["next_state", *path[1:]]
-            are_equal.append((_bytes_by_row(state) == _bytes_by_row(next_state)).all(axis=1))
+            are_equal.append((_parts_by_row(state) == _parts_by_row(next_state)).all(axis=1))
     return np.all(are_equal, axis=0)
 
 
@@ -53,13 +53,16 @@ def digest_states(arrays: Arrays, name: str, episode_id: np.ndarray) -> np.ndarr
 
     Within one process, two are equal if they are of one episode and the same bit for bit.
     """
-    leaves = [_bytes_by_row(arrays[name, *path[1:]][0]) for path in sorted(arrays, key=str) if path[0] == "state"]
-    rows = zip(episode_id.tolist(), *(map(np.ndarray.tobytes, leaf) for leaf in leaves))
+    leaves = [_parts_by_row(arrays[name, *path[1:]][0]) for path in sorted(arrays, key=str) if path[0] == "state"]
+    hashable = (map(tuple if leaf.dtype == object else np.ndarray.tobytes, leaf) for leaf in leaves)
+    rows = zip(episode_id.tolist(), *hashable)
     return np.fromiter(map(hash, rows), np.int64, len(episode_id))
 
 
-def _bytes_by_row(column: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(column).reshape(len(column), -1).view(np.uint8)
+def _parts_by_row(column: np.ndarray) -> np.ndarray:
+    """The bytes of each row, or its cells."""
+    parts = np.ascontiguousarray(column).reshape(len(column), -1)
+    return parts if parts.dtype == object else parts.view(np.uint8)
 
 
 @shared_with_kernels

@@ -10,7 +10,7 @@ from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.data.window_batch import WindowBatch, pick_cells
 
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _FLOAT_BYTES = 4
@@ -28,8 +28,11 @@ class Layout:
         self.read_folded = schema.reader(*FOLDED)
         self.reward_offset, self.discount_offset = (schema.offsets[schema.positions[name,]] for name in FOLDED)
         spans: list[list[int]] = []  # start, size, and whether they come from the last step
+        self.cells_from_last = np.zeros(schema.cell_count, bool)
         for offset, leaf in sorted(zip(schema.offsets, schema.leaves), key=lambda pair: (pair[0], pair[1].nbytes)):
             is_from_last = leaf.path[0] in _FROM_LAST or leaf.name.startswith("next_")
+            if leaf.varies:
+                self.cells_from_last[schema.cell_span(schema.positions[leaf.path])] = is_from_last
             # A folded field is overwritten anyway, so it may join either kind of span.
             if spans and (leaf.path[0] in FOLDED or spans[-1][2] == is_from_last):
                 spans[-1][1] += leaf.nbytes
@@ -52,7 +55,14 @@ def fold_windows(windows: WindowBatch, gamma: float) -> Rows:
     as_floats = held.view(np.float32), new.view(np.float32), merged.view(np.float32)
     columns = layout.reward_offset // _FLOAT_BYTES, layout.discount_offset // _FLOAT_BYTES
     _merge_windows(*as_floats, windows.following, windows.firsts, windows.lengths, layout.spans, *columns, gamma)
-    return Rows(layout.schema, merged)
+    return Rows(layout.schema, merged, _merge_cells(windows, layout) if layout.schema.cell_count else None)
+
+
+def _merge_cells(windows: WindowBatch, layout: Layout) -> np.ndarray:
+    lasts = windows.members()[windows.lengths.cumsum() - 1]
+    of_first, of_last = (pick_cells(windows.parts, picks) for picks in (windows.firsts, lasts))
+    assert of_first is not None and of_last is not None
+    return np.where(layout.cells_from_last, of_last, of_first)
 
 
 @kernel

@@ -30,7 +30,7 @@ def foreign_episode_id(schema: Schema) -> str | None:
     """The field that stands for a missing `episode_id`."""
     if "episode_id" in schema.fields:
         return None
-    numbers = (leaf.name for leaf in schema.leaves if not leaf.shape)
+    numbers = (leaf.name for leaf in schema.leaves if not leaf.shape and not leaf.varies)
     return next(filter(_EPISODE_ID.fullmatch, numbers), None)
 
 

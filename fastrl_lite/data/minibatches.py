@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from fastrl_lite.data.columns import Column, concatenate, select, shape_of
 from fastrl_lite.data.links import NO_ROW
+from fastrl_lite.data.ragged import Ragged, unchecked_ragged
 from fastrl_lite.data.rows import Rows
 
 
@@ -19,12 +21,23 @@ def shuffled_groups(count: int, size: int, epochs: int, seed: int | None) -> Ite
 
 
 def padded_rows(rows: Rows, runs: np.ndarray) -> Rows:
-    records = rows.records[runs]
-    records[runs == NO_ROW] = 0
-    return Rows(rows.schema, records)
+    padded = rows[runs]
+    padded.records[runs == NO_ROW] = 0
+    if padded.cells is not None:
+        padded.cells[runs == NO_ROW] = b""
+    return padded
 
 
-def padded_column(column: torch.Tensor, runs: np.ndarray) -> torch.Tensor:
+def padded_column(column: Column, runs: np.ndarray) -> Column:
+    if not isinstance(column, torch.Tensor):
+        return select(concatenate([column, _blank_row(column)]), np.where(runs == NO_ROW, len(column), runs))
     positions = torch.from_numpy(runs).to(column.device)
     is_real = (positions != NO_ROW).reshape(*runs.shape, *[1] * (column.ndim - 1))
     return torch.where(is_real, column[positions], column.new_zeros(()))
+
+
+def _blank_row(column: Column) -> Column:
+    shape = (1, *shape_of(column)[1:])
+    if isinstance(column, Ragged):
+        return unchecked_ragged(column.values[:0], column.lengths.new_zeros(shape))
+    return list(np.full(shape, "", object).tolist())

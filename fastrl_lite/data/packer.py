@@ -28,6 +28,8 @@ _MOST_PLANS = 256
 
 
 def pack_quickly(row: object, schema: Schema) -> Record | None:
+    if schema.cell_count:
+        return None
     if type(row) is dict:
         return _packer_of(schema).pack(row)
     if type(row) is SimpleStep and not row.unpacked_fields and not row.is_collated:
@@ -41,7 +43,7 @@ def packed_already(batch: object, schema: Schema | None) -> np.ndarray | None:
     if type(batch) is not StepBatch or batch.unpacked_fields:
         return None
     rows = batch.packed_rows
-    if rows is None or rows.schema is not schema:
+    if rows is None or rows.schema is not schema or rows.cells is not None:
         return None
     records = rows.records
     return records if records.ndim == 2 and len(records) else None

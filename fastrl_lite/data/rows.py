@@ -4,31 +4,42 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from fastrl_lite.data.arrays import Arrays, check_alike, check_paths, column_arrays, row_count
+from fastrl_lite.data.arrays import Arrays, check_alike, check_paths, column_arrays, fit_leaf, row_count
+from fastrl_lite.data.cells import STUB, cell_array, sizes_in, split_cells, stubs_of
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.values import cast
+from fastrl_lite.data.tree import Tree
 
-Record = bytes | bytearray  # one packed row
+Record = bytes | bytearray  # one packed row, and after it any cells that it has
 
 
 class Rows:
     """`records` is contiguous `uint8[rows, row_bytes]`, laid out by `schema`. Sampled sequences have two row axes.
+    `cells` is `object[rows, schema.cell_count]`, and None if the schema has neither text nor ragged fields.
 
     Nobody changes records once they are handed on, so they are shared freely and never copied for safety.
     """
 
-    __slots__ = ("records", "schema")
+    __slots__ = ("cells", "records", "schema")
 
-    def __init__(self, schema: Schema, records: np.ndarray) -> None:
+    def __init__(self, schema: Schema, records: np.ndarray, cells: np.ndarray | None = None) -> None:
         self.schema = schema
         self.records = records
+        self.cells = cells
 
     @staticmethod
     def empty(schema: Schema) -> "Rows":
-        return Rows(schema, schema.zeros(0))
+        return Rows.zeros(schema, 0)
+
+    @staticmethod
+    def zeros(schema: Schema, count: int) -> "Rows":
+        """Rows of zeros and empty values, for their maker to fill in."""
+        cells = np.full((count, schema.cell_count), b"", object) if schema.cell_count else None
+        return Rows(schema, schema.zeros(count), cells)
 
     @staticmethod
     def from_records(schema: Schema, records: Sequence[Record]) -> "Rows":
+        if schema.cell_count:
+            return _split_records(schema, records)
         joined = records[0] if len(records) == 1 else bytearray().join(records)
         return Rows(schema, np.ndarray((len(records), schema.row_bytes), np.uint8, joined))
 
@@ -39,17 +50,13 @@ class Rows:
         if schema is None:
             schema = Schema.of(Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items())
         check_paths(arrays, schema.positions)
-        records = schema.zeros(count)
+        rows = Rows.zeros(schema, count)
         for position, leaf in enumerate(schema.leaves):
             array, dtype = arrays[leaf.path]
-            if array.shape[1:] != leaf.shape:
-                raise ValueError(
-                    f"field {leaf.name!r} has shape {array.shape[1:]} in a row, where {leaf.shape} is needed"
-                )
-            if dtype != leaf.dtype:
-                array = cast(array, dtype, leaf.dtype, leaf.path)
-            schema.view(records, position)[...] = array
-        return Rows(schema, records)
+            if dtype != leaf.dtype or array.shape[1:] != leaf.shape:
+                array = fit_leaf(array, dtype, leaf)
+            rows.fill_leaf(position, array)
+        return rows
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
@@ -59,16 +66,57 @@ class Rows:
         schema = parts[0].schema
         for part in parts[1:]:
             check_alike(part.schema.leaves, schema.leaves)
-        return Rows(schema, np.concatenate([part.repack(schema).records for part in parts]))
+        parts = [part.repack(schema) for part in parts]
+        cells = [part.cells for part in parts if part.cells is not None]
+        return Rows(schema, np.concatenate([part.records for part in parts]), np.concatenate(cells) if cells else None)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: slice | np.ndarray) -> "Rows":
-        return Rows(self.schema, np.ascontiguousarray(self.records[index]))
+        cells = None if self.cells is None else self.cells[index]
+        return Rows(self.schema, np.ascontiguousarray(self.records[index]), cells)
 
     def __repr__(self) -> str:
         return f"Rows({len(self)} of {self.schema})"
+
+    def row_sizes(self) -> np.ndarray:
+        """The bytes of each record and its cells."""
+        return self.schema.row_bytes + sizes_in(self.schema.stubs(self.records)).sum(axis=-1)
+
+    def to_records(self) -> list[bytes]:
+        """The inverse of `from_records`."""
+        records: list[bytes] = self.records.view(f"V{self.schema.row_bytes}")[:, 0].tolist()
+        if self.cells is None:
+            return records
+        return [b"".join([record, *cells]) for record, cells in zip(records, self.cells.tolist())]
+
+    def leaf(self, position: int) -> np.ndarray:
+        """One leaf in place: its numbers, or its cells."""
+        if self.schema.cell_count and self.schema.leaves[position].varies:
+            return self.schema.cells_of(self.cells, position)
+        return self.schema.view(self.records, position)
+
+    def fill_leaf(self, position: int, array: np.ndarray, where: np.ndarray | slice = slice(None)) -> None:
+        """Write one leaf of rows that have not been handed on. `array` is in the form that `leaf` gives."""
+        if self.cells is not None and self.schema.leaves[position].varies:
+            self.leaf(position)[where] = array
+            array = stubs_of(array)
+        self.schema.view(self.records, position)[where] = array
+
+    def fill_rows(self, where: np.ndarray, rows: "Rows") -> None:
+        """Overwrite some rows that have not been handed on."""
+        self.records[where] = rows.records
+        if self.cells is not None:
+            self.cells[where] = rows.cells
+
+    def reshape(self, row_axes: tuple[int, ...]) -> "Rows":
+        cells = None if self.cells is None else self.cells.reshape(*row_axes, self.schema.cell_count)
+        return Rows(self.schema, self.records.reshape(*row_axes, self.schema.row_bytes), cells)
+
+    def column(self, name: str) -> Tree:
+        """A top-level field, copied out as users see it."""
+        return self.schema.column(self.records, name, self.cells)
 
     def repack(self, schema: Schema | None, omit: Collection[str] = ()) -> "Rows":
         """These rows less the fields `omit`, in the layout of `schema` if there is one."""
@@ -92,7 +140,7 @@ class Rows:
                 continue
             for position in schema.fields[name]:
                 leaf = schema.leaves[position]
-                arrays[leaf.path] = schema.view(self.records, position), leaf.dtype
+                arrays[leaf.path] = self.leaf(position), leaf.dtype
         return arrays
 
     def numbers(self, name: str, dtype: type[np.generic]) -> np.ndarray:
@@ -103,3 +151,32 @@ class Rows:
         if column is None:
             raise ValueError(f"field {name!r} must be one number a row")
         return column.astype(dtype, copy=False)
+
+
+def record_cells(schema: Schema, record: Record) -> np.ndarray:
+    """Those that follow one record."""
+    sizes = sizes_in(np.frombuffer(record, STUB, schema.cell_count))
+    return cell_array(split_cells(bytes(record), sizes, schema.row_bytes), sizes.shape)
+
+
+def check_row_sizes(rows: Rows, limit: int, whose: str) -> None:
+    """For a place that takes no row of more than `limit` bytes."""
+    schema = rows.schema
+    if schema.row_bytes > limit:
+        raise ValueError(f"a row of {schema.row_bytes:,} bytes is past {whose} of {limit:,}")
+    if rows.cells is None:
+        return
+    sizes = sizes_in(schema.stubs(rows.records))
+    for row in np.flatnonzero(rows.row_sizes() > limit):
+        in_leaves = {at: sizes[row, schema.cell_span(at)].sum() for at, leaf in enumerate(schema.leaves) if leaf.varies}
+        largest = schema.leaves[max(in_leaves, key=in_leaves.__getitem__)]
+        size = f"{sizes[row].sum() + schema.row_bytes:,} bytes, most of them in field {largest.name!r}"
+        raise ValueError(f"row {row} has {size}, which is past {whose} of {limit:,}")
+
+
+def _split_records(schema: Schema, records: Sequence[Record]) -> Rows:
+    width = schema.row_bytes
+    fixed = np.ndarray((len(records), width), np.uint8, bytearray().join([record[:width] for record in records]))
+    tails = b"".join([memoryview(record)[width:] for record in records])
+    sizes = sizes_in(schema.stubs(fixed))
+    return Rows(schema, fixed, cell_array(split_cells(tails, sizes), sizes.shape))

@@ -1,8 +1,8 @@
 """The names, dtypes and shapes of a row, and its layout as one packed record.
 
 A record holds its leaves with the widest dtypes first, which aligns each of them with no gaps, and is padded to a
-multiple of `ALIGNMENT`. So the layout follows from the leaves alone, and `Schema.of` gives equal leaves the same
-object: hot paths compare schemas with `is`.
+multiple of `ALIGNMENT`. Before them all come the stubs of text and ragged leaves (see `cells`). So the layout follows
+from the leaves alone, and `Schema.of` gives equal leaves the same object: hot paths compare schemas with `is`.
 """
 
 import math
@@ -16,18 +16,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, varies
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 
 MAX_LEAVES = 4096
 MAX_AXES = 16
+MAX_CELLS_IN_LEAF = 1 << 20
 MAX_ROW_BYTES = 2**31 - 8  # NumPy's limit for a record dtype, which plain readers of the format need
 ALIGNMENT = 8
 _STRUCT_CODES = dict(zip(NUMPY_DTYPES, "?BHIQbhiqefd"))  # complex numbers and bfloat16 have none
 
 
 class Leaf(NamedTuple):
-    """One array of a row."""
+    """One array of a row. If its dtype is `text`, or ragged like `int64[*]`, each element is a value of any size."""
 
     path: FieldPath
     dtype: str
@@ -38,8 +40,23 @@ class Leaf(NamedTuple):
         return label(self.path)
 
     @property
+    def varies(self) -> bool:
+        return varies(self.dtype)
+
+    @property
+    def packed_dtype(self) -> np.dtype:
+        """The dtype of what a record holds."""
+        return STUB if self.varies else NUMPY_DTYPES[self.dtype]
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * NUMPY_DTYPES[self.dtype].itemsize
+        """In a record."""
+        return math.prod(self.shape) * self.packed_dtype.itemsize
+
+    @property
+    def likely_bytes(self) -> int:
+        """With a guess at its cells, for sizing pieces of work."""
+        return self.nbytes + (math.prod(self.shape) * LIKELY_CELL_BYTES if self.varies else 0)
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape) if self.shape else ''}"
@@ -59,14 +76,16 @@ class Schema:
         self.offsets, self.row_bytes = _lay_out(leaves)
         # The positions of the leaves as a record holds them. An empty one shares its offset with the next.
         self.record_order = sorted(range(len(leaves)), key=lambda at: (self.offsets[at], leaves[at].nbytes))
+        self.cell_count = sum(math.prod(leaf.shape) for leaf in leaves if leaf.varies)  # in each row
+        self.likely_bytes = self.row_bytes + self.cell_count * LIKELY_CELL_BYTES
 
         # What `view` and `column` need, worked out once. Plain tuples unpack faster than named ones.
         self._views: list[tuple[np.dtype, tuple[int, ...], tuple[int, ...], int]] = []
         self._whole_fields: dict[str | int, tuple[str, np.dtype | None]] = {}
         members = {}  # of a structured dtype; by position, since NumPy does not take every name
         for position, (leaf, offset) in enumerate(zip(leaves, self.offsets)):
-            self._views.append((NUMPY_DTYPES[leaf.dtype], leaf.shape, _strides(leaf), offset))
-            if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and leaf.nbytes:
+            self._views.append((leaf.packed_dtype, leaf.shape, _strides(leaf), offset))
+            if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and not leaf.varies and leaf.nbytes:
                 copied_as, read_as = _copy_dtypes(leaf)
                 members[str(position)] = copied_as, offset
                 self._whole_fields[leaf.path[0]] = str(position), read_as
@@ -105,12 +124,28 @@ class Schema:
             return np.empty(rows.shape[:-1] + shape, dtype)
         return np.ndarray(rows.shape[:-1] + shape, dtype, rows, offset, rows.strides[:-1] + strides)
 
+    def stubs(self, rows: np.ndarray) -> np.ndarray:
+        """The stubs of packed rows, in place: one for each of their cells."""
+        return rows[..., : self.cell_count * STUB.itemsize].view(STUB)
+
+    def cell_span(self, position: int) -> slice:
+        """Which of a row's cells belong to this leaf."""
+        start = self.offsets[position]
+        return slice(start // STUB.itemsize, (start + self.leaves[position].nbytes) // STUB.itemsize)
+
+    def cells_of(self, cells: np.ndarray | None, position: int) -> np.ndarray:
+        """One leaf's part of the cells of rows, in place."""
+        assert cells is not None, "records of text or ragged fields were handed on without their cells"
+        return cells[..., self.cell_span(position)].reshape(cells.shape[:-1] + self.leaves[position].shape)
+
     def structured(self, rows: np.ndarray) -> np.ndarray:
         """Packed rows in place, in the form from which `column` copies soonest."""
         return np.ndarray(rows.shape[:-1], self._structured_dtype, rows)
 
-    def column(self, rows: np.ndarray, name: str, structured: np.ndarray | None = None) -> Tree:
-        """A top-level field of packed rows, copied out as tensors. Who reads several can keep `structured(rows)`."""
+    def column(
+        self, rows: np.ndarray, name: str, cells: np.ndarray | None = None, structured: np.ndarray | None = None
+    ) -> Tree:
+        """A top-level field of packed rows, copied out. Who reads several can keep `structured(rows)`."""
         if name in self._whole_fields and rows.size:  # the usual case, which sampling is timed by
             member, read_as = self._whole_fields[name]
             if structured is None:
@@ -119,16 +154,19 @@ class Schema:
             if read_as is not None:
                 copied = np.ndarray(copied.shape, read_as, copied)
             return torch.from_numpy(copied)
-        tensors = []
-        for position in self.fields[name]:
-            leaf = self.leaves[position]
-            tensors.append((leaf.path[1:], to_tensor(self.view(rows, position).copy(), leaf.dtype)))
-        return unflatten(tensors)
+        return unflatten([(self.leaves[at].path[1:], self.leaf_column(rows, at, cells)) for at in self.fields[name]])
+
+    def leaf_column(self, rows: np.ndarray, position: int, cells: np.ndarray | None) -> Tree:
+        """The same for one leaf."""
+        leaf = self.leaves[position]
+        if self.cell_count and leaf.varies:
+            return read_cells(self.cells_of(cells, position), leaf.dtype)
+        return to_tensor(self.view(rows, position).copy(), leaf.dtype)
 
     def scalar(self, rows: np.ndarray, name: str) -> np.ndarray | None:
         """The field `name` of packed rows, in place, if it is there and is one number a row."""
         position = self.positions.get((name,))
-        if position is None or self.leaves[position].shape:
+        if position is None or self.leaves[position].shape or (self.cell_count and self.leaves[position].varies):
             return None
         return self.view(rows, position)
 
@@ -199,10 +237,10 @@ _recently_made: deque[Schema] = deque(maxlen=64)  # kept alive, so that a schema
 
 def _lay_out(leaves: tuple[Leaf, ...]) -> tuple[list[int], int]:
     """The offset of each leaf in a record, and the record's size."""
-    widest_first = sorted(range(len(leaves)), key=lambda position: -NUMPY_DTYPES[leaves[position].dtype].itemsize)
+    order = sorted(range(len(leaves)), key=lambda at: (not leaves[at].varies, -leaves[at].packed_dtype.itemsize))
     offsets = [0] * len(leaves)
     end = 0
-    for position in widest_first:
+    for position in order:
         offsets[position] = end
         end += leaves[position].nbytes
     padding = -end % ALIGNMENT
@@ -213,7 +251,7 @@ def _lay_out(leaves: tuple[Leaf, ...]) -> tuple[list[int], int]:
 
 
 def _strides(leaf: Leaf) -> tuple[int, ...]:
-    itemsize = NUMPY_DTYPES[leaf.dtype].itemsize
+    itemsize = leaf.packed_dtype.itemsize
     return tuple(math.prod(leaf.shape[axis + 1 :]) * itemsize for axis in range(len(leaf.shape)))
 
 
@@ -253,12 +291,24 @@ def _check_leaves(leaves: tuple[Leaf, ...]) -> None:
 def _check_leaf(leaf: Leaf) -> None:
     if not 1 <= len(leaf.path) <= MAX_DEPTH or not isinstance(leaf.path[0], str):
         raise ValueError(f"field {leaf.name!r} needs a name, and at most {MAX_DEPTH} levels")
-    if leaf.dtype not in NUMPY_DTYPES:
+    if leaf.varies:
+        _check_varying_leaf(leaf)
+    elif leaf.dtype not in NUMPY_DTYPES:
         raise ValueError(f"field {leaf.name!r} has the unknown dtype {leaf.dtype!r}")
     if len(leaf.shape) > MAX_AXES or min(leaf.shape, default=0) < 0:
         raise ValueError(f"field {leaf.name!r} needs at most {MAX_AXES} axes, none negative, not {leaf.shape}")
     if math.prod(size or 1 for size in leaf.shape) > MAX_ROW_BYTES:  # an empty axis does not excuse the others
         raise ValueError(f"field {leaf.name!r} of shape {leaf.shape} is past the limit of {MAX_ROW_BYTES:,} bytes")
+
+
+def _check_varying_leaf(leaf: Leaf) -> None:
+    if not 1 <= math.prod(leaf.shape) <= MAX_CELLS_IN_LEAF:
+        raise ValueError(f"field {leaf.name!r} needs 1 to {MAX_CELLS_IN_LEAF:,} values in a row, not {leaf.shape}")
+    try:
+        if leaf.dtype != TEXT:
+            item_of(leaf.dtype)
+    except ValueError as error:
+        raise ValueError(f"field {leaf.name!r}: {error}") from None
 
 
 def _check_nesting(leaves: tuple[Leaf, ...]) -> None:

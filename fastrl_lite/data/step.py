@@ -7,19 +7,20 @@ import numpy as np
 import torch
 
 from fastrl_lite.data import display
-from fastrl_lite.data.arrays import Arrays, column_arrays, row_arrays
+from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
-from fastrl_lite.data.rows import Record, Rows
+from fastrl_lite.data.cells import TEXT, is_marked, mark_ragged, varies
+from fastrl_lite.data.columns import Column, as_column, clone, device_of, map_tensors, one_row
+from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map, unflatten
-from fastrl_lite.data.values import as_tensor
 
 Device = torch.device | str | int
 PackedStep = tuple[Schema, Record]
 
 
 class SimpleStep(Mapping[str, Tree]):
-    """One row. `step.reward` and `step["reward"]` are tensors; Dict and Tuple fields stay nested."""
+    """One row. `step.reward` and `step["reward"]` are tensors, and text is a `str`. Nested fields stay nested."""
 
     # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
     # unpacked when it is first read; from then on that tensor is the truth, since its reader may write into it.
@@ -75,19 +76,19 @@ class SimpleStep(Mapping[str, Tree]):
         if schema is not None and not self.unpacked_fields:
             return schema, self._record
         rows = self.to_rows()
-        return rows.schema, rows.records.tobytes()
+        return rows.schema, rows.to_records()[0]
 
     def to_rows(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
         """This step as one packed row, less the fields `omit`, and in `schema` if one is given."""
         own = self._schema
         if own is None or self.unpacked_fields:
             return Rows.from_arrays(self.to_arrays(omit), schema)
-        rows = Rows(own, np.ndarray((1, own.row_bytes), np.uint8, self._record))
+        rows = Rows.from_records(own, (self._record,))
         return rows if schema is own else rows.repack(schema, omit)
 
     def to_arrays(self, omit: Collection[str] = ()) -> Arrays:
         """Every leaf as a column of one row, in place where it can be."""
-        columns = {name: tree_map(_as_column, value) for name, value in self.unpacked_fields.items()}
+        columns = {name: tree_map(one_row, value) for name, value in self.unpacked_fields.items()}
         if self._schema is None:
             return column_arrays({name: column for name, column in columns.items() if name not in omit})
         return Rows.from_records(self._schema, [self._record]).arrays(columns, omit)
@@ -97,7 +98,8 @@ class SimpleStep(Mapping[str, Tree]):
         if value is None:
             if self._schema is None or name not in self._schema.fields:
                 raise KeyError(name)
-            value = self._schema.column(np.frombuffer(self._record, np.uint8), name)
+            cells = record_cells(self._schema, self._record) if self._schema.cell_count else None
+            value = self._schema.column(np.frombuffer(self._record, np.uint8), name, cells)
             self.unpacked_fields[name] = value
         return value
 
@@ -140,7 +142,7 @@ class SimpleStep(Mapping[str, Tree]):
     def replace(self, **fields: Any) -> "SimpleStep":
         """A step with these fields changed or added. The others are copies."""
         step = object.__new__(SimpleStep)
-        unpacked = replaced(self.unpacked_fields, _owned(fields) if fields else {})
+        unpacked = replaced(self.unpacked_fields, _owned(fields, self._ragged_paths()) if fields else {})
         step._fill(self._schema, self._record, unpacked, self.is_collated)
         return step
 
@@ -153,7 +155,14 @@ class SimpleStep(Mapping[str, Tree]):
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "SimpleStep":
-        return SimpleStep.from_tensors(tree_map(function, dict(self)), self.is_collated)
+        return SimpleStep.from_tensors(map_tensors(function, dict(self)), self.is_collated)
+
+    def _ragged_paths(self) -> set[FieldPath]:
+        """A field that is ragged stays so when it is given another array."""
+        paths = {path for path, value in flatten(self.unpacked_fields) if is_marked(value)}
+        if self._schema is not None and self._schema.cell_count:
+            paths.update(leaf.path for leaf in self._schema.leaves if leaf.varies and leaf.dtype != TEXT)
+        return paths
 
     def _names(self) -> Mapping[str, object]:
         return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
@@ -171,34 +180,34 @@ def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: 
 
 def replaced(unpacked: Mapping[str, Tree], changes: Mapping[str, Tree]) -> dict[str, Tree]:
     """`unpacked` with these changes. What is kept is copied, just as a field that is still packed will be."""
-    return {
-        name: changes[name] if name in changes else tree_map(torch.clone, unpacked[name])
-        for name in {**unpacked, **changes}
-    }
+    return {name: changes[name] if name in changes else clone(unpacked[name]) for name in {**unpacked, **changes}}
 
 
-def device_of(fields: Mapping[str, Tree]) -> str:
-    return next((str(tensor.device) for _, tensor in flatten(fields)), "cpu")
-
-
-def _owned(fields: Mapping[str, object]) -> dict[str, Tree]:
-    leaves: list[tuple[FieldPath, torch.Tensor]] = []
+def _owned(fields: Mapping[str, object], ragged: Collection[FieldPath] = ()) -> dict[str, Tree]:
+    leaves: list[tuple[FieldPath, Column]] = []
     for path, value in flatten(fields):
-        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor | Mapping):
+        if isinstance(value, list) and any(isinstance(part, torch.Tensor | Mapping) for part in _telling(value)):
             # A DataLoader hands the tuples of a Tuple space back as lists.
             parts = _owned({str(position): part for position, part in enumerate(value)})
             leaves += flatten(tuple(parts.values()), path)
         else:
-            leaves.append((path, as_tensor(value.copy() if isinstance(value, np.ndarray) else value, path)))
+            column = as_column(value.copy() if isinstance(value, np.ndarray) else only_row(value), path)
+            if path in ragged and isinstance(column, torch.Tensor) and column.ndim:
+                column = mark_ragged(column[:])  # a view, so that the caller's tensor is not marked
+            leaves.append((path, column))
     return unflatten(leaves)
 
 
-def _as_column(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[None]
+def _telling(values: list[object]) -> list[object]:
+    """The parts of a list that tell whether it was a tuple: the first, or all if that is text."""
+    return values if values and isinstance(values[0], str) else values[:1]
 
 
-def _bits(step: SimpleStep) -> dict[FieldPath, tuple[str, tuple[int, ...], bytes]]:
-    return {path: (dtype, array.shape, array.tobytes()) for path, (array, dtype) in step.to_arrays().items()}
+def _bits(step: SimpleStep) -> dict[FieldPath, tuple[str, tuple[int, ...], object]]:
+    return {
+        path: (dtype, array.shape, array.tolist() if varies(dtype) else array.tobytes())
+        for path, (array, dtype) in step.to_arrays().items()
+    }
 
 
 def _unpickle(schema: Schema, record: Record, is_collated: bool, device: str) -> SimpleStep:

@@ -14,6 +14,7 @@ NUMPY_DTYPES["bfloat16"] = np.dtype(np.uint16)
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMPY_DTYPES}
 _NAMES: dict[object, str] = {np.dtype(name): name for name in _IN_BOTH.split()}
 _NAMES.update({dtype: name for name, dtype in TORCH_DTYPES.items()})
+IF_RAGGED = "If its length is meant to vary, give it as Ragged(rows) from the first row on."
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _TYPED_VALUES = (torch.Tensor, np.ndarray, np.generic)
 
@@ -21,10 +22,16 @@ _TYPED_VALUES = (torch.Tensor, np.ndarray, np.generic)
 def dtype_name(dtype: object, path: FieldPath) -> str:
     """The name of a dtype of NumPy or torch, if the field `path` can be stored in it."""
     if dtype not in _NAMES:
-        is_text = isinstance(dtype, np.dtype) and dtype.kind in ("U", "S")
-        kind = "text" if is_text else f"values of type {dtype}"
-        raise TypeError(f"field {label(path)!r} holds {kind}; only numbers, booleans and arrays of them can be stored")
+        if isinstance(dtype, np.dtype) and dtype.kind in "UT":
+            raise TypeError(f"field {label(path)!r} holds text where numbers are needed")
+        kind = "bytes" if isinstance(dtype, np.dtype) and dtype.kind == "S" else f"values of type {dtype}"
+        raise TypeError(f"field {label(path)!r} holds {kind}; only numbers, booleans, arrays and text can be stored")
     return _NAMES[dtype]
+
+
+def is_typed(value: object) -> bool:
+    """Whether `value` has a dtype of its own, as Python's numbers do not."""
+    return isinstance(value[0] if isinstance(value, list | tuple) and value else value, _TYPED_VALUES)
 
 
 def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
@@ -45,7 +52,7 @@ def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[
         try:
             array = np.asarray(value)
         except ValueError:
-            raise ValueError(f"field {label(path)!r} is ragged: its parts differ in shape") from None
+            raise ValueError(f"field {label(path)!r} is ragged: its parts differ in shape. {IF_RAGGED}") from None
         found = dtype_name(array.dtype, path)
         if dtype is None and found == "float64":
             dtype = "float32"  # what a Python float means
@@ -62,7 +69,7 @@ def stack(values: Sequence[object], path: FieldPath, dtype: str | None = None) -
     parts = [to_array(value, path, dtype) for value in values]
     shapes = {array.shape for array, _ in parts}
     if len(shapes) > 1:
-        raise ValueError(f"field {label(path)!r} has rows of different shapes: {sorted(shapes)}")
+        raise ValueError(f"field {label(path)!r} has rows of different shapes: {sorted(shapes)}. {IF_RAGGED}")
     dtypes = {name for _, name in parts}
     if len(dtypes) > 1:
         return stack(values, path, common_dtype(dtypes))

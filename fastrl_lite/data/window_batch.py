@@ -35,9 +35,13 @@ class WindowBatch:
 
     def flatten(self) -> StepBatch:
         """The steps of each window in turn."""
+        return StepBatch.from_rows(pick_rows(self.parts, self.members()))
+
+    def members(self) -> np.ndarray:
+        """The rows of each window in turn."""
         members = np.empty(self.lengths.sum(), np.int32)
         _list_members(self.following, self.firsts, self.lengths, members)
-        return StepBatch.from_rows(pick_rows(self.parts, members))
+        return members
 
     def env_ids(self) -> np.ndarray:
         return np.concatenate([part.numbers("env_id", np.int64) for part in self.parts])[self.firsts]
@@ -51,7 +55,12 @@ def pick_rows(parts: list[Rows], picks: np.ndarray) -> Rows:
     held, new = parts
     records = np.empty((len(picks), held.schema.row_bytes), np.uint8)
     _pick(held.records, new.records, picks, records)
-    return Rows(held.schema, records)
+    return Rows(held.schema, records, pick_cells(parts, picks))
+
+
+def pick_cells(parts: list[Rows], picks: np.ndarray) -> np.ndarray | None:
+    cells = [part.cells for part in parts if part.cells is not None]
+    return np.concatenate(cells)[picks] if cells else None
 
 
 @kernel

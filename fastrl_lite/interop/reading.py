@@ -10,6 +10,7 @@ from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import check_alike
+from fastrl_lite.data.cells import TEXT, cell_values, item_of, varies
 from fastrl_lite.data.tree import FieldPath
 from fastrl_lite.data.values import widen_bfloat16
 
@@ -19,11 +20,21 @@ _PIECE_BYTES = 16 << 20
 
 
 def numpy_leaves(batch: StepBatch) -> NumpyLeaves:
-    """Every leaf, not to be changed. bfloat16 becomes float32, which holds it exactly."""
-    return {
-        path: widen_bfloat16(array) if dtype == "bfloat16" else array
-        for path, (array, dtype) in batch.to_arrays().items()
-    }
+    """Every leaf, not to be changed. bfloat16 becomes float32, which holds it exactly.
+
+    Text and ragged leaves are arrays of objects.
+    """
+    return {path: _as_numpy(array, dtype) for path, (array, dtype) in batch.to_arrays().items()}
+
+
+def _as_numpy(array: np.ndarray, dtype: str) -> np.ndarray:
+    if not varies(dtype):
+        return widen_bfloat16(array) if dtype == "bfloat16" else array
+    values = cell_values(array, dtype)
+    if dtype != TEXT:
+        for position, value in np.ndenumerate(values):
+            values[position] = _as_numpy(value.copy(), item_of(dtype).dtype)
+    return values
 
 
 def next_path(path: FieldPath) -> FieldPath:
@@ -35,7 +46,7 @@ def read_in_pieces(buffer: ReplayBuffer, keys: np.ndarray) -> Iterator[StepBatch
     """The rows of `keys` in turn, few enough at a time to bound memory."""
     schema = buffer.row_schema()
     assert schema is not None
-    size = rows_in_piece(schema.row_bytes)
+    size = rows_in_piece(schema.likely_bytes)
     for start in range(0, len(keys), size):
         _interrupts.check()
         yield buffer.read_keys(keys[start : start + size])

@@ -6,6 +6,7 @@ import torch
 
 from fastrl_lite._optional import require
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
 
 if TYPE_CHECKING:
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
 def to_tensordict(batch: StepBatch) -> "TensorDictBase":
     """The same tensors. A tuple's parts get the keys `_0`, `_1`, ...; sampled sequences get two batch dimensions."""
     tensordict = require("tensordict", "tensordict")
+    for leaf in batch.list_leaves():
+        if leaf.varies:
+            advice = "leave it out with batch.drop" if leaf.dtype == TEXT else "make it dense with batch.pad"
+            raise TypeError(f"a TensorDict takes tensors of a fixed shape, and {leaf.name!r} is {leaf}: {advice}")
     leaves: dict[FieldPath, torch.Tensor] = dict(flatten(dict(batch)))
     devices = {tensor.device for tensor in leaves.values()}
     common_device = devices.pop() if len(devices) == 1 else None

@@ -4,6 +4,7 @@ from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.pipes.advantages import GAE, VTrace
 from fastrl_lite.pipes.batcher import StepBatcher
 from fastrl_lite.pipes.episode_hook import EpisodeHook
+from fastrl_lite.pipes.grouper import RowGrouper
 from fastrl_lite.pipes.nstep import FirstLastMerger, NSkipper, NStepFlattener, NStepper
 from fastrl_lite.pipes.reader import StoreReader
 from fastrl_lite.pipes.replay import Replay
@@ -24,6 +25,7 @@ __all__ = [
     "ReturnsToGo",
     "RewardScaler",
     "Rollouts",
+    "RowGrouper",
     "SampleReader",
     "StepBatcher",
     "StorageSink",

@@ -14,9 +14,9 @@ import torch
 from fastrl_lite._arguments import check_float
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
+from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, Links, link_rows
-from fastrl_lite.data.step import device_of
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.critics import Critic, RowFunction

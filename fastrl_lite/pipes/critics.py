@@ -10,7 +10,8 @@ import torch
 from fastrl_lite._holders import Portable
 from fastrl_lite.agents.calling import find_module, learns_here_only, memory_parameter
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.tree import Tree, tree_map
+from fastrl_lite.data.columns import map_tensors
+from fastrl_lite.data.tree import Tree
 
 RowFunction = Callable[..., object]
 
@@ -33,7 +34,7 @@ class Critic:
     def __call__(self, batch: StepBatch, fields: list[str], memory_field: str) -> np.ndarray:
         """Its float32 answers, with these fields as its arguments. It gets copies, which it may change."""
         names = [*fields, memory_field] if self._wants_memory(batch, memory_field) else fields
-        row_bytes = sum(leaf.nbytes for leaf in batch.list_leaves() if leaf.path[0] in names)
+        row_bytes = sum(leaf.likely_bytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
         answers = [np.empty(0, np.float32)]
         for start in range(0, len(batch), rows_a_call):
@@ -57,7 +58,7 @@ class Critic:
     def _moved(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
         module = find_module(self._function.value)
         weight = None if module is None else next(itertools.chain(module.parameters(), module.buffers()), None)
-        return inputs if weight is None else tree_map(lambda tensor: tensor.to(weight.device), inputs)
+        return inputs if weight is None else map_tensors(lambda tensor: tensor.to(weight.device), inputs)
 
     def _checked(self, answer: object, rows: int) -> np.ndarray:
         if not isinstance(answer, torch.Tensor | np.ndarray):

@@ -35,7 +35,7 @@ def is_one_row(item: object, taker: Stage) -> bool:
         return True
     if not isinstance(item, dict) or taker.source_kind() in (ItemKind.MANY, ItemKind.WINDOW):
         return False
-    known = {leaf.path: leaf.shape for leaf in taker.row_leaves()}
+    known = {leaf.path: leaf.shape for leaf in taker.row_leaves() if not leaf.varies}
     pairs = [(tuple(np.shape(value)), known[path]) for path, value in flatten(item) if path in known]
     if pairs and all(shape == in_a_row for shape, in_a_row in pairs):
         return True

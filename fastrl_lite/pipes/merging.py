@@ -10,7 +10,7 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.episodes import fold
 from fastrl_lite.data.folding import fold_windows, layout_of
 from fastrl_lite.data.foreign import missing_fields_error
-from fastrl_lite.data.rows import Record, Rows
+from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.window_batch import WindowBatch
@@ -78,11 +78,14 @@ def merge_packed(window: Sequence[PackedStep], gamma: float) -> PackedStep | Non
         merged[span] = last[span]
     _write_float(merged, layout.reward_offset, reward)
     _write_float(merged, layout.discount_offset, discount)
+    if schema.cell_count:
+        of_first, of_last = record_cells(schema, first), record_cells(schema, last)
+        merged[schema.row_bytes :] = b"".join(np.where(layout.cells_from_last, of_last, of_first))
     return schema, merged
 
 
 def _repacked(step: SimpleStep, schema: Schema) -> Record:
-    return step.to_rows(schema).records.tobytes()
+    return step.to_rows(schema).to_records()[0]
 
 
 def _merge_batch(windows: WindowBatch, gamma: float, alarm: OverlapAlarm | None) -> StepBatch:

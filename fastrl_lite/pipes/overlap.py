@@ -103,6 +103,8 @@ class OverlapCheck:
             start, end = _values(later, leaf), _values(earlier, twin)
             if np.array_equal(start, end):
                 continue
+            if leaf.varies or twin.varies:  # their stubs were compared, and nothing rounds those
+                return False
             rounding = 0 if leaf.dtype == twin.dtype else _COARSEST_ROUNDING
             if not np.allclose(start, end, rtol=rounding, atol=rounding * 1e-5, equal_nan=True):  # float16 underflows
                 return False

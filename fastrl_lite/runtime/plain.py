@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from fastrl_lite.data import SimpleStep, StepBatch, codec
+from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.step import device_of
 from fastrl_lite.data.tree import MAX_DEPTH
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.runtime.held import CONTAINERS
@@ -107,7 +107,7 @@ class _Unpickler(pickle.Unpickler):
         match tagged:
             case "step", data, device, is_collated:
                 rows = _decode(data)
-                step = SimpleStep.from_record(rows.schema, rows.records.tobytes())
+                step = SimpleStep.from_record(rows.schema, rows.to_records()[0])
                 step.is_collated = is_collated
                 return step if device == "cpu" else step.to(device)
             case "batch", data, device:
@@ -124,4 +124,4 @@ class _Unpickler(pickle.Unpickler):
 
 def _decode(data: bytes) -> Rows:
     rows = codec.decode(data, "a state dict")
-    return Rows(rows.schema, rows.records.copy())  # kernels would be compiled again for a read-only array
+    return Rows(rows.schema, rows.records.copy(), rows.cells)  # kernels would compile again for a read-only array

@@ -20,7 +20,7 @@ class EpisodeColumns:
 
     def __init__(self, ring: ReadableRing) -> None:
         schema = ring.stored_schema
-        numbers = {leaf.path for leaf in schema.leaves if not leaf.shape}
+        numbers = {leaf.path for leaf in schema.leaves if not leaf.shape and not leaf.varies}
         self._names = [name for name in _NAMES if (name,) in numbers]
         for name in ("episode_id", "step_n"):
             if name not in self._names:
@@ -29,7 +29,7 @@ class EpisodeColumns:
         self._has_agent_id = Leaf(("agent_id",), "int64") in schema.leaves
         self.has_ends = "terminated" in self._names or "truncated" in self._names
         offsets = dict(zip(schema.leaves, schema.offsets))
-        is_standard = all(leaf in offsets for leaf in _STANDARD) and schema.row_bytes <= _WIDEST_WHOLE_READ
+        is_standard = all(leaf in offsets for leaf in _STANDARD) and schema.likely_bytes <= _WIDEST_WHOLE_READ
         self._standard_offsets = np.array([offsets[leaf] for leaf in _STANDARD]) if is_standard else None
 
     def read(self, ring: ReadableRing, keys: np.ndarray) -> np.ndarray:
@@ -42,7 +42,7 @@ class EpisodeColumns:
 
     def _read_fields(self, ring: ReadableRing, keys: np.ndarray) -> np.ndarray:
         if self._standard_offsets is not None:  # the fast path: one pass over the records, and not one for each field
-            records, columns = ring.records(keys), np.empty((len(keys), len(_NAMES)), np.int64)
+            records, columns = ring.stored_rows(keys).records, np.empty((len(keys), len(_NAMES)), np.int64)
             _read_standard(records, records.view(np.float32), self._standard_offsets, columns)
             return columns
         arrays, columns = ring.columns(keys, self._names).to_arrays(), np.zeros((len(keys), len(_NAMES)), np.int64)

@@ -7,7 +7,9 @@ import torch
 
 from fastrl_lite._arguments import check_choice, check_float
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.cells import cell_values
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.values import cast
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
 from fastrl_lite.samplers.episode_index import EpisodeIndex
@@ -60,8 +62,9 @@ class HindsightSampler(RowBuilder):
                     f"HindsightSampler needs the field {'.'.join(path)!r}, which the rows lack. They have "
                     f"{', '.join(leaf.name for leaf in schema.leaves)}; achieved= and desired= name the goals"
                 )
-            if schema.leaves[schema.positions[path]].dtype == "bfloat16":
-                raise ValueError(f"field {'.'.join(path)!r} is bfloat16, which NumPy and so compute_reward cannot take")
+            leaf = schema.leaves[schema.positions[path]]
+            if leaf.dtype == "bfloat16" or leaf.varies:
+                raise ValueError(f"field {leaf.name!r} is {leaf.dtype}, but compute_reward takes dense NumPy arrays")
         achieved, *desired = (schema.leaves[schema.positions[path]] for path in self._goal_paths)
         for leaf in desired:
             if leaf.shape != achieved.shape:
@@ -95,7 +98,7 @@ class HindsightSampler(RowBuilder):
     def _read(self, ring: ReadableRing, keys: np.ndarray) -> Rows:
         """Copies, with the goals in them."""
         if self._stores_goals_plainly(ring):
-            return Rows(ring.stored_schema, ring.records(keys))
+            return ring.stored_rows(keys)
         return ring.read(keys).to_rows(ring.schema)
 
     def _choose_goals(
@@ -111,10 +114,14 @@ class HindsightSampler(RowBuilder):
     def _relabel(self, steps: Rows, chosen: np.ndarray, goals: np.ndarray) -> None:
         """These records are its own copies, so it changes them in place."""
         for name in _STATES:
-            _leaf(steps, name, self._desired)[chosen] = goals
+            desired = _leaf(steps, name, self._desired)
+            if goals.dtype == desired.dtype:
+                desired[chosen] = goals
+            else:
+                desired[chosen] = cast(goals, goals.dtype.name, desired.dtype.name, (name, self._desired))
         achieved = _leaf(steps, "next_state", self._achieved)[chosen]
         names = [name for name in steps.schema.fields if name.startswith("next_") and (name,) in steps.schema.positions]
-        info = {name.removeprefix("next_"): _leaf(steps, name)[chosen] for name in names}
+        info = {name.removeprefix("next_"): _info_column(steps, name, chosen) for name in names}
 
         changes = {"reward": self._compute_reward(achieved, goals, info)}
         if self._compute_terminated is not None:
@@ -124,6 +131,12 @@ class HindsightSampler(RowBuilder):
             if name in steps.schema.fields:
                 column = _leaf(steps, name)
                 column[chosen] = values.reshape(len(chosen), *column.shape[1:])
+
+
+def _info_column(rows: Rows, name: str, chosen: np.ndarray) -> np.ndarray:
+    position = rows.schema.positions[name,]
+    leaf, column = rows.schema.leaves[position], rows.leaf(position)[chosen]
+    return cell_values(column, leaf.dtype) if leaf.varies else column
 
 
 def _leaf(rows: Rows, *path: str) -> np.ndarray:

@@ -7,7 +7,6 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.folding import fold_windows, layout_of
 from fastrl_lite.data.foreign import missing_fields_error
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
@@ -52,13 +51,13 @@ class NStepSampler(RowBuilder):
     def _build_around(
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
     ) -> StepBatch:
-        ring, schema = rows.ring, rows.ring.stored_schema
+        ring = rows.ring
         keys = index.walk(rows, anchors, 0, self._n, 1 << FOLLOWS)
         following, (firsts, lengths) = np.empty(keys.size, np.int32), np.empty((2, len(keys)), np.int32)
         _list_windows(keys, following, firsts, lengths)
         # Records are merged as they are stored, so that only the frames of the result are read.
-        steps = Rows(schema, ring.records(keys.reshape(-1)))
-        windows = WindowBatch([Rows(schema, steps.records[:0]), steps], following, firsts, lengths)
+        steps = ring.stored_rows(keys.reshape(-1))
+        windows = WindowBatch([steps[:0], steps], following, firsts, lengths)
         return ring.unpack(fold_windows(windows, self._gamma), anchors)
 
 

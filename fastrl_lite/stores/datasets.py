@@ -6,6 +6,7 @@ a transaction opens, and a slow dataset keeps no other writer waiting.
 
 import itertools
 import json
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
@@ -13,9 +14,10 @@ from typing import IO, TYPE_CHECKING, Any
 from fastrl_lite.data import codec
 from fastrl_lite.data.convert import Row, to_rows
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath
 from fastrl_lite.data.values import common_dtype
+from fastrl_lite.stores import dataset_files
 from fastrl_lite.stores.sql_columns import Part, experience_part, task_part
 
 if TYPE_CHECKING:
@@ -68,19 +70,26 @@ def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later. Each field gets one dtype that suits all its rows."""
     dtypes: dict[FieldPath, set[str]] = {}
     sizes: list[int] = []
-    for chunk_number, chunk in enumerate(_chunks(rows_of(dataset, drop_missing=False))):
-        for rows in _pack_chunk(chunk, first_number=chunk_number * _CHUNK_ROWS):
-            for leaf in rows.schema.leaves:
+    for rows in dataset_files.read_rows(dataset) if isinstance(dataset, str | os.PathLike) else _packed(dataset):
+        for leaf in rows.schema.leaves:
+            if not leaf.varies:
                 dtypes.setdefault(leaf.path, set()).add(leaf.dtype)
-            sizes.append(spool.write(codec.encode(rows)))
+        sizes.append(spool.write(codec.encode(rows)))
     spool.seek(0)
 
     def read_part(size: int) -> Part:
         rows = codec.decode(spool.read(size), "the temporary copy of the dataset")
-        schema = Schema.of(leaf._replace(dtype=common_dtype(dtypes[leaf.path])) for leaf in rows.schema.leaves)
-        return experience_part(rows.repack(schema))
+        return experience_part(rows.repack(Schema.of(map(widened, rows.schema.leaves))))
+
+    def widened(leaf: Leaf) -> Leaf:
+        return leaf if leaf.varies else leaf._replace(dtype=common_dtype(dtypes[leaf.path]))
 
     return map(read_part, sizes)
+
+
+def _packed(dataset: object) -> Iterator[Rows]:
+    for chunk_number, chunk in enumerate(_chunks(rows_of(dataset, drop_missing=False))):
+        yield from _pack_chunk(chunk, first_number=chunk_number * _CHUNK_ROWS)
 
 
 def _pack_chunk(chunk: list[Row], first_number: int) -> list[Rows]:
@@ -100,7 +109,11 @@ def _pack_row(row: Row, number: int) -> Rows | None:
 
 def spool_tasks(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later."""
-    for chunk in _chunks(rows_of(dataset, drop_missing=True)):
+    if isinstance(dataset, str | os.PathLike):
+        tasks = dataset_files.read_tasks(dataset)
+    else:
+        tasks = rows_of(dataset, drop_missing=True)
+    for chunk in _chunks(tasks):
         spool.write(json.dumps(task_part(chunk).columns).encode() + b"\n")
     spool.seek(0)
     return (Part(None, json.loads(line)) for line in spool)

@@ -13,12 +13,12 @@ INT64_MAX = 2**63 - 1
 
 
 def real_numbers(rows: Rows, name: str) -> np.ndarray | None:
-    """A top-level field, shaped [rows, numbers in a row]. None if it is missing, nested, complex or empty."""
+    """A top-level field, shaped [rows, numbers in a row]. None if it is missing, nested, empty or not such."""
     position = rows.schema.positions.get((name,))
     if position is None:
         return None
     leaf = rows.schema.leaves[position]
-    if "complex" in leaf.dtype or 0 in leaf.shape:
+    if leaf.varies or "complex" in leaf.dtype or 0 in leaf.shape:
         return None
     array = rows.schema.view(rows.records, position).reshape(len(rows.records), math.prod(leaf.shape))
     if leaf.dtype == "bfloat16":

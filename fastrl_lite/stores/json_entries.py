@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.json_file import Content, read_settled
-from fastrl_lite.stores.json_text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.stores.json_text import BAD_BYTES, BLANKS, Layout, TextFormat, is_cut, split_unended_line
 
 JsonObject = dict[str, object]
 
@@ -184,7 +184,7 @@ def _skip_blanks(text: str, position: int) -> int:
 
 
 def _as_object(value: object, source: str) -> JsonObject | Unreadable:
-    if "\ufffd" in source:
+    if BAD_BYTES in source:
         return Unreadable("it holds bytes that are not text; save the file as UTF-8")
     if not isinstance(value, dict):
         return Unreadable(f"a row must be a JSON object, not {source[:20]!r}")

@@ -22,7 +22,7 @@ from fastrl_lite.stores.json_dtypes import DtypeSurvey
 from fastrl_lite.stores.json_entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
 
 MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
-VERSION = 1
+VERSION = 2  # of a header with text or ragged fields; all others are written as version 1
 
 
 class _DecodedRow(NamedTuple):
@@ -39,7 +39,7 @@ def check_first_entry(path: str) -> None:
         return
     line, value = entries[0]
     if isinstance(value, Unreadable):
-        raise _error_at(path, line, value.cause)
+        raise error_at(path, line, value.cause)
     if isinstance(value, dict) and MARK in value:
         codec.check_version(value[MARK], VERSION, path)
     _refuse_columns(path, entries, cursor)
@@ -53,7 +53,7 @@ def _refuse_columns(path: str, first_entries: list[Entry], cursor: EntryCursor) 
     if not isinstance(value, dict) or MARK in value:
         return
     if json_columns.may_be_columns(value, path) and not copy.copy(cursor).advance():
-        raise _error_at(path, line, json_columns.ADVICE)
+        raise error_at(path, line, json_columns.ADVICE)
 
 
 class JsonReader:
@@ -84,16 +84,18 @@ class JsonReader:
         candidates = itertools.islice(self._rows, min(self._fitting(size), len(self._rows)))
         batch = list(itertools.takewhile(lambda row: row.schema.same_fields(schema), candidates))
         rows = self._pack_batch(batch, schema)
-        for _ in batch:
+        if self._max_bytes is not None and rows.cells is not None:
+            rows = rows[: max(1, int(rows.row_sizes().cumsum().searchsorted(self._max_bytes, "right")))]
+        for _ in range(len(rows)):
             self._rows.popleft()
-        self.rows_taken += len(batch)
+        self.rows_taken += len(rows)
         return rows
 
     def _fitting(self, size: int) -> int:
         """How many of `size` rows the next batch has room for."""
         if self._max_bytes is None or not self._rows:
             return size
-        return max(1, min(size, self._max_bytes // self._rows[0].schema.row_bytes))
+        return max(1, min(size, self._max_bytes // self._rows[0].schema.likely_bytes))
 
     def _decode_batch(self, size: int) -> bool:
         """Decode until there are `size` rows or the fields change. False if the file ends first."""
@@ -113,7 +115,7 @@ class JsonReader:
             return False
         line, value = self._entries[0]
         if isinstance(value, Unreadable):
-            raise _error_at(self._path, line, value.cause)
+            raise error_at(self._path, line, value.cause)
         if isinstance(value, CutLine):
             self._report_cut(line)
             self._entries.popleft()
@@ -124,7 +126,7 @@ class JsonReader:
             else:
                 self._rows.append(self._decode_row(line, value))
         except (ValueError, RecursionError) as error:
-            raise _error_at(self._path, line, error) from error
+            raise error_at(self._path, line, error) from error
         self._entries.popleft()
         return True
 
@@ -181,9 +183,9 @@ class JsonReader:
                 try:
                     json_values.from_values([row.values], schema)
                 except (ValueError, RecursionError) as error:
-                    raise _error_at(self._path, row.line, error) from error
+                    raise error_at(self._path, row.line, error) from error
             raise
 
 
-def _error_at(path: str, line: int, cause: object) -> StorageError:
+def error_at(path: str, line: int, cause: object) -> StorageError:
     return StorageError(f"{path}, line {line}: {cause}")

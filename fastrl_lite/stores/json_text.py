@@ -5,7 +5,7 @@ import enum
 import io
 import json
 import re
-from typing import NamedTuple, TextIO
+from typing import NamedTuple, TextIO, cast
 
 from fastrl_lite.stores.json_file import Content
 
@@ -13,6 +13,11 @@ BLANKS = " \t\r\n\ufeff\x1a"  # joined files bring their BOMs and their DOS end 
 _HEAD_LENGTH = 1 << 16
 _INDENTED_OBJECT = re.compile(r'\{\s*?\n\s*"')
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+
+# U+FFFD is a character like any other in what models write, so bad bytes decode to one that no text can have.
+BAD_BYTES = "\udcff"
+_MARK_BAD_BYTES = "fastrl_lite.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, cast(UnicodeDecodeError, error).end))
 
 
 class Layout(enum.Enum):
@@ -49,7 +54,7 @@ class TextFormat(NamedTuple):
 
     def open(self, content: Content, offset: int) -> TextIO:
         """The file's text from `offset` on. These codecs keep no state, so after a line `tell()` is a byte offset."""
-        return io.TextIOWrapper(content.open(offset), encoding=self.encoding, errors="replace", newline="\n")
+        return io.TextIOWrapper(content.open(offset), encoding=self.encoding, errors=_MARK_BAD_BYTES, newline="\n")
 
     def offset_after(self, content: Content, offset: int, lines: str) -> int:
         """The end of these whole lines, which were read from `offset`."""

@@ -1,7 +1,8 @@
 """Rows as JSON values, and back, bit for bit.
 
 JSON has no NaN or infinity, so those floats are written as the strings of `FLOAT_WORDS`, or as `"NaN:0x..."` with their
-bits. A complex number is `[real, imaginary]`. A cell is one number of an array, or what stands in its place.
+bits. A complex number is `[real, imaginary]`. Text is a string, and a ragged array a list like any other. An element
+is one number of an array, or what stands in its place.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.data.arrays import Arrays, check_paths
+from fastrl_lite.data.cells import TEXT, cell_values, checked_cells, item_of, varies
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, label, unflatten
@@ -28,16 +30,14 @@ _NAN_WITH_BITS = re.compile("NaN:(0x[0-9a-f]{1,16})")
 
 
 def to_objects(rows: Rows) -> Iterator[JsonObject]:
-    count = max(1, _CONVERTED_BYTES // rows.schema.row_bytes)
+    count = max(1, _CONVERTED_BYTES // rows.schema.likely_bytes)
     for start in range(0, len(rows), count):
         yield from _to_objects(rows[start : start + count])
 
 
 def _to_objects(rows: Rows) -> Iterator[JsonObject]:
     schema = rows.schema
-    columns = [
-        _to_lists(schema.view(rows.records, position).copy(), leaf.dtype) for position, leaf in enumerate(schema.leaves)
-    ]
+    columns = [_to_lists(rows.leaf(position).copy(), leaf.dtype) for position, leaf in enumerate(schema.leaves)]
     for values in zip(*columns):
         if schema.flat:
             yield dict(zip(schema.fields, values))
@@ -46,6 +46,12 @@ def _to_objects(rows: Rows) -> Iterator[JsonObject]:
 
 
 def _to_lists(array: np.ndarray, dtype: str) -> list[object]:
+    if varies(dtype):
+        values = cell_values(array, dtype)
+        if dtype != TEXT:
+            for position, value in np.ndenumerate(values):
+                values[position] = _to_lists(value, item_of(dtype).dtype)
+        return values.tolist()
     if dtype in _COMPLEX_PARTS:
         part_dtype = _COMPLEX_PARTS[dtype]
         return _to_lists(array[..., None].view(part_dtype), part_dtype)
@@ -56,9 +62,9 @@ def _to_lists(array: np.ndarray, dtype: str) -> list[object]:
     if is_finite.all():
         return numbers.tolist()
     words = {bits: word for word, bits in _bits_of_words(dtype).items()}
-    cells = numbers.astype(object)
-    cells[~is_finite] = [words.get(bits, f"NaN:{bits:#x}") for bits in _as_bits(array)[~is_finite].tolist()]
-    return cells.tolist()
+    elements = numbers.astype(object)
+    elements[~is_finite] = [words.get(bits, f"NaN:{bits:#x}") for bits in _as_bits(array)[~is_finite].tolist()]
+    return elements.tolist()
 
 
 def _shortest_decimals(array: np.ndarray, dtype: str) -> np.ndarray:
@@ -122,8 +128,8 @@ def from_values(rows: list[LeafValues], schema: Schema) -> Rows:
     return Rows.from_arrays(arrays, schema)
 
 
-def flat_cells(column: list[Any], shape: tuple[int, ...], path: FieldPath) -> list[Any]:
-    """All cells of a column whose values are nested lists of this shape. Their types are not checked."""
+def flat_elements(column: list[Any], shape: tuple[int, ...], path: FieldPath) -> list[Any]:
+    """All elements of a column whose values are nested lists of this shape. Their types are not checked."""
     for size in shape:
         are_lists = set(map(type, column)) <= {list}
         if not are_lists or not set(map(len, column)) <= {size}:
@@ -133,51 +139,66 @@ def flat_cells(column: list[Any], shape: tuple[int, ...], path: FieldPath) -> li
 
 
 def _to_array(column: list[object], leaf: Leaf) -> np.ndarray:
+    if leaf.varies:
+        values = flat_elements(column, leaf.shape, leaf.path)
+        return checked_cells([_to_cell(value, leaf) for value in values], (len(column), *leaf.shape), leaf.path)
     if leaf.dtype in _COMPLEX_PARTS:
         pairs = _to_array(column, Leaf(leaf.path, _COMPLEX_PARTS[leaf.dtype], (*leaf.shape, 2)))
         return pairs.view(leaf.dtype)[..., 0]
-    cells = flat_cells(column, leaf.shape, leaf.path)
-    array = _to_floats(cells, leaf) if is_inexact(leaf.dtype) else _to_integers(cells, leaf)
+    elements = flat_elements(column, leaf.shape, leaf.path)
+    array = _to_floats(elements, leaf) if is_inexact(leaf.dtype) else _to_integers(elements, leaf)
     return array.reshape(len(column), *leaf.shape)
 
 
-def _to_integers(cells: list[Any], leaf: Leaf) -> np.ndarray:
+def _to_cell(value: object, leaf: Leaf) -> bytes:
+    if leaf.dtype == TEXT and isinstance(value, str):
+        try:
+            return value.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"field {leaf.name!r} is not whole text: character {error.start} is a surrogate") from None
+    if leaf.dtype == TEXT or not isinstance(value, list):
+        raise _misfit(leaf, value)
+    item = item_of(leaf.dtype)
+    return _to_array(list(value), Leaf(leaf.path, item.dtype, item.shape)).tobytes()
+
+
+def _to_integers(elements: list[Any], leaf: Leaf) -> np.ndarray:
     if leaf.dtype == "bool":
         low, high = 0, 1
     else:
         low, high = np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max
-    are_integers = set(map(type, cells)) <= {int, bool}
-    all_fit = are_integers and low <= min(cells, default=0) and max(cells, default=0) <= high
+    are_integers = set(map(type, elements)) <= {int, bool}
+    all_fit = are_integers and low <= min(elements, default=0) and max(elements, default=0) <= high
     if not all_fit:
-        for cell in cells:
-            if not isinstance(cell, int | float) or not low <= cell <= high or cell % 1:
-                raise _misfit(leaf, cell)
-    return np.array(cells, leaf.dtype)
+        for element in elements:
+            if not isinstance(element, int | float) or not low <= element <= high or element % 1:
+                raise _misfit(leaf, element)
+    return np.array(elements, leaf.dtype)
 
 
-def _to_floats(cells: list[object], leaf: Leaf) -> np.ndarray:
+def _to_floats(elements: list[object], leaf: Leaf) -> np.ndarray:
     # Words get their bits after the cast, which might change those of a NaN.
     word_bits: dict[int, int] = {}
-    if set(map(type, cells)) != {float}:
-        for index, cell in enumerate(cells):
-            if cell is None:  # pandas and JavaScript write NaN as null
-                cell = "NaN"
-            if isinstance(cell, str):
-                word_bits[index] = _parse_word(cell, leaf)
-                cells[index] = 0.0
-            elif not _is_exact_float(cell):
-                raise _misfit(leaf, cell)
-    array = cast(np.array(cells, np.float64), "float64", leaf.dtype, leaf.path)
+    if set(map(type, elements)) != {float}:
+        for index, element in enumerate(elements):
+            if element is None:  # pandas and JavaScript write NaN as null
+                element = "NaN"
+            if isinstance(element, str):
+                word_bits[index] = _parse_word(element, leaf)
+                elements[index] = 0.0
+            elif not _is_exact_float(element):
+                raise _misfit(leaf, element)
+    array = cast(np.array(elements, np.float64), "float64", leaf.dtype, leaf.path)
     if word_bits:
         bits = _as_bits(array)
         bits[list(word_bits)] = np.array(list(word_bits.values()), bits.dtype)
     return array
 
 
-def _is_exact_float(cell: object) -> bool:
-    if isinstance(cell, int):
-        return abs(cell) <= 1e308 and float(cell) == cell
-    return isinstance(cell, float)
+def _is_exact_float(element: object) -> bool:
+    if isinstance(element, int):
+        return abs(element) <= 1e308 and float(element) == element
+    return isinstance(element, float)
 
 
 def _parse_word(word: str, leaf: Leaf) -> int:
@@ -196,8 +217,8 @@ def _parse_word(word: str, leaf: Leaf) -> int:
     return bits
 
 
-def _misfit(leaf: Leaf, cell: object) -> ValueError:
-    shown = "null" if cell is None else repr(cell)[:60]
-    if isinstance(cell, str):
-        return ValueError(f"field {leaf.name!r} holds the text {shown}; only numbers and booleans can be read")
+def _misfit(leaf: Leaf, element: object) -> ValueError:
+    shown = "null" if element is None else repr(element)[:60]
+    if isinstance(element, str):
+        return ValueError(f"field {leaf.name!r} holds the text {shown}, where numbers are needed")
     return ValueError(f"field {leaf.name!r} is {leaf.dtype}, which cannot hold {shown}")

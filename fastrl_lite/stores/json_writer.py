@@ -9,12 +9,13 @@ import os
 from typing import NamedTuple
 
 from fastrl_lite._files import File, reported
+from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores import json_values
 from fastrl_lite.stores.json_entries import MAX_LINE_BYTES
 from fastrl_lite.stores.json_file import Content, Stamp, as_only_writer, replace_end
-from fastrl_lite.stores.json_reader import MARK, VERSION, check_first_entry
+from fastrl_lite.stores.json_reader import MARK, check_first_entry
 from fastrl_lite.stores.json_text import Layout, TextFormat, is_cut, split_unended_line
 
 _LOOK_BACK_BYTES = 1 << 20  # how far an append looks for the header in force, before it repeats its own
@@ -37,10 +38,10 @@ class JsonWriter:
     def append(self, rows: Rows) -> None:
         if MARK in rows.schema.fields:
             raise ValueError(f"field {MARK!r} has the name that marks a file's headers; give it another")
-        header = _dumps({MARK: VERSION, "fields": rows.schema.to_json()})
+        header = _dumps({MARK: codec.version_for(rows.schema), "fields": rows.schema.to_json()})
         lines = [_dumps(row) for row in json_values.to_objects(rows)]
         if max(map(len, lines)) >= MAX_LINE_BYTES:
-            raise ValueError(f"a row as JSON is past the limit of {MAX_LINE_BYTES:,} bytes; use a database or a buffer")
+            raise _too_long(max(enumerate(lines), key=lambda numbered: len(numbered[1])))
         if not self._knows_file():
             check_first_entry(self._path)
         text = "\n".join(lines) + "\n"
@@ -72,6 +73,15 @@ class JsonWriter:
         self._last_append = _LastAppend(header, encoding, Stamp.of(file))
 
 
+def _too_long(numbered_line: tuple[int, str]) -> ValueError:
+    row, line = numbered_line
+    sizes = {name: len(_dumps(value)) for name, value in json.loads(line).items()}
+    return ValueError(
+        f"row {row} as JSON is past the limit of {MAX_LINE_BYTES:,} bytes, most of them in field "
+        f"{max(sizes, key=sizes.__getitem__)!r}; use a database or a buffer"
+    )
+
+
 def _plan_opening(content: Content, text_format: TextFormat, header: str) -> tuple[int, str]:
     """The offset at which to write, and the text that must come before rows of this header."""
     offset, tail = _read_tail(content, text_format, _LOOK_BACK_BYTES)
@@ -79,7 +89,7 @@ def _plan_opening(content: Content, text_format: TextFormat, header: str) -> tup
         offset, tail = _read_tail(content, text_format, MAX_LINE_BYTES + 2 * _WIDEST_CODE_UNIT)
     lines, unended_line = split_unended_line(tail)
     if is_cut(unended_line, is_first=not lines):
-        note = _dumps({MARK: VERSION, "cut": unended_line.rstrip("\0")[:_KEPT_OF_CUT_LINE]})
+        note = _dumps({MARK: codec.version_for(None), "cut": unended_line.rstrip("\0")[:_KEPT_OF_CUT_LINE]})
         return text_format.offset_after(content, offset, lines), f"{note}\n{header}\n"
     opening = "\n" if unended_line else ""
     latest_mark = tail.rfind(f'"{MARK}"')

@@ -75,7 +75,10 @@ class SQLStorage(Storage[Batch]):
 
     @classmethod
     def load_from_dataset(cls, dataset: object, url: str | os.PathLike[str], name: str | None = None) -> Self:
-        """The store, after appending mappings, a DataFrame or a Hugging Face dataset: whole, or not at all."""
+        """The store, after appending a dataset whole, or on an error not at all.
+
+        That is mappings, a DataFrame, a Hugging Face dataset, or the path of a JSON, JSON Lines or Parquet file.
+        """
         with tempfile.TemporaryFile() as spool:
             parts = cls._spool(dataset, spool)
             store = cls(url, cls._KIND if name is None else name)
@@ -283,10 +286,10 @@ class SQLExperienceStorage(SQLStorage[StepBatch]):
         place = self._table.place
         records: list[bytes] = []
         for row_id, _, data in rows:
-            if type(data) is not bytes or len(data) != schema.row_bytes:
+            if type(data) is not bytes or (len(data) != schema.row_bytes and not schema.cell_count):
                 raise StorageError(f"{place} is damaged: row {row_id} does not hold {schema.row_bytes} bytes")
             records.append(data)
-        return Rows(schema, codec.decode_records(schema, b"".join(records), place))
+        return codec.decode_rows(schema, records, place)
 
     def _schema_of(self, connection: "Connection", layout: int) -> Schema:
         if layout not in self._schemas:

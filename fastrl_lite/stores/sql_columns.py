@@ -38,7 +38,7 @@ def experience_part(rows: Rows) -> Part:
         numbers = _one_number_a_row(rows, name)
         if numbers is not None:
             columns[name] = _to_cells(numbers, kind)
-    columns["data"] = rows.records.view(f"V{rows.schema.row_bytes}")[:, 0].tolist()
+    columns["data"] = rows.to_records()
     return Part(codec.encode_schema(rows.schema), columns)
 
 

@@ -42,7 +42,7 @@ def _stack_positions(schema: Schema) -> list[int]:
     sizes = {
         position: _frame_bytes(leaf)
         for position, leaf in enumerate(schema.leaves)
-        if leaf.path[0] in ("state", "next_state") and leaf.shape and leaf.nbytes
+        if leaf.path[0] in ("state", "next_state") and leaf.shape and leaf.nbytes and not leaf.varies
     }
     if not sizes:
         raise ValueError("frames needs rows whose 'state' is a stack, with the frames on its first axis")

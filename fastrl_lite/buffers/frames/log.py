@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fastrl_lite._files import File, reported, sync_path
+from fastrl_lite._files import File, reported
 from fastrl_lite.buffers.frames.cut_watch import CutWatch
+from fastrl_lite.buffers.segments import SegmentFiles
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.raw_memory import array_in, clear_span, copy_span, map_ahead, prefetch, prefetch_span, table_of
 from fastrl_lite.errors import StorageError
@@ -135,7 +136,7 @@ class FileFrameLog(FrameLog):
 
     def __init__(self, prefix: Path, segment_bytes: int) -> None:
         super().__init__(segment_bytes)
-        self._prefix = prefix
+        self._files = SegmentFiles(prefix)
         self._mappings: dict[int, memoryview] = {}  # whole, also where the files have yet to grow
         self._cut_watch = CutWatch()
 
@@ -156,16 +157,10 @@ class FileFrameLog(FrameLog):
             file.write(start, data)
 
     def segment_numbers(self) -> list[int]:
-        with reported(self._prefix.parent):
-            names = os.listdir(self._prefix.parent)
-        prefix = self._prefix.name
-        endings = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-        return sorted(int(ending) for ending in endings if ending.isdecimal())
+        return self._files.numbers()
 
     def remove_all_but(self, kept: Collection[int]) -> None:
-        for number in sorted(set(self.segment_numbers()).difference(kept)):
-            with suppress(OSError):  # the rows are in already, and the next sweep tries again
-                os.unlink(self.segment_name(number))
+        self._files.remove(set(self.segment_numbers()).difference(kept))
         self._unmap_all_but(kept)
 
     def forget_removed(self) -> None:
@@ -190,16 +185,10 @@ class FileFrameLog(FrameLog):
         return max(self.segment_numbers(), default=0) > number
 
     def flush(self) -> None:
-        for number in self.segment_numbers():
-            path = Path(self.segment_name(number))
-            try:
-                sync_path(path)
-            except StorageError:
-                if path.exists():  # or else another writer has just evicted it
-                    raise
+        self._files.sync()
 
     def segment_name(self, number: int) -> str:
-        return f"{self._prefix}{number}"
+        return self._files.name(number)
 
     def _load_segment(self, number: int, end: int) -> memoryview:
         with File(self.segment_name(number), os.O_RDONLY) as file:

@@ -21,7 +21,7 @@ from fastrl_lite.data.raw_memory import load_word
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree, unflatten
-from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
+from fastrl_lite.data.values import to_tensor
 from fastrl_lite.errors import StorageError
 
 FRAME_MODES = ("dedupe", "compress")
@@ -32,14 +32,14 @@ KnownFrames = dict[int, tuple[int, int]]  # fingerprint -> its reference, and th
 
 
 class PreparedRows(NamedTuple):
-    records: np.ndarray
+    rows: Rows
     payloads: Sequence[bytes | memoryview]  # the distinct frames, as the log would hold them
     fingerprints: list[int]
     indices: np.ndarray  # [row, frame] -> which payload that is
 
 
 class WrittenRows(NamedTuple):
-    records: np.ndarray  # with references in place of frames; only the newest, if the ring cannot hold all
+    rows: Rows  # with references in place of frames; only the newest, if the ring cannot hold all
     log_end: int
     frames: KnownFrames
 
@@ -61,7 +61,7 @@ class FrameStore:
         self.fields = self._layout.fields  # those with a stack among their leaves
         self.log = make_log(_segment_bytes(self._layout, capacity, is_compressed=self._lz4 is not None))
         self._leaves_of_fields = [
-            _LeafToRead(position, leaf, NUMPY_DTYPES[leaf.dtype], position in self._layout.stacks)
+            _LeafToRead(position, leaf, leaf.packed_dtype, position in self._layout.stacks)
             for position, leaf in enumerate(schema.leaves)
             if leaf.path[0] in self.fields
         ]
@@ -70,19 +70,19 @@ class FrameStore:
 
     def prepare(self, rows: Rows) -> PreparedRows:
         """Find the distinct frames of these rows, and compress them."""
-        records = rows.repack(self.schema).records
-        frames, fingerprints, indices = find_distinct(records, self._layout)
+        rows = rows.repack(self.schema)
+        frames, fingerprints, indices = find_distinct(rows.records, self._layout)
         if self._lz4 is not None:
             frames = [self._lz4.compress(frame, store_size=False) for frame in frames]
-        return PreparedRows(records, frames, fingerprints, indices)
+        return PreparedRows(rows, frames, fingerprints, indices)
 
     def write(self, prepared: PreparedRows, span: Span) -> WrittenRows:
         """Append the frames that the log lacks, for rows that will come after `span`."""
-        records = prepared.records[-self._capacity :]
+        rows = prepared.rows[-self._capacity :]
         indices = prepared.indices[-self._capacity :]
-        end = span.end + len(prepared.records)
+        end = span.end + len(prepared.rows)
         last_keys = np.full(len(prepared.payloads), _NO_ROW)  # the newest row that refers to each frame
-        last_keys[indices] = np.arange(end - len(records), end)[:, None]
+        last_keys[indices] = np.arange(end - len(rows), end)[:, None]
 
         self.log.forget_cut()
         appender = LogAppender(self.log, span.log_end)
@@ -98,16 +98,16 @@ class FrameStore:
             references.append(reference)
             known[fingerprint] = reference, last_key
         appender.write()
-        return WrittenRows(self._with_references(records, np.array(references)[indices]), appender.end, known)
+        return WrittenRows(self._with_references(rows, np.array(references)[indices]), appender.end, known)
 
     def remember(self, written: WrittenRows) -> None:
         if len(self._recent) > _RECENT_FRAMES:
             self._recent, self._older = {}, self._recent
         self._recent.update(written.frames)
 
-    def read(self, records: np.ndarray, keys: np.ndarray) -> dict[str, Tree]:
-        """The fields that hold frames, for these stored records. Where a key is negative, they are zeros."""
-        frames = self._read_frames(records, keys)
+    def read(self, rows: Rows, keys: np.ndarray) -> dict[str, Tree]:
+        """The fields that hold frames, for these stored rows. Where a key is negative, they are zeros."""
+        frames = self.read_frames(rows.records, keys)
         columns = []
         start = 0
         for position, (path, dtype_name, shape), dtype, is_stack in self._leaves_of_fields:
@@ -116,9 +116,9 @@ class FrameStore:
                 if start % dtype.itemsize:  # torch needs it aligned
                     array = array.copy()
                 start += array.nbytes
+                columns.append((path, to_tensor(array, dtype_name)))
             else:
-                array = self.stored_schema.view(records, position).copy()
-            columns.append((path, to_tensor(array, dtype_name)))
+                columns.append((path, rows.schema.leaf_column(rows.records, position, rows.cells)))
         if self.schema.flat:  # the usual case, which sampling is timed by
             return {str(path[0]): column for path, column in columns}
         return unflatten(columns)
@@ -149,16 +149,16 @@ class FrameStore:
         bytes_a_lap = span.log_end * self._capacity // max(1, span.end)
         return span.log_end - max(self.log.segment_bytes, bytes_a_lap // 16)
 
-    def _with_references(self, records: np.ndarray, references: np.ndarray) -> np.ndarray:
-        arrays = Rows(self.schema, records).arrays()
+    def _with_references(self, rows: Rows, references: np.ndarray) -> Rows:
+        arrays = rows.arrays()
         start = 0
         for stack in self._layout.stacks.values():
             end = start + stack.shape[0]
             arrays[stack.path] = references[:, start:end], "int64"
             start = end
-        return Rows.from_arrays(arrays, self.stored_schema).records
+        return Rows.from_arrays(arrays, self.stored_schema)
 
-    def _read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    def read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The bytes of one stack's whole column after another."""
         self.log.forget_cut()
         layout = self._layout

@@ -58,7 +58,7 @@ class _Oldest(NamedTuple):
     """A copy of the rows from key `first` on."""
 
     first: int
-    records: np.ndarray
+    rows: Rows
     edits: int
 
 
@@ -92,7 +92,7 @@ class Ring(abc.ABC):
         """Add all of these rows or none. The first call fixes the schema."""
 
     def append_records(self, records: Bytes) -> None:
-        """Add rows, at least one, packed in the ring's schema. A back end may have a quicker way than `append`."""
+        """Add rows, at least one, in the ring's schema and with no cells. A back end may have a quicker way."""
         assert self.schema is not None
         self.append(Rows(self.schema, np.frombuffer(records, np.uint8).reshape(-1, self.schema.row_bytes)))
 
@@ -103,9 +103,14 @@ class Ring(abc.ABC):
         If some were evicted meanwhile, the number is the lowest key whose record can be trusted. Otherwise it is 0.
         """
 
+    def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
+        """The same for keys of one axis, with the cells of the rows. A back end overrides it to store cells."""
+        records, trusted_from = self.fetch(keys)
+        return Rows(self.stored_schema, records), trusted_from
+
     @abc.abstractmethod
-    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
-        """Replace stored records. Unless it `regroups` rows, the count of edits rises by `UPDATE_EDITS`."""
+    def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
+        """Replace stored rows. Unless it `regroups` rows, the count of edits rises by `UPDATE_EDITS`."""
 
     @abc.abstractmethod
     def clear(self) -> None:
@@ -191,47 +196,54 @@ class Ring(abc.ABC):
         """Up to `count` rows, less any that go before they have been copied."""
         self.keep_frames(span)
         first, end = span.first, min(span.end, span.first + count)
-        parts: list[np.ndarray] = []
+        parts: list[Rows] = []
         for keys in self.chunks(first, end):
-            records, trusted_from = self.fetch(keys)
+            rows, trusted_from = self.fetch_rows(keys)
             if trusted_from:
                 first, parts = min(trusted_from, int(keys[-1]) + 1), []
-                records = records[first - keys[0] :]
-            parts.append(records)
+                rows = rows[first - keys[0] :]
+            parts.append(rows)
             if len(parts) == 2:
-                check_memory(3 * (end - first) * records.shape[1])  # the parts get joined, and perhaps extended
-        records = np.concatenate(parts) if parts else self.records(np.arange(0))
-        return _Oldest(first, records, span.edits)
+                check_memory(3 * (end - first) * rows.schema.row_bytes)  # the parts get joined, and perhaps extended
+        return _Oldest(first, Rows.join(parts) if parts else Rows.empty(self.stored_schema), span.edits)
 
     def _run_on_copy(self, action: Callable[[Span], Result], span: Span, is_whole: bool) -> Result:
         assert self._oldest is not None
-        first, records, edits = self._oldest
+        first, rows, edits = self._oldest
         if is_whole:  # even the newest rows may go too soon, so those that have come since are copied too
             self.keep_frames(span)
-            start = max(first + len(records), span.first)
-            newer = [self.records(keys) for keys in self.chunks(start, span.end)]
-            kept = records[max(0, span.first - first) :]
-            self._oldest = _Oldest(start - len(kept), np.concatenate([kept, *newer]), edits)
+            start = max(first + len(rows), span.first)
+            newer = [self.stored_rows(keys) for keys in self.chunks(start, span.end)]
+            kept = rows[max(0, span.first - first) :]
+            self._oldest = _Oldest(start - len(kept), Rows.join([kept, *newer]), edits)
         return action(span._replace(edits=edits))  # the copy may lack later assignments
 
-    def records(self, keys: np.ndarray) -> np.ndarray:
-        """The stored record of each key, or zeros for a negative one."""
-        oldest = self._oldest
-        if oldest is None:
+    def stored_rows(self, keys: np.ndarray) -> Rows:
+        """A copy of the stored row of each key, or zeros for a negative one. The keys may have two axes."""
+        schema = self.stored_schema
+        if self._oldest is None and not schema.cell_count:  # the usual case, which sampling is timed by
             records, trusted_from = self.fetch(keys)
+            rows = Rows(schema, records)
         else:
-            positions = keys - oldest.first
-            is_copied = (positions >= 0) & (positions < len(oldest.records))
-            records, trusted_from = self.fetch(np.where(is_copied, PADDING, keys))
-            records[is_copied] = oldest.records[positions[is_copied]]
+            rows, trusted_from = self._fetch_beside_copy(keys.reshape(-1))
+            rows = rows.reshape(keys.shape) if keys.ndim > 1 else rows
         if trusted_from:
             raise Evicted(f"writers evicted rows of {self.name} while they were being read")
-        return records
+        return rows
+
+    def _fetch_beside_copy(self, keys: np.ndarray) -> tuple[Rows, int]:
+        oldest = self._oldest
+        if oldest is None:
+            return self.fetch_rows(keys)
+        positions = keys - oldest.first
+        is_copied = (positions >= 0) & (positions < len(oldest.rows))
+        rows, trusted_from = self.fetch_rows(np.where(is_copied, PADDING, keys))
+        rows.fill_rows(is_copied, oldest.rows[positions[is_copied]])
+        return rows, trusted_from
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
         """The rows of `keys`, which may have two axes. With `fields`, others may be left out."""
-        assert self.schema is not None
-        return StepBatch.from_rows(Rows(self.schema, self.records(keys)))
+        return StepBatch.from_rows(self.stored_rows(keys))
 
     def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
         """Records that were made from those of `keys` and of later rows, with any frames that they refer to."""
@@ -240,7 +252,7 @@ class Ring(abc.ABC):
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
         """Only these fields, which must exist."""
         batch = self.read(keys, fields)
-        return StepBatch({name: batch[name] for name in fields})
+        return StepBatch.from_tensors({name: batch[name] for name in fields}, len(keys))
 
     def keep_frames(self, span: Span) -> None:  # noqa: B027
         """Keep the frames of these rows within reach for the rest of this `hold`, even if writers evict the rows."""
@@ -251,5 +263,5 @@ class Ring(abc.ABC):
 
     def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
         """The keys of a range, few enough at a time to bound memory."""
-        size = rows_in_chunk(1 if self.schema is None else self.schema.row_bytes)
+        size = rows_in_chunk(1 if self.schema is None else self.schema.likely_bytes)
         return (np.arange(start, min(end, start + size)) for start in range(first, end, size))

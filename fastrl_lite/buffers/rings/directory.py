@@ -13,6 +13,8 @@ from pathlib import Path
 
 from fastrl_lite._files import check_disk, replacing, reported, sync_path
 from fastrl_lite.buffers.blocks import FileBlock
+from fastrl_lite.buffers.cells import CellLog, recovery, slot_bytes
+from fastrl_lite.buffers.cells.keeper import CellKeeper
 from fastrl_lite.buffers.frames import FileFrameLog, FrameStore
 from fastrl_lite.buffers.rings import cursor, housekeeping, power_cut
 from fastrl_lite.buffers.rings.manifest import MANIFEST_NAME, Manifest
@@ -36,7 +38,7 @@ class DirectoryRing(SharedRing):
         self._read_only = read_only
         self._durable = durable
         self._is_draft = is_draft
-        self._synced_first = 0  # of the cursor, as this handle last put it on the disk
+        self._synced_first = self._synced_edits = 0  # of the cursor, as this handle last put it on the disk
         super().__init__(self._path("cursor"), self._path("journal"), read_only)
         self._span_at_open = self._cursor.read()
 
@@ -78,6 +80,8 @@ class DirectoryRing(SharedRing):
     def verify(self) -> None:
         """Raise unless every file that the rows need is there, and long enough. What a power cut broke is left out."""
         self.hold(lambda span: self._reload_manifest())
+        if self._cell_keeper is not None:
+            self._verify_cells(self._cell_keeper.log)
         if not self.frames:
             return
         flushed = power_cut.last_flush(self._path("flushed"), self.capacity)
@@ -87,16 +91,30 @@ class DirectoryRing(SharedRing):
                 self.hold(self._publish, write=True)
             self.flush()
 
+    def _verify_cells(self, log: CellLog) -> None:
+        flushed = power_cut.last_flush(self._path("cells-flushed"), self.capacity) or Span()
+
+        def leave_out_broken(span: Span) -> bool:
+            return self._narrow(span, power_cut.part_with_cells(self, log, span, flushed), "text or ragged values")
+
+        # Beside a live writer cells come and go, so what looks wrong is looked at again while writers wait.
+        looks_wrong = self.hold(lambda span: power_cut.may_lack_cells(self, log, span, flushed))
+        if looks_wrong and self._hold_shared(leave_out_broken) and not self._read_only:
+            self.hold(self._publish, write=True)
+            self.flush()
+
     def _leave_out_broken_rows(self, span: Span, flushed: Span | None) -> bool:
         if self._frame_store is None:
             return False
-        sound = power_cut.sound_part(self, self._frame_store, span, flushed)
+        return self._narrow(span, power_cut.sound_part(self, self._frame_store, span, flushed), "frames")
+
+    def _narrow(self, span: Span, sound: Span, lacking: str) -> bool:
         if sound == span or self._read_span() != span:  # or else another handle has seen to it
             return False
         self._cursor.narrow(sound)
         warnings.warn(
-            f"{self.directory} lacks frames, as after a power cut. It opens with {sound.end - sound.first:,} of its "
-            f"{span.end - span.first:,} rows, and those written since its last flush may be damaged",
+            f"{self.directory} lacks {lacking}, as after a power cut. It opens with {sound.end - sound.first:,} of "
+            f"its {span.end - span.first:,} rows, and those written since its last flush may be damaged",
             stacklevel=2,
         )
         return True
@@ -107,6 +125,19 @@ class DirectoryRing(SharedRing):
         if flushed is not None and self._synced_first < flushed.end:
             self._cursor.file.sync()
             self._synced_first = span.first
+
+    def has_flushed(self, key: int) -> bool:
+        flushed = power_cut.last_flush(self._path("cells-flushed"), self.capacity)
+        return flushed is not None and key < flushed.end
+
+    def prepare_to_remove_cells(self) -> None:
+        """Neither the cursor nor the slots on the disk may have flushed rows whose cells are gone."""
+        span = self._cursor.span
+        if self.has_flushed(self._synced_first):
+            if span.edits != self._synced_edits:
+                self._block.flush()
+            self._cursor.file.sync()
+            self._synced_first, self._synced_edits = span.first, span.edits
 
     def _take_up_first_write(self, span: Span) -> None:
         if self._is_draft:
@@ -142,17 +173,20 @@ class DirectoryRing(SharedRing):
         frame_store = self._make_frame_store(schema)
         stored_schema = schema if frame_store is None else frame_store.stored_schema
         with replacing(self._path("rows.memmap"), sync=False) as file:
-            file.grow(self.capacity * stored_schema.row_bytes, reserve)
+            file.grow(self.capacity * slot_bytes(stored_schema), reserve)
         self._replace_manifest(dataclasses.replace(self.manifest, schema=schema))
         self._open_rows(schema, frame_store)
 
     def _open_rows(self, schema: Schema, frame_store: FrameStore | None) -> None:
         path = self._path("rows.memmap")
         stored_schema = schema if frame_store is None else frame_store.stored_schema
-        block = FileBlock(path, self.capacity, stored_schema.row_bytes, self._read_only)
-        size, expected = block.file_size(), self.capacity * stored_schema.row_bytes
+        block = FileBlock(path, self.capacity, slot_bytes(stored_schema), self._read_only)
+        size, expected = block.file_size(), self.capacity * block.row_bytes
         if size != expected:
             raise StorageError(f"{path} has {size:,} bytes, but {MANIFEST_NAME} says {expected:,}")
+        if schema.cell_count:
+            self._cell_store = log = CellLog(self._path("cells-"), stored_schema)
+            self._cell_keeper = CellKeeper(log)
         self._attach(schema, block, frame_store)
 
     def read_notes(self) -> dict[str, object]:
@@ -205,6 +239,10 @@ class DirectoryRing(SharedRing):
         elif self._cursor.file.is_gone():
             return
         # Rows before the cursor, and neither under the lock: writers need not wait for the disk.
+        keeper = self._cell_keeper
+        if keeper is not None:
+            cells_end = recovery.log_end(keeper.log)
+            keeper.log.files.sync()
         if self.schema is not None:
             self._block.flush()
         elif not self._is_draft:
@@ -217,6 +255,8 @@ class DirectoryRing(SharedRing):
             sync_path(self.directory)
         if self.frames:
             power_cut.note_flush(self._path("flushed"), span)
+        if keeper is not None:
+            power_cut.note_flush(self._path("cells-flushed"), span._replace(log_end=cells_end))
 
     def delete(self) -> None:
         def remove(span: Span) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastrl_lite._files import Bytes, as_bytes
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
+from fastrl_lite.buffers.cells import CellStore
 from fastrl_lite.buffers.frames import FrameStore, PreparedRows
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
@@ -33,7 +34,9 @@ class LocalRing(Ring):
     # These are set together with `schema`.
     _block: RecordBlock
     _stored_schema: Schema  # of the records, which hold references in place of frames
+    _slot_bytes: int  # a record, and anything that the cell store adds to it
     _frame_store: FrameStore | None = None
+    _cell_store: CellStore | None = None
     _swept_at = 0  # the first key at the time of the last sweep
 
     def __init__(self) -> None:
@@ -54,6 +57,7 @@ class LocalRing(Ring):
 
     def _attach(self, schema: Schema, block: RecordBlock, frame_store: FrameStore | None) -> None:
         self._block = block
+        self._slot_bytes = block.row_bytes
         self._frame_store = frame_store
         self._stored_schema = schema if frame_store is None else frame_store.stored_schema
         self.schema = schema
@@ -70,6 +74,7 @@ class LocalRing(Ring):
             emptied = span._replace(first=span.end)
             self._publish(emptied)
             self._sweep(emptied, remove=True)
+            self._release_cells(emptied)
 
         self.hold(evict, write=True)
 
@@ -85,12 +90,26 @@ class LocalRing(Ring):
         if frame_store is None:
             if rows.schema is not self.schema:
                 rows = rows.repack(self.schema)
-            self._commit(as_bytes(rows.records), len(rows.records), span.log_end, span)
+            self._commit_rows(rows, len(rows.records), span.log_end, span)
             return
         written = frame_store.write(prepared or frame_store.prepare(rows), span)
-        published = self._commit(as_bytes(written.records), len(rows), written.log_end, span)
+        published = self._commit_rows(written.rows, len(rows), written.log_end, span)
         frame_store.remember(written)
         self._sweep(published, remove=True)
+
+    def _commit_rows(self, rows: Rows, count: int, log_end: int, span: Span) -> Span:
+        """As `_commit`, after storing any cells."""
+        if self._cell_store is None:
+            return self._commit(as_bytes(rows.records), count, log_end, span)
+        kept, end = rows[-self.capacity :], span.end + count
+        slots = self._cell_store.put(np.arange(end - len(kept), end), kept)
+        published = self._commit(as_bytes(slots), count, log_end, span)
+        self._release_cells(published)
+        return published
+
+    @abc.abstractmethod
+    def _release_cells(self, span: Span) -> None:
+        """Give back the space of any cells that the rows of `span` no longer need. For a writer."""
 
     def _commit(self, records: Bytes, count: int, log_end: int, span: Span) -> Span:
         """Retire, write and publish `count` rows, of which `records` has at least those that fit. Returns the new span.
@@ -110,13 +129,13 @@ class LocalRing(Ring):
         first_written, oldest_left = start, first_kept
         if count > capacity:  # no old row is left, and the oldest of the new ones are evicted too
             first_written, oldest_left = first_kept, start
-            records = records[-capacity * self._stored_schema.row_bytes :]
+            records = records[-capacity * self._slot_bytes :]
         slot = first_written % capacity
         if block.has_holes:
             block.reserve(slot, end - first_written)
         free_slots = capacity - (start - first)
         if free_slots:  # they may be the first to find the disk full, so they are tried before any row goes
-            block.write(start % capacity, records[: free_slots * self._stored_schema.row_bytes])
+            block.write(start % capacity, records[: free_slots * self._slot_bytes])
 
         retired = make_span((oldest_left, start, edits, old_log_end))
         published = make_span((first_kept, end, edits, log_end))
@@ -138,22 +157,23 @@ class LocalRing(Ring):
         for run in successive_runs(keys):
             self._write_records(int(keys[run.start]), records[run])
 
-    def restore(self, schema: Schema, span: Span, chunks: Iterable[np.ndarray], pieces_for: PiecesFor) -> None:
-        """Fill a new ring that nobody else can see yet, with chunks of records and the frames that they refer to."""
+    def restore(self, schema: Schema, span: Span, chunks: Iterable[Rows], pieces_for: PiecesFor) -> None:
+        """Fill a new ring that nobody else can see yet, with chunks of stored rows and their frames."""
         self._create(schema, reserve=False)
         key = span.first
-        for records in chunks:
-            self._write_records(key, records)
-            key += len(records)
+        for rows in filter(len, chunks):
+            keys = np.arange(key, key + len(rows))
+            self._write_records(key, rows.records if self._cell_store is None else self._cell_store.put(keys, rows))
+            key += len(rows)
         if self._frame_store is not None:
-            for piece in pieces_for(self._in_place(span), span):
+            for piece in pieces_for(self.slots_in_place(span), span):
                 self._frame_store.log.write(piece.segment, piece.start, piece.data.data)
-            self._frame_store.used_segments(self._in_place(span), span.log_end)  # raises if any are missing
+            self._frame_store.used_segments(self.slots_in_place(span), span.log_end)  # raises if any are missing
         self._publish(span)
 
     def _copy_records(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         """Whatever lies in the slots of these keys, and the lowest key that is not negative."""
-        row_bytes = self._stored_schema.row_bytes
+        row_bytes = self._slot_bytes
         ring = self._block.view()
         records = np.empty((keys.size, row_bytes), np.uint8)
         if keys.ndim > 1:
@@ -167,14 +187,38 @@ class LocalRing(Ring):
         self._block.read(0, records[room:])
         return records, int(keys[0])
 
-    def _in_place(self, span: Span) -> list[np.ndarray]:
+    def slots_in_place(self, span: Span) -> list[np.ndarray]:
         """The records of `span` in two parts, for one who knows that nobody else is writing."""
         ring = self._block.view()
         older = ring[span.first % self.capacity :][: span.end - span.first]
         return [older, ring[: span.end - span.first - len(older)]]
 
+    def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
+        if self._cell_store is None:
+            return super().fetch_rows(keys)
+        slots, trusted_from = self._fetch_trusted(keys)
+        while True:
+            try:
+                cells = self._cell_store.get(keys, slots)
+                break
+            except StorageError:
+                # It is damage, unless a writer has meanwhile evicted these rows or given them other cells.
+                before = slots
+                slots, trusted_from = self._fetch_trusted(keys)
+                if np.array_equal(slots, before):
+                    raise
+        schema = self._stored_schema
+        return Rows(schema, np.ascontiguousarray(slots[:, : schema.row_bytes]), cells), trusted_from
+
+    def _fetch_trusted(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        """The slot of an evicted row may be torn, so it must not be followed to any cell."""
+        slots, trusted_from = self.fetch(keys)
+        if trusted_from:
+            slots[keys < trusted_from] = 0
+        return slots, trusted_from
+
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
-        rows = Rows(self._stored_schema, self.records(keys))
+        rows = self.stored_rows(keys)
         frame_store = self._frame_store
         if frame_store is None or (fields is not None and frame_store.fields.isdisjoint(fields)):
             return StepBatch.from_rows(rows)
@@ -184,13 +228,13 @@ class LocalRing(Ring):
         frame_store = self._frame_store
         if frame_store is None:
             return StepBatch.from_rows(rows)
-        records = rows.records
+        as_stored = rows
         if rows.schema is not self._stored_schema:  # merging has made its reward float32
             stored = self._stored_schema
             references = {path: leaf for path, leaf in rows.arrays().items() if path[0] in frame_store.fields}
-            records = Rows.from_arrays(Rows(stored, stored.zeros(len(rows))).arrays() | references, stored).records
+            as_stored = Rows.from_arrays(Rows.zeros(stored, len(rows)).arrays() | references, stored)
         try:
-            return StepBatch.from_rows(rows, frame_store.read(records, keys))
+            return StepBatch.from_rows(rows, frame_store.read(as_stored, keys))
         except StorageError:
             if self._has_evicted(keys):  # and their frames went with them
                 raise Evicted from None
@@ -201,6 +245,8 @@ class LocalRing(Ring):
             return super().columns(keys, fields)
         # Straight from the ring, so that the other fields of wide rows are never copied.
         schema = self._stored_schema
+        if schema.cell_count and any(leaf.varies and leaf.path[0] in fields for leaf in schema.leaves):
+            return super().columns(keys, fields)
         edits = self._read_span().edits
         ring = self._block.view()
         slots = keys % self.capacity
@@ -238,7 +284,7 @@ class LocalRing(Ring):
         with suppress(StorageError):  # the rows are in already, and whoever reads damaged ones hears of it
             if remove:
                 being_written = span.log_end // log.segment_bytes
-                kept = {*frame_store.used_segments(self._in_place(span), span.log_end), being_written}
+                kept = {*frame_store.used_segments(self.slots_in_place(span), span.log_end), being_written}
                 if not kept.issuperset(log.numbers_at_hand()):
                     self._prepare_to_remove_frames(span)
                     log.remove_all_but(kept)
@@ -256,7 +302,7 @@ class LocalRing(Ring):
         self._is_closed = True
         if self.schema is not None:
             self._block.close()
-        self._frame_store = None
+        self._frame_store = self._cell_store = None
 
 
 def successive_runs(keys: np.ndarray) -> list[slice]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrl_lite._files import File, replacing, reported
+from fastrl_lite.buffers.cells import slot_bytes
 from fastrl_lite.buffers.frames import FRAME_MODES, stored_schema
 from fastrl_lite.buffers.span import MAX_CAPACITY
 from fastrl_lite.data import codec
@@ -17,10 +18,10 @@ from fastrl_lite.errors import StorageError
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "fastrl_lite.buffer"
-VERSION = 1
+VERSION = 2  # for rows with text or ragged fields; all others are written as version 1
 # Data files start with the buffer's id, so that a snapshot can be built beside the one that it replaces.
 DATA_FILE = re.compile(
-    r"(?P<id>[0-9a-f]{16})\.(?P<kind>cursor|rows\.memmap|sampler|journal|flushed|frames-\d+|saving)(\.new)?"
+    r"(?P<id>[0-9a-f]{16})\.(?P<kind>cursor|rows\.memmap|sampler|journal|flushed|(frames|cells)-\d+|cells-flushed|saving)(\.new)?"
 )
 
 
@@ -51,7 +52,7 @@ class Manifest:
             frames = {"mode": self.frames, "fields": None if self.schema is None else self.schema.to_json()}
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": codec.version_for(self.schema),
             "id": self.id,
             "capacity": self.capacity,
             "files": {
@@ -59,7 +60,7 @@ class Manifest:
                 "rows": None if stored is None else self.file_name("rows.memmap"),
                 "sampler": self.file_name("sampler") if self.has_sampler else None,
             },
-            "row_bytes": None if stored is None else stored.row_bytes,
+            "row_bytes": None if stored is None else slot_bytes(stored),
             "fields": None if stored is None else stored.to_json(),
             "frames": frames,
             "snapshot": self.is_snapshot,

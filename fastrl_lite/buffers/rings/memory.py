@@ -6,9 +6,11 @@ import numpy as np
 
 from fastrl_lite._files import Bytes, Result, as_bytes, check_memory
 from fastrl_lite.buffers.blocks import MemoryBlock
+from fastrl_lite.buffers.cells import MemoryCells
 from fastrl_lite.buffers.frames import FrameLog, FrameStore
 from fastrl_lite.buffers.rings.local import LocalRing
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.places import Reach
 
@@ -16,6 +18,7 @@ from fastrl_lite.places import Reach
 class MemoryRing(LocalRing):
     reach = Reach.PROCESS
     name = "this buffer"
+    _cell_store: MemoryCells | None = None
 
     def __init__(self, capacity: int, frames: str | None) -> None:
         check_memory(capacity * ALIGNMENT)  # no row is smaller
@@ -53,10 +56,21 @@ class MemoryRing(LocalRing):
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         return self._copy_records(keys)[0], 0
 
-    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
+    def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
         edits = 2 if regroups else UPDATE_EDITS  # an odd count means one under way
         self._publish(self._span._replace(edits=self._span.edits + edits))
-        self._write_scattered(keys, records)
+        try:
+            self._write_rows(keys, rows)
+        except KeyboardInterrupt:  # no record may be left beside the cells of another
+            self._write_rows(keys, rows)
+            raise
+
+    def _write_rows(self, keys: np.ndarray, rows: Rows) -> None:
+        self._write_scattered(keys, rows.records if self._cell_store is None else self._cell_store.put(keys, rows))
+
+    def _release_cells(self, span: Span) -> None:
+        if self._cell_store is not None:
+            self._cell_store.release(span)
 
     def _read_span(self) -> Span:
         return self._span
@@ -69,6 +83,7 @@ class MemoryRing(LocalRing):
         stored_schema = schema if frame_store is None else frame_store.stored_schema
         block = MemoryBlock(self.capacity, stored_schema.row_bytes)
         self._bytes = as_bytes(block.view())
+        self._cell_store = MemoryCells(schema.cell_count) if schema.cell_count else None
         self._attach(schema, block, frame_store)
 
     def read_notes(self) -> dict[str, object]:

@@ -1,8 +1,8 @@
-"""Opening a directory with frames after a power cut.
+"""Opening a directory with frames or cells after a power cut.
 
-Of what was written since the last flush, any part may have reached the disk. So rows may refer to frames that are not
-there: the newest, whose frames never arrived, and the oldest, which were being replaced. Those are left out. Each flush
-notes its span in a file, so that frames which are missing with no write since are still reported as damage.
+Of what was written since the last flush, any part may have reached the disk. So rows may refer to data that is not
+there: the newest, whose data never arrived, and the oldest, which were being replaced. Those are left out. Each flush
+notes its span in a file, so that data which is missing with no write since is still reported as damage.
 """
 
 import itertools
@@ -14,11 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File
+from fastrl_lite.buffers.cells import CellLog, recovery
+from fastrl_lite.buffers.cells.log import SEGMENT_SHIFT
 from fastrl_lite.buffers.frames import FrameStore
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.errors import StorageError
+
+_NEWEST_ROWS = 256
 
 
 def note_flush(path: Path, span: Span) -> None:
@@ -67,6 +71,27 @@ def sound_part(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None)
     return _best_run(span, flushed, [*broken, *(key for key in blank if key >= flushed.end)])
 
 
+def may_lack_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> bool:
+    """A file can have its full size and still lack its bytes. The newest are always among those that it lacks."""
+    newest = Span(max(span.first, flushed.end, span.end - _NEWEST_ROWS), span.end)
+    with suppress(StorageError):
+        is_missing = recovery.missing_cells(log, _live_rows(ring, span))
+        return bool(is_missing or recovery.garbled_cells(log, ring.stored_schema, _live_rows(ring, newest)))
+    return True
+
+
+def part_with_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> Span:
+    """As `sound_part`, for one who holds writers off. `flushed.log_end` is how far the cells were then written."""
+    broken = recovery.missing_cells(log, _live_rows(ring, span))
+    for keys, slots in _live_rows(ring, span):
+        is_suspect = (log.references(slots) >= flushed.log_end).any(axis=1) & ~np.isin(keys, list(broken))
+        broken |= recovery.garbled_cells(log, ring.stored_schema, [(keys[is_suspect], slots[is_suspect])])
+    for key, reference in broken.items():
+        if key < flushed.end and reference < flushed.log_end:
+            raise StorageError(f"{log.files.name(reference >> SEGMENT_SHIFT)} is missing, damaged or cut short")
+    return _best_run(span, flushed, list(broken)) if broken else span
+
+
 def _live_rows(ring: Ring, span: Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Keys and their records, less those that a writer evicts meanwhile."""
     for keys in ring.chunks(span.first, span.end):
@@ -80,12 +105,12 @@ def _read_both_ends(ring: Ring, frames: FrameStore, span: Span) -> None:
     size = len(next(ring.chunks(span.first, span.end)))
     for first in {span.first, span.end - size}:
         for keys, records in _live_rows(ring, Span(first, first + size)):
-            frames.read(records, keys)
+            frames.read_frames(records, keys)
 
 
 def _unreadable(frames: FrameStore, keys: np.ndarray, records: np.ndarray) -> list[int]:
     with suppress(StorageError):
-        frames.read(records, keys)
+        frames.read_frames(records, keys)
         return []
     if len(keys) <= 1:
         return keys.tolist()

@@ -27,12 +27,12 @@ from fastrl_lite.buffers.rings.redis_server import Argument, RedisServer
 from fastrl_lite.buffers.rings.redis_writer import RedisWriter, gone
 from fastrl_lite.buffers.span import MAX_CAPACITY, UPDATE_EDITS, Span
 from fastrl_lite.data import codec
-from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.rows import Rows, check_row_sizes
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
 FORMAT = "fastrl_lite.redis"
-VERSION = 1
+VERSION = 2  # for rows with text or ragged fields; all others are written as version 1
 MAX_ROW_BYTES = 64 << 20
 PATIENCE_SECONDS = 2.0  # for which a read starts again when assignments come between its commands
 _RESIGNED_SECONDS = 10.0  # after that has not been enough, for which reads do not even try
@@ -111,7 +111,7 @@ class RedisRing(Ring):
     def _create_if_absent(self, capacity: int, first: int) -> None:
         meta: dict[str, Argument] = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": codec.version_for(None),
             "id": secrets.token_hex(8),
             "capacity": capacity,
             "first": first,
@@ -197,23 +197,23 @@ class RedisRing(Ring):
     # Reading
 
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        assert self.schema is not None
-        row_bytes = self.schema.row_bytes
-        records = np.zeros((*keys.shape, row_bytes), np.uint8)
+        rows, trusted_from = self.fetch_rows(keys)
+        return rows.records, trusted_from
+
+    def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
+        schema = self.stored_schema
+        rows = Rows.zeros(schema, keys.size).reshape(keys.shape)
         is_real = keys >= 0
         real_keys = keys[is_real]
         if not len(real_keys):
-            return records, 0
-        size = min(_ROWS_A_READ, rows_in_chunk(row_bytes))
+            return rows, 0
+        size = min(_ROWS_A_READ, rows_in_chunk(schema.likely_bytes))
         chunks = (self._fetch(real_keys[start : start + size]) for start in range(0, len(real_keys), size))
         parts, trusted_from = zip(*chunks)
-        data = b"".join(parts)
-        if len(data) != len(real_keys) * row_bytes:
-            raise StorageError(f"{self.name} is damaged: a row has the wrong size")
-        records[is_real] = codec.decode_records(self.schema, data, self.name)
-        return records, max(trusted_from)
+        rows.fill_rows(is_real, Rows.join(parts))
+        return rows, max(trusted_from)
 
-    def _fetch(self, keys: np.ndarray) -> tuple[bytes, int]:
+    def _fetch(self, keys: np.ndarray) -> tuple[Rows, int]:
         self._writer.renew_lease()
         edits_before = self._state.span.edits
         tries = (self._try_to_fetch(keys) for _ in range(_TRIES_A_READ))
@@ -227,7 +227,7 @@ class RedisRing(Ring):
             self._start_again_after_assignment()
         return data, span.first if keys.min() < span.first else 0
 
-    def _try_to_fetch(self, keys: np.ndarray) -> bytes | None:
+    def _try_to_fetch(self, keys: np.ndarray) -> Rows | None:
         """None if a journal that may hold these keys has been opened or closed since the state was last read."""
         span, journal, closed = self._state
         if journal and keys.max() < journal.base:  # it is of a later append
@@ -252,16 +252,16 @@ class RedisRing(Ring):
                 raise self._rows_missing()
             journal.overlay(keys, records, dict(zip(names, blocks)))
         try:
-            return b"".join(records)
+            return codec.decode_rows(self.stored_schema, records, self.name)
         except TypeError:  # one is None
-            return self._with_evicted_as_zeros(keys, records)
+            return codec.decode_rows(self.stored_schema, self._with_evicted_as_zeros(keys, records), self.name)
 
-    def _with_evicted_as_zeros(self, keys: np.ndarray, records: list[bytes | None]) -> bytes:
+    def _with_evicted_as_zeros(self, keys: np.ndarray, records: list[bytes | None]) -> list[bytes]:
         """A row that was only ever in the journal has no slot."""
         assert self.schema is not None
         if any(record is None for record, key in zip(records, keys.tolist()) if key >= self._state.span.first):
             raise self._rows_missing()
-        return b"".join(record or bytes(self.schema.row_bytes) for record in records)
+        return [record or bytes(self.schema.row_bytes) for record in records]
 
     def _rows_missing(self) -> StorageError:
         return StorageError(f"{self.name} is damaged: rows are missing, as when the server evicts keys")
@@ -282,9 +282,7 @@ class RedisRing(Ring):
     # Writing
 
     def append(self, rows: Rows) -> None:
-        row_bytes = rows.schema.row_bytes
-        if row_bytes > MAX_ROW_BYTES:
-            raise ValueError(f"a row of {row_bytes:,} bytes is past Redis's limit here of {MAX_ROW_BYTES:,}")
+        check_row_sizes(rows, MAX_ROW_BYTES, "Redis's limit here")
         with self._lock:
             # After a failure the server may have the rows all the same. Their retry keeps its serial number.
             is_retry = self._unconfirmed is not None and self._unconfirmed == _digest(rows)
@@ -308,11 +306,11 @@ class RedisRing(Ring):
             raise StorageError(f"{self.name} is damaged: its schema is not as it was written")
         return rows.repack(self.schema)
 
-    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
-        assert self.schema is not None
+    def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
+        check_row_sizes(rows, MAX_ROW_BYTES, "Redis's limit here")
         seen_edits = self._state.span.edits if self._edits_read is None else self._edits_read
         edits = seen_edits, 1 if regroups else UPDATE_EDITS
-        if self._writer.assign(keys, Rows(self.schema, records), *edits, self._history.seen) != scripts.DONE:
+        if self._writer.assign(keys, rows, *edits, self._history.seen) != scripts.DONE:
             raise _Overtaken(f"other writers changed the rows of {self.name} while they were being assigned")
 
     def clear(self) -> None:
@@ -349,4 +347,4 @@ class RedisRing(Ring):
 
 
 def _digest(rows: Rows) -> bytes:
-    return hashlib.blake2b(rows.records.data).digest()
+    return hashlib.blake2b(rows.records.data if rows.cells is None else codec.encode(rows)).digest()

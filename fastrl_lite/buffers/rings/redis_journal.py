@@ -1,6 +1,6 @@
 """Records as the blocks of a journal on a Redis server, and back. `redis_scripts` says what the journal is for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,37 +8,50 @@ import numpy as np
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.rings.journal import Journal
 from fastrl_lite.buffers.rings.redis_server import Argument
+from fastrl_lite.data.rows import Rows
 
 BATCH_ROWS = 16_384  # in one script, during which the server answers nobody
 _BLOCK_BYTES = 16 << 10  # a reader fetches a whole block for one row of it
 
 
 class Blocks(NamedTuple):
-    """The records of one change. Each block has `block_rows` of them, but for the last."""
+    """The records of one change. Each block has `block_rows` of them, but for the last.
+
+    Records with cells differ in size, so each is a block of its own, and `row_bytes` is the size of the largest.
+    """
 
     names: np.ndarray
-    records: np.ndarray
+    blocks: Sequence[bytes | memoryview]
     block_rows: int
+    row_bytes: int
 
     @staticmethod
-    def of_append(records: np.ndarray) -> "Blocks":
-        block_rows = max(1, min(BATCH_ROWS, _BLOCK_BYTES // records.shape[1]))
-        return Blocks(np.arange(0, len(records), block_rows), records, block_rows)
+    def of_append(rows: Rows) -> "Blocks":
+        fitting = min(BATCH_ROWS, _BLOCK_BYTES // rows.schema.row_bytes)
+        block_rows = max(1, fitting) if rows.cells is None else 1
+        return Blocks._of(np.arange(0, len(rows), block_rows), rows, block_rows)
 
     @staticmethod
-    def of_assignment(keys: np.ndarray, records: np.ndarray) -> "Blocks":
-        return Blocks(*Journal.of(keys, records), block_rows=1)
+    def of_assignment(keys: np.ndarray, rows: Rows) -> "Blocks":
+        rising, positions = Journal.of(keys, np.arange(len(keys)))
+        return Blocks._of(rising, rows[positions], block_rows=1)
+
+    @staticmethod
+    def _of(names: np.ndarray, rows: Rows, block_rows: int) -> "Blocks":
+        if rows.cells is not None:
+            records = rows.to_records()
+            return Blocks(names, records, 1, max(map(len, records)))
+        data, size = rows.records.reshape(-1).data, block_rows * rows.schema.row_bytes
+        blocks = [data[start : start + size] for start in range(0, len(data), size)]
+        return Blocks(names, blocks, block_rows, rows.schema.row_bytes)
 
     def batches(self) -> Iterator[list[Argument]]:
         """Names and blocks in turn, as many at a time as one command should carry."""
-        row_bytes = self.records.shape[1]
-        block_bytes = self.block_rows * row_bytes
-        size = max(1, min(BATCH_ROWS, rows_in_chunk(row_bytes)) // self.block_rows)
-        data = self.records.reshape(-1).data
+        size = max(1, min(BATCH_ROWS, rows_in_chunk(self.row_bytes)) // self.block_rows)
         for start in range(0, len(self.names), size):
             batch: list[Argument] = []
-            for number, name in enumerate(self.names[start : start + size].tolist(), start):
-                batch += name, data[number * block_bytes : (number + 1) * block_bytes]
+            for name, block in zip(self.names[start : start + size].tolist(), self.blocks[start : start + size]):
+                batch += name, block
             yield batch
 
 

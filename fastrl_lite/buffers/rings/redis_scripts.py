@@ -150,7 +150,8 @@ local is_committed, failure = pcall(function()
   call_with_all('HSET', journal_key, ARGV, first_block)
   redis.call('HSET', journal_key, '{SEAL}', '')
   redis.call(
-    'HSET', meta_key, 'schema', schema, 'first', integer(first), 'end', integer(shown_end),
+    'HSET', meta_key, 'schema', schema, 'version', string.match(schema, '%d+'),  -- a schema starts with its version
+    'first', integer(first), 'end', integer(shown_end),
     'journal', string.format('%d %d %d %d %d', next_key, edits, base, block_rows, row_bytes),
     receipt, serial .. ' ' .. position, 'run:' .. current_run, integer(position_before), 'run', run
   )

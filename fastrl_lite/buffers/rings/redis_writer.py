@@ -48,14 +48,14 @@ class RedisWriter:
 
     def append(self, rows: Rows, serial: int) -> int:
         """Returns DONE or OTHER_SCHEMA."""
-        records = rows.records[-self._capacity :]
-        details = codec.encode_schema(rows.schema), len(rows) - len(records), len(records)
-        return self._change(scripts.APPEND, f"append:{self._name}", serial, Blocks.of_append(records), details)
+        kept = rows[-self._capacity :]
+        details = codec.encode_schema(rows.schema), len(rows) - len(kept), len(kept)
+        return self._change(scripts.APPEND, f"append:{self._name}", serial, Blocks.of_append(kept), details)
 
     def assign(self, keys: np.ndarray, rows: Rows, seen_edits: int, more_edits: int, seen: Mark) -> int:
         """Returns DONE, unless the ring is no longer as it was seen."""
         self._assignments += 1
-        blocks = Blocks.of_assignment(keys, rows.records)
+        blocks = Blocks.of_assignment(keys, rows)
         details = codec.encode_schema(rows.schema), int(keys.min()), seen_edits, *seen, more_edits
         return self._change(scripts.ASSIGN, f"assign:{self._name}", self._assignments, blocks, details)
 
@@ -106,7 +106,7 @@ class RedisWriter:
                 self._stage(keys.staged, batch)
                 staged_blocks += len(batch) // 2
                 batch = next_batch
-            arguments = staged_blocks, blocks.block_rows, blocks.records.shape[1], *details, *batch
+            arguments = staged_blocks, blocks.block_rows, blocks.row_bytes, *details, *batch
             outcome = self._in_turn(lambda: self._commit(script, keys, receipt, serial, arguments))
         finally:
             if keys is not self._keys:

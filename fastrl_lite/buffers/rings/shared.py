@@ -17,11 +17,13 @@ import numpy as np
 
 from fastrl_lite._files import Bytes, File, LockedFile, Result
 from fastrl_lite.buffers.blocks import FileBlock
+from fastrl_lite.buffers.cells.keeper import CellKeeper
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Wait
 from fastrl_lite.buffers.rings.journal import Journal, JournalFile
 from fastrl_lite.buffers.rings.local import LocalRing, successive_runs
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
@@ -37,6 +39,7 @@ class _Assigned(StorageError):
 class SharedRing(LocalRing):
     reach = Reach.MACHINE
     _block: FileBlock
+    _cell_keeper: CellKeeper | None = None
 
     def __init__(self, cursor_path: Path, journal_path: Path, read_only: bool) -> None:
         self._journal_file = JournalFile(journal_path)
@@ -51,6 +54,13 @@ class SharedRing(LocalRing):
     @abc.abstractmethod
     def _take_up_first_write(self, span: Span) -> None:
         """Find the schema and the rows, if another process has made them."""
+
+    @abc.abstractmethod
+    def has_flushed(self, key: int) -> bool:
+        """Whether a flush has promised that the cells of this row outlast a power cut."""
+
+    @abc.abstractmethod
+    def prepare_to_remove_cells(self) -> None: ...
 
     # Reading, with no lock
 
@@ -109,6 +119,8 @@ class SharedRing(LocalRing):
                 self._take_up_first_write(span)
             if self._frame_store is not None and self._oldest is None:
                 self._sweep(span, remove=False)
+            if self._cell_keeper is not None:
+                self._cell_keeper.forget_removed(self, span)
             return action(span)
 
     def _wait_for_append(self, span: Span) -> Span:
@@ -151,7 +163,7 @@ class SharedRing(LocalRing):
         out[...] = records
 
     def _journal_of(self, edits: int) -> Journal | None:
-        return self._journal_file.read(edits, self._stored_schema.row_bytes)
+        return self._journal_file.read(edits, self._slot_bytes)
 
     def _read_span(self) -> Span:
         return self._cursor.read()
@@ -182,7 +194,19 @@ class SharedRing(LocalRing):
             span = self._finish_assignment(span, self._journal_of(span.edits))
         return action(span)
 
-    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
+    def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
+        if self._cell_keeper is None:
+            self.assign_slots(keys, rows.records, regroups)
+        else:
+            self.assign_slots(keys, self._cell_keeper.replace_cells(self, keys, rows), regroups)
+            self._release_cells(self._cursor.span)
+
+    def _release_cells(self, span: Span) -> None:
+        if self._cell_keeper is not None:
+            with suppress(StorageError):  # the rows are in already, and the next sweep tries again
+                self._cell_keeper.sweep(self, span)
+
+    def assign_slots(self, keys: np.ndarray, records: np.ndarray, regroups: bool) -> None:
         span = self._cursor.span
         journal = Journal.of(keys, records)
         for run in successive_runs(journal.keys):
@@ -217,6 +241,7 @@ class SharedRing(LocalRing):
             self._file_lock.close()
             self._cursor.file.close()
             self._journal_file.close()
+            self._cell_keeper = None
             self._detach()
 
 

@@ -131,7 +131,10 @@ class ViewRing(Ring):
         return self._whole.count_regroupings(edits)
 
     def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        return self._whole.records(self.outer_keys(keys)), 0
+        return self.stored_rows(keys).records, 0
+
+    def stored_rows(self, keys: np.ndarray) -> Rows:
+        return self._whole.stored_rows(self.outer_keys(keys))
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
         return self._whole.read(self.outer_keys(keys), fields)
@@ -168,7 +171,7 @@ class ViewRing(Ring):
     def append(self, rows: Rows) -> None:
         self.refuse()
 
-    def assign(self, keys: np.ndarray, records: np.ndarray, regroups: bool = True) -> None:
+    def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
         self.refuse()
 
     def clear(self) -> None:

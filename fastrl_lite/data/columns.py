@@ -1,0 +1,114 @@
+"""What batches and steps do to an unpacked leaf, whichever of the three kinds it is: a tensor, text or `Ragged`.
+
+Text is a `str`, or plain lists of them. No other leaf is a list, so an empty one is text too.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastrl_lite.data.cells import TEXT, holds_text, is_marked, mark_ragged, text_array
+from fastrl_lite.data.ragged import Ragged, ragged_dtype, unchecked_ragged
+from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map
+from fastrl_lite.data.values import as_tensor, dtype_name
+
+Column = torch.Tensor | Ragged | list[Any] | str
+
+
+def as_column(value: object, path: FieldPath) -> Column:
+    if isinstance(value, Ragged):
+        return value
+    if holds_text(value):
+        texts: list[Any] | str = text_array(value, path).tolist()
+        return texts
+    return as_tensor(value, path)
+
+
+def shape_of(column: Column) -> tuple[int, ...]:
+    """The axes that do not vary."""
+    if isinstance(column, torch.Tensor):
+        return tuple(column.shape)
+    return tuple(column.lengths.shape) if isinstance(column, Ragged) else _objects(column).shape
+
+
+def leaf_of(column: Column, path: FieldPath) -> Leaf:
+    if isinstance(column, torch.Tensor):
+        return Leaf(path, dtype_name(column.dtype, path), tuple(column.shape[1:]))
+    dtype = ragged_dtype(column.values, path) if isinstance(column, Ragged) else TEXT
+    return Leaf(path, dtype, shape_of(column)[1:])
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Tree) -> Tree:
+    """Move or copy every tensor. Text is copied."""
+
+    def apply(column: Column) -> Column:
+        if isinstance(column, torch.Tensor):
+            return mark_ragged(function(column)) if is_marked(column) else function(column)
+        return column.map_tensors(function) if isinstance(column, Ragged) else _objects(column).tolist()
+
+    return tree_map(apply, tree)
+
+
+def clone(tree: Tree) -> Tree:
+    return map_tensors(torch.clone, tree)
+
+
+def select(column: Column, index: Any) -> Column:
+    """A contiguous copy of some rows."""
+    if isinstance(column, Ragged):
+        return column[index]
+    if not isinstance(column, torch.Tensor):
+        return np.asarray(_objects(column)[index], object).tolist()
+    selected = column[index]
+    is_copy = isinstance(index, np.ndarray)
+    return selected.contiguous() if is_copy else selected.clone(memory_format=torch.contiguous_format)
+
+
+def concatenate(columns: list[Any]) -> Column:
+    """Columns of one kind, in turn."""
+    if isinstance(columns[0], torch.Tensor):
+        return torch.cat(columns)
+    if isinstance(columns[0], Ragged):
+        values = torch.cat([column.values for column in columns])
+        return unchecked_ragged(values, torch.cat([column.lengths for column in columns]))
+    return [row for column in columns for row in _objects(column).tolist()]
+
+
+def rows_in(column: Column) -> Iterable[Column]:
+    """Each row, as a step shows it."""
+    if isinstance(column, Ragged) and column.lengths.ndim == 1:
+        return map(mark_ragged, column)
+    return column
+
+
+def one_row(value: Column) -> Column:
+    """The inverse: what a step shows, as a column of one row."""
+    if isinstance(value, Ragged):
+        return unchecked_ragged(value.values, value.lengths[None])
+    if not isinstance(value, torch.Tensor):
+        return [value]
+    if is_marked(value):
+        return unchecked_ragged(value, torch.tensor([len(value)], device=value.device))
+    return value[None]
+
+
+def for_packing(tree: Tree) -> Tree:
+    """These columns, in a form in which text of no rows is still seen to be text."""
+    return tree_map(lambda column: _objects(column) if type(column) is list else column, tree)
+
+
+def tensors_in(tree: Tree) -> Iterable[torch.Tensor]:
+    for _, column in flatten(tree):
+        if isinstance(column, torch.Tensor | Ragged):
+            yield column.values if isinstance(column, Ragged) else column
+
+
+def device_of(tree: Tree) -> str:
+    return next((str(tensor.device) for tensor in tensors_in(tree)), "cpu")
+
+
+def _objects(texts: list[Any] | str) -> np.ndarray:
+    return np.array(texts, dtype=object)

@@ -1,0 +1,54 @@
+"""The files that `load_from_dataset` takes by their path."""
+
+import os
+from collections.abc import Iterator
+
+from fastrl_lite._files import reported
+from fastrl_lite._optional import require
+from fastrl_lite.data.convert import Row
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.stores.json_entries import CutLine, EntryCursor, Unreadable
+from fastrl_lite.stores.json_reader import MARK, JsonReader, error_at
+
+_CHUNK_ROWS = 256
+
+
+def read_rows(path: str | os.PathLike[str]) -> Iterator[Rows]:
+    reader = JsonReader(_checked(path))
+    return iter(lambda: reader.take(_CHUNK_ROWS, allow_short=True), None)
+
+
+def read_tasks(path: str | os.PathLike[str]) -> Iterator[Row]:
+    """Each object or row as it stands, so text stays text even where it looks like a number."""
+    name = _checked(path)
+    return _parquet_tasks(name) if _is_parquet(name) else _json_tasks(name)
+
+
+def _json_tasks(path: str) -> Iterator[Row]:
+    for entries in iter(EntryCursor(path).advance, []):
+        for line, value in entries:
+            if isinstance(value, Unreadable | CutLine):
+                raise error_at(path, line, value.cause if isinstance(value, Unreadable) else "it is cut short")
+            if MARK not in value:
+                yield value
+
+
+def _parquet_tasks(path: str) -> Iterator[Row]:
+    parquet = require("pyarrow.parquet", "parquet")
+    with reported(path), parquet.ParquetFile(path) as file:
+        for batch in file.iter_batches(_CHUNK_ROWS):
+            yield from batch.to_pylist()
+
+
+def _is_parquet(path: str) -> bool:
+    return path.lower().endswith(".parquet")
+
+
+def _checked(path: str | os.PathLike[str]) -> str:
+    name = os.path.expanduser(path)
+    if not name.lower().endswith((".json", ".jsonl", ".ndjson", ".parquet")):
+        raise ValueError(
+            f"a dataset's file must end in .jsonl, .json or .parquet, and {name!r} does not. "
+            "Read any other with pandas, and give the DataFrame"
+        )
+    return name
