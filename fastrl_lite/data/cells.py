@@ -71,15 +71,37 @@ def holds_text(value: object) -> bool:
         if value.dtype.kind == "O":
             return not value.size or any(isinstance(part, str) for part in value.flat)
         return value.dtype.kind in "UT"
-    return isinstance(value, str)
+    return isinstance(value, str | _NoTexts)
+
+
+class _NoTexts(list[Any]):
+    """No rows, of several texts each. A plain empty list could not say how many."""
+
+    shape: tuple[int, ...]
+
+
+def texts_as_lists(texts: np.ndarray) -> Any:
+    """An array of strings as users see it."""
+    if texts.size or texts.ndim == 1:
+        return texts.tolist()
+    empty = _NoTexts(texts.tolist())
+    empty.shape = texts.shape
+    return empty
+
+
+def texts_as_array(texts: object) -> np.ndarray:
+    """The inverse. It is an array of objects, in which no string is cut or padded."""
+    return np.empty(texts.shape, object) if isinstance(texts, _NoTexts) else np.array(texts, dtype=object)
 
 
 def text_array(value: object, path: FieldPath) -> np.ndarray:
-    """Strings as an array of objects, in which none is cut or padded."""
-    texts = np.array(value, dtype=object)
+    """The same, with every string checked."""
+    texts = texts_as_array(value)
     for position, text in enumerate(texts.flat):
         if not isinstance(text, str):
-            raise TypeError(f"{_place(path, texts.shape, position)} is a {type(text).__name__}, where text is needed")
+            raise TypeError(
+                f"{_place(path, texts.shape, position)} is of type {type(text).__name__}, where text is needed"
+            )
     return texts
 
 
@@ -148,7 +170,7 @@ def read_cells(cells: np.ndarray, dtype: str) -> Any:
     listed = cells.ravel().tolist()
     if dtype == TEXT:
         texts = [cell.decode() for cell in listed]
-        return texts if cells.ndim == 1 else np.array(texts, object).reshape(cells.shape).tolist()
+        return texts if cells.ndim == 1 else texts_as_lists(np.array(texts, object).reshape(cells.shape))
     item = item_of(dtype)
     joined = bytearray().join(listed)
     array = np.frombuffer(joined, NUMPY_DTYPES[item.dtype]).reshape(-1, *item.shape)

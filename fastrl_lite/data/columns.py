@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastrl_lite.data.cells import TEXT, holds_text, is_marked, mark_ragged, text_array
+from fastrl_lite.data.cells import TEXT, holds_text, is_marked, mark_ragged, text_array, texts_as_array, texts_as_lists
 from fastrl_lite.data.ragged import Ragged, ragged_dtype, unchecked_ragged
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map
@@ -22,8 +22,7 @@ def as_column(value: object, path: FieldPath) -> Column:
     if isinstance(value, Ragged):
         return value
     if holds_text(value):
-        texts: list[Any] | str = text_array(value, path).tolist()
-        return texts
+        return texts_as_lists(text_array(value, path))
     return as_tensor(value, path)
 
 
@@ -31,7 +30,7 @@ def shape_of(column: Column) -> tuple[int, ...]:
     """The axes that do not vary."""
     if isinstance(column, torch.Tensor):
         return tuple(column.shape)
-    return tuple(column.lengths.shape) if isinstance(column, Ragged) else _objects(column).shape
+    return tuple(column.lengths.shape) if isinstance(column, Ragged) else texts_as_array(column).shape
 
 
 def leaf_of(column: Column, path: FieldPath) -> Leaf:
@@ -47,7 +46,7 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Tree) ->
     def apply(column: Column) -> Column:
         if isinstance(column, torch.Tensor):
             return mark_ragged(function(column)) if is_marked(column) else function(column)
-        return column.map_tensors(function) if isinstance(column, Ragged) else _objects(column).tolist()
+        return column.map_tensors(function) if isinstance(column, Ragged) else texts_as_lists(texts_as_array(column))
 
     return tree_map(apply, tree)
 
@@ -61,7 +60,7 @@ def select(column: Column, index: Any) -> Column:
     if isinstance(column, Ragged):
         return column[index]
     if not isinstance(column, torch.Tensor):
-        return np.asarray(_objects(column)[index], object).tolist()
+        return texts_as_lists(np.asarray(texts_as_array(column)[index], object))
     selected = column[index]
     is_copy = isinstance(index, np.ndarray)
     return selected.contiguous() if is_copy else selected.clone(memory_format=torch.contiguous_format)
@@ -74,7 +73,7 @@ def concatenate(columns: list[Any]) -> Column:
     if isinstance(columns[0], Ragged):
         values = torch.cat([column.values for column in columns])
         return unchecked_ragged(values, torch.cat([column.lengths for column in columns]))
-    return [row for column in columns for row in _objects(column).tolist()]
+    return texts_as_lists(np.concatenate(list(map(texts_as_array, columns))))
 
 
 def rows_in(column: Column) -> Iterable[Column]:
@@ -97,7 +96,7 @@ def one_row(value: Column) -> Column:
 
 def for_packing(tree: Tree) -> Tree:
     """These columns, in a form in which text of no rows is still seen to be text."""
-    return tree_map(lambda column: _objects(column) if type(column) is list else column, tree)
+    return tree_map(lambda column: texts_as_array(column) if type(column) is list else column, tree)
 
 
 def tensors_in(tree: Tree) -> Iterable[torch.Tensor]:
@@ -108,7 +107,3 @@ def tensors_in(tree: Tree) -> Iterable[torch.Tensor]:
 
 def device_of(tree: Tree) -> str:
     return next((str(tensor.device) for tensor in tensors_in(tree)), "cpu")
-
-
-def _objects(texts: list[Any] | str) -> np.ndarray:
-    return np.array(texts, dtype=object)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fastrl_lite._files import reported
 from fastrl_lite._optional import require
+from fastrl_lite.data import codec
 from fastrl_lite.data.convert import Row
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.stores.json_entries import CutLine, EntryCursor, Unreadable
@@ -14,7 +15,7 @@ _CHUNK_ROWS = 256
 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Rows]:
-    reader = JsonReader(_checked(path))
+    reader = JsonReader(_checked(path), must_be_whole=True)
     return iter(lambda: reader.take(_CHUNK_ROWS, allow_short=True), None)
 
 
@@ -28,14 +29,14 @@ def _json_tasks(path: str) -> Iterator[Row]:
     for entries in iter(EntryCursor(path).advance, []):
         for line, value in entries:
             if isinstance(value, Unreadable | CutLine):
-                raise error_at(path, line, value.cause if isinstance(value, Unreadable) else "it is cut short")
+                raise error_at(path, line, value.cause)
             if MARK not in value:
                 yield value
 
 
 def _parquet_tasks(path: str) -> Iterator[Row]:
     parquet = require("pyarrow.parquet", "parquet")
-    with reported(path), parquet.ParquetFile(path) as file:
+    with reported(path), codec.damaged(path), parquet.ParquetFile(path) as file:
         for batch in file.iter_batches(_CHUNK_ROWS):
             yield from batch.to_pylist()
 

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
 from fastrl_lite.data import codec
+from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.convert import Row, to_rows
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
@@ -70,11 +71,16 @@ def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later. Each field gets one dtype that suits all its rows."""
     dtypes: dict[FieldPath, set[str]] = {}
     sizes: list[int] = []
+    is_text: dict[FieldPath, bool] = {}
+    count = 0
     for rows in dataset_files.read_rows(dataset) if isinstance(dataset, str | os.PathLike) else _packed(dataset):
         for leaf in rows.schema.leaves:
+            if is_text.setdefault(leaf.path, leaf.dtype == TEXT) != (leaf.dtype == TEXT):
+                raise TypeError(f"row {count} of the dataset: field {leaf.name!r} is text in some rows only")
             if not leaf.varies:
                 dtypes.setdefault(leaf.path, set()).add(leaf.dtype)
         sizes.append(spool.write(codec.encode(rows)))
+        count += len(rows)
     spool.seek(0)
 
     def read_part(size: int) -> Part:

@@ -9,7 +9,7 @@ from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.schema import MAX_AXES, MAX_LEAVES, Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, flatten
 from fastrl_lite.stores.json_entries import JsonObject
-from fastrl_lite.stores.json_values import FLOAT_WORDS, LeafValues, flat_elements
+from fastrl_lite.stores.json_values import FLOAT_WORDS, NAN_WITH_BITS, LeafValues, flat_elements
 
 # What an element asks of its field's dtype. A wide number would lose its last whole digits in float32.
 ElementKind = Literal["bool", "int", "wide int", "unsigned", "float", "wide float", "word", "text", "other"]
@@ -63,7 +63,7 @@ def _kind_of(element: object) -> ElementKind:
             return "unsigned"
         return "wide int" if _is_wide(element) else "int"
     if type(element) is str:
-        return "word" if element in FLOAT_WORDS else "text"
+        return "word" if element in FLOAT_WORDS or NAN_WITH_BITS.fullmatch(element) else "text"
     return "other"
 
 

@@ -29,6 +29,8 @@ class Unreadable(NamedTuple):
 class CutLine:
     """The file ends in the middle of a line."""
 
+    cause = "it is cut short"
+
 
 class Entry(NamedTuple):
     line: int

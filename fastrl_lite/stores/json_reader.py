@@ -59,14 +59,18 @@ def _refuse_columns(path: str, first_entries: list[Entry], cursor: EntryCursor) 
 class JsonReader:
     """Reads a file from its first row, and starts no chunk at or past `stop_offset`.
 
-    A batch of more than one row is no larger than `max_bytes`.
+    A batch of more than one row is no larger than `max_bytes`. A last line that is cut short is skipped, with a
+    warning, unless the file `must_be_whole`.
     """
 
-    def __init__(self, path: str, stop_offset: float = math.inf, max_bytes: int | None = None) -> None:
+    def __init__(
+        self, path: str, stop_offset: float = math.inf, max_bytes: int | None = None, must_be_whole: bool = False
+    ) -> None:
         self.rows_taken = 0
         self._path = path
         self._stop_offset = stop_offset
         self._max_bytes = max_bytes
+        self._must_be_whole = must_be_whole
         self._cursor = EntryCursor(path)
         self._entries: deque[Entry] = deque()
         self._rows: deque[_DecodedRow] = deque()
@@ -117,6 +121,8 @@ class JsonReader:
         if isinstance(value, Unreadable):
             raise error_at(self._path, line, value.cause)
         if isinstance(value, CutLine):
+            if self._must_be_whole:
+                raise error_at(self._path, line, value.cause)
             self._report_cut(line)
             self._entries.popleft()
             return False

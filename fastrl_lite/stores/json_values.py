@@ -26,7 +26,7 @@ LeafValues = dict[FieldPath, object]  # a row's leaves, as JSON gave them
 FLOAT_WORDS = ("NaN", "-NaN", "Infinity", "-Infinity")
 _COMPLEX_PARTS = {"complex64": "float32", "complex128": "float64"}
 _CONVERTED_BYTES = 1 << 18  # of rows at a time, since a number takes some forty times its size on the way to text
-_NAN_WITH_BITS = re.compile("NaN:(0x[0-9a-f]{1,16})")
+NAN_WITH_BITS = re.compile("NaN:(0x[0-9a-f]{1,16})")
 
 
 def to_objects(rows: Rows) -> Iterator[JsonObject]:
@@ -206,7 +206,7 @@ def _parse_word(word: str, leaf: Leaf) -> int:
     known = _bits_of_words(leaf.dtype)
     if word in known:
         return known[word]
-    match = _NAN_WITH_BITS.fullmatch(word)
+    match = NAN_WITH_BITS.fullmatch(word)
     if match is None:
         raise _misfit(leaf, word)
     bits = int(match[1], 16)

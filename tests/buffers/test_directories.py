@@ -89,8 +89,8 @@ def test_a_newer_version_is_refused_and_an_editors_save_is_not(directory):
     manifest = json.loads(path.read_text())
     path.write_text(json.dumps(manifest, indent=4, sort_keys=True), encoding="utf-8-sig", newline="\r\n")
     assert len(ReplayBuffer.open(directory)) == 5
-    path.write_text(json.dumps(manifest | {"version": 2}))
-    with pytest.raises(StorageError, match=r"manifest\.json has format version 2, newer"):
+    path.write_text(json.dumps(manifest | {"version": 3}))
+    with pytest.raises(StorageError, match=r"manifest\.json has format version 3, newer"):
         ReplayBuffer.open(directory)
 
 

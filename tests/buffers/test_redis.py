@@ -197,7 +197,7 @@ def test_foreign_newer_and_damaged_keys(redis_server):
     server.hdel(f"{name}:rows", "1")
     with pytest.raises(StorageError, match="rows are missing"):
         ReplayBuffer.open(url)[:]
-    server.hset(f"{name}:meta", "version", 2)
+    server.hset(f"{name}:meta", "version", 3)
     with pytest.raises(StorageError, match="newer"):
         ReplayBuffer.open(url)
 

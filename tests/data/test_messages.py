@@ -128,7 +128,7 @@ def test_a_dataframe_made_by_hand():
 @pytest.mark.parametrize(
     ("frame", "message"),
     [
-        (pd.DataFrame({"name": ["a"]}), "'name' holds text"),
+        (pd.DataFrame({"name": ["a", 1]}), "row 1 of field 'name' is of type int, where text"),
         (pd.DataFrame({"state": [np.ones(1), np.ones(2)]}), "'state' has rows of different shapes"),
         (pd.DataFrame([[1, 2]]), "named by strings, not 0"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "several columns named 'a'"),

@@ -106,7 +106,7 @@ def nested(depth):
     [
         ({"a": [1, 2], "b": [1]}, "'b' has 1 rows"),
         ({"a": 1}, "'a' is a scalar"),
-        ({"a": ["text"]}, "'a' holds text"),
+        ({"a": [1, "text"]}, "'a' holds text"),
         ({"a": [[1], [1, 2]]}, "'a' is ragged"),
         ({"a": [None]}, "'a' holds"),
         ({"a": {}}, "'a' is an empty"),

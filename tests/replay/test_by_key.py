@@ -120,8 +120,8 @@ def test_the_index_is_the_same_for_other_dtypes_and_for_wide_rows(seed):
 
 def test_the_index_reads_each_row_once(monkeypatch):
     buffer, read = ReplayBuffer(500, sampler=NStepSampler(1)), []
-    records = Ring.records
-    monkeypatch.setattr(Ring, "records", lambda ring, keys: read.append(keys.size) or records(ring, keys))
+    stored_rows = Ring.stored_rows
+    monkeypatch.setattr(Ring, "stored_rows", lambda ring, keys: read.append(keys.size) or stored_rows(ring, keys))
     for _ in vector_stepper([count(2)] * 5, 200).sink(buffer):
         buffer.sample(1)
     assert len(buffer.episodes()) == 250 and sum(read) == 1000 + 100

@@ -5,6 +5,8 @@ import multiprocessing
 
 import numpy as np
 
+from fastrl_lite import Ragged
+
 WRITERS, LARGEST_APPEND, MOST_ROWS = 2, 40, 50_000_000
 UNKNOWN, ACKNOWLEDGED, REFUSED = range(3)
 
@@ -16,6 +18,17 @@ def rows_of(writers, serials, width):
     return {"writer": writers, "state": frames[:, :2], "next_state": frames[:, 1:], "serial": serials, "stamp": stamp}
 
 
+def varying_fields(serials):
+    """`note` is for updates, which may make it any `note_of`."""
+    lengths = serials * 7 % 50
+    tokens = Ragged.from_values(serials.repeat(lengths), lengths)
+    return {"tokens": tokens, "text": [f"{n}é" * (n % 9) for n in serials.tolist()], "note": [""] * len(serials)}
+
+
+def note_of(number):
+    return chr(number % 200 + 1) * (number % 200 + 1)
+
+
 def count_torn(rows):
     if not len(rows):
         return 0
@@ -24,14 +37,19 @@ def count_torn(rows):
     is_torn = (stamp != stamp[:, :1]).any(axis=1)
     for name in ("state", "next_state"):
         is_torn |= (rows[name].numpy() != expected[name]).any(axis=(1, 2))
+    if "tokens" in rows:
+        expected = varying_fields(rows.serial.numpy())
+        is_torn |= [got != wanted for got, wanted in zip(rows.tokens.tolist(), expected["tokens"].tolist())]
+        is_torn |= [got != wanted for got, wanted in zip(rows.text, expected["text"])]
+        is_torn |= [note not in ("", note_of(len(note) - 1)) for note in rows.note]
     return int(is_torn.sum())
 
 
 class Ledger:
     """What the writers have begun, and what they were told, in memory that outlives them."""
 
-    def __init__(self, width):
-        self.width = width
+    def __init__(self, width, has_text):
+        self.width, self.has_text = width, has_text
         self.begun = multiprocessing.RawArray("q", WRITERS)
         self.appends = multiprocessing.RawArray("q", WRITERS)  # that returned
         self.fates = np.frombuffer(mmap.mmap(-1, WRITERS * MOST_ROWS), np.uint8).reshape(WRITERS, -1)
@@ -43,7 +61,8 @@ class Ledger:
         self.begun[writer] += count
         try:
             writers = np.full(count, writer)
-            write(rows_of(writers, serials, self.width) | {"episode_id": writers, "step_n": serials})
+            rows = rows_of(writers, serials, self.width) | {"episode_id": writers, "step_n": serials}
+            write(rows | varying_fields(serials) if self.has_text else rows)
         except refusal:
             self.fates[writer, serials] = REFUSED
             raise

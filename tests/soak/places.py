@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StepBatch, StorageError, open_store
-from soak.ledger import LARGEST_APPEND, WRITERS, Ledger, count_torn
+from soak.ledger import LARGEST_APPEND, WRITERS, Ledger, count_torn, note_of
 
 CAPACITY = 1000
 
@@ -19,10 +19,10 @@ class Buffer:
     roles = ("writer 0", "writer 1", "sampler", "saver")
     readers_delay_writers = False
 
-    def __init__(self, location, scratch, *, frames=None, is_prioritized=False, server=None):
+    def __init__(self, location, scratch, has_text, *, frames=None, is_prioritized=False, server=None):
         self.location, self.snapshot, self.server = location, scratch / "snapshot", server
         self.frames, self.is_prioritized = frames, is_prioritized
-        self.ledger = Ledger(width=8 if server else 100)
+        self.ledger = Ledger(width=8 if server else 100, has_text=has_text)
         self.handle = self.open()
         for writer in range(WRITERS):
             self.ledger.append(self.handle.extend, writer, CAPACITY)
@@ -69,7 +69,8 @@ class Buffer:
         def update():
             """Returns the rows that kept no stamp. One that is half written shows to whoever reads it."""
             keys = buffer.sample(64).sample_key
-            buffer.update(keys, stamp=int(rng.integers(1, 2**62)))
+            stamp = int(rng.integers(1, 2**62))
+            buffer.update(keys, stamp=stamp, **({"note": note_of(stamp)} if self.ledger.has_text else {}))
             if self.server:
                 return 0
             with contextlib.suppress(KeyError):  # the other writer has evicted one
@@ -118,13 +119,13 @@ class Store:
 
     roles = ("writer 0", "writer 1", "scanner")
 
-    def __init__(self, location, *, server=None, journal_mode=None):
+    def __init__(self, location, has_text, *, server=None, journal_mode=None):
         self.location, self.server = location, server
         self.readers_delay_writers = journal_mode == "DELETE"
         if journal_mode:
             with contextlib.closing(sqlite3.connect(location)) as connection:
                 connection.execute(f"PRAGMA journal_mode = {journal_mode}")
-        self.ledger = Ledger(width=2)
+        self.ledger = Ledger(width=2, has_text=has_text)
         self.handle = open_store(location)
         self.ledger.append(self.handle.write, 0, 10)
         self.writers = self.serials = np.empty(0, np.int64)  # of the rows that `handle` has read

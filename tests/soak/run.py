@@ -16,7 +16,20 @@ from small_disk import mounted
 from soak.faults import Round
 from soak.places import Buffer, Store
 
-PLACES = ("plain", "prioritized", "dedupe", "compress", "Redis", "JSON Lines", "SQLite", "SQLite WAL", "PostgreSQL")
+TEXT = ", text"  # the rows have text and ragged arrays too
+PLACES = (
+    "plain",
+    "plain" + TEXT,
+    "prioritized",
+    "dedupe",
+    "compress" + TEXT,
+    "Redis",
+    "Redis" + TEXT,
+    "JSON Lines" + TEXT,
+    "SQLite",
+    "SQLite WAL" + TEXT,
+    "PostgreSQL" + TEXT,
+)
 WRONG = ("torn", "lost", "surplus", "stalls", "errors")
 FAULTS_A_ROUND = 25
 SLOW_FAULTS = {"PostgreSQL restart": 0.1, "power cut": 0.5}  # how often, beside the others
@@ -30,7 +43,7 @@ def soak(count, seed, places=PLACES, advance=lambda: None):
         servers = {
             name: stack.enter_context(kind())
             for name, kind in (("Redis", RedisServer), ("PostgreSQL", PostgresServer))
-            if name in places
+            if name in places or name + TEXT in places
         }
         for done, name in zip(range(0, count, FAULTS_A_ROUND), itertools.cycle(places)):
             with (
@@ -38,7 +51,8 @@ def soak(count, seed, places=PLACES, advance=lambda: None):
                 tempfile.TemporaryDirectory() as home,
                 mounted(Path(home), 48) as disk,
             ):
-                place = _make(name, Path(home), servers.get(name))
+                kind = name.removesuffix(TEXT)
+                place = _make(kind, Path(home), name.endswith(TEXT), servers.get(kind))
                 with contextlib.closing(place):
                     round_ = Round(place, Path(scratch), disk, rng)
                     for fault, found in _play(round_, min(FAULTS_A_ROUND, count - done), rng):
@@ -63,17 +77,17 @@ def _play(round_, count, rng):
             kill(child)
 
 
-def _make(name, directory, server):
+def _make(name, directory, has_text, server):
     if name == "Redis":
-        return Buffer(server.url(), directory, server=server)
+        return Buffer(server.url(), directory, has_text, server=server)
     if name == "PostgreSQL":
-        return Store(server.url(), server=server)
+        return Store(server.url(), has_text, server=server)
     if name == "JSON Lines":
-        return Store(directory / "rows.jsonl")
+        return Store(directory / "rows.jsonl", has_text)
     if name in ("SQLite", "SQLite WAL"):
-        return Store(directory / "rows.db", journal_mode="DELETE" if name == "SQLite" else "WAL")
+        return Store(directory / "rows.db", has_text, journal_mode="DELETE" if name == "SQLite" else "WAL")
     frames = name if name in ("dedupe", "compress") else None
-    return Buffer(directory / "buffer", directory, frames=frames, is_prioritized=name == "prioritized")
+    return Buffer(directory / "buffer", directory, has_text, frames=frames, is_prioritized=name == "prioritized")
 
 
 def count_wrong(results):

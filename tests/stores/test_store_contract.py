@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from ragged_rows import three_rows, varied
 from store_samples import awkward, drain, forked, join, numbered, numbers, random_bits, same
 
 from fastrl_lite import StepBatch, StorageError, StoreClosed
@@ -35,7 +36,11 @@ def store(request, tmp_path):
 shared = pytest.mark.parametrize("store", SHARED, indirect=True)
 
 
-@pytest.mark.parametrize("rows", [awkward, lambda: random_bits(300)], ids=["awkward", "random"])
+@pytest.mark.parametrize(
+    "rows",
+    [awkward, lambda: random_bits(300), three_rows, lambda: varied(60)],
+    ids=["awkward", "random", "ragged", "varied"],
+)
 def test_rows_come_back_bit_for_bit(store, rows):
     store.write(rows())
     batch = store.read(1000)

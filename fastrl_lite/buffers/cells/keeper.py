@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fastrl_lite.buffers.cells.log import LARGEST_SEGMENT, SEGMENT_SHIFT, SEGMENTS, SMALLEST_SEGMENT, CellLog
+from fastrl_lite.buffers.cells.log import SEGMENT_SHIFT, SEGMENTS, SMALLEST_SEGMENT, CellLog
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data.rows import Rows
 
@@ -39,11 +39,13 @@ class CellKeeper:
         self.log = log
         self._swept_at: tuple[int, int] | None = None  # the first key and the log's `bytes_written`, at the last sweep
         self._bytes_replaced = 0  # since then
-        self._forgot_at = 0
+        self._forgot_at: int | None = None  # the first key at that time
 
     def forget_removed(self, ring: RingOfSlots, span: Span) -> None:
         """Now and then, let go of the segments that writers have removed."""
-        if abs(span.first - self._forgot_at) > ring.capacity // SEGMENTS:
+        if self._forgot_at is None:
+            self._forgot_at = span.first
+        elif abs(span.first - self._forgot_at) > ring.capacity // SEGMENTS:
             self._forgot_at = span.first
             self.log.forget_removed()
 
@@ -64,7 +66,7 @@ class CellKeeper:
         log = self.log
         self._swept_at, self._bytes_replaced = (span.first, log.bytes_written), 0
         numbers, sizes, live = self._count_bytes(ring, span)
-        log.segment_bytes = int(np.clip(live.sum() // SEGMENTS, SMALLEST_SEGMENT, LARGEST_SEGMENT))
+        log.live_bytes = int(live.sum())
         is_dead = (live == 0) & (numbers < numbers.max(initial=0))
         self._remove(ring, numbers[is_dead])
         sparse = numbers[~is_dead][_choose_sparse(sizes[~is_dead], live[~is_dead])]

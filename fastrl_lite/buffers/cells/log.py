@@ -28,7 +28,7 @@ REFERENCE_BYTES = 8
 SEGMENT_SHIFT = 32
 OFFSET_MASK = (1 << SEGMENT_SHIFT) - 1
 SEGMENTS = 32  # about so many hold the live cells
-SMALLEST_SEGMENT, LARGEST_SEGMENT = 4096, 1 << 30  # a segment is full at some size between these
+SMALLEST_SEGMENT, LARGEST_SEGMENT = 4096, 1 << 30
 
 
 def slot_bytes(schema: Schema) -> int:
@@ -40,12 +40,17 @@ class CellLog(CellStore):
 
     def __init__(self, prefix: Path, schema: Schema) -> None:
         self.files = SegmentFiles(prefix)
-        self.segment_bytes = SMALLEST_SEGMENT  # at which this handle takes a segment to be full
+        self.live_bytes = 0  # as last counted, and those that this handle has written since
         self.bytes_written = 0  # by this handle
         self._schema = schema
         self._newest = 0  # the segment that this handle last wrote to
         self._mapped: dict[int, memoryview] = {}  # each as far as it was written when it was mapped
         self._cut_watch = CutWatch()
+
+    @property
+    def segment_bytes(self) -> int:
+        """The size at which this handle takes a segment to be full."""
+        return min(max(SMALLEST_SEGMENT, self.live_bytes // SEGMENTS), LARGEST_SEGMENT)
 
     def references(self, slots: np.ndarray) -> np.ndarray:
         """`int64[rows, cells]`, in place."""
@@ -69,7 +74,7 @@ class CellLog(CellStore):
         sizes = np.fromiter(map(len, cells), np.int64, len(cells))
         starts = sizes.cumsum() - sizes
         total = int(sizes.sum())
-        self.segment_bytes = max(self.segment_bytes, min(total // SEGMENTS, LARGEST_SEGMENT))
+        self.live_bytes += total
         references = np.zeros(len(cells), np.int64)
         done = 0
         while done < len(cells) and starts[done] < total:
@@ -118,6 +123,13 @@ class CellLog(CellStore):
             self._map_what_is_needed(*places)
             cells = self._copy_mapped(*places)
         return cell_array(cells, references.shape)
+
+    def map_all(self) -> None:
+        """Have every segment at hand, so that an open snapshot stays readable when a newer one replaces it."""
+        for number, size in self.files.sizes().items():
+            with suppress(StorageError):  # a writer has just removed it
+                if size:
+                    self._map(number, size)
 
     def forget_removed(self) -> None:
         """A mapping keeps a removed file on the disk."""

@@ -95,8 +95,10 @@ class DirectoryRing(SharedRing):
         flushed = power_cut.last_flush(self._path("cells-flushed"), self.capacity) or Span()
 
         def leave_out_broken(span: Span) -> bool:
+            self._reload_manifest()  # which raises if the files are gone because a newer snapshot stands here
             return self._narrow(span, power_cut.part_with_cells(self, log, span, flushed), "text or ragged values")
 
+        log.map_all()
         # Beside a live writer cells come and go, so what looks wrong is looked at again while writers wait.
         looks_wrong = self.hold(lambda span: power_cut.may_lack_cells(self, log, span, flushed))
         if looks_wrong and self._hold_shared(leave_out_broken) and not self._read_only:
