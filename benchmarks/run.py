@@ -23,6 +23,7 @@ BENCHMARKS = [
     "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
+    *(f"tokens.{name}" for name in ("space", "drawing", "sqlite")),
     "ray_actors.actors",
 ]
 LIBRARIES = "torch gymnasium numba stable-baselines3 cpprb torchrl tensordict ptan ale-py ray"
