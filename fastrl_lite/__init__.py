@@ -36,6 +36,7 @@ from fastrl_lite.buffers import (
 from fastrl_lite.data import Ragged, SimpleStep, StepBatch
 from fastrl_lite.datapipes import find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
 from fastrl_lite.datapipes.iter import Cycler, Header, InMemoryCacheHolder, MapToIterConverter
+from fastrl_lite.datasets import DatasetReader
 from fastrl_lite.distributed import RayCollector
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer, VectorStepper, env_seed
 from fastrl_lite.errors import NothingToSample, StorageError, StoreClosed
@@ -94,6 +95,7 @@ __all__ = [
     "AsyncPriorityQueue",
     "AsyncQueue",
     "Cycler",
+    "DatasetReader",
     "EpisodeHook",
     "EpochSampler",
     "EpsilonSelector",

@@ -15,6 +15,7 @@ class Backend(enum.Enum):
     REDIS = enum.auto()
     SQL = enum.auto()
     JSON = enum.auto()
+    PARQUET = enum.auto()
 
 
 _SCHEMES = {
@@ -24,9 +25,10 @@ _SCHEMES = {
 _SUFFIXES = {
     Backend.JSON: (".json", ".jsonl", ".ndjson"),
     Backend.SQL: (".db", ".sqlite", ".sqlite3"),
+    Backend.PARQUET: (".parquet",),
 }
 _OTHER_FORMATS = re.compile(
-    r"\.(txt|[ct]sv|xlsx?|np[yz]|h5|hdf5?|parquet|arrow|feather|pkl|pickle|gz|bz2|xz|zst|tar|zip)\Z", re.IGNORECASE
+    r"\.(txt|[ct]sv|xlsx?|np[yz]|h5|hdf5?|arrow|feather|pkl|pickle|gz|bz2|xz|zst|tar|zip)\Z", re.IGNORECASE
 )
 _SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?P<path>[^?]+)", re.IGNORECASE)
 
@@ -46,8 +48,8 @@ class Location(NamedTuple):
         if suffix is None or self.backend is not Backend.DIRECTORY or (self.path and self.path.is_dir()):
             return None
         return (
-            f"{self.text} names a {suffix[0]} file, a format that fastrl_lite does not read or write. "
-            "Use a .jsonl or .db file, or for a buffer's directory drop the suffix or end the name with /"
+            f"{self.text} names a {suffix[0]} file, a format in which fastrl_lite keeps no rows. "
+            "Use a .parquet, .jsonl or .db file, or for a buffer's directory drop the suffix or end the name with /"
         )
 
 

@@ -7,14 +7,17 @@ import subprocess
 import sys
 import termios
 import weakref
+from pathlib import Path
 
 import gymnasium as gym
 import h5py
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from servers import wait_until
 from toy_envs import assert_same_rows, collect
 
-from fastrl_lite import FileStorage, ReplayBuffer, StepBatch, VectorStepper, open_store
+from fastrl_lite import FileStorage, ParquetStorage, ReplayBuffer, StepBatch, VectorStepper, open_store
 from fastrl_lite.cli import main
 
 POLICIES = """
@@ -105,6 +108,7 @@ def test_convert_goes_through_every_kind_of_place(run, redis_server, postgres_se
     places = [
         "first.jsonl",
         "ring",
+        "rows.parquet",
         "a?b%20.db",
         redis_server.url(),
         postgres_server.url(),
@@ -142,13 +146,22 @@ def test_convert_goes_through_every_kind_of_place(run, redis_server, postgres_se
         ("collect CartPole-v1 --steps 9 --frames dedupe --out a.jsonl", "for buffers"),
         ("collect CartPole-v1 --steps 9 --out other", "notes.txt"),
         ("collect Pendulum-v1 --steps 9 --out ring", "'state'"),
+        ("collect CartPole-v1 --steps 9 --policy policies:misshapen --out new/a.parquet", "action has shape"),
         ("inspect absent", "absent"),
+        ("inspect absent.parquet", "absent.parquet is missing"),
+        ("inspect absent.npz", "absent.npz is missing"),
         ("inspect absent.db", "absent.db"),
         ("inspect other", "manifest.json"),
         ("convert absent.jsonl new/a", "absent.jsonl"),
         ("convert ring ./ring", "same place"),
         ("convert bad.jsonl new/a", "line 2"),
         ("convert uneven.jsonl new/a", "'x'"),
+        ("convert uneven.jsonl new/a.parquet", "'x'"),
+        ("convert log.csv new/a", "no known layout"),
+        ("convert log.csv new/a --names state", "--names must be like"),
+        ("convert log.csv new/a --names state=x,action=nope", "'nope'"),
+        ("convert log.csv new/a.parquet --names state=x,action=a,episode_id=run", "row 1 (line 3): column 'x'"),
+        ("convert absent.db new/a --derive", "for data files"),
     ],
 )
 def test_bad_input_gets_one_line_and_changes_nothing(run, tmp_path, line, cause):
@@ -156,6 +169,7 @@ def test_bad_input_gets_one_line_and_changes_nothing(run, tmp_path, line, cause)
     os.mkdir("other"), os.mkdir("empty")
     for name, text in {
         "other/notes.txt": "mine",
+        "log.csv": "x,a,run\n0,0,a\n,0,a\n",
         "bad.jsonl": '{"x": 1}\n{oops}\n',
         "uneven.jsonl": '{"x": 1}\n{"x": [1, 2]}\n',
     }.items():
@@ -236,6 +250,59 @@ def test_ctrl_c_in_a_finalizer_stops_collecting(run, ctrl_c_in_a_finalizer):
     assert len(ReplayBuffer.open("a")) <= len(calls) < 1000
 
 
+LOG = "x,y,a,pay,run,note\n" + "".join(f"{k},{-k},1,0.5,run {k // 3},fine\n" for k in range(6))
+RLLIB = {"obs": [0, 1], "new_obs": [1, 2], "actions": [0, 1], "rewards": [1, 1], "dones": [False, True]}
+
+
+def test_a_dataset_is_inspected_and_converted_by_names(run):
+    os.mkdir("logs")
+    Path("logs/a.csv").write_text(LOG)
+    names = "--names state=x,y,action=a,reward=pay,episode_id=run"
+    shown = run(f"inspect logs {names}").out
+    assert "layout    by names\nderived   next_state, total_reward, terminated" in shown
+    assert "left out  2 rows, for want of a next state\n          column 'note', which holds the text" in shown
+    report = json.loads(run(f"inspect logs/a.csv {names} --drop note --json").out)
+    assert (report["rows"], report["rows_left_out"], report["columns_left_out"], report["truncated"]) == (4, 2, {}, 2)
+    assert "left out 2 rows" in run(f"convert logs/a.csv a.parquet {names}").err
+    run('convert logs ring --names {"state":["x","y"],"action":"a","reward":"pay","episode_id":"run"}')
+    for place in ("a.parquet", "ring"):
+        assert collect(open_store(place).scan(9)).next_state.tolist() == [[1, -1], [2, -2], [4, -4], [5, -5]]
+
+
+def test_json_that_was_read_as_it_is_still_is(run):
+    batches = [RLLIB | {"eps_id": [episode] * 2} for episode in (5, 6)]
+    Path("plain.json").write_text("\n".join(map(json.dumps, batches)))
+    Path("rllib.json").write_text("\n".join(json.dumps(batch | {"type": "SampleBatch"}) for batch in batches))
+    out, err = run("convert plain.json a")
+    assert "copied 2 rows" in out and "Pass --derive" in err and open_store("a")[:].obs.shape == (2, 2)
+    assert "copied 4 rows" in run("convert plain.json b --derive").out
+    assert "layout    RLlib" in run("inspect rllib.json").out and len(open_store("rllib.json").read(9)) == 4
+    assert isinstance(open_store("plain.json"), FileStorage)
+    os.mkdir("runs"), run("convert a runs/a")
+    assert "manifest.json" in run("inspect runs", 1).err
+
+
+@pytest.mark.parametrize("target", ["new/a", "new/a.parquet", "new/a.jsonl", "old", "old.parquet", "old.jsonl"])
+def test_a_fault_late_in_a_dataset_leaves_no_half_written_target(run, target):
+    columns = {"state": [0.5] * 40_000, "action": [0] * 40_000, "episode_id": [0] * 40_000}
+    pq.write_table(pa.table(columns).slice(0, 9), "good.parquet")
+    pq.write_table(pa.table(columns | {"state": [*columns["state"][1:], None]}), "bad.parquet", row_group_size=9000)
+    if target.startswith("old"):
+        run(f"convert good.parquet {target}")
+    before = files()
+    assert "row 39999: column 'state'" in run(f"convert bad.parquet {target} --evict", 1).err and files() == before
+
+
+def test_ctrl_c_leaves_no_converted_parquet_file_but_keeps_what_was_collected(run, ctrl_c_in_a_finalizer):
+    run("collect CartPole-v1 --steps 900 --num-envs 2 --workers 2 --out a.parquet")
+    before, calls = files(), ctrl_c_in_a_finalizer(ParquetStorage, "write")
+    run("convert a.parquet new/b.parquet", 130)
+    assert files() == before
+    calls.clear()
+    run("collect CartPole-v1 --steps 99999999 --out a.parquet", 130)
+    assert ParquetStorage("a.parquet").count_rows() > 900
+
+
 def test_help(run):
     assert "collect" in run("--help").out and "unknown command" in run("fetch", 2).err
 
@@ -259,13 +326,14 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_a_buffer_that_opens(tmp_pat
     assert len(ReplayBuffer.open(tmp_path).sample(9)) == 9
 
 
-@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.H5", "new/a.parquet", "a.jsonl.gz", "a.jsonl.zst", "a.hdf"])
+@pytest.mark.parametrize("name", ["a.csv", "a.npz", "a.H5", "new/a.arrow", "a.jsonl.gz", "a.jsonl.zst", "a.hdf"])
 def test_a_suffix_of_another_format_is_refused_unless_it_is_a_directory(run, name):
     run("collect CartPole-v1 --steps 9 --out ring")
     before = files()
-    for line in (f"convert ring {name}", f"collect CartPole-v1 --steps 9 --out {name}", f"inspect {name}"):
-        assert "does not read or write" in run(line, 1).err
-    with pytest.raises(ValueError, match="does not read or write"):
+    for line in (f"convert ring {name}", f"collect CartPole-v1 --steps 9 --out {name}"):
+        assert "keeps no rows" in run(line, 1).err
+    assert name in run(f"inspect {name}", 1).err
+    with pytest.raises(ValueError, match="keeps no rows"):
         open_store(name, capacity=9)
     assert files() == before
     run(f"convert ring {name}/"), run(f"convert ring {name} --evict")

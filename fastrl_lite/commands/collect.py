@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Annotated
 
@@ -18,7 +18,9 @@ from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.targets import open_target
 from fastrl_lite.data.display import printable
 from fastrl_lite.envs import VectorStepper
+from fastrl_lite.pipes import StorageSink
 from fastrl_lite.runtime import data_loader
+from fastrl_lite.stores import ParquetStorage
 
 _REQUIRED = {"opt": True, "required": True}
 _RUNS_KEPT = 1000
@@ -29,7 +31,7 @@ Run = dict[str, object]  # the settings of one run of this command, as a buffer'
 def collect(
     env: str,  # A Gymnasium id, such as CartPole-v1, ALE/Breakout-v5 or my_module:MyEnv-v0
     steps: Annotated[int, _REQUIRED],  # Env steps to take, over all envs
-    out: Annotated[str, _REQUIRED],  # A directory, a Redis or database URL, or a .jsonl or .db file
+    out: Annotated[str, _REQUIRED],  # A directory, a Redis or database URL, or a .parquet, .jsonl or .db file
     num_envs: int = 1,  # Envs stepped together
     nsteps: int = 1,  # Steps merged into each row
     nskips: int = 1,  # Keep every so many steps, merging in the rewards of the others
@@ -59,8 +61,13 @@ def collect(
     with closing(stepper), open_target(out, steps, capacity=capacity, frames=frames, evict=evict) as target:
         earlier_runs = _noted_runs(target) if isinstance(target, ReplayBuffer) else []
         _warn_if_unsuited(run, earlier_runs, str(target.location))
-        counts = data_loader(rows.sink(target).map(len), workers)
-        with closing(counts), progress_bar(expected_rows) as bar:
+        counts: Iterable[int]
+        if isinstance(target, ParquetStorage):  # which workers cannot write to
+            loader = data_loader(rows, workers)
+            counts = map(len, StorageSink(loader, target))
+        else:
+            counts = loader = data_loader(rows.sink(target).map(len), workers)
+        with closing(loader), progress_bar(expected_rows) as bar:
             for count in counts:
                 if not written and isinstance(target, ReplayBuffer):  # a run that writes nothing leaves no note
                     target.write_notes({"runs": [*earlier_runs, run][-_RUNS_KEPT:]})

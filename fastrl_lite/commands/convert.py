@@ -1,6 +1,7 @@
 """`fastrl-lite convert`."""
 
 import os
+from collections.abc import Sized
 from contextlib import closing
 from typing import Annotated
 
@@ -13,22 +14,27 @@ from fastrl_lite.commands.sources import Place, minari_id, open_source
 from fastrl_lite.commands.targets import Target, open_target
 from fastrl_lite.data.display import printable
 from fastrl_lite.interop.minari_export import export
-from fastrl_lite.interop.sources import frames_of, notes_of, scan, total_rows
+from fastrl_lite.interop.sources import frames_of, notes_of, scan
 from fastrl_lite.locations import Backend, parse_location
 from fastrl_lite.pipes.gammas import note_gamma, noted_gamma, warn_of_two_gammas
+from fastrl_lite.stores.parquet_reader import PartsStorage
 
 
 def convert(
-    source: str,  # A directory, a Redis or database URL, a .jsonl, .json or .db file, or minari:NAME/ID-v0
-    target: str,  # Any of the same. A new buffer is sized to hold all rows; an existing one is continued
+    source: str,  # A directory, a Redis or database URL, a store's or a dataset's file, or minari:NAME/ID-v0
+    target: str,  # The same, but as a file .parquet, .jsonl or .db. A new buffer holds all rows; others are continued
     frames: Annotated[str | None, {"choices": FRAME_MODES}] = None,  # For a new directory (default: as the source)
     evict: bool = False,  # Allow evicting the target's earlier rows
+    names: str | None = None,  # A data file's columns for our fields, as in state=x,y,action=a,episode_id=run
+    drop: str | None = None,  # A data file's columns to ignore, with commas between
+    derive: bool = False,  # Read a JSON or Parquet file of ours as a data file too, deriving the fields it lacks
 ) -> None:
     """Copy all rows from one place to another, leaving the source as it is."""
     dataset_id = minari_id(target)
-    with closing(open_source(source)) as reader:
-        # Counting a store also reads all of it, so a bad row shows before anything is written.
-        total = total_rows(reader)
+    if dataset_id is None and (wrong_format := parse_location(target).wrong_format()):
+        raise ValueError(wrong_format)  # before a large source is read
+    with closing(open_source(source, names, drop, derive)) as reader:
+        total = _count_rows(reader, must_check=dataset_id is not None or not _is_new(target))
         with progress_bar(total) as bar:
             if dataset_id is not None:
                 written = export(reader, dataset_id, bar.update)
@@ -43,9 +49,29 @@ def convert(
     print(printable(f"copied {written:,} rows from {reader.location} to {written_to}"))
 
 
+def _count_rows(reader: Place, must_check: bool) -> int:
+    """Counting a store also reads all of it, so a bad row shows before anything is written."""
+    if isinstance(reader, Sized):
+        return len(reader)
+    known = reader.count_rows() if isinstance(reader, PartsStorage) else None
+    if known is not None and not must_check:
+        return known
+    total = 0
+    with progress_bar(known, "checking") as bar:
+        for batch in scan(reader):
+            total += len(batch)
+            bar.update(len(batch))
+    return total
+
+
+def _is_new(location: str) -> bool:
+    """Whether it is known to be, so that an error can take it away again."""
+    path = parse_location(location).path
+    return path is not None and not path.exists()
+
+
 def _is_new_directory(location: str) -> bool:
-    parsed = parse_location(location)
-    return parsed.backend is Backend.DIRECTORY and parsed.path is not None and not parsed.path.exists()
+    return parse_location(location).backend is Backend.DIRECTORY and _is_new(location)
 
 
 def _check_can_copy(reader: Place, writer: Target, total: int, evict: bool) -> None:

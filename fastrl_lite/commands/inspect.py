@@ -10,8 +10,11 @@ from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.commands.sources import Place, open_source
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.display import printable, size_text
+from fastrl_lite.data.display import counted, printable, size_text
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
+from fastrl_lite.datasets.dataset import Summary
+from fastrl_lite.datasets.store import DatasetStorage
+from fastrl_lite.datasets.tables.opening import list_files
 from fastrl_lite.interop import episodes, plots
 from fastrl_lite.interop.sources import scan
 from fastrl_lite.locations import parse_location
@@ -32,15 +35,19 @@ class _Report(NamedTuple):
     fields: dict[str, Leaf]
     bytes_on_disk: int | None
     buffer: _BufferFacts | None
+    dataset: Summary | None
 
 
 def inspect(
-    location: str,  # A directory, a Redis or database URL, a .jsonl, .json or .db file, or minari:NAME/ID-v0
+    location: str,  # A directory, a Redis or database URL, a store's or a dataset's file, or minari:NAME/ID-v0
     json: bool = False,  # Print one JSON object
     plot: str | None = None,  # Also draw returns, episode lengths and actions into this image file
+    names: str | None = None,  # A data file's columns for our fields, as in state=x,y,action=a,episode_id=run
+    drop: str | None = None,  # A data file's columns to ignore, with commas between
+    derive: bool = False,  # Read a JSON or Parquet file of ours as a data file too, deriving the fields it lacks
 ) -> None:
-    """Show the fields, size and episode statistics of a buffer or a store."""
-    with closing(open_source(location)) as source:
+    """Show the fields, size and episode statistics of a buffer, a store or a dataset."""
+    with closing(open_source(location, names, drop, derive)) as source:
         report = _report(source)
         if plot is not None:
             plots.plot(source, plot)
@@ -57,7 +64,8 @@ def _report(source: Place) -> _Report:
         buffer = None
     location = str(source.location)
     fields = {leaf.name: leaf for leaf in leaves}
-    return _Report(location, statistics, fields, _bytes_on_disk(location), buffer)
+    dataset = source.summary if isinstance(source, DatasetStorage) else None
+    return _Report(location, statistics, fields, _bytes_on_disk(location, dataset is not None), buffer, dataset)
 
 
 def _survey_buffer(buffer: ReplayBuffer) -> tuple[episodes.Statistics, Sequence[Leaf]]:
@@ -82,12 +90,14 @@ def _survey_store(store: Place) -> tuple[episodes.Statistics, Sequence[Leaf]]:
     return statistics, list(leaves)
 
 
-def _bytes_on_disk(location: str) -> int | None:
+def _bytes_on_disk(location: str, is_dataset: bool) -> int | None:
     path = parse_location(location).path
     if path is None:
         return None
     try:
-        files = path.iterdir() if path.is_dir() else [path]
+        files = [path]
+        if path.is_dir():
+            files = list_files(path) if is_dataset else list(path.iterdir())
         return sum(file.stat().st_size for file in files)
     except OSError:
         return None
@@ -100,6 +110,8 @@ def _as_json(report: _Report) -> str:
         facts = {"location": report.location, "capacity": None, **statistics}
     else:
         facts = {**statistics, "location": report.location, **report.buffer._asdict()}
+    if report.dataset is not None:
+        facts |= report.dataset._asdict()
     facts["bytes_on_disk"] = report.bytes_on_disk
     facts["fields"] = {name: {"dtype": leaf.dtype, "shape": leaf.shape} for name, leaf in report.fields.items()}
     return dumps(facts, indent=2)
@@ -128,11 +140,22 @@ def _as_text(report: _Report) -> str:
         facts["length"] = f"mean {statistics['mean_length']:.1f}"
 
     lines = [f"{name:10}{text}" for name, text in facts.items()]
+    if report.dataset is not None:
+        lines += _describe_dataset(report.dataset)
     lines.append("fields")
     names = [printable(name) for name in report.fields]
     width = max(map(len, names), default=0)
     lines += [f"  {name:{width}}  {leaf}" for name, leaf in zip(names, report.fields.values())]
     return "\n".join(lines)
+
+
+def _describe_dataset(dataset: Summary) -> list[str]:
+    left_out = [f"column {name!r}, which {reason}" for name, reason in dataset.columns_left_out.items()]
+    if dataset.rows_left_out:
+        left_out.insert(0, f"{counted(dataset.rows_left_out, 'row')}, for want of a next state")
+    first, *others = map(printable, left_out or ["nothing"])
+    lines = [f"layout    {dataset.layout}", f"derived   {', '.join(dataset.derived)}", f"left out  {first}"]
+    return lines + [f"{'':10}{text}" for text in others]
 
 
 def _is_finite(value: object) -> bool:

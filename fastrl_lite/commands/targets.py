@@ -1,7 +1,8 @@
 """Where a command writes.
 
 A command that fails takes away only what it made itself: the buffer or the file, and the directories that lead to it.
-Whatever was there before stays, and so do the rows that were written before a Ctrl-C.
+Whatever was there before stays, and so do the rows that were written before a Ctrl-C. Only a Parquet file is
+converted whole or not at all.
 """
 
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from typing import Protocol
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.commands.sources import Place, minari_id
 from fastrl_lite.locations import Location, parse_location
-from fastrl_lite.opening import open_store
+from fastrl_lite.opening import open_own_store
 from fastrl_lite.places import RowSink
+from fastrl_lite.stores import ParquetStorage
 
 
 class Store(Place, RowSink, Protocol):
@@ -53,15 +55,17 @@ def open_target(
         if capacity or frames:
             raise ValueError("--capacity and --frames are for buffers, not for a file or a database")
         is_new = bool(new_paths)
-        target = open_store(location)
+        target = open_own_store(parsed)
 
     try:
         if isinstance(target, ReplayBuffer) and not evict:
             _check_room(target, rows)
         yield target
-    except Exception:
+    except BaseException as error:
         with suppress(Exception):  # the first error is the one to report
-            if is_new and (discard_on_error or _is_empty(target)):
+            if isinstance(target, ParquetStorage):
+                _end_parquet(target, new_paths, discard_on_error)
+            elif isinstance(error, Exception) and is_new and (discard_on_error or _is_empty(target)):
                 _discard(target, new_paths)
         raise
     finally:
@@ -91,6 +95,14 @@ def _check_room(buffer: ReplayBuffer, rows: int) -> None:
 
 def _is_empty(target: Target) -> bool:
     return next(target.scan(1), None) is None
+
+
+def _end_parquet(target: ParquetStorage, new_paths: list[Path], discard: bool) -> None:
+    if discard:
+        target.discard()
+    target.close()
+    if not target.count_rows():
+        _discard(target, new_paths)
 
 
 def _discard(target: Target, new_paths: list[Path]) -> None:

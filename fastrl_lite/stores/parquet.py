@@ -2,31 +2,25 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fastrl_lite import _interrupts
-from fastrl_lite._arguments import check_int
-from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.base import Storage
 from fastrl_lite.stores.parquet_columns import arrow
-from fastrl_lite.stores.parquet_cursor import RowCursor
-from fastrl_lite.stores.parquet_file import ParquetFile
+from fastrl_lite.stores.parquet_file import ParquetFile, is_unwritten
+from fastrl_lite.stores.parquet_reader import PartsStorage
 from fastrl_lite.stores.parquet_writer import Draft, start_draft
 
 
-class ParquetStorage(Storage[StepBatch]):
+class ParquetStorage(PartsStorage):
     """A Parquet file with a column for each array. Each handle reads it from the first row.
 
     Written rows appear all at once at `close()`, after those that the file has. A `with` block that raises stores none.
     """
-
-    location: str
-    shares_reads = False
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -43,7 +37,6 @@ class ParquetStorage(Storage[StepBatch]):
 
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
-        self._cursor = RowCursor(self._read_parts)
         self._draft: Draft | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -53,15 +46,6 @@ class ParquetStorage(Storage[StepBatch]):
         """Those in the file, so not the ones that wait for `close()`."""
         file = self._open_file()
         return 0 if file is None else len(file)
-
-    def tell(self) -> int:
-        """The number of rows that this handle has read."""
-        return self._cursor.rows_taken
-
-    def rewind(self) -> None:
-        """Make this handle read from the first row again."""
-        with self._lock:
-            self._cursor = RowCursor(self._read_parts)
 
     def write(self, rows: RowsLike) -> None:
         """Add a batch, a step, a mapping of columns or a list of rows. All must have the fields of the first."""
@@ -75,24 +59,6 @@ class ParquetStorage(Storage[StepBatch]):
             if packed is not None:
                 self._draft = self._draft or start_draft(self._real_path(), packed.schema)
                 self._draft.append(packed)
-
-    def read(self, batch_size: int, timeout: float | None = 0) -> StepBatch:
-        """The next `batch_size` rows, or the rest. With none left, it waits up to `timeout` seconds for more."""
-        size = check_int("batch_size", batch_size)
-
-        def attempt(_: bool) -> Rows | None:
-            with self._lock:
-                return self._cursor.take(size)
-
-        return self._to_batch(self._poll(attempt, timeout))
-
-    def scan(self, batch_size: int) -> Iterator[StepBatch]:
-        """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged."""
-        size = check_int("batch_size", batch_size)
-        self._check_open()
-        parts = self._read_parts()
-        cursor = RowCursor(lambda: parts)
-        return map(StepBatch.from_rows, iter(lambda: cursor.take(size), None))
 
     def close(self) -> None:
         """Put the written rows in the file, and refuse further use of this handle."""
@@ -125,11 +91,16 @@ class ParquetStorage(Storage[StepBatch]):
         return Path(os.path.realpath(self.location))  # or a link would be replaced, and not its file
 
     def _open_file(self) -> ParquetFile | None:
-        """None for a file that is yet to be written."""
-        path = Path(self.location)
-        is_unwritten = not path.exists() or (path.is_file() and not path.stat().st_size)
-        return None if is_unwritten and not self._read_only else ParquetFile(self.location)
+        return _open(self.location, self._read_only)
 
-    def _read_parts(self) -> Iterator[Rows]:
-        file = self._open_file()
-        return iter(()) if file is None else file.rows()
+    def _parts_reader(self) -> Callable[[int], Iterator[Rows]]:
+        return functools.partial(_read_parts, self.location, self._read_only)
+
+
+def _open(path: str, must_exist: bool) -> ParquetFile | None:
+    return None if is_unwritten(Path(path)) and not must_exist else ParquetFile(path)
+
+
+def _read_parts(path: str, must_exist: bool, start: int) -> Iterator[Rows]:
+    file = _open(path, must_exist)
+    return iter(()) if file is None else file.rows(start)

@@ -9,6 +9,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastrl_lite._files import reported
@@ -42,6 +43,11 @@ def arrow_schema(schema: Schema | None) -> "pa.Schema":
         types[name] = column_type(leaf)
     header = {"version": VERSION, "fields": [] if schema is None else schema.to_json()}
     return arrow().schema(types, metadata={_KEY: json.dumps(header)})
+
+
+def is_unwritten(path: Path) -> bool:
+    """An empty file, as `mkstemp` makes, is as good as none."""
+    return not path.exists() or (path.is_file() and not path.stat().st_size)
 
 
 class ParquetFile:
@@ -91,10 +97,9 @@ class ParquetFile:
                         yield batch.slice(start)
                     start = max(0, start - len(batch))
 
-    def rows(self) -> Iterator[Rows]:
+    def rows(self, first_row: int = 0) -> Iterator[Rows]:
         """Every column as it is, with nothing derived."""
-        first_row = 0
-        for batch in self.batches():
+        for batch in self.batches(start=first_row):
             with codec.damaged(self.path):
                 rows = Rows.from_arrays(self._arrays(batch, first_row), self.schema)
             yield rows

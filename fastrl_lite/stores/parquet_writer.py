@@ -19,7 +19,7 @@ from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.values import is_inexact
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.parquet_columns import arrow, to_arrow
-from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, arrow_schema
+from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, arrow_schema, is_unwritten
 
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_PARTS = 1 << 16  # a part of one row takes far more memory than its bytes
@@ -141,8 +141,8 @@ def start_draft(target: Path, schema: Schema) -> Draft:
 
 
 def continued_file(target: Path) -> ParquetFile | None:
-    """The file that is there already, if any. An empty one, as `mkstemp` makes, has nothing to lose."""
-    if not target.exists() or (target.is_file() and not target.stat().st_size):
+    """The file that is there already, if any."""
+    if is_unwritten(target):
         return None
     file = ParquetFile(str(target))
     if not file.is_ours:

@@ -1,0 +1,115 @@
+"""Building standard rows from a dataset's runs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastrl_lite.data.kernels import kernel
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.datasets.dataset import Dataset
+from fastrl_lite.datasets.window import Columns, Window
+
+MAX_BATCH_BYTES = 256 << 20
+_BLOCK_BYTES = 1 << 20  # built at once, however small the batches are; much more would not fit the cache
+
+
+def read_batches(
+    dataset: Dataset, runs: np.ndarray, position: int, batch_size: int, first_id: int
+) -> Iterator[tuple[Rows, int]]:
+    """The rows of `runs`, which are whole episodes, from `position` on. Each batch comes with the position after it."""
+    stops = runs["position"] + runs["length"]
+    first_run = int(np.searchsorted(stops, position, side="right"))
+    if first_run == len(runs):
+        return
+    runs = runs[np.searchsorted(runs["episode"], runs["episode"][first_run]) :]
+    given = int(np.clip(position - runs["position"], 0, runs["length"]).sum())
+
+    row_bytes = dataset.schema.row_bytes
+    batch_size = max(1, min(batch_size, MAX_BATCH_BYTES // row_bytes))
+    block_size = batch_size * max(1, _BLOCK_BYTES // (batch_size * row_bytes))
+    builder = _RowBuilder(dataset, runs, first_id)
+    for start in range(0, given, block_size):
+        builder.build(start, min(start + block_size, given))  # for the episode's rewards so far
+    for start in range(given, builder.row_count, block_size):
+        rows, positions = builder.build(start, min(start + block_size, builder.row_count))
+        for first in range(0, len(rows), batch_size):
+            batch = rows[first : first + batch_size]
+            yield batch, int(positions[first + len(batch) - 1]) + 1
+
+
+class _RowBuilder:
+    """Counts rows from the first of its runs, and has to be asked for them in turn."""
+
+    def __init__(self, dataset: Dataset, runs: np.ndarray, first_id: int) -> None:
+        self._dataset = dataset
+        self._runs = runs
+        self._first_id = first_id
+        self._stops = runs["length"].cumsum()
+        self.row_count = int(self._stops[-1])
+        lowest = np.minimum(runs["start"], runs["successor"]) if dataset.derives_next_state else runs["start"]
+        # For each run, the first row of the source that it or a later one needs.
+        self._needed_from = np.minimum.accumulate(lowest[::-1])[::-1]
+        self._window = Window(dataset.read_pieces(int(self._needed_from[0])))
+        self._copied = [field.leaf.path for field in dataset.fields]
+        self._states = [path for path in self._copied if path[0] == "state"]
+        self._episode, self._total_reward = -1, 0.0  # of the last row
+
+    def build(self, start: int, stop: int) -> tuple[Rows, np.ndarray]:
+        """These rows, and their positions."""
+        first, last = np.searchsorted(self._stops, [start, stop - 1], side="right")
+        runs, stops = self._runs[first : last + 1], self._stops[first : last + 1]
+        starts = stops - runs["length"]
+        counts = np.minimum(stops, stop) - np.maximum(starts, start)
+        numbers = np.arange(start, stop)
+
+        def count_from(name: str) -> np.ndarray:
+            return numbers + np.repeat(runs[name] - starts, counts)
+
+        is_ended = stops <= stop
+        ended, last_rows = runs[is_ended], stops[is_ended] - 1 - start
+        source_rows = count_from("start")
+        self._window.release_before(int(self._needed_from[first]))
+        columns = self._window.take(source_rows, self._copied)
+        if self._dataset.derives_next_state:
+            successors = source_rows + 1
+            successors[last_rows] = ended["successor"]
+            next_states = self._window.take(successors, self._states)
+            columns |= {("next_state", *path[1:]): values for path, values in next_states.items()}
+
+        episodes = np.repeat(runs["episode"], counts)
+        terminated, truncated = np.zeros((2, len(numbers)), bool)
+        terminated[last_rows], truncated[last_rows] = ended["terminated"], ended["truncated"]
+        zeros = np.zeros(len(numbers), np.int64)
+        derived: Columns = {
+            ("terminated",): terminated,
+            ("truncated",): truncated,
+            ("discount",): (~terminated).astype(np.float32),
+            ("env_id",): zeros,
+            ("proc_id",): zeros,
+            ("step_n",): count_from("step_n"),
+            ("episode_n",): episodes + 1,
+            ("episode_id",): episodes + self._first_id,
+        }
+        if ("reward",) in columns:
+            derived["total_reward",] = self._add_up(columns["reward",], episodes)
+        columns = derived | columns
+        schema = self._dataset.schema
+        arrays = {leaf.path: (columns[leaf.path], leaf.dtype) for leaf in schema.leaves}
+        return Rows.from_arrays(arrays, schema), count_from("position")
+
+    def _add_up(self, rewards: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+        totals = rewards.astype(np.float64)
+        _accumulate(totals, episodes, self._episode, self._total_reward)
+        self._episode, self._total_reward = int(episodes[-1]), float(totals[-1])
+        with np.errstate(over="ignore"):
+            return totals.astype(np.float32)
+
+
+@kernel
+def _accumulate(rewards: np.ndarray, episodes: np.ndarray, episode: int, total: float) -> None:
+    """In place. Differences of one long sum would carry a NaN or a huge reward into every later episode."""
+    for row in range(len(rewards)):
+        if episodes[row] != episode:
+            episode, total = episodes[row], 0.0
+        total += rewards[row]
+        rewards[row] = total

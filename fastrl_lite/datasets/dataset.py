@@ -1,0 +1,207 @@
+"""A source that has been surveyed, and the standard rows that are built from it.
+
+Three things are kept apart. `tables/` reads a container into columns. `layouts.py` and `matching.py` say which column
+is which field. `episodes.py` derives what is missing.
+
+A source is read twice. The survey reads what marks its episodes, settles the fields, and so finds most faults before
+any row is given. It keeps only runs of rows. Each pass then reads the fields forward, and picks the rows of each run.
+"""
+
+import bisect
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl_lite import _interrupts
+from fastrl_lite.data.display import counted, printable
+from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.datasets.episodes import Rules, derive_episodes
+from fastrl_lite.datasets.fields import FieldSurvey
+from fastrl_lite.datasets.layouts import OURS
+from fastrl_lite.datasets.marks import Marks, RunFinder
+from fastrl_lite.datasets.matching import (
+    ARRAY_FIELDS,
+    EPISODE_ADVICE,
+    Match,
+    Names,
+    check_dropped,
+    check_names,
+    match_table,
+)
+from fastrl_lite.datasets.tables.base import DatasetError, Table
+from fastrl_lite.datasets.tables.opening import DataSource, naming_file, open_tables
+from fastrl_lite.datasets.window import Piece
+from fastrl_lite.envs.ledger import SCALARS
+
+_COLUMNS_SHOWN = 8
+_OF_REWARDS = ("reward", "total_reward", "discount")
+_SAYS_ALL_ENDS = ("terminated", "truncated", "step_n", "episode_id")
+
+
+class Summary(NamedTuple):
+    """What was made of a source."""
+
+    layout: str
+    derived: list[str]
+    rows_left_out: int
+    columns_left_out: dict[str, str]  # with the reason
+
+
+class Dataset:
+    """It holds nothing open. `on_rows` hears how many more rows have been surveyed."""
+
+    def __init__(
+        self,
+        source: DataSource,
+        names: Names | None = None,
+        drop: Sequence[str] | str = (),
+        on_rows: Callable[[int], object] | None = None,
+    ) -> None:
+        self._tables, match = _match_tables(source, check_names(names), _check_drop(drop))
+        others = len(self._tables) - 1
+        self.label = self._tables[0].label + (f" and {counted(others, 'more file')}" if others else "")
+        with naming_file(self.label):
+            marks, survey = Marks(match), FieldSurvey(match)
+        self._bounds = [0]  # where each table starts, and the last ends
+        marked = self._survey(marks, survey, on_rows)
+        with naming_file(self.label):
+            self.fields = survey.list_fields()
+            self.schema = _standard_schema([field.leaf for field in self.fields])
+        rules = _choose_rules(match)
+        self.derives_next_state = rules.derives_next_state
+        self.runs = derive_episodes(marked, marks, rules, self._describe_row)
+        self.row_count = int(self.runs["length"].sum())
+        self.summary = self._summarize(match, survey)
+        self._doubts = _list_doubts(marks, marked, rules)
+
+    def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> np.ndarray:
+        finder = RunFinder(marks)
+        ids = [marks.episode_id] if marks.episode_id else []
+        for number, table in enumerate(self._tables):
+            columns = survey.list_columns()
+            whole = [name for name in columns if survey.must_see_whole(table, name)]
+            if len(whole) < len(columns) and (first := table.peek(columns)) is not None:
+                survey.observe(table, first, columns)
+            wanted = list(dict.fromkeys([*whole, *marks.list_columns(table)]))
+            for chunk in table.read(wanted, ids=set(ids).difference(whole)):
+                _interrupts.check()
+                survey.observe(table, chunk, whole)
+                finder.observe(table, number, chunk)
+                if on_rows is not None:
+                    on_rows(chunk.size)
+            self._bounds.append(finder.row_count)
+        if not finder.row_count:
+            raise DatasetError(f"{self.label} has no rows")
+        return finder.list_runs()
+
+    def _describe_row(self, row: int) -> str:
+        number = bisect.bisect_right(self._bounds, row) - 1
+        return f"{self._tables[number].label}, row {row - self._bounds[number]}"
+
+    def _summarize(self, match: Match, survey: FieldSurvey) -> Summary:
+        copied = {field.leaf.path[0] for field in self.fields}
+        marked = {"terminated", "truncated", "step_n"}.intersection(match.fields)
+        derived = [name for name in self.schema.fields if name not in copied | marked]
+        is_known = match.layout is not OURS or match.columns("state")[0].lower().startswith("state")
+        layout = match.layout.name if is_known else "by names"
+        return Summary(layout, derived, self._bounds[-1] - self.row_count, survey.left_out)
+
+    def warning(self) -> str | None:
+        """All that a user has to know, in one."""
+        rows, columns = self.summary.rows_left_out, self.summary.columns_left_out
+        parts = []
+        if rows:
+            parts.append(f"left out {counted(rows, 'row')} of {self._bounds[-1]:,}, for want of a next state")
+        if columns:
+            reasons = [f"{name!r} {reason}" for name, reason in columns.items()]
+            more = f"; and {len(columns) - _COLUMNS_SHOWN:,} more" if len(columns) > _COLUMNS_SHOWN else ""
+            parts.append(f"left out {counted(len(columns), 'column')}: {'; '.join(reasons[:_COLUMNS_SHOWN])}{more}")
+        parts += self._doubts
+        return printable(f"{self.label}: {'. And '.join(parts)}") if parts else None
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        """Of where the episodes lie, which another dataset of as many rows seldom shares."""
+        return zlib.crc32(self.runs[self.runs["terminated"] | self.runs["truncated"]].tobytes())
+
+    def read_pieces(self, first_row: int) -> Iterator[Piece]:
+        """The copied fields of the source's rows, from `first_row` or a little before."""
+        names = list(dict.fromkeys(name for field in self.fields for name in field.selection.columns))
+        for table, start, stop in zip(self._tables, self._bounds, self._bounds[1:]):
+            if stop <= first_row:
+                continue
+            for chunk in table.read(names, max(0, first_row - start)):
+                columns = {field.leaf.path: field.read(table, chunk) for field in self.fields}
+                yield Piece(start + chunk.start, start + chunk.start + chunk.size, columns)
+        raise DatasetError(f"{self.label} has fewer rows than when it was opened")
+
+
+def _check_drop(drop: object) -> list[str]:
+    listed = [drop] if isinstance(drop, str) else drop
+    if not isinstance(listed, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"drop must be the names of columns, not {drop!r}")
+    return list(listed)
+
+
+def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[list[Table], Match]:
+    """Files must agree on their fields. An extra is kept if all have it."""
+    tables, matches = [], []
+    for opened in open_tables(source):
+        with naming_file(opened.label):
+            table, match = match_table(opened, names, drop)
+        tables.append(table)
+        matches.append(match)
+        _check_same_fields(tables[0], matches[0], table, match)
+    with naming_file(tables[0].label):
+        check_dropped(tables, drop)
+    common = matches[0]
+    for table, match in zip(tables, matches):
+        table.lead = common.columns("action")[0]
+        common.left_out.update(match.left_out)
+        for name in set(common.extras.values()) ^ set(match.extras.values()):
+            common.left_out[name] = "is not in every file"
+    return tables, common
+
+
+def _check_same_fields(first_table: Table, first: Match, table: Table, match: Match) -> None:
+    for field in {**first.fields, **match.fields}:
+        differing = set(first.columns(field)) ^ set(match.columns(field))
+        if differing:
+            name = min(differing)
+            has, lacks = (first_table, table) if name in first.columns(field) else (table, first_table)
+            raise DatasetError(
+                f"{has.label} has column {name!r} for {field!r}, and {lacks.label} has not. "
+                "Read files of different layouts each with a reader of its own"
+            )
+
+
+def _choose_rules(match: Match) -> Rules:
+    is_standard = all(match.column(field) == field for field in _SAYS_ALL_ENDS)
+    return Rules(
+        derives_next_state="reward" in match.fields and "next_state" not in match.fields,
+        keeps_step_n=match.column("step_n") == "step_n",
+        keeps_unfinished=is_standard and "next_state" in match.fields,
+    )
+
+
+def _standard_schema(copied: list[Leaf]) -> Schema:
+    """In the order of a stepper's fields."""
+    state, action, next_state = ([leaf for leaf in copied if leaf.path[0] == name] for name in ARRAY_FIELDS)
+    has_reward = any(leaf.path == ("reward",) for leaf in copied)
+    if has_reward and not next_state:
+        next_state = [leaf._replace(path=("next_state", *leaf.path[1:])) for leaf in state]
+    scalars = [leaf for leaf in SCALARS if has_reward or leaf.name not in _OF_REWARDS]
+    return Schema.of(dict.fromkeys([*state, *action, *next_state, *scalars, *copied]))
+
+
+def _list_doubts(marks: Marks, marked: np.ndarray, rules: Rules) -> list[str]:
+    doubts = []
+    has_only_flags = not (marks.episode or marks.step or marks.states or marks.flags_every_end)
+    if has_only_flags and not (marked["terminated"] | marked["truncated"]).any():
+        doubts.append(f"no row ends an episode, so a file is read as one. If there are more, {EPISODE_ADVICE}")
+    if marks.unused and not marks.terminated and rules.derives_next_state:
+        doubts.append(f"every end is taken for a truncation. If {marks.unused[0]!r} says otherwise, give it in names=")
+    return doubts

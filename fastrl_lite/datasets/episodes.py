@@ -1,0 +1,152 @@
+"""The one derivation of episodes: which rows are given, in which order, and how each episode ends.
+
+It works on runs, which `marks.py` explains, and never sees a state or a reward.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl_lite.datasets.marks import Marks
+from fastrl_lite.datasets.tables.base import DatasetError
+
+RUN = np.dtype(
+    [
+        ("start", np.int64),  # in the source
+        ("length", np.int64),
+        ("position", np.int64),  # of its first row among those that are given
+        ("episode", np.int64),  # counted from 0
+        ("step_n", np.int64),  # of its first row
+        ("successor", np.int64),  # the source's row whose state is the next state of its last row
+        ("terminated", np.bool_),
+        ("truncated", np.bool_),
+    ]
+)
+
+
+class Rules(NamedTuple):
+    derives_next_state: bool
+    keeps_step_n: bool  # or else each episode counts from 1
+    keeps_unfinished: bool  # or else an episode that just stops is truncated there
+
+
+def derive_episodes(marked: np.ndarray, marks: Marks, rules: Rules, describe_row: Callable[[int], str]) -> np.ndarray:
+    """The runs to give, episode by episode."""
+    runs = _in_episode_order(marked, marks)
+    if marks.episode and _numbers_each_file_anew(runs, marks):
+        runs = _in_episode_order(_apart_by_file(marked), marks)
+    opens = _find_openings(runs, marks)
+    _refuse_repeated_steps(runs, opens, marks, describe_row)
+    runs, episodes = _by_first_row(runs, opens)
+
+    derived = np.zeros(len(runs), RUN)
+    for name in ("start", "length", "terminated", "truncated"):
+        derived[name] = runs[name]
+    derived["episode"] = episodes
+    derived["step_n"] = _count_steps(runs, episodes, marks, rules)
+    if rules.derives_next_state:
+        derived = _link_successors(derived)
+    if not rules.keeps_unfinished:
+        derived["truncated"] |= _is_last(derived["episode"]) & ~derived["terminated"]
+    derived["episode"] = _is_first(derived["episode"]).cumsum() - 1  # some may have lost their only row
+    derived["position"] = derived["length"].cumsum() - derived["length"]
+    return derived
+
+
+def _in_episode_order(runs: np.ndarray, marks: Marks) -> np.ndarray:
+    """Without ids, steps say nothing of which episode a row is in, so the file's order stands."""
+    keys = [runs["step"], runs["group"]] if marks.episode and marks.step else [runs["group"]]
+    return runs[np.lexsort(keys)]
+
+
+def _numbers_each_file_anew(runs: np.ndarray, marks: Marks) -> bool:
+    """Whether an id that is in two files stands for two episodes. In doubt it does, which invents no step."""
+    earlier, later = runs[:-1], runs[1:]
+    crosses = (earlier["group"] == later["group"]) & (earlier["table"] != later["table"])
+    if marks.step:
+        begins_twice = _is_first(runs["group"])[:-1] & (earlier["step"] == later["step"])
+        return bool((crosses & begins_twice).any())
+    had_ended = earlier["terminated"] | earlier["truncated"]
+    if not marks.flags_every_end:
+        is_adjacent = earlier["start"] + earlier["length"] == later["start"]
+        had_ended |= ~is_adjacent | (earlier["group"] == 0)  # files of one episode each may all have the first id
+    return bool((crosses & had_ended).any())
+
+
+def _apart_by_file(runs: np.ndarray) -> np.ndarray:
+    runs = runs.copy()
+    runs["group"] += runs["table"] * (runs["group"].max() + 1)
+    return runs
+
+
+def _find_openings(runs: np.ndarray, marks: Marks) -> np.ndarray:
+    """Whether each run begins an episode."""
+    earlier, later = runs[:-1], runs[1:]
+    opens = earlier["terminated"] | earlier["truncated"]
+    next_step = earlier["step"] + earlier["length"]
+    if marks.episode and marks.step:
+        # An episode's last few rows are all flagged if they were merged from windows.
+        opens &= ~((later["length"] == 1) & (later["terminated"] | later["truncated"]))
+    elif marks.step:
+        is_repeat = (later["step"] == next_step - 1) & (later["step"] > runs["step"].min())
+        opens |= (later["step"] < next_step) & ~is_repeat
+    if not marks.episode and not marks.start:
+        is_carried_on = bool(marks.step) & (later["step"] == next_step)
+        opens |= (earlier["table"] != later["table"]) & ~is_carried_on
+    return _is_first(runs["group"]) | runs["opens"] | np.append(True, opens)
+
+
+def _refuse_repeated_steps(
+    runs: np.ndarray, opens: np.ndarray, marks: Marks, describe_row: Callable[[int], str]
+) -> None:
+    if marks.step is None:
+        return
+    earlier, later = runs[:-1], runs[1:]
+    is_same_episode = earlier["group"] == later["group"] if marks.episode else ~opens[1:]
+    repeats = np.flatnonzero(is_same_episode & (later["step"] < earlier["step"] + earlier["length"]))
+    if len(repeats):
+        before, run = earlier[repeats[0]], later[repeats[0]]
+        first, second = sorted([before["start"] + run["step"] - before["step"], run["start"]])
+        advice = "" if marks.episode else ". If episodes are interleaved, give names= their 'episode_id'"
+        raise DatasetError(
+            f"{describe_row(second)}: column {marks.step!r} repeats step {run['step']} of its episode, "
+            f"which is also at {describe_row(first)}{advice}"
+        )
+
+
+def _by_first_row(runs: np.ndarray, opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Episodes in the order in which the source begins them, so that few rows wait in memory; and their numbers."""
+    first_rows = np.minimum.reduceat(runs["start"], np.flatnonzero(opens))[opens.cumsum() - 1]
+    order = np.argsort(first_rows, kind="stable")
+    return runs[order], _is_first(first_rows[order]).cumsum() - 1
+
+
+def _count_steps(runs: np.ndarray, episodes: np.ndarray, marks: Marks, rules: Rules) -> np.ndarray:
+    """A gap in the source's steps stays a gap."""
+    steps = runs["step"] if marks.step else runs["length"].cumsum() - runs["length"]
+    if rules.keeps_step_n:
+        return steps + max(0, 1 - steps.min())
+    return steps - steps[_is_first(episodes)][episodes] + 1
+
+
+def _link_successors(runs: np.ndarray) -> np.ndarray:
+    """Leaves out each row whose next state is neither in the source nor of no account."""
+    is_followed = ~_is_last(runs["episode"])
+    is_followed[:-1] &= runs["step_n"][1:] == (runs["step_n"] + runs["length"])[:-1]
+    last_rows = runs["start"] + runs["length"] - 1
+    runs["successor"] = np.where(is_followed, np.roll(runs["start"], -1), last_rows)
+    loses_last_row = ~is_followed & ~runs["terminated"]
+    runs["length"] -= loses_last_row
+    runs["truncated"] &= ~loses_last_row
+    return runs[runs["length"] > 0]
+
+
+def _is_first(labels: np.ndarray) -> np.ndarray:
+    is_first = np.ones(len(labels), bool)
+    is_first[1:] = labels[1:] != labels[:-1]
+    return is_first
+
+
+def _is_last(labels: np.ndarray) -> np.ndarray:
+    return np.roll(_is_first(labels), -1)

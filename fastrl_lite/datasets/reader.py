@@ -1,0 +1,167 @@
+"""Reading data that others made, as a pipe."""
+
+import warnings
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fastrl_lite import _interrupts
+from fastrl_lite._arguments import check_int
+from fastrl_lite._holders import Local
+from fastrl_lite._process import after_fork
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Leaf
+from fastrl_lite.datasets.batches import read_batches
+from fastrl_lite.datasets.dataset import Dataset
+from fastrl_lite.datasets.matching import Names
+from fastrl_lite.datasets.tables.opening import DataSource
+from fastrl_lite.envs.ledger import first_episode_id
+from fastrl_lite.runtime.node import END, ItemKind, Setting, State
+from fastrl_lite.runtime.node_pipe import Source
+from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.whole_episodes import RowDivider
+
+
+class _Pass:
+    def __init__(self) -> None:
+        self.batches: Iterator[tuple[Rows, int]] | None = None
+        after_fork(self, _Pass.forget)  # a child would share the position in each open file
+
+    def forget(self) -> None:
+        self.batches = None
+
+
+class DatasetReader(Source, RowDivider):
+    """Yields the steps of a file, a folder, a list of files or a table as standard rows, each episode in order.
+
+    The layouts of D4RL, Stable-Baselines, imitation, RLlib and LeRobot are known, and ours. For any other, `names` maps
+    our fields to a column, a list of them or a pattern. `drop` names columns to ignore. Missing fields are derived, and
+    one warning counts what was left out. Workers take turns by episode.
+    """
+
+    def __init__(
+        self, source: DataSource, batch_size: int = 4096, *, names: Names | None = None, drop: Sequence[str] = ()
+    ) -> None:
+        super().__init__()
+        self.batch_size = check_int("batch_size", batch_size)
+        self._dataset = Dataset(source, names, drop)
+        if warning := self._dataset.warning():
+            warnings.warn(warning, stacklevel=2)
+        self._first_id = first_episode_id()
+        self._position = 0  # among the rows of all workers
+        self._has_ended = False
+        self._ready: deque[object] = deque()
+        self._pass = Local(_Pass)
+        self._gives_all_to_first = self._will_give_all_to_first = False  # in this pass, and from the next on
+        self._last_env_id = 0
+        self._handed_over: list[int] | None = None  # the episode that was under way as workers started, and its env
+
+    def begin_pass(self, restart: bool) -> None:
+        if restart and self._has_ended:
+            self._position, self._has_ended, self._handed_over = 0, False, None
+            self._pass.value.forget()
+
+    def next_item(self) -> object:
+        if self._ready:
+            return self._ready.popleft()
+        if self._has_ended:
+            return END
+        _interrupts.check_overdue()
+        this_pass = self._pass.value
+        batches = this_pass.batches or self._read_own_batches()
+        this_pass.forget()  # a read that raised would only seem to have ended
+        rows, self._position = next(batches, (None, self._dataset.row_count))
+        if rows is None:
+            self._has_ended = True
+            return END
+        this_pass.batches = batches
+        self._last_env_id = int(rows.numbers("env_id", np.int64)[-1])
+        return StepBatch.from_rows(rows)
+
+    def _read_own_batches(self) -> Iterator[tuple[Rows, int]]:
+        if not self._position:
+            self._gives_all_to_first = self._will_give_all_to_first
+        runs = self._dataset.runs
+        if self._shard.workers > 1:
+            turns = np.zeros(len(runs), np.int64) if self._gives_all_to_first else runs["episode"].copy()
+            if self._handed_over is not None and not self._gives_all_to_first:
+                episode, env_id = self._handed_over
+                turns[runs["episode"] == episode] = env_id
+            runs = runs[self._shard.owns(turns)]
+        return read_batches(self._dataset, runs, self._position, self.batch_size, self._first_id)
+
+    def put_back(self, item: object) -> None:
+        self._ready.appendleft(item)
+
+    def close_own(self) -> None:
+        self._pass.value.forget()
+
+    def item_kind(self) -> ItemKind:
+        return ItemKind.MANY
+
+    def row_leaves(self) -> Sequence[Leaf]:
+        return self._dataset.schema.leaves
+
+    def rows_per_pass(self) -> int:
+        return self._dataset.row_count
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"batch_size": self.batch_size, "rows": self._dataset.row_count}
+
+    def save_state(self) -> State:
+        return self.save_progress(0) | {"ready": list(self._ready)}
+
+    def load_state(self, state: State) -> None:
+        if state["checksum"] != self._dataset.checksum:
+            raise ValueError(
+                f"this state is of a DatasetReader with other episodes than those of {self._dataset.label}"
+            )
+        self._first_id, self._position, self._has_ended = state["first_id"], state["position"], state["has_ended"]
+        self._gives_all_to_first = state["gives_all_to_first"]
+        self._last_env_id, self._handed_over = state["last_env_id"], state["handed_over"]
+        self._ready = deque(state["ready"])
+        self._pass.value.forget()
+
+    def keep_episodes_whole(self, workers: int, in_one_worker: bool) -> None:
+        self._will_give_all_to_first |= in_one_worker
+
+    def splits_episodes(self, in_turn: bool) -> bool:
+        return False
+
+    def restrict_to(self, shard: Shard) -> None:
+        """Pipes further on divide what they hold by env, so the episode that is under way has to go with it."""
+        if self._position:
+            self._handed_over = [int(self._run_before(self._position)["episode"]), self._last_env_id]
+        self._gives_all_to_first = self._will_give_all_to_first
+        self._ready = deque(shard.keep(self._ready))
+        self._pass.value.forget()
+
+    def save_progress(self, owed_rows: int) -> State:
+        return {
+            "checksum": self._dataset.checksum,
+            "first_id": self._first_id,
+            "position": self._position_before(owed_rows),
+            "has_ended": self._has_ended,
+            "gives_all_to_first": self._gives_all_to_first,
+            "last_env_id": self._last_env_id,
+            "handed_over": self._handed_over,
+        }
+
+    def take_over(self, restart_count: int, progress: State | None) -> None:
+        self._ready.clear()
+        if progress is not None:
+            self.load_state(progress | {"ready": []})
+
+    def _position_before(self, owed_rows: int) -> int:
+        """Only rows of the episode under way are read again: any others that are held need not be the latest."""
+        if not owed_rows or not self._position:
+            return self._position
+        runs = self._dataset.runs
+        first_run = runs[np.searchsorted(runs["episode"], self._run_before(self._position)["episode"])]
+        return max(self._position - owed_rows, int(first_run["position"]))
+
+    def _run_before(self, position: int) -> np.void:
+        runs = self._dataset.runs
+        return runs[np.searchsorted(runs["position"], position) - 1]

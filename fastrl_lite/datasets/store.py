@@ -1,0 +1,98 @@
+"""A dataset as a store that can only be read, and telling which paths are one."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from fastrl_lite.data.convert import RowsLike
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.datasets.batches import read_batches
+from fastrl_lite.datasets.dataset import Dataset
+from fastrl_lite.datasets.layouts import OURS, Layout
+from fastrl_lite.datasets.matching import find_layout
+from fastrl_lite.datasets.tables.json import first_objects, is_batch, list_columns
+from fastrl_lite.datasets.tables.opening import has_dataset_suffix, list_files
+from fastrl_lite.envs.ledger import first_episode_id
+from fastrl_lite.errors import StorageError
+from fastrl_lite.locations import Backend, Location
+from fastrl_lite.places import Reach
+from fastrl_lite.stores.parquet_file import ParquetFile, is_unwritten
+from fastrl_lite.stores.parquet_reader import PartsStorage
+
+_PART_BYTES = 1 << 20
+
+
+class DatasetStorage(PartsStorage):
+    """The rows that a `DatasetReader` gives."""
+
+    reach = Reach.MACHINE
+
+    def __init__(self, location: str, dataset: Dataset, first_id: int | None = None) -> None:
+        self.location = location
+        self.summary = dataset.summary
+        self._dataset = dataset
+        self._first_id = first_episode_id() if first_id is None else first_id
+        super().__init__()
+
+    @classmethod
+    def open(cls, location: Location, dataset: Dataset | None = None) -> "DatasetStorage":
+        dataset = dataset or Dataset(location.text)
+        if warning := dataset.warning():
+            warnings.warn(warning, stacklevel=3)
+        return cls(str(location.path), dataset)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.location, self._dataset, self._first_id)
+
+    def count_rows(self) -> int:
+        return self._dataset.row_count
+
+    def write(self, rows: RowsLike) -> None:
+        raise StorageError(f"{self.location} is data that another program made, and is only read")
+
+    def _parts_reader(self) -> Callable[[int], Iterator[Rows]]:
+        return functools.partial(_read_parts, self._dataset, self._first_id)
+
+
+def _read_parts(dataset: Dataset, first_id: int, position: int) -> Iterator[Rows]:
+    size = max(1, _PART_BYTES // dataset.schema.row_bytes)
+    return (rows for rows, _ in read_batches(dataset, dataset.runs, position, size, first_id))
+
+
+def is_dataset(location: Location) -> bool:
+    """Whether it is data that others made, and that no buffer or store of ours would read."""
+    path = location.path
+    if path is None or location.backend is Backend.SQL:
+        return False
+    if path.is_dir():
+        return bool(list_files(path))
+    if location.backend is Backend.PARQUET:
+        return not is_unwritten(path) and not ParquetFile(str(path)).is_ours
+    if location.backend is Backend.JSON:
+        return foreign_json_layout(location) is not None and not _has_rows_of_numbers(os.fspath(path))
+    return has_dataset_suffix(location.text)
+
+
+def foreign_json_layout(location: Location) -> Layout | None:
+    """That of a JSON file's first object, if it is another library's."""
+    with suppress(StorageError, ValueError):  # left to `FileStorage` to report
+        for first in first_objects(str(location.path))[:1]:
+            layout = find_layout(list(list_columns(first, is_batch(first))))
+            return None if layout is OURS else layout
+    return None
+
+
+def _has_rows_of_numbers(path: str) -> bool:
+    """Such a file has always been read as it is, an object to a row."""
+    first, *later = first_objects(path)
+    return _is_numbers(first) and (bool(later) or not is_batch(first))
+
+
+def _is_numbers(value: object) -> bool:
+    if isinstance(value, dict):
+        return bool(value) and all(map(_is_numbers, value.values()))
+    while isinstance(value, list) and value:
+        value = value[0]
+    return isinstance(value, int | float | list)

@@ -1,0 +1,164 @@
+"""Containers of whole arrays, which need not have one length: what they share, and those in memory."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from fastrl_lite.datasets.tables.base import (
+    CHUNK_BYTES,
+    MAX_ROW_BYTES,
+    Chunk,
+    DatasetError,
+    Table,
+    Unreadable,
+    Values,
+    unequal_length,
+)
+from fastrl_lite.datasets.tables.cells import array_of, flatten_names, split_dicts
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_MAX_CHUNK_ROWS = 1 << 16
+
+
+class Header(NamedTuple):
+    """What is known of an array before it is read."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+
+class Sliceable(Protocol):
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+class ArrayTable(Table):
+    is_uniform = True
+    nests_by_slash = True
+
+    def __init__(self, label: str, headers: Mapping[str, Header | Unreadable]) -> None:
+        super().__init__(label, list(headers))
+        self.headers = {name: _checked(header) for name, header in headers.items()}
+
+    @abstractmethod
+    def open_arrays(self, names: Sequence[str]) -> AbstractContextManager[Mapping[str, Sliceable]]:
+        """Of columns that have a `Header`."""
+
+    def header(self, name: str) -> Header:
+        """Of a column that is needed."""
+        header = self.headers[name]
+        if isinstance(header, Unreadable):
+            raise self.error(Chunk(0, 0, {}), name, header)
+        return header
+
+    def load(self, name: str) -> np.ndarray:
+        self.header(name)
+        with self.open_arrays([name]) as arrays:
+            return arrays[name][:]
+
+    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+        headers, faults = self._sort_out(names)
+        row_bytes = sum(header.row_bytes for header in headers.values())
+        step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_BYTES // max(1, row_bytes)))
+        count = self.header(self.lead).shape[0]
+        with self.open_arrays(list(headers)) as arrays:
+            for first in range(start, count, step):
+                size = min(step, count - first)
+                yield Chunk(first, size, {name: arrays[name][first : first + size] for name in headers} | faults)
+
+    def peek(self, names: Sequence[str]) -> Chunk:
+        """Zeros stand for numbers, since their header says all that a row would."""
+        headers, columns = self._sort_out(names)
+        for name, (shape, dtype) in headers.items():
+            columns[name] = np.broadcast_to(np.zeros((), dtype), (1, *shape[1:]))
+        others = [name for name, header in headers.items() if header.dtype.kind not in "biufc"]
+        if others and (first := super().peek(others)) is not None:
+            columns |= first.columns
+        return Chunk(0, 1, columns)
+
+    def _sort_out(self, names: Sequence[str]) -> tuple[dict[str, Header], dict[str, Values]]:
+        """The columns that have a value for each row, and what is wrong with the others."""
+        count = self.header(self.lead).shape[0]
+        headers: dict[str, Header] = {}
+        faults: dict[str, Values] = {}
+        for name in names:
+            header = self.headers[name]
+            if isinstance(header, Unreadable):
+                faults[name] = header
+            elif header.shape[0] != count:
+                faults[name] = unequal_length(header.shape[0], self.lead, count)
+            else:
+                headers[name] = header
+        return headers, faults
+
+
+def _checked(header: Header | Unreadable) -> Header | Unreadable:
+    if isinstance(header, Unreadable):
+        return header
+    if not header.shape:
+        return Unreadable("is one value, not one a row")
+    if header.row_bytes > MAX_ROW_BYTES:
+        return Unreadable(f"has {header.row_bytes:,} bytes a row, past the limit of {MAX_ROW_BYTES:,}")
+    return header
+
+
+class MemoryTable(ArrayTable):
+    def __init__(self, label: str, columns: Mapping[str, Values]) -> None:
+        self._arrays = {name: values for name, values in columns.items() if isinstance(values, np.ndarray)}
+        headers = {
+            name: values if isinstance(values, Unreadable) else Header(values.shape, values.dtype)
+            for name, values in columns.items()
+        }
+        super().__init__(label, headers)
+
+    def open_arrays(self, names: Sequence[str]) -> AbstractContextManager[Mapping[str, Sliceable]]:
+        return nullcontext(self._arrays)
+
+
+def mapping_table(mapping: Mapping[str, object], label: str = "the mapping") -> MemoryTable:
+    columns: dict[str, Values] = {}
+    for name, column in flatten_names(mapping):
+        parts = _columns_of(name, column)
+        if not columns.keys().isdisjoint(parts):
+            raise DatasetError(f"{label} has several columns named {name!r}")
+        columns |= parts
+    return MemoryTable(label, columns)
+
+
+def dataframe_table(frame: "pd.DataFrame") -> MemoryTable:
+    """An index that has a name counts as a column."""
+    named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if named_levels:
+        frame = frame.reset_index(named_levels)
+    if frame.columns.has_duplicates:
+        raise DatasetError(f"the DataFrame has several columns named {frame.columns[frame.columns.duplicated()][0]!r}")
+    return mapping_table({str(name): _series_values(series) for name, series in frame.items()}, "the DataFrame")
+
+
+def _series_values(series: "pd.Series") -> np.ndarray:
+    values: np.ndarray = series.to_numpy()
+    return np.where(series.isna(), np.array(None), values) if values.dtype == object else values
+
+
+def _columns_of(name: str, column: object) -> dict[str, Values]:
+    if isinstance(column, torch.Tensor):
+        column = (column.float() if column.dtype == torch.bfloat16 else column).numpy(force=True)
+    if isinstance(column, np.ma.MaskedArray) and column.mask.any():
+        return {name: Unreadable("has no value", int(np.nonzero(column.mask)[0][0]))}
+    if not isinstance(column, list):
+        array = np.asarray(column)
+        if array.dtype != object or not array.ndim:
+            return {name: array}
+        column = array.tolist()
+    assert isinstance(column, list)
+    return {part: array_of(cells) for part, cells in split_dicts(name, column).items()}

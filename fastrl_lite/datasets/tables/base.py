@@ -1,0 +1,94 @@
+"""What every container is read as: named columns, a chunk of rows at a time."""
+
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.parquet_columns import Unreadable
+
+MAX_COLUMNS = 100_000
+MAX_ROW_BYTES = 256 << 20
+MAX_LINE_LENGTH = 64 << 20
+CHUNK_BYTES = 8 << 20
+
+Values = np.ndarray | Unreadable  # an array has a leading row axis; text and the like are Python objects in it
+
+
+class DatasetError(StorageError, ValueError):
+    """The file is at fault or the names given for it are, and it is often open which."""
+
+
+class Chunk(NamedTuple):
+    start: int  # its first row in the table
+    size: int
+    columns: dict[str, Values]
+    lines: Sequence[int] | None = None  # of each row, in a text file
+
+
+class Table(ABC):
+    """It holds nothing open between reads, so a copy works in any process."""
+
+    is_text = False  # so it has no dtypes, and only all rows together show them
+    is_uniform = False  # whether the first row shows that all of a column can be read
+    nests_by_slash = False
+
+    def __init__(self, label: str, names: Sequence[str]) -> None:
+        self.label = label
+        self.names = list(names)
+        self.lead = ""  # the column that counts the rows, where columns may differ in length
+        check_column_count(label, len(names))
+
+    @abstractmethod
+    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+        """These columns from row `start` on, or from a little earlier. The values of `ids` stay as they are written."""
+
+    def peek(self, names: Sequence[str]) -> Chunk | None:
+        """At least the first row, if there is one."""
+        return next(self.read(names), None)
+
+    def describe_row(self, chunk: Chunk, row: int) -> str:
+        line = "" if chunk.lines is None else f" (line {chunk.lines[min(row, chunk.size - 1)]})"
+        return f"row {chunk.start + row}{line}"
+
+    def error(self, chunk: Chunk, name: str, fault: Unreadable, advice: str = "") -> DatasetError:
+        return DatasetError(
+            f"{self.label}, {self.describe_row(chunk, fault.row or 0)}: column {name!r} {fault.reason}{advice}"
+        )
+
+
+class StampedFile:
+    """A file that is read more than once, and has to be the same each time."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._stamp = self._read_stamp()
+
+    def checked_path(self) -> str:
+        if self._read_stamp() != self._stamp:
+            raise DatasetError(f"{self.path} has changed since it was opened: open it again")
+        return self.path
+
+    def _read_stamp(self) -> tuple[int, int]:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise DatasetError(f"{self.path} is missing") from None
+        except OSError as error:
+            raise DatasetError(f"cannot read {self.path}: {error.strerror}") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise DatasetError(f"{self.path} is not a regular file")
+        return status.st_size, status.st_mtime_ns
+
+
+def check_column_count(label: str, count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise DatasetError(f"{label} is past the limit of {MAX_COLUMNS:,} columns")
+
+
+def unequal_length(length: int, lead: str, lead_length: int) -> Unreadable:
+    return Unreadable(f"has {length:,} rows, but {lead!r} has {lead_length:,}", min(length, lead_length))

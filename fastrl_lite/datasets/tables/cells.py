@@ -1,0 +1,81 @@
+"""Columns of Python values, as JSON, DataFrames and lists hold them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fastrl_lite.data.tree import MAX_DEPTH
+from fastrl_lite.datasets.tables.base import Unreadable, Values
+
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+def flatten_names(tree: Mapping[str, object], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, object]]:
+    """Each value of nested dicts and tuples, named as in `state.pixels`. An empty one holds none."""
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, tuple):
+            value = {str(position): part for position, part in enumerate(value)}
+        if not isinstance(value, Mapping):
+            yield name, value
+        elif depth < MAX_DEPTH:
+            yield from flatten_names(value, f"{name}.", depth + 1)
+        else:
+            raise ValueError(f"column {name.partition('.')[0]!r} is nested more than {MAX_DEPTH} deep")
+
+
+def split_dicts(name: str, cells: Sequence[object]) -> dict[str, Sequence[object]]:
+    """The column, or if its cells are dicts a column for each key."""
+    if not len(cells) or not isinstance(cells[0], Mapping):
+        return {name: cells}
+    rows = [dict(flatten_names({name: cell})) for cell in cells]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: [row.get(key) for row in rows] for key in keys}
+
+
+def objects_of(cells: Sequence[object]) -> np.ndarray:
+    return np.fromiter(cells, object, len(cells))
+
+
+def array_of(cells: Sequence[object]) -> Values:
+    """Numbers of one shape make an array of numbers."""
+    kinds = set(map(type, cells))
+    if type(None) in kinds:
+        is_numbers = all(issubclass(kind, _NUMBERS) for kind in kinds - {type(None)})
+        first = next(row for row, cell in enumerate(cells) if cell is None)
+        return Unreadable("has no value", first, _with_nans(cells) if is_numbers else None)
+    if any(issubclass(kind, str | bytes) for kind in kinds):  # NumPy would make text of the numbers too
+        return objects_of(cells)
+    if any(issubclass(kind, np.ndarray) for kind in kinds):
+        cells = [_unboxed(cell) for cell in cells]
+    try:
+        array = np.array(cells)
+    except ValueError:
+        return Unreadable("differs in shape from row to row, or is nested too deep", _first_misshapen(cells))
+    return array if array.dtype.kind in "biufc" else objects_of(cells)
+
+
+def _with_nans(cells: Sequence[object]) -> np.ndarray | None:
+    try:
+        return np.array(cells, np.float64)
+    except (OverflowError, TypeError):
+        return None
+
+
+def _unboxed(cell: object) -> object:
+    """pandas reads a cell of several axes from Parquet as an array of arrays."""
+    if isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim:
+        return [_unboxed(part) for part in cell]
+    return cell
+
+
+def _first_misshapen(cells: Sequence[object]) -> int:
+    shapes = set()
+    for row, cell in enumerate(cells):
+        try:
+            shapes.add(np.array(cell).shape)
+        except ValueError:
+            return row
+        if len(shapes) > 1:
+            return row
+    return 0

@@ -1,0 +1,170 @@
+"""JSON and JSON Lines. Each object is a row, or each is a batch with a list for every column."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+import numpy as np
+
+from fastrl_lite.data.values import widen_bfloat16
+from fastrl_lite.datasets.tables.base import (
+    CHUNK_BYTES,
+    Chunk,
+    DatasetError,
+    StampedFile,
+    Table,
+    Unreadable,
+    Values,
+    check_column_count,
+    unequal_length,
+)
+from fastrl_lite.datasets.tables.cells import array_of, flatten_names, objects_of, split_dicts
+from fastrl_lite.datasets.tables.text import is_gzipped, read_lines
+from fastrl_lite.stores import FileStorage, json_entries
+from fastrl_lite.stores.json_entries import EntryCursor, JsonObject
+from fastrl_lite.stores.json_reader import MARK
+
+_SCAN_ROWS = 4096
+_REWARDS = ("reward", "rewards", "rews")
+
+
+def open_json(path: str) -> Table:
+    first = next(iter(first_objects(path)), {})
+    return OwnJsonTable(path) if MARK in first else JsonTable(path, is_batch(first))
+
+
+def first_objects(path: str) -> list[JsonObject]:
+    """Two, or as many as there are."""
+    with _unzipped(StampedFile(path)) as plain_path:
+        return list(islice((value for block in _read_objects(plain_path, path) for _, value in block), 2))
+
+
+def is_batch(value: JsonObject) -> bool:
+    """A row has a plain number somewhere, such as its reward or its episode."""
+    if any(isinstance(value.get(name), list) for name in _REWARDS):
+        return True
+    parts = [part for _, part in flatten_names(_with_lists(value))]
+    return any(isinstance(part, list) for part in parts) and not any(isinstance(part, int | float) for part in parts)
+
+
+def list_columns(value: JsonObject, is_batch: bool) -> dict[str, object]:
+    """A row's value in each column, or a batch's list of them."""
+    if not is_batch:
+        return dict(flatten_names(value))
+    columns: dict[str, object] = {}
+    for name, cells in flatten_names(_with_lists(value)):
+        columns |= split_dicts(name, cells) if isinstance(cells, list) else {name: cells}
+    return columns
+
+
+def _with_lists(batch: JsonObject) -> JsonObject:
+    """By default, pandas writes a column as a dict from its index to its cells."""
+    indexes = {tuple(column) if isinstance(column, dict) else () for column in batch.values()}
+    if len(indexes) != 1 or not "".join(indexes.pop()).isdecimal():
+        return batch
+    return {name: list(column.values()) for name, column in batch.items() if isinstance(column, dict)}
+
+
+class JsonTable(Table):
+    is_text = True
+
+    def __init__(self, path: str, has_batches: bool) -> None:
+        self._file = StampedFile(path)
+        self._has_batches = has_batches
+        names: dict[str, object] = {}
+        for block in self._read_blocks():  # all of them, since a flag may be written only where it is set
+            for _, columns in block:
+                names |= columns
+            check_column_count(path, len(names))
+        super().__init__(path, list(names))
+
+    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+        first = 0
+        for lines, columns in self._read_batches(names) if self._has_batches else self._read_rows(names):
+            if first + len(lines) > start and lines:
+                values = {name: _values(cells, name in ids) for name, cells in columns.items()}
+                yield Chunk(first, len(lines), values, lines)
+            first += len(lines)
+
+    def _read_rows(self, names: Sequence[str]) -> Iterator[tuple[list[int], dict[str, list[object] | Unreadable]]]:
+        for block in self._read_blocks():
+            yield [line for line, _ in block], {name: [row.get(name) for _, row in block] for name in names}
+
+    def _read_batches(self, names: Sequence[str]) -> Iterator[tuple[list[int], dict[str, list[object] | Unreadable]]]:
+        for block in self._read_blocks():
+            for line, batch in block:
+                lead = batch.get(self.lead)
+                if not isinstance(lead, list):
+                    raise DatasetError(f"{self.label}, line {line}: column {self.lead!r} is no list, as a batch's are")
+                yield [line] * len(lead), {name: self._batch_cells(batch.get(name), len(lead)) for name in names}
+
+    def _batch_cells(self, cells: object, count: int) -> list[object] | Unreadable:
+        if cells is None:
+            return [None] * count
+        if isinstance(cells, str):
+            return Unreadable("is one text for a whole batch. If that is a compressed pickle, it is never loaded")
+        if not isinstance(cells, list):
+            return Unreadable("is one value for a whole batch, not one a row")
+        return cells if len(cells) == count else unequal_length(len(cells), self.lead, count)
+
+    def _read_blocks(self) -> Iterator[list[tuple[int, dict[str, object]]]]:
+        with _unzipped(self._file) as path:
+            for block in _read_objects(path, self._file.path):
+                yield [(line, list_columns(value, self._has_batches)) for line, value in block]
+
+
+def _values(cells: list[object] | Unreadable, is_id: bool) -> Values:
+    if isinstance(cells, Unreadable):
+        return cells
+    return objects_of(cells) if is_id else array_of(cells)
+
+
+class OwnJsonTable(Table):
+    """A `FileStorage`'s file, whose headers give the dtypes."""
+
+    def __init__(self, path: str) -> None:
+        self._file = StampedFile(path)
+        names = dict.fromkeys(name for columns in self._read_columns() for name in columns)
+        super().__init__(path, list(names))
+
+    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+        first = 0
+        missing = Unreadable("has no value", 0)
+        for columns in self._read_columns():
+            size = len(next(iter(columns.values())))
+            if first + size > start:
+                yield Chunk(first, size, {name: columns.get(name, missing) for name in names})
+            first += size
+
+    def _read_columns(self) -> Iterator[dict[str, np.ndarray]]:
+        with _unzipped(self._file) as path, FileStorage(path, read_only=True) as store:
+            for batch in store.scan(_SCAN_ROWS, max_bytes=CHUNK_BYTES):
+                yield {
+                    leaf.name: widen_bfloat16(array) if dtype == "bfloat16" else array
+                    for leaf, (array, dtype) in zip(batch.list_leaves(), batch.to_arrays().values())
+                }
+
+
+def _read_objects(path: str, label: str) -> Iterator[list[tuple[int, JsonObject]]]:
+    for entries in iter(EntryCursor(path).advance, []):
+        block = []
+        for line, value in entries:
+            if not isinstance(value, dict):
+                cause = value.cause if isinstance(value, json_entries.Unreadable) else "it is cut short"
+                raise DatasetError(f"{label}, line {line}: {cause}")
+            block.append((line, value))
+        yield block
+
+
+@contextmanager
+def _unzipped(file: StampedFile) -> Iterator[str]:
+    """The path of the plain text, which the stores' JSON parser needs to seek in."""
+    path = file.checked_path()
+    if not is_gzipped(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="", suffix=".jsonl") as plain:
+        plain.writelines(read_lines(path))
+        plain.flush()
+        yield plain.name
