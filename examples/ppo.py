@@ -3,9 +3,11 @@
 python examples/ppo.py --seed 0
 python examples/ppo.py --env Pendulum-v1 --gamma 0.9 --steps 200000
 python examples/ppo.py --hide-velocities --recurrent --steps 200000    # and without --recurrent, to compare
+python examples/ppo.py --env mpe2.simple_spread_v4 --steps 300000    # a game, whose agents share the policy
 """
 
 import functools
+import importlib
 import statistics
 import time
 
@@ -86,6 +88,8 @@ def learn(batch: StepBatch, agent: Agent, optimizer: torch.optim.Optimizer) -> N
 
 
 def make_env(env_id: str, hide_velocities: bool) -> gym.Env:
+    if "." in env_id and "-" not in env_id:  # the module of a PettingZoo game
+        return importlib.import_module(env_id).parallel_env()
     env = gym.make(env_id)
     if not hide_velocities:
         return env
@@ -98,8 +102,8 @@ def train(
 ) -> tuple[Agent, list[tuple[int, float]]]:
     """The agent, and for each rollout the env steps so far and the mean return of the last 20 episodes."""
     torch.manual_seed(seed)
-    with envs() as env:
-        agent = Agent(env.observation_space, env.action_space, recurrent)
+    with VectorStepper(envs) as probe:
+        agent = Agent(probe.observation_space, probe.action_space, recurrent)
     optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1e-5, fused=True)
     count = max(1, steps // ROLLOUT)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, count)
@@ -142,8 +146,8 @@ def print_curve(curve: list[tuple[int, float]]) -> None:
 
 @call_parse
 def main(
-    env: str = "CartPole-v1",  # Its observations must be a flat Box, and its actions Discrete or a flat Box
-    steps: int = 100_000,  # Env steps to train for
+    env: str = "CartPole-v1",  # An id or a game's module. Observations: a flat Box; actions: that, or Discrete
+    steps: int = 100_000,  # Env steps to train for; in a game, each agent's step counts
     gamma: float = 0.98,
     recurrent: bool = False,  # Give the policy a GRU
     hide_velocities: bool = False,  # Keep every other number of an observation: CartPole's position and angle

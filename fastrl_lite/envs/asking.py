@@ -1,5 +1,7 @@
 """The actions for one call of a rollout."""
 
+import functools
+
 import numpy as np
 
 from fastrl_lite.agents.driver import Driver
@@ -10,20 +12,21 @@ from fastrl_lite.envs.rollout import Rollout, Where
 
 def ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
     """An array for each leaf, with a row for each of `rollout.asked_columns(call)`. The extras go into the rollout."""
-    columns = rollout.asked_columns(call)
+    columns = rollout.asked_columns(call) if rollout.has_agents else None
     where: Where = call
     context, memories = rollout.context, rollout.memories
     if columns is not None:
-
-        def context() -> dict[str, Tree]:
-            return tree_map(lambda values: values[columns], rollout.context())
-
         where, memories = (call, columns), [array[columns] for array in memories]
+        context = functools.partial(_context_of, rollout, columns)
     observation = [array[where] for array in rollout.states]
     actions, extras = driver.act(rollout.spaces.state, observation, context, memories)
     for leaf in driver.extras or ():
         rollout.put_extra(leaf, where, extras[leaf.path][0])
     return actions
+
+
+def _context_of(rollout: Rollout, columns: np.ndarray) -> dict[str, Tree]:
+    return tree_map(lambda values: values[columns], rollout.context())
 
 
 def randomize(actions: list[np.ndarray], group: EnvGroup, rollout: Rollout, call: int, most: int) -> int:

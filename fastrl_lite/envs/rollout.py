@@ -37,12 +37,13 @@ class Rollout:
         resets_by_stepping: bool,
         info_keys: InfoKeys,
         memory: Memory | None,
-        agent_ids: Sequence[int] | None = None,
+        agent_ids: Sequence[int] = (),
     ) -> None:
         self.spaces, self.info_keys = spaces, info_keys
         self.calls, self.size, self._most_bytes = calls, len(env_ids), most_bytes
-        self._agent_ids = None if agent_ids is None else np.array(agent_ids, np.int64)
-        self._own_extras = {} if agent_ids is None else {AGENT_ID: np.tile(np.array(agent_ids, np.int64), (calls, 1))}
+        self.has_agents = bool(agent_ids)
+        self._agent_ids = np.array(agent_ids, np.int64)
+        self._own_extras = {AGENT_ID: np.tile(self._agent_ids, (calls, 1))} if self.has_agents else {}
         self._extras: dict[Leaf, np.ndarray] = dict(self._own_extras)
         self._plan: PackingPlan | None = None
         self._choose_schema()
@@ -99,7 +100,7 @@ class Rollout:
 
     def asked_columns(self, call: int) -> np.ndarray | None:
         """Those that the agent is asked about in this call, or None for all."""
-        if self._agent_ids is None or not self.is_filler[call].any():
+        if not (self.has_agents and self.is_filler[call].any()):
             return None
         return np.flatnonzero(~self.is_filler[call])
 
@@ -142,12 +143,12 @@ class Rollout:
                 array[:stepped] = self._extras[leaf][call, :stepped]
         self.is_first[:stepped] = False
         was_reset = self.is_filler[call] if self.resets_by_stepping else self.terminated[call] | self.truncated[call]
-        if self._agent_ids is not None:
+        if self.has_agents:
             was_reset |= self.is_filler[call]  # so that an agent that joins finds nothing of before
         self._forget_last_call(np.flatnonzero(was_reset[:stepped]))
 
     def context(self) -> dict[str, Tree]:
-        ids = {} if self._agent_ids is None else {"agent_id": self._agent_ids.copy()}
+        ids = {"agent_id": self._agent_ids.copy()} if self.has_agents else {}
         return {
             "env_id": self.ledgers["env_id"].copy(),
             **ids,

@@ -92,7 +92,7 @@ class VectorGroup:
             rollout.states[0][call + 1] = observation
         else:
             put(rollout.states, call + 1, fitted(observation, self.spaces.state, (self.size,)))
-        if type(reward) is not np.ndarray or type(terminated) is not np.ndarray or type(truncated) is not np.ndarray:
+        if not type(reward) is type(terminated) is type(truncated) is np.ndarray:
             reward, terminated, truncated = on_host(reward), on_host(terminated), on_host(truncated)
         rollout.reward[call], rollout.terminated[call], rollout.truncated[call] = reward, terminated, truncated
         if not self.resets_by_stepping:

@@ -236,7 +236,7 @@ class VectorStepper(Stepper):
                 break
         group = self._make_group(vector)
         column_env_ids: Sequence[int] = env_ids
-        agent_ids = None
+        agent_ids: Sequence[int] = ()
         if isinstance(group, GameGroup):
             column_env_ids, agent_ids = [env_ids[game] for game in group.game_of_seat], group.agent_of_seat
             run.info_keys.reserve("agent_id")

@@ -238,6 +238,9 @@ def test_nested_spaces_and_state_keys():
 def test_evaluate_does_not_favour_short_lives():
     long_and_short = functools.partial(Visits, {"long": [(1, 9)], "short": [(1, 1), (3, 3), (5, 5), (7, 7)]})
     assert sorted(evaluate(long_and_short, still, 4, num_envs=2).length) == [1, 1, 9, 9]
+    unequal = functools.partial(Visits, {"a": [(1, 1)], "b": [(1, 2)], "c": [(1, 3)]})
+    for games in (1, 3, 6):
+        assert sorted(evaluate(unequal, still, 6, num_envs=games).length) == [1, 1, 2, 2, 3, 3]
 
 
 # Games that bend the rules

@@ -3,6 +3,7 @@
 import itertools
 
 import gymnasium as gym
+import minigrid  # noqa: F401  here once, and not in each worker
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Text
