@@ -50,7 +50,7 @@ class GymTransformBlock:
         seed_mode: str = "distinct",
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
-        random_steps: int = 0,
+        random_steps: int | None = None,
     ) -> None:
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
@@ -68,7 +68,7 @@ class GymTransformBlock:
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
         self._agent_memory = memory
         self._state_keys = check_state_keys(state_keys)
-        self._random_steps = check_int("random_steps", random_steps, 0)
+        self._random_steps = check_optional_int("random_steps", random_steps, 0)
 
     def __call__(self, source: Any) -> IterDataPipe:
         envs = self._listed(source)

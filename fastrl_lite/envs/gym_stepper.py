@@ -98,7 +98,7 @@ class GymStepper(Stepper):
         info_keys: Iterable[str] = (),
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
-        random_steps: int = 0,
+        random_steps: int | None = None,
     ) -> None:
         if not isinstance(source_datapipe, Iterable) or isinstance(source_datapipe, str):
             raise TypeError(f"source_datapipe must be an iterable of envs, not a {type(source_datapipe).__name__}")

@@ -11,7 +11,7 @@ from typing import Self
 import cloudpickle
 import gymnasium as gym
 
-from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.driver import Agent, check_agent, check_memory
@@ -42,7 +42,7 @@ class Stepper(Source, OnDemand):
         info_keys: Iterable[str],
         memory: Tree,
         state_keys: Iterable[str] | None,
-        random_steps: int,
+        random_steps: int | None,
     ) -> None:
         super().__init__()
         self.agent = check_agent(agent)
@@ -51,7 +51,7 @@ class Stepper(Source, OnDemand):
         self.info_keys = dict(info_keys) if isinstance(info_keys, Mapping) else InfoKeys(info_keys).keys
         self._agent_memory = check_memory(memory, agent, self.info_keys)
         self._state_keys = check_state_keys(state_keys)
-        self._random_steps = check_int("random_steps", random_steps, 0)
+        self._random_steps = check_optional_int("random_steps", random_steps, 0) or 0
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs

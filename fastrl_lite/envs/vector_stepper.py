@@ -113,7 +113,7 @@ class VectorStepper(Stepper):
         info_keys: Iterable[str] = (),
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
-        random_steps: int = 0,
+        random_steps: int | None = None,
         autoreset: str | None = None,
         final_obs: str | None = None,
         global_state: bool = False,

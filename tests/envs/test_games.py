@@ -1,7 +1,7 @@
 """PettingZoo games: each agent's life is an episode."""
 
 import functools
-import os
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -337,7 +337,9 @@ def test_gym_stepper_points_to_the_other(workers):
         list(data_loader(single_stepper([Visits] * 2, 1), workers))
 
 
-def test_a_spawned_worker_takes_a_live_game():
-    loader = data_loader(VectorStepper([spread()], erratic, seed=0, n=18), 1, multiprocessing_context="spawn")
-    rows = collect(loader)
-    assert by_agent(rows, *FIELDS) == plain_loop(spread, 1, 6, erratic, seed=0) and rows.proc_id[0] != os.getpid()
+@pytest.mark.filterwarnings("error:the state of")
+def test_a_pickled_copy_goes_on_as_a_spawned_workers_would():
+    steps = VectorStepper([spread()], erratic, seed=0, n=9)
+    head = collect(steps)
+    rows = collect([head, *pickle.loads(pickle.dumps(steps))])
+    assert by_agent(rows, *FIELDS) == plain_loop(spread, 1, 6, erratic, seed=0)

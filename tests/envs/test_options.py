@@ -12,7 +12,6 @@ from toy_envs import Count, assert_same_rows, by_env, collect, count, single_ste
 
 from fastrl_lite import GymStepper, GymTransformBlock, SyncedPolicy, VectorStepper, data_loader
 from fastrl_lite.datapipes.iter import IterableWrapper
-from fastrl_lite.runtime.connect import prepare
 
 IDS = ("proc_id", "episode_id")
 
@@ -208,14 +207,6 @@ def test_idle_workers_and_visits_that_only_reset_use_up_none(stepper):
     assert (collect(data_loader(stepper([Echo], 9, still, random_steps=5), 2)).action != 0).sum() == 5
     synchronized = single_stepper([Echo] * 3, 9, still, random_steps=8, synchronized_reset=True)
     assert (collect(data_loader(synchronized, 2)).action != 0).sum() == 8
-
-
-def test_a_stepper_that_takes_over_does_not_warm_up_again(stepper):
-    dead, successor = (stepper([Echo], 4, still, random_steps=5) for _ in range(2))
-    list(dead)
-    prepare(successor)
-    successor.take_over(1, dead.save_progress(owed_rows=0))
-    assert (collect([*successor, *successor]).action != 0).sum() == 1
 
 
 def test_random_steps_refuse_a_log_prob_before_any_step(stepper):

@@ -4,10 +4,12 @@ import pickle
 import random
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from toy_envs import collect, count, single_stepper, table, vector_stepper
+from toy_envs import Count, collect, count, single_stepper, table, vector_stepper
+from toy_games import Visits
 from user_pipes import Delay, Passing
 
 import fastrl_lite.datapipes as dp
@@ -97,3 +99,19 @@ def test_a_reader_goes_on_where_it_was(tmp_path, consume):
 
 def test_a_plain_source_goes_on_where_it_was():
     assert lives(dp.iter.IterableWrapper(range(10)).sharding_filter(), [2]) == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("kind", ["single", "list", "games"])
+def test_random_steps_are_taken_once_wherever_an_actor_dies(kind):
+    class Echo(Count):
+        action_space = gym.spaces.Discrete(9, start=1)
+
+    class EchoGame(Visits):
+        def action_space(self, agent):
+            return Echo.action_space
+
+    stepper = single_stepper if kind == "single" else vector_stepper
+    envs = [EchoGame if kind == "games" else lambda: Echo(4)] * 3
+    pipe = stepper(envs, 6, lambda state: 0, seed=0, random_steps=11)
+    for death in range(4):
+        assert (collect(lives(pipe, [death])).action != 0).tolist() == [True] * 7 + [False] * 5
