@@ -3,7 +3,7 @@
 python examples/ppo.py --seed 0
 python examples/ppo.py --env Pendulum-v1 --gamma 0.9 --steps 200000
 python examples/ppo.py --hide-velocities --recurrent --steps 200000    # and without --recurrent, to compare
-python examples/ppo.py --env mpe2.simple_spread_v4 --steps 300000    # a game, whose agents share the policy
+python examples/ppo.py --env mpe2.simple_spread_v4    # a game, whose agents share the policy
 """
 
 import functools
@@ -87,8 +87,13 @@ def learn(batch: StepBatch, agent: Agent, optimizer: torch.optim.Optimizer) -> N
     optimizer.step()
 
 
+def names_a_game(env_id: str) -> bool:
+    """A PettingZoo game goes by its module, and a Gymnasium env by an id such as `CartPole-v1`."""
+    return "." in env_id and "-" not in env_id
+
+
 def make_env(env_id: str, hide_velocities: bool) -> gym.Env:
-    if "." in env_id and "-" not in env_id:  # the module of a PettingZoo game
+    if names_a_game(env_id):
         return importlib.import_module(env_id).parallel_env()
     env = gym.make(env_id)
     if not hide_velocities:
@@ -148,7 +153,7 @@ def print_curve(curve: list[tuple[int, float]]) -> None:
 def main(
     env: str = "CartPole-v1",  # An id or a game's module. Observations: a flat Box; actions: that, or Discrete
     steps: int = 100_000,  # Env steps to train for; in a game, each agent's step counts
-    gamma: float = 0.98,
+    gamma: float | None = None,  # By default 0.98, or 0.9 in a game: the rounds of mpe2's are short
     recurrent: bool = False,  # Give the policy a GRU
     hide_velocities: bool = False,  # Keep every other number of an observation: CartPole's position and angle
     seed: int = 0,  # Seeds the networks, the envs and the minibatches
@@ -158,6 +163,8 @@ def main(
     torch.set_num_threads(1)  # the networks are too small to gain from more
     start = time.perf_counter()
     envs = functools.partial(make_env, env, hide_velocities)
+    if gamma is None:
+        gamma = 0.9 if names_a_game(env) else 0.98
     agent, curve = train(envs, steps, gamma, recurrent, seed, workers)
     print_curve(curve)
     mean_return, seconds = score(agent, envs, seed + 1), time.perf_counter() - start
