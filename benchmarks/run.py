@@ -16,6 +16,7 @@ BENCHMARKS = [
     "adding.rows",
     *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
     "acting.in_the_loop",
+    "games.collecting",
     *(f"on_policy.{name}" for name in ("advantages", "training")),
     "first_run.compiling",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
