@@ -75,7 +75,7 @@ class Dataset:
         self.runs = derive_episodes(marked, marks, rules, self._describe_row)
         self.row_count = int(self.runs["length"].sum())
         self.summary = self._summarize(match, survey)
-        self._doubts = _list_doubts(marks, marked, rules)
+        self._doubts = _list_doubts(marks, marked)
 
     def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> np.ndarray:
         finder = RunFinder(marks)
@@ -150,6 +150,8 @@ def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[li
     """Files must agree on their fields. An extra is kept if all have it."""
     tables, matches = [], []
     for opened in open_tables(source):
+        if not opened.names:
+            raise DatasetError(f"{opened.label} is empty")
         with naming_file(opened.label):
             table, match = match_table(opened, names, drop)
         tables.append(table)
@@ -197,11 +199,12 @@ def _standard_schema(copied: list[Leaf]) -> Schema:
     return Schema.of(dict.fromkeys([*state, *action, *next_state, *scalars, *copied]))
 
 
-def _list_doubts(marks: Marks, marked: np.ndarray, rules: Rules) -> list[str]:
+def _list_doubts(marks: Marks, marked: np.ndarray) -> list[str]:
     doubts = []
     has_only_flags = not (marks.episode or marks.step or marks.states or marks.flags_every_end)
     if has_only_flags and not (marked["terminated"] | marked["truncated"]).any():
         doubts.append(f"no row ends an episode, so a file is read as one. If there are more, {EPISODE_ADVICE}")
-    if marks.unused and not marks.terminated and rules.derives_next_state:
-        doubts.append(f"every end is taken for a truncation. If {marks.unused[0]!r} says otherwise, give it in names=")
+    if marks.unused_ends and not marks.terminated:
+        name = marks.unused_ends[0]
+        doubts.append(f"every end is taken for a truncation. If {name!r} is 'terminated', say so in names=")
     return doubts

@@ -11,7 +11,7 @@ import numpy as np
 from fastrl_lite.data.foreign import foreign_episode_id, mixes_episodes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.datasets.fields import storable
-from fastrl_lite.datasets.matching import EPISODE_ADVICE, Match
+from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, Match
 from fastrl_lite.datasets.tables.base import Chunk, Table, Unreadable, Values
 
 MARKED_RUN = np.dtype(
@@ -41,10 +41,14 @@ class Marks:
         self.truncated = match.column("truncated")
         self.time_limit = match.layout.time_limit
         self.start = match.column("episode_start")
+        others = [*match.extras, *(field for field in match.fields if field not in SCALAR_FIELDS)]
+        self.unused_ends = list(filter(_looks_like_an_end, others))
+        self._unused_ids = list(filter(_looks_like_an_id, others))
         self.keys = [name for name in (match.column("env_id"), self.episode, match.extras.get(_AGENT)) if name]
+        if not self.episode:  # not enough to go by, but rows that differ in it are never joined
+            self.keys += [name for field, name in match.extras.items() if _looks_like_an_id(field)]
         has_both_flags = self.terminated and (self.truncated or match.layout.flags_every_end)
         self.flags_every_end = bool(self.start or has_both_flags)
-        self.unused = [name for name in match.extras.values() if _looks_like_a_mark(name)]
         # With nothing else to show a timeout, it is where a row does not start from the last one's next state.
         shows_timeouts = self.episode or self.step or self.start or self.truncated
         self.states = [] if shows_timeouts else _paired_states(match)
@@ -58,15 +62,22 @@ class Marks:
     def _check(self) -> None:
         if self.episode or self.step or self.flags_every_end:
             return
-        if self.unused:
-            raise ValueError(f"column {self.unused[0]!r} seems to mark episodes. Drop it, or {EPISODE_ADVICE}")
+        if unused := self._unused_ids + self.unused_ends:
+            raise ValueError(f"column {unused[0]!r} seems to mark episodes. Drop it, or {EPISODE_ADVICE}")
         if not self.terminated and not self.truncated:
             raise ValueError(f"its episodes cannot be told apart: {EPISODE_ADVICE}")
 
 
-def _looks_like_a_mark(name: str) -> bool:
-    schema = Schema.of([Leaf((name.strip().lower(),), "bool")])
-    return mixes_episodes(schema) or foreign_episode_id(schema) is not None
+def _looks_like_an_end(name: str) -> bool:
+    return mixes_episodes(_schema_of(name))
+
+
+def _looks_like_an_id(name: str) -> bool:
+    return foreign_episode_id(_schema_of(name)) is not None
+
+
+def _schema_of(name: str) -> Schema:
+    return Schema.of([Leaf((name.strip().lower(),), "bool")])
 
 
 def _paired_states(match: Match) -> list[tuple[str, str]]:
@@ -142,6 +153,8 @@ def _id_text(value: object) -> str:
     """The same for 3, 3.0 and "3", since files of different kinds may share an episode."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
+    if isinstance(value, str):
+        return " ".join(value.split())  # a stray blank would cut an episode in two
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 

@@ -105,6 +105,7 @@ class DatasetReader(Source, RowDivider):
         return self._dataset.schema.leaves
 
     def rows_per_pass(self) -> int:
+        """The rows that a pass gives, over all workers."""
         return self._dataset.row_count
 
     def describe_settings(self) -> dict[str, Setting]:

@@ -6,6 +6,7 @@ of them. Publishers take turns under a lock on the directory, so none loses anot
 
 import os
 import secrets
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -54,7 +55,7 @@ class Draft:
         with reported(target):
             target.parent.mkdir(parents=True, exist_ok=True)
         self._output = _Output(self._path)
-        self.discard = weakref.finalize(self, _remove, self._output, self._path)
+        self._finalizer = weakref.finalize(self, _abandon, self._output, self._path, target)
         self._writer = require("pyarrow.parquet", "parquet").ParquetWriter(
             self._output, self._arrow_schema, use_dictionary=self._dictionary_columns(), write_page_checksum=True
         )
@@ -87,6 +88,10 @@ class Draft:
                 directory.hold(True, lambda _: self._replace_target())
             sync_path(self._target.parent)
         self.discard()
+
+    def discard(self) -> None:
+        self._finalizer.detach()
+        _remove(self._output, self._path)
 
     def _replace_target(self) -> None:
         earlier = continued_file(self._target)
@@ -121,7 +126,7 @@ class Draft:
     @contextmanager
     def _discarding_on_error(self) -> Iterator[None]:
         """Half a row group cannot be taken back."""
-        if not self.discard.alive:
+        if not self._finalizer.alive:
             raise StorageError(f"an earlier write to {self._target} failed, so none of this handle's rows are stored")
         try:
             yield
@@ -132,6 +137,9 @@ class Draft:
 
 def start_draft(target: Path, schema: Schema) -> Draft:
     """Refuses now what could not be published later."""
+    for leaf in schema.leaves:
+        if leaf.varies:
+            raise ValueError(f"field {leaf.name!r} is {leaf}, and a ParquetStorage keeps only arrays of a fixed shape")
     earlier = continued_file(target)
     if earlier is not None and earlier.schema is not None:
         check_alike(schema.leaves, earlier.schema.leaves)
@@ -148,6 +156,12 @@ def continued_file(target: Path) -> ParquetFile | None:
     if not file.is_ours:
         raise StorageError(f"{target} was written by another program, and is left as it is: write to a new file")
     return file
+
+
+def _abandon(output: _Output, path: Path, target: Path) -> None:
+    if output.owner == os.getpid():
+        _remove(output, path)
+        warnings.warn(f"the ParquetStorage of {target} was never closed, so its new rows are not stored", stacklevel=1)
 
 
 def _remove(output: _Output, path: Path) -> None:

@@ -101,11 +101,12 @@ def test_workers_may_start_in_the_middle_of_an_episode_or_come_before_the_window
         assert_same_rows(in_order(CHAINS[chain](IterableWrapper(loader, deepcopy=False))), expected)
 
 
-@one_container
+@pytest.mark.parametrize("make_reader", ["jsonl.gz"], indirect=True)
 def test_a_plain_dataloader_and_a_pickled_copy(make_reader):
     reader = make_reader()
     assert episodes_of(collect(DataLoader(reader, batch_size=None, num_workers=2))) == naive(ROWS)
     next(iter(reader))
+    list(DataLoader([0], num_workers=1))  # a fork, which must leave the pass that is under way alone
     assert_same_rows(collect(pickle.loads(pickle.dumps(reader))), collect(reader), ignore=())
 
 

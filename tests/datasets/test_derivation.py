@@ -2,6 +2,7 @@
 
 import random
 
+import h5py
 import numpy as np
 import pytest
 from dataset_samples import NAMES, columns_of, d4rl, episodes_of, naive, read, save, steps
@@ -90,6 +91,25 @@ def test_envs_that_take_turns_are_told_apart_by_env_id():
         *[(10, 11, 1), (11, 12, 1), (12, 12, 1)],
         *[(100, 101, 0), (101, 101, 0)],
     ]
+
+
+def test_a_column_that_looks_like_an_id_keeps_episodes_apart():
+    columns = d4rl(episode=np.array(["a b", "a  b", "a b ", "c", "c", "c"]))
+    assert table(read({name: values[[0, 3, 1, 4, 2, 5]] for name, values in columns.items()})) == table(read(d4rl()))
+
+
+def test_compressed_hdf5_whose_chunks_are_not_ours(tmp_path):
+    rows = steps([9, 14, 3])
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for height, (name, values) in enumerate(columns_of(rows, "x", "a", "r", "over", "late").items()):
+            file.create_dataset(name, data=values, chunks=(13 - 3 * height,), compression="gzip")
+    names = {"state": "x", "action": "a", "reward": "r", "terminated": "over", "truncated": "late"}
+    assert episodes_of(read(tmp_path / "a.h5", names=names)) == naive(rows)
+
+
+def test_a_source_may_lose_all_its_rows():
+    with pytest.warns(UserWarning, match="left out 6 rows of 6"):
+        assert not list(DatasetReader(d4rl(terminals=np.zeros(6), timeouts=np.ones(6))))
 
 
 def test_no_next_state_is_taken_across_a_missing_step():

@@ -89,6 +89,19 @@ def test_rllib_agents_that_share_an_id_are_apart():
     assert rows.state.tolist() == [0, 1, 10, 11] and rows.episode_n.tolist() == [1, 1, 2, 2]
 
 
+def test_names_correct_what_a_layout_takes_for_terminal():
+    columns = {
+        "obs": [0, 1],
+        "new_obs": [1, 2],
+        "actions": [0, 0],
+        "rewards": [1, 1],
+        "eps_id": [7, 7],
+        "dones": [0, 1],
+    }
+    rows = read(columns, names={"truncated": "dones"})
+    assert table(rows, "discount", "terminated", "truncated") == [(1, 0, 0), (1, 0, 1)]
+
+
 def test_a_lerobot_folder_without_rewards_keeps_every_row(tmp_path):
     (tmp_path / "meta").mkdir(), (tmp_path / "data" / "chunk-000").mkdir(parents=True)
     (tmp_path / "meta" / "info.json").write_text('{"fps": 30}')

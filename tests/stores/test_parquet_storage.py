@@ -71,8 +71,8 @@ def test_the_file_appears_at_close_or_not_at_all(path):
     with pytest.raises(KeyError), ParquetStorage(path) as store:
         store.write(numbered(0, 3))
         raise KeyError
-    ParquetStorage(path).write(numbered(0, 3))
-    gc.collect()
+    with pytest.warns(UserWarning, match="never closed"):
+        ParquetStorage(path).write(numbered(0, 3))
     assert not os.listdir(path.parent)
     store = ParquetStorage(path)
     store.write(numbered(0, 3))
@@ -126,6 +126,11 @@ def test_rows_with_other_fields_are_refused_and_the_rest_kept(path):
                 store.write(numbered(0, 1, extra=1))
             store.write(numbered(max(1, start), start + 2))
     assert same(stored(path), numbered(0, 4))
+
+
+def test_text_is_refused_by_name(path):
+    with pytest.raises(ValueError, match="'note' is text"):
+        write(path, {"note": ["a"]})
 
 
 def test_a_forked_child_cannot_spoil_the_draft(path):

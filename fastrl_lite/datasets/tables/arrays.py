@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.datasets.tables.base import (
     CHUNK_BYTES,
     MAX_ROW_BYTES,
@@ -151,6 +152,8 @@ def _series_values(series: "pd.Series") -> np.ndarray:
 
 
 def _columns_of(name: str, column: object) -> dict[str, Values]:
+    if isinstance(column, Ragged):
+        return {name: Unreadable("differs in length from row to row")}
     if isinstance(column, torch.Tensor):
         column = (column.float() if column.dtype == torch.bfloat16 else column).numpy(force=True)
     if isinstance(column, np.ma.MaskedArray) and column.mask.any():

@@ -13,7 +13,6 @@ from fastrl_lite.stores.parquet_columns import Unreadable
 
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 256 << 20
-MAX_LINE_LENGTH = 64 << 20
 CHUNK_BYTES = 8 << 20
 
 Values = np.ndarray | Unreadable  # an array has a leading row axis; text and the like are Python objects in it

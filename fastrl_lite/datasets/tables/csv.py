@@ -17,6 +17,7 @@ from fastrl_lite.datasets.tables.base import Chunk, DatasetError, StampedFile, T
 from fastrl_lite.datasets.tables.cells import array_of, objects_of
 from fastrl_lite.datasets.tables.text import read_lines
 
+MAX_LINE_LENGTH = 8 << 20
 _SEPARATORS = ",\t;|"
 _CHUNK_CELLS = 1 << 16
 _CHUNK_LENGTH = 1 << 22
@@ -28,7 +29,7 @@ class CsvTable(Table):
 
     def __init__(self, path: str) -> None:
         self._file = StampedFile(path)
-        first_line = next((line for line in read_lines(path) if line.strip()), "")
+        first_line = next((line for line in read_lines(path, MAX_LINE_LENGTH) if line.strip()), "")
         self._separator = max(_SEPARATORS, key=first_line.count)
         _, cells = next(self._read_records(), (0, []))
         names = [cell.strip() for cell in cells]
@@ -76,7 +77,9 @@ class CsvTable(Table):
     def _read_records(self) -> Iterator[tuple[int, list[str]]]:
         """Those that are not empty, each with its line."""
         path = self._file.checked_path()
-        reader = csv.reader(read_lines(path), delimiter=self._separator, skipinitialspace=True, strict=True)
+        reader = csv.reader(
+            read_lines(path, MAX_LINE_LENGTH), delimiter=self._separator, skipinitialspace=True, strict=True
+        )
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):

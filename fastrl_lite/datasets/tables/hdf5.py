@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,19 +16,37 @@ if TYPE_CHECKING:
     import h5py
 
 _ELSEWHERE = Unreadable("is kept in another file, and links to other files are not followed")
+_MAX_BLOCK_BYTES = 512 << 20
 _DAMAGE = (OSError, RuntimeError, KeyError, TypeError, UnicodeError)
 
 
-class _Column(NamedTuple):
-    dataset: "h5py.Dataset"
-    label: str
+class _Column:
+    """Reads on to the end of a stored chunk and keeps the rest, or a tall chunk would be inflated again and again."""
 
-    def __getitem__(self, rows: slice) -> np.ndarray:  # type: ignore[override]
+    def __init__(self, dataset: "h5py.Dataset", label: str) -> None:
+        self._dataset = dataset
+        self._label = label
+        chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+        row_bytes = Header(dataset.shape, dataset.dtype).row_bytes
+        self._block_rows = chunk_rows if chunk_rows * row_bytes <= _MAX_BLOCK_BYTES else 1
+        self._start = 0
+        self._held = self._read(0, 0)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(len(self._dataset))
+        held = self._held[start - self._start :] if start >= self._start else self._held[:0]
+        if len(held) < stop - start:
+            fresh = self._read(start + len(held), stop + -stop % self._block_rows)
+            held = np.concatenate([held, fresh]) if len(held) else fresh
+        self._start, self._held = start, held
+        return held[: stop - start]
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
         try:
-            return np.asarray(self.dataset[rows])
+            return np.asarray(self._dataset[start:stop])
         except _DAMAGE as error:
-            where = f"{self.label}, from row {rows.start or 0}"
-            raise DatasetError(f"{where}: column {self.dataset.name[1:]!r} cannot be read: {error}") from error
+            name = self._dataset.name[1:]
+            raise DatasetError(f"{self._label}, from row {start}: column {name!r} cannot be read: {error}") from error
 
 
 class Hdf5Table(ArrayTable):

@@ -1,5 +1,6 @@
 """JSON and JSON Lines. Each object is a row, or each is a batch with a list for every column."""
 
+import os
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -164,7 +165,12 @@ def _unzipped(file: StampedFile) -> Iterator[str]:
     if not is_gzipped(path):
         yield path
         return
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="", suffix=".jsonl") as plain:
-        plain.writelines(read_lines(path))
-        plain.flush()
-        yield plain.name
+    owner = os.getpid()
+    descriptor, plain_path = tempfile.mkstemp(suffix=".jsonl")
+    try:
+        with open(descriptor, "w", encoding="utf-8", newline="") as plain:
+            plain.writelines(read_lines(path, json_entries.MAX_LINE_BYTES))
+        yield plain_path
+    finally:
+        if os.getpid() == owner:  # a forked child gets here too, as it drops the pass that it inherited
+            os.unlink(plain_path)

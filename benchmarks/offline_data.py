@@ -1,0 +1,135 @@
+"""Reading datasets of HalfCheetah's size, with 17 observation and 6 action floats; and Parquet both ways."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+from harness import OURS, Result, race, result, timed
+
+from fastrl_lite import DatasetReader, ParquetStorage, ReplayBuffer, StepBatch
+
+ROWS, EPISODE, BATCH = 1_000_000, 1000, 4096
+SMALLER = {"h5": 300_000, "parquet": 300_000, "csv": 30_000}  # rows, of which ten times as many are read too
+
+pa.set_cpu_count(1)
+warnings.filterwarnings("ignore", ".*for want of a next state")
+
+
+def d4rl_arrays(count: int, has_next: bool = True) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    shapes = {"observations": (17,), "actions": (6,), "rewards": ()} | (
+        {"next_observations": (17,)} if has_next else {}
+    )
+    arrays = {name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()}
+    return arrays | {"terminals": np.zeros(count, bool), "timeouts": np.arange(count) % EPISODE == EPISODE - 1}
+
+
+def to_table(arrays: dict[str, np.ndarray]) -> pa.Table:
+    def column(array: np.ndarray) -> pa.Array:
+        return pa.FixedSizeListArray.from_arrays(array.ravel(), array.shape[1]) if array.ndim > 1 else pa.array(array)
+
+    return pa.table({name: column(array) for name, array in arrays.items()})
+
+
+def save(arrays: dict[str, np.ndarray], path: Path) -> None:
+    if path.suffix == ".h5":
+        with h5py.File(path, "w") as file:
+            file.update(arrays)
+    elif path.suffix == ".parquet":
+        pq.write_table(to_table(arrays), path)
+    else:
+        flat = {name: array for name, array in arrays.items() if array.ndim == 1}
+        for name in ("observations", "actions"):
+            flat |= {f"{name}_{axis}": column for axis, column in enumerate(arrays[name].T)}
+        pyarrow.csv.write_csv(pa.table(flat), path)
+
+
+def hdf5() -> Iterator[Result]:
+    def ours() -> None:
+        DatasetReader(path).sink(ReplayBuffer(ROWS)).run()
+
+    def plain() -> None:
+        with h5py.File(path) as file:
+            ReplayBuffer(ROWS).extend({name: array[:] for name, array in file.items()})
+
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "steps.h5")
+        for has_next, work in ((True, ""), (False, ", deriving next states")):
+            save(d4rl_arrays(ROWS, has_next), path)
+            rivals = {OURS: lambda: timed(ours, ROWS), "h5py and extend": lambda: timed(plain, ROWS)}
+            yield from race(f"1M steps of D4RL into a buffer{work}", "rows/s", rivals, {"h5py and extend": 0.5})
+
+
+def parquet() -> Iterator[Result]:
+    batches = list(DatasetReader(d4rl_arrays(ROWS), BATCH))
+    rows = StepBatch.cat(batches)
+    arrays = {name: rows[name].numpy() for name in rows.fields}
+    integers = [name for name, array in arrays.items() if array.dtype.kind == "i"]
+
+    def write() -> None:
+        ours.unlink(missing_ok=True)
+        with ParquetStorage(ours) as store:
+            for batch in batches:
+                store.write(batch)
+
+    def write_plainly() -> None:
+        theirs.unlink(missing_ok=True)
+        pq.write_table(to_table(arrays), theirs, use_dictionary=integers)
+
+    def read() -> None:
+        list(ParquetStorage(ours, read_only=True).scan(BATCH))
+
+    def read_plainly() -> None:
+        columns = [column.combine_chunks() for column in pq.read_table(theirs).columns]
+        for column in columns:
+            (column.flatten() if pa.types.is_nested(column.type) else column).to_numpy(zero_copy_only=False)
+
+    with tempfile.TemporaryDirectory() as directory:
+        ours, theirs = Path(directory, "ours.parquet"), Path(directory, "theirs.parquet")
+        for work, own, plain in (("to", write, write_plainly), ("from", read, read_plainly)):
+            rivals = {OURS: lambda own=own: timed(own, ROWS), "pyarrow": lambda plain=plain: timed(plain, ROWS)}
+            yield from race(f"1M such rows {work} Parquet", "rows/s", rivals, {"pyarrow": 0.7}, rounds=5)
+
+
+def _kilobytes(name: str) -> int:
+    return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0])
+
+
+def read_through(warm_up: str, path: str) -> tuple[float, int]:
+    """Seconds, and the most resident memory that the read added."""
+    list(DatasetReader(warm_up))
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = _kilobytes("VmRSS"), time.perf_counter()
+    sum(map(len, DatasetReader(path)))
+    return time.perf_counter() - start, _kilobytes("VmHWM") - before
+
+
+def scaling() -> Iterator[Result]:
+    if sys.platform != "linux":
+        return
+    for suffix, count in SMALLER.items():
+        with tempfile.TemporaryDirectory() as directory:
+            warm_up, *paths = (Path(directory, f"{rows}.{suffix}") for rows in (EPISODE, count, 10 * count))
+            for path in (warm_up, *paths):
+                save(d4rl_arrays(int(path.stem), has_next=False), path)
+            command = [sys.executable, __file__, warm_up]
+            rounds = [[json.loads(subprocess.check_output([*command, path])) for path in paths] for _ in range(3)]
+        time_ratio, memory = (statistics.median(large[at] / small[at] for small, large in rounds) for at in (0, 1))
+        work = f"read {10 * count:,} rows of .{suffix}, against {count:,}"
+        yield result(work, "time a row", time_ratio / 10, at_most=1.2)
+        yield result(work, "memory that it adds", memory, at_most=1.5)
+
+
+if __name__ == "__main__":
+    print(json.dumps(read_through(*sys.argv[1:])))
