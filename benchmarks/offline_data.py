@@ -83,9 +83,9 @@ def parquet() -> Iterator[Result]:
             for batch in batches:
                 store.write(batch)
 
-    def write_plainly() -> None:
+    def write_plainly(**options: object) -> None:
         theirs.unlink(missing_ok=True)
-        pq.write_table(to_table(arrays), theirs, use_dictionary=integers)
+        pq.write_table(to_table(arrays), theirs, **options)
 
     def read() -> None:
         list(ParquetStorage(ours, read_only=True).scan(BATCH))
@@ -97,9 +97,15 @@ def parquet() -> Iterator[Result]:
 
     with tempfile.TemporaryDirectory() as directory:
         ours, theirs = Path(directory, "ours.parquet"), Path(directory, "theirs.parquet")
-        for work, own, plain in (("to", write, write_plainly), ("from", read, read_plainly)):
-            rivals = {OURS: lambda own=own: timed(own, ROWS), "pyarrow": lambda plain=plain: timed(plain, ROWS)}
-            yield from race(f"1M such rows {work} Parquet", "rows/s", rivals, {"pyarrow": 0.7}, rounds=5)
+        rivals = {
+            OURS: lambda: timed(write, ROWS),
+            "pyarrow": lambda: timed(lambda: write_plainly(use_dictionary=integers), ROWS),
+            "pyarrow's defaults": lambda: timed(write_plainly, ROWS),
+        }
+        yield from race("1M such rows to Parquet", "rows/s", rivals, {"pyarrow": 0.7})
+        write_plainly(use_dictionary=integers)
+        rivals = {OURS: lambda: timed(read, ROWS), "pyarrow": lambda: timed(read_plainly, ROWS)}
+        yield from race("1M such rows from Parquet", "rows/s", rivals, {"pyarrow": 0.7})
 
 
 def _kilobytes(name: str) -> int:

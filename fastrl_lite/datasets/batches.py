@@ -10,7 +10,7 @@ from fastrl_lite.datasets.dataset import Dataset
 from fastrl_lite.datasets.window import Columns, Window
 
 MAX_BATCH_BYTES = 256 << 20
-_BLOCK_BYTES = 1 << 20  # built at once, however small the batches are; much more would not fit the cache
+_BLOCK_BYTES = 2 << 20  # built at once, however small the batches are; much more would not fit the cache
 
 
 def read_batches(

@@ -36,7 +36,7 @@ def arrow() -> ModuleType:
 
 def to_arrow(array: np.ndarray, dtype: str) -> "pa.Array":
     pa = arrow()
-    array = np.ascontiguousarray(array)
+    array = _contiguous(array)
     if dtype == "bfloat16":
         array = widen_bfloat16(array)
     elif dtype in _PARTS:
@@ -49,6 +49,14 @@ def to_arrow(array: np.ndarray, dtype: str) -> "pa.Array":
             offsets = np.zeros(math.prod(array.shape[:axis]) + 1, np.int32)
             column = pa.ListArray.from_arrays(offsets, column)
     return column
+
+
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    """A leaf of packed rows is copied sooner if each row's array is taken for one value."""
+    if array.flags.c_contiguous or array.ndim == 1 or not array[0].flags.c_contiguous:
+        return np.ascontiguousarray(array)
+    rows = array.reshape(len(array), -1).view(f"V{array[0].nbytes}")
+    return rows.copy().view(array.dtype).reshape(array.shape)
 
 
 def column_type(leaf: Leaf) -> "pa.DataType":

@@ -57,7 +57,12 @@ class Draft:
         self._output = _Output(self._path)
         self._finalizer = weakref.finalize(self, _abandon, self._output, self._path, target)
         self._writer = require("pyarrow.parquet", "parquet").ParquetWriter(
-            self._output, self._arrow_schema, use_dictionary=self._dictionary_columns(), write_page_checksum=True
+            self._output,
+            self._arrow_schema,
+            use_dictionary=self._dictionary_columns(),
+            write_statistics=self._arrow_schema.names,  # which names no array's elements: no query filters by those
+            write_batch_size=1 << 14,
+            write_page_checksum=True,
         )
 
     def _dictionary_columns(self) -> list[str]:
