@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from fastcore.script import CliError, call_parse
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from fastrl_lite import Ragged, StepBatch, StoreReader, SyncedPolicy
 from fastrl_lite.stores import SQLExperienceStorage, SQLTaskStorage
@@ -43,25 +43,30 @@ def log_probs_of(model: nn.Module, tokens: torch.Tensor, mask: torch.Tensor, cou
 class Actor(nn.Module):
     """Samples a group of answers to one prompt. Each ends with its first `end` token, or at the limit."""
 
-    def __init__(self, model: nn.Module, end: int) -> None:
+    def __init__(self, model: PreTrainedModel, end: int) -> None:
         super().__init__()
         self.model, self.end = model, end
 
-    def forward(self, prompt: torch.Tensor) -> tuple[list[torch.Tensor], dict[str, Ragged]]:
-        inputs, cache, tokens, log_probs = prompt.expand(GROUP, -1), None, [], []
-        for _ in range(ANSWER_TOKENS):
-            output = self.model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            choice = torch.distributions.Categorical(logits=output.logits[:, -1])
-            tokens.append(choice.sample())
-            log_probs.append(choice.log_prob(tokens[-1]))
-            inputs, cache = tokens[-1][:, None], output.past_key_values
-        is_end = torch.stack(tokens, 1) == self.end
+    def forward(self, prompt: torch.Tensor) -> tuple[Ragged, dict[str, Ragged]]:
+        # Plain sampling, whatever the model's own settings, so that the log-probabilities are those of the policy.
+        plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+        prompts = prompt.expand(GROUP, -1)
+        output = self.model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            max_new_tokens=ANSWER_TOKENS,
+            eos_token_id=self.end,
+            pad_token_id=self.end,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **plain,
+        )
+        tokens = output.sequences[:, len(prompt) :]
+        log_probs = torch.stack(output.logits, 1).log_softmax(-1).gather(2, tokens[..., None]).squeeze(2)
+        is_end = tokens == self.end
         is_real = is_end.cumsum(1) == is_end  # no end comes before it
-
-        def ragged(columns: list[torch.Tensor]) -> Ragged:
-            return Ragged.from_values(torch.stack(columns, 1)[is_real], is_real.sum(1))
-
-        return list(ragged(tokens)), {"log_probs": ragged(log_probs)}
+        answers, log_probs = (Ragged.from_values(padded[is_real], is_real.sum(1)) for padded in (tokens, log_probs))
+        return answers, {"log_probs": log_probs}
 
 
 def generate(
