@@ -11,7 +11,8 @@ from fastrl_lite.agents.calling import Agent, Extras, call, split_extras, step_p
 from fastrl_lite.agents.memory import MEMORY_FIELDS, Memory
 from fastrl_lite.agents.pipes import AgentHead
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.arrays import Arrays, check_paths
+from fastrl_lite.data.arrays import Arrays, check_paths, column_array, fit_leaf
+from fastrl_lite.data.cells import as_shown
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
@@ -53,7 +54,7 @@ class Driver:
         self.looks_back = self._wants_step or memory is not None  # whether a call needs anything of the one before
         self._head = agent if isinstance(agent, AgentHead) else None
         first = self._actions[0]
-        self._plain_dtype = TORCH_DTYPES[first.dtype] if len(first.path) == 1 else None  # of an action of one array
+        self._plain_dtype = TORCH_DTYPES.get(first.dtype) if len(first.path) == 1 else None  # of an action of one array
 
     def act(
         self,
@@ -64,10 +65,9 @@ class Driver:
     ) -> tuple[list[np.ndarray], Arrays]:
         """An array for each leaf of the action, and the extras, all with a leading env axis."""
         if len(leaves[0].path) == 1:
-            tensors = torch.from_numpy(observation[0].copy())
+            tensors = as_shown(observation[0], leaves[0].dtype)
         else:
-            paths = (leaf.path[1:] for leaf in leaves)
-            tensors = unflatten(zip(paths, (torch.from_numpy(part.copy()) for part in observation)))
+            tensors = unflatten((leaf.path[1:], as_shown(part, leaf.dtype)) for leaf, part in zip(leaves, observation))
         step = StepBatch({"next_state": tensors, **context()}) if self._wants_step else None
         recalled = None if self._memory is None else self._memory.for_agent(memory)
         if self._head is not None:
@@ -99,6 +99,11 @@ class Driver:
             raise ValueError(f"the agent's action has no part {leaf.name!r}, which {self._space} needs") from None
         if isinstance(value, tuple):
             value = list(value)
+        if leaf.varies:
+            cells = _like(*_for_each_env(*column_array(value, leaf.path, leaf.dtype), envs), leaf)
+            if len(cells) != envs:
+                raise ValueError(f"the agent's {leaf.name} has {len(cells)} rows, but there are {envs} env(s)")
+            return cells
         # Straight to float64, since a Python float would otherwise pass through float32.
         array, dtype = to_array(value, leaf.path, "float64" if leaf.dtype == "float64" else None)
         wanted = (envs, *leaf.shape)
@@ -118,12 +123,12 @@ class Driver:
             self.extras = ()
             return {}
         for path, value in flatten(extras):
-            array, dtype = to_array(value, path)
+            array, dtype = column_array(value, path, None)
             if path[0] in self._taken:
                 raise ValueError(f"the agent's extra {path[0]!r} has the name of a field that rows have already")
             if array.ndim and len(array) != envs:
                 raise ValueError(f"the agent's extra {path[0]!r} has shape {array.shape}, not a row for {envs} env(s)")
-            arrays[path] = (array.copy() if array.ndim else np.full(envs, array)), dtype
+            arrays[path] = _for_each_env(array, dtype, envs)
         if self.extras is None:
             if self._memory is None and "next_memory" in extras and takes_memory(self.agent):
                 warnings.warn(
@@ -134,7 +139,12 @@ class Driver:
         return {leaf.path: (_like(*arrays[leaf.path], leaf), leaf.dtype) for leaf in self.extras}
 
 
+def _for_each_env(array: np.ndarray, dtype: str, envs: int) -> tuple[np.ndarray, str]:
+    """A copy. One value stands for all envs."""
+    return array.copy() if array.ndim else array.repeat(envs), dtype
+
+
 def _like(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
     if array.shape[1:] != leaf.shape:
         raise ValueError(f"the agent's extra {leaf.name!r} changed its shape from {leaf.shape} to {array.shape[1:]}")
-    return array if dtype == leaf.dtype else cast(array, dtype, leaf.dtype, leaf.path)
+    return array if dtype == leaf.dtype else fit_leaf(array, dtype, leaf)

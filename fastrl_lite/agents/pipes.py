@@ -14,7 +14,8 @@ from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter, takes_memory
 from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.tree import Tree, tree_map
+from fastrl_lite.data.columns import map_tensors
+from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.graph import Links, find_dp, walk
 from fastrl_lite.datapipes.iter import IterDataPipe
@@ -103,7 +104,7 @@ class SimpleModelRunner(AgentPipe):
         device = self.device
         if device is None and isinstance(model, torch.nn.Module):
             device = next((parameter.device for parameter in model.parameters()), None)
-        return value if device is None else tree_map(lambda tensor: tensor.to(device), value)
+        return value if device is None else map_tensors(lambda tensor: tensor.to(device), value)
 
 
 class ArgMaxer(AgentPipe):

@@ -16,7 +16,7 @@ from fastrl_lite._files import File, check_disk, check_memory, replacing, report
 from fastrl_lite._process import scratch_directory
 from fastrl_lite.buffers.blocks import check_size, map_file, rows_in_chunk
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.data.spaces import space_leaves
+from fastrl_lite.data.spaces import dense_leaves
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor
 from fastrl_lite.errors import StorageError
 
@@ -47,7 +47,7 @@ class PytorchTensorStorage:
         if isinstance(space, spaces.Dict | spaces.Tuple):
             raise TypeError(f"single_instance_space must be one array, not a {type(space).__name__}; see ReplayBuffer")
         self.single_instance_space = space
-        leaf = space_leaves(space, ("single_instance_space",))[0]
+        leaf = dense_leaves(space, ("single_instance_space",), "PytorchTensorStorage")[0]
         self._leaf = Leaf(("value",), leaf.dtype, leaf.shape)
         self._mutable = mutable
         self._growable = growable

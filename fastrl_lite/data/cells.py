@@ -8,6 +8,7 @@ like any other, and a record of zeros is a row of empty values. The cells go bes
 import functools
 import itertools
 import re
+import struct
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ TEXT = "text"
 STUB = np.dtype(np.uint64)
 MAX_CELL_BYTES = 64 << 20
 LIKELY_CELL_BYTES = 4096
+_STUB_PARTS = struct.Struct("<II")
 _RAGGED_NAME = re.compile(r"(\w+)\[\*((?:,[1-9][0-9]{0,7}){0,15})\]")
 _IS_RAGGED = "fastrl_lite_ragged"  # an attribute of the tensors that are one row of a ragged field
 
@@ -146,6 +148,21 @@ def checked_cells(cells: list[bytes], shape: tuple[int, ...], path: FieldPath) -
     return cell_array(cells, shape)
 
 
+def blank(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Zeros, or empty cells."""
+    return np.full(shape, b"", object) if varies(dtype) else np.zeros(shape, NUMPY_DTYPES[dtype])
+
+
+def raw_bytes(array: np.ndarray) -> bytes | list[bytes]:
+    """All that an array holds, in a form that compares bit for bit: its bytes, or its cells."""
+    return array.ravel().tolist() if array.dtype.hasobject else array.tobytes()
+
+
+def as_shown(array: np.ndarray, dtype: str) -> Any:
+    """A copy as users see it: a tensor, lists of `str` or a `Ragged`."""
+    return read_cells(array, dtype) if array.dtype.hasobject else to_tensor(array.copy(), dtype)
+
+
 def cell_array(cells: Sequence[bytes], shape: tuple[int, ...]) -> np.ndarray:
     return np.fromiter(cells, object, len(cells)).reshape(shape)
 
@@ -157,8 +174,11 @@ def split_cells(data: bytes, sizes: np.ndarray, start: int = 0) -> list[bytes]:
 
 
 def stubs_of(cells: np.ndarray) -> np.ndarray:
-    stubs = [len(cell) | zlib.crc32(cell) << 32 for cell in cells.ravel().tolist()]
-    return np.array(stubs, STUB).reshape(cells.shape)
+    return np.frombuffer(stubs_as_bytes(cells.ravel().tolist()), STUB).reshape(cells.shape)
+
+
+def stubs_as_bytes(cells: list[bytes]) -> bytes:
+    return b"".join(map(_STUB_PARTS.pack, map(len, cells), map(zlib.crc32, cells)))
 
 
 def sizes_in(stubs: np.ndarray) -> np.ndarray:

@@ -55,9 +55,9 @@ def clone(tree: Tree) -> Tree:
     return map_tensors(torch.clone, tree)
 
 
-def select(column: Column, index: Any) -> Column:
+def select(column: Column | np.ndarray, index: Any) -> Any:
     """A contiguous copy of some rows."""
-    if isinstance(column, Ragged):
+    if isinstance(column, Ragged | np.ndarray):
         return column[index]
     if not isinstance(column, torch.Tensor):
         return texts_as_lists(np.asarray(texts_as_array(column)[index], object))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from fastrl_lite.data.arrays import Arrays, check_alike, check_paths, column_arrays, fit_leaf, row_count
-from fastrl_lite.data.cells import STUB, cell_array, sizes_in, split_cells, stubs_of
+from fastrl_lite.data.cells import STUB, TEXT, blank, cell_array, sizes_in, split_cells, stubs_of
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree
 
@@ -33,7 +33,7 @@ class Rows:
     @staticmethod
     def zeros(schema: Schema, count: int) -> "Rows":
         """Rows of zeros and empty values, for their maker to fill in."""
-        cells = np.full((count, schema.cell_count), b"", object) if schema.cell_count else None
+        cells = blank((count, schema.cell_count), TEXT) if schema.cell_count else None
         return Rows(schema, schema.zeros(count), cells)
 
     @staticmethod

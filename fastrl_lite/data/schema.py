@@ -5,6 +5,7 @@ multiple of `ALIGNMENT`. Before them all come the stubs of text and ragged leave
 from the leaves alone, and `Schema.of` gives equal leaves the same object: hot paths compare schemas with `is`.
 """
 
+import itertools
 import math
 import operator
 import struct
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, varies
+from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, stubs_as_bytes, varies
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 
@@ -182,10 +183,19 @@ class Schema:
         return lambda record: arrange((*unpack(record), 0))
 
     def writer(self, numbers: Collection[int]) -> Callable[[Sequence[object]], bytes]:
-        """A function from a value for each leaf to a record: numbers at the positions `numbers`, else raw bytes."""
+        """A function from a value for each leaf to a record: numbers at the positions `numbers`, else `raw_bytes`."""
         pack = self.layout(numbers).pack
         arrange = operator.itemgetter(*self.record_order)
-        return lambda values: pack(*arrange(values))
+        if not self.cell_count:
+            return lambda values: pack(*arrange(values))
+        varying = sum(leaf.varies for leaf in self.leaves)  # they come first
+
+        def pack_with_cells(values: Sequence[object]) -> bytes:
+            arranged = arrange(values)
+            stubs = [stubs_as_bytes(cells) for cells in arranged[:varying]]
+            return b"".join([pack(*stubs, *arranged[varying:]), *itertools.chain(*arranged[:varying])])
+
+        return pack_with_cells
 
     def layout(self, numbers: Collection[int]) -> struct.Struct:
         """A record as its leaves in `record_order`: numbers at the positions `numbers`, else raw bytes."""

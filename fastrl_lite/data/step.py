@@ -9,7 +9,7 @@ import torch
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
-from fastrl_lite.data.cells import TEXT, is_marked, mark_ragged, varies
+from fastrl_lite.data.cells import TEXT, is_marked, mark_ragged, raw_bytes
 from fastrl_lite.data.columns import Column, as_column, clone, device_of, map_tensors, one_row
 from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
@@ -204,10 +204,7 @@ def _telling(values: list[object]) -> list[object]:
 
 
 def _bits(step: SimpleStep) -> dict[FieldPath, tuple[str, tuple[int, ...], object]]:
-    return {
-        path: (dtype, array.shape, array.tolist() if varies(dtype) else array.tobytes())
-        for path, (array, dtype) in step.to_arrays().items()
-    }
+    return {path: (dtype, array.shape, raw_bytes(array)) for path, (array, dtype) in step.to_arrays().items()}
 
 
 def _unpickle(schema: Schema, record: Record, is_collated: bool, device: str) -> SimpleStep:

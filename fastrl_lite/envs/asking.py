@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from fastrl_lite.agents.driver import Driver
+from fastrl_lite.data.columns import select
 from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.envs.groups import EnvGroup
 from fastrl_lite.envs.rollout import Rollout, Where
@@ -26,7 +27,7 @@ def ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
 
 
 def _context_of(rollout: Rollout, columns: np.ndarray) -> dict[str, Tree]:
-    return tree_map(lambda values: values[columns], rollout.context())
+    return tree_map(lambda values: select(values, columns), rollout.context())
 
 
 def randomize(actions: list[np.ndarray], group: EnvGroup, rollout: Rollout, call: int, most: int) -> int:

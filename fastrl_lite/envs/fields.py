@@ -1,17 +1,29 @@
 """The fields of a stepper's rows, and taking their values from an env without changing them."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 
+from fastrl_lite.data.cells import (
+    TEXT,
+    as_shown,
+    cell_array,
+    cell_values,
+    checked_cells,
+    item_of,
+    raw_bytes,
+    text_cells,
+)
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.spaces import space_leaves
-from fastrl_lite.data.tree import Tree, pick, unflatten
+from fastrl_lite.data.spaces import space_leaves, space_parts
+from fastrl_lite.data.tree import FieldPath, Tree, pick, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES
 from fastrl_lite.envs.ledger import SCALARS
+
+Raw = bytes | list[bytes]  # see `raw_bytes`
 
 
 class Spaces:
@@ -21,12 +33,35 @@ class Spaces:
         self.state = space_leaves(observation_space, ("state",))
         self.action = space_leaves(action_space, ("action",))
         self.next_state = space_leaves(observation_space, ("next_state",))
+        self._action_tuples = _unstacked_sequences(action_space, ("action",))
+        self._has_cells_in_actions = any(leaf.varies for leaf in self.action)
+
+    def action_for_env(self, arrays: Iterable[np.ndarray]) -> Tree:
+        """From an array for each leaf, of one env or of a vector env, to a value of the action space."""
+        if self._has_cells_in_actions:
+            arrays = [self._as_in_space(*pair) if pair[1].varies else pair[0] for pair in zip(arrays, self.action)]
+        return nested(arrays, self.action)
+
+    def _as_in_space(self, cells: np.ndarray | bytes, leaf: Leaf) -> Tree:
+        if isinstance(cells, np.ndarray):
+            return tuple(self._as_in_space(cell, leaf) for cell in cells)
+        (value,) = cell_values(cell_array([cells], (1,)), leaf.dtype)
+        if leaf.dtype == TEXT:
+            return value
+        return tuple(value.copy()) if leaf.path in self._action_tuples else value.copy()
 
     def fit(self, other: "Spaces") -> bool:
         return (self.state, self.action) == (other.state, other.action)
 
     def schema(self, extras: Iterable[Leaf]) -> Schema:
         return Schema.of([*self.state, *self.action, *self.next_state, *SCALARS, *extras])
+
+
+def _unstacked_sequences(space: Space, path: FieldPath) -> set[FieldPath]:
+    """Those whose values are tuples of items, and not arrays."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return {found for key, part in space_parts(space, path) for found in _unstacked_sequences(part, (*path, key))}
+    return {path} if isinstance(space, spaces.Sequence) and not space.stack else set()
 
 
 def fitted(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> list[np.ndarray]:
@@ -38,6 +73,8 @@ def fitted(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> list[
 
 def fitted_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.ndarray:
     """Any real number may round into a float dtype. Every other change of a value or of its shape is an error."""
+    if leaf.varies:
+        return _fitted_cells(value, leaf, lead)
     if isinstance(value, torch.Tensor):
         value = on_host(value)
     array = np.asarray(value)
@@ -54,6 +91,26 @@ def fitted_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.nda
     if not may_round and (stored != array).any():
         raise _does_not_fit(array[stored != array], leaf)
     return stored
+
+
+def _fitted_cells(value: Tree, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
+    """A vector env gives a tuple, with a value for each env."""
+    if lead and (isinstance(value, str) or not isinstance(value, Sized) or (len(value),) != lead):
+        raise ValueError(f"the env's {leaf.name} needs a value for each of {lead[0]} envs")
+    values = list(value) if lead else [value]
+    if leaf.dtype == TEXT:
+        for text in values:
+            if not isinstance(text, str):
+                raise ValueError(f"the env's {leaf.name} is of type {type(text).__name__}, but its space says text")
+        return text_cells(values, leaf.path).reshape(lead)
+    item = item_of(leaf.dtype)
+    cells = []
+    for items in values:
+        if isinstance(items, str) or not isinstance(items, Sized) or getattr(items, "ndim", 1) == 0:
+            raise ValueError(f"the env's {leaf.name} is of type {type(items).__name__}, but its space is a Sequence")
+        dense = Leaf(leaf.path, item.dtype, (len(items), *item.shape))
+        cells.append(fitted_leaf(items, dense).tobytes() if len(items) else b"")
+    return checked_cells(cells, lead, leaf.path)
 
 
 def on_host(value: object) -> np.ndarray:
@@ -78,28 +135,33 @@ def _does_not_fit(values: np.ndarray, leaf: Leaf) -> ValueError:
 
 def plain_dtype(leaves: list[Leaf]) -> np.dtype | None:
     """The dtype of a space that is one array. Hot loops call `fitted` only for a value of another dtype or shape."""
-    return NUMPY_DTYPES[leaves[0].dtype] if len(leaves[0].path) == 1 else None
+    return NUMPY_DTYPES[leaves[0].dtype] if len(leaves[0].path) == 1 and not leaves[0].varies else None
 
 
-def encoder(leaves: list[Leaf]) -> Callable[[Tree], list[bytes]]:
-    """A function like `fitted`, which gives the bytes of each leaf."""
+def encoder(leaves: list[Leaf]) -> Callable[[Tree], list[Raw]]:
+    """A function like `fitted`, which gives the `raw_bytes` of each leaf."""
     dtype, shape = plain_dtype(leaves), leaves[0].shape
     scalar_type = dtype.type if dtype is not None and not shape else None
 
-    def encode(value: Tree) -> list[bytes]:
+    def encode(value: Tree) -> list[Raw]:
         kind = type(value)
         if kind is scalar_type:
             return [b"".join((value,))]  # several times quicker than a scalar's `tobytes`
         if kind is np.ndarray and value.dtype is dtype and value.shape == shape:
             return [value.tobytes()]
-        return [array.tobytes() for array in fitted(value, leaves)]
+        return [raw_bytes(array) for array in fitted(value, leaves)]
 
     return encode
 
 
-def from_bytes(raw: list[bytes], leaves: list[Leaf]) -> list[np.ndarray]:
+def from_bytes(raw: list[Raw], leaves: list[Leaf]) -> list[np.ndarray]:
     """The inverse of an `encoder`, as read-only arrays with an env axis."""
-    return [np.ndarray((1, *leaf.shape), NUMPY_DTYPES[leaf.dtype], part) for part, leaf in zip(raw, leaves)]
+    return [
+        cell_array(part, (1,))
+        if isinstance(part, list)
+        else np.ndarray((1, *leaf.shape), NUMPY_DTYPES[leaf.dtype], part)
+        for part, leaf in zip(raw, leaves)
+    ]
 
 
 def parts(value: Tree, leaves: list[Leaf]) -> list[np.ndarray]:
@@ -113,7 +175,15 @@ def parts(value: Tree, leaves: list[Leaf]) -> list[np.ndarray]:
 def stacked(values: list[Tree], leaves: list[Leaf]) -> list[np.ndarray]:
     """Samples of a space as an array for each leaf, with a row for each sample."""
     columns = [values] if len(leaves[0].path) == 1 else zip(*(parts(value, leaves) for value in values))
-    return [np.array(column, NUMPY_DTYPES[leaf.dtype]) for column, leaf in zip(columns, leaves)]
+    return [
+        _fitted_cells(column, leaf, (len(values),)) if leaf.varies else np.array(column, NUMPY_DTYPES[leaf.dtype])
+        for column, leaf in zip(columns, leaves)
+    ]
+
+
+def action_for_agent(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:
+    """Copies of earlier actions, as columns."""
+    return nested((as_shown(array, leaf.dtype) for array, leaf in zip(arrays, leaves)), leaves)
 
 
 def nested(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:

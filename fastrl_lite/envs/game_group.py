@@ -12,7 +12,7 @@ import numpy as np
 
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
-from fastrl_lite.envs.fields import Spaces, fitted, nested, plain_dtype, stacked
+from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
 from fastrl_lite.envs.kinds import ByAgent, Game, list_agents
@@ -73,8 +73,7 @@ class GameGroup:
         put(rollout.actions, (call, seats if len(seats) < self.size else slice(None)), actions)
         if self._has_plain_actions:
             return dict(zip(seats, actions[0]))
-        leaves = self.spaces.action
-        return {seat: nested((array[row] for array in actions), leaves) for row, seat in enumerate(seats)}
+        return {seat: self.spaces.action_for_env(array[row] for array in actions) for row, seat in enumerate(seats)}
 
     def _step_game(self, rollout: Rollout, call: int, position: int, actions: dict[int, Tree]) -> None:
         game, seats, span = self._games[position], self._seats[position], self._spans[position]

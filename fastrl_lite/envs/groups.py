@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
-from fastrl_lite.envs.fields import Spaces, fitted, nested, parts, plain_dtype, stacked
+from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.envs.rollout import Rollout, put
@@ -87,20 +87,18 @@ class ListGroup:
 
     def _take_actions(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> list[Tree]:
         """An action for each env that steps. They are recorded first, since an env may change its action in place."""
-        leaves = self.spaces.action
         if actions is not None:
             if self._has_plain_actions:
                 (array,) = actions
                 rollout.actions[0][call] = array
                 return list(map(array.__getitem__, range(count)))  # iterating an array ends in a slow IndexError
             put(rollout.actions, call, actions)
-            return [nested((array[env] for array in actions), leaves) for env in range(count)]
+            return [self.spaces.action_for_env(array[env] for array in actions) for env in range(count)]
         drawn = [handle.actions.sample() for handle in self.handles[:count]]
         if self._has_plain_actions:
             rollout.actions[0][call, :count] = drawn
         else:
-            for env, action in enumerate(drawn):
-                put(rollout.actions, (call, env), parts(action, leaves))
+            put(rollout.actions, (call, slice(count)), stacked(drawn, self.spaces.action))
         return drawn
 
     def _start_next_call(self, rollout: Rollout, call: int, count: int, ended: list[int]) -> None:

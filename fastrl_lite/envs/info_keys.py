@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastrl_lite.data.cells import TEXT, as_shown, blank, text_cells
 from fastrl_lite.data.convert import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, to_array
+from fastrl_lite.data.tree import Tree
+from fastrl_lite.data.values import cast, common_dtype, to_array
 from fastrl_lite.envs.fields import on_host
 from fastrl_lite.envs.ledger import SCALARS
 from fastrl_lite.runtime.node import State
@@ -67,7 +69,7 @@ class InfoKeys:
 
     def _copied(self, key: str, value: object) -> tuple[np.ndarray, str]:
         # A Python float means float32, but must not pass through that on its way into a field of another dtype.
-        array, dtype = to_array(value, (key,), "float64" if type(value) is float and key in self.leaves else None)
+        array, dtype = _to_array(value, key, "float64" if type(value) is float and key in self.leaves else None)
         return array.copy(), dtype
 
     def split(self, vector_info: RawInfo, envs: list[int]) -> list[dict[str, object]]:
@@ -108,7 +110,8 @@ class InfoKeys:
                     f"If only some steps give it, or it is nested, add a default: info_keys={{{key!r}: 0.0}}"
                 )
             if key not in self.leaves:
-                dtype = common_dtype({info[key][1] for info in (before, after) if key in info})
+                dtypes = {info[key][1] for info in (before, after) if key in info}
+                dtype = TEXT if TEXT in dtypes else common_dtype(dtypes)
                 self.leaves[key] = self._leaf(key, dtype, after[key][0].shape)
             leaf, name = self.leaves[key], self._names[key]
             fields[name], fields[f"next_{name}"] = _fitted(before, key, leaf), _fitted(after, key, leaf)
@@ -119,14 +122,18 @@ class InfoKeys:
         leaves = (self.leaves[key] for key in self.keys if key in self.leaves)
         return [part for leaf in leaves for part in (leaf, leaf._replace(path=(f"next_{leaf.name}",)))]
 
-    def for_agent(self, infos: list[Info]) -> dict[str, np.ndarray]:
+    def for_agent(self, infos: list[Info]) -> dict[str, Tree]:
         """Each `next_k`, a row an env. Before any env has given `k`, it is a zero."""
         columns = {}
         for key in self.keys:
             seen = (self._leaf(key, info[key][1], info[key][0].shape) for info in infos if key in info)
             leaf = self.leaves.get(key) or next(seen, self._leaf(key, "float32"))
-            columns[f"next_{leaf.name}"] = np.stack([_fitted(info, key, leaf) for info in infos])
+            columns[f"next_{leaf.name}"] = as_shown(np.stack([_fitted(info, key, leaf) for info in infos]), leaf.dtype)
         return columns
+
+
+def _to_array(value: object, key: str, dtype: str | None = None) -> tuple[np.ndarray, str]:
+    return (text_cells(value, (key,)), TEXT) if isinstance(value, str) else to_array(value, (key,), dtype)
 
 
 def _checked_defaults(given: Mapping[str, object]) -> Info:
@@ -134,7 +141,7 @@ def _checked_defaults(given: Mapping[str, object]) -> Info:
     for key, default in given.items():
         if default is None:
             continue
-        array, dtype = to_array(default, (key,))
+        array, dtype = _to_array(default, key)
         defaults[key] = array.copy(), dtype
     return defaults
 
@@ -152,12 +159,14 @@ def _levels(info: RawInfo, path: list[str]) -> list[RawInfo]:
 
 def _fitted(info: Info, key: str, leaf: Leaf) -> np.ndarray:
     if key not in info:
-        return np.zeros(leaf.shape, NUMPY_DTYPES[leaf.dtype])
+        return blank(leaf.shape, leaf.dtype)
     array, dtype = info[key]
     if array.shape != leaf.shape:
         raise ValueError(f"info key {key!r} has shape {array.shape} here and {leaf.shape} elsewhere")
     if dtype == leaf.dtype:
         return array
+    if TEXT in (dtype, leaf.dtype):
+        raise ValueError(f"info key {key!r} is {dtype} here and {leaf.dtype} elsewhere")
     try:
         return cast(array, dtype, leaf.dtype, leaf.path)
     except ValueError as error:

@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 
+from fastrl_lite.data.cells import TEXT, blank
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.raw_memory import array_in, copy_span, table_of
 from fastrl_lite.data.rows import Rows
@@ -27,10 +28,13 @@ class PackingPlan:
         flags: np.ndarray,
         ledgers: np.ndarray,
     ) -> None:
-        self._schema = schema
+        self._schema, self._flags = schema, flags
+        self._cells = {leaf: array for leaf, array in arrays.items() if leaf.varies}  # which no kernel can move
+        arrays = {leaf: array for leaf, array in arrays.items() if not leaf.varies}
         self._arrays = [array.reshape(-1).view(np.uint8).data for array in arrays.values()]  # kept alive for the table
         offsets = dict(zip(schema.leaves, schema.offsets))
         leaves = np.array([(offsets[leaf], leaf.nbytes, leaf.path[0] == "state") for leaf in arrays], np.int64)
+        leaves = leaves.reshape(len(arrays), 3)
         scalar_offsets = np.array([offsets[leaf] for leaf in SCALARS], np.int64)
         self._sources = table_of(self._arrays), leaves, scalar_offsets, reward, flags, ledgers, os.getpid()
         self._envs = len(ledgers)
@@ -42,8 +46,21 @@ class PackingPlan:
         """
         records = np.empty((calls * self._envs, self._schema.row_bytes), np.uint8)
         floats, integers = records.view(_FLOAT32), records.view(_INT64)
+        is_row = ~self._flags[IS_FILLER, :calls] if self._cells else None
         count, has_overflowed = _pack(*self._sources, calls, terminate_on_truncation, records, floats, integers)
-        return Rows(self._schema, records if count == len(records) else records[:count]), has_overflowed
+        rows = Rows(self._schema, records if count == len(records) else records[:count])
+        if is_row is not None:
+            self._move_cells(rows, is_row)
+        return rows, has_overflowed
+
+    def _move_cells(self, rows: Rows, is_row: np.ndarray) -> None:
+        calls = len(is_row)
+        rows.cells = blank((len(rows), self._schema.cell_count), TEXT)
+        for leaf, array in self._cells.items():
+            rows.fill_leaf(self._schema.positions[leaf.path], array[:calls][is_row])
+        for leaf, array in self._cells.items():
+            if leaf.path[0] == "state":
+                array[0] = array[calls]
 
 
 @kernel

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fastrl_lite.agents.memory import Memory
+from fastrl_lite.data.cells import blank
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.data.values import NUMPY_DTYPES
-from fastrl_lite.envs.fields import Spaces, nested
+from fastrl_lite.envs.fields import Spaces, action_for_agent
 from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
 from fastrl_lite.envs.ledger import LEDGERS, first_episode_id
 from fastrl_lite.envs.packing import IS_FILLER, TERMINATED, TRUNCATED, PackingPlan
@@ -50,7 +50,10 @@ class Rollout:
         calls = self.calls
         self.resets_by_stepping = resets_by_stepping
         self.states = [self._array(leaf, calls + 1) for leaf in spaces.state]
-        self.next_states = [states[1:] if resets_by_stepping else np.zeros_like(states[1:]) for states in self.states]
+        self.next_states = [
+            states[1:] if resets_by_stepping else self._array(leaf, calls)
+            for states, leaf in zip(self.states, spaces.state)
+        ]
         self.actions = [self._array(leaf, calls) for leaf in spaces.action]
         self.reward = np.zeros((calls, self.size))
         self._flags = np.zeros((3, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
@@ -64,7 +67,7 @@ class Rollout:
         # What an agent is told of the last call.
         self.is_first = np.ones(self.size, bool)
         self.last_reward = np.zeros(self.size, np.float32)
-        self.last_actions = [np.zeros_like(array[0]) for array in self.actions]
+        self.last_actions = [self._array(leaf, 1)[0] for leaf in spaces.action]
         self.memories = [] if memory is None else memory.start(self.size)
         self._memory = memory
 
@@ -73,7 +76,7 @@ class Rollout:
         extras = sorted(self._extras, key=lambda leaf: leaf.path[0] in self.info_keys.taken)
         self._schema = self.spaces.schema(extras)
         if self._most_bytes is not None:
-            self.calls = min(self.calls, max(1, self._most_bytes // (self._schema.row_bytes * self.size)))
+            self.calls = min(self.calls, max(1, self._most_bytes // (self._schema.likely_bytes * self.size)))
 
     def _plan_packing(self) -> PackingPlan:
         spaces = self.spaces
@@ -88,12 +91,12 @@ class Rollout:
         self._choose_schema()
 
     def _array(self, leaf: Leaf, calls: int) -> np.ndarray:
-        return np.zeros((calls, self.size, *leaf.shape), NUMPY_DTYPES[leaf.dtype])
+        return blank((calls, self.size, *leaf.shape), leaf.dtype)
 
     def put_extra(self, leaf: Leaf, where: Where, value: np.ndarray) -> None:
         if leaf not in self._extras:
             self._set_extras(self._extras | {leaf: self._array(leaf, len(self.reward))})
-        self._extras[leaf][where] = value
+        self._extras[leaf][where] = value[()]
 
     def forget_extras(self) -> None:
         self._set_extras(dict(self._own_extras))
@@ -129,7 +132,7 @@ class Rollout:
     def _forget_last_call(self, envs: list[int] | np.ndarray) -> None:
         self.is_first[envs] = True
         for array in (self.last_reward, *self.last_actions):
-            array[envs] = 0
+            array[envs] = b"" if array.dtype.hasobject else 0
         if self._memory is not None:
             for array, initial in zip(self.memories, self._memory.initial):
                 array[envs] = initial
@@ -153,7 +156,7 @@ class Rollout:
             "env_id": self.ledgers["env_id"].copy(),
             **ids,
             "first": self.is_first.copy(),
-            "action": nested((array.copy() for array in self.last_actions), self.spaces.action),
+            "action": action_for_agent(self.last_actions, self.spaces.action),
             "reward": self.last_reward.copy(),
             **self.info_keys.for_agent(self.infos),
         }
@@ -201,4 +204,5 @@ def select_carried(carried: State, shard: Shard) -> State:
 def put(arrays: list[np.ndarray], where: Where, values: Iterable[np.ndarray]) -> None:
     """Write a value for each leaf of a space into a rollout's arrays for that space."""
     for array, value in zip(arrays, values):
-        array[where] = value
+        # An array of objects would take an array with no axes as it is, and not the cell in it.
+        array[where] = value[()] if array.dtype.hasobject and isinstance(value, np.ndarray) else value

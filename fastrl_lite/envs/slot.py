@@ -9,11 +9,12 @@ import numpy as np
 
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.agents.memory import Memory
+from fastrl_lite.data.cells import blank, raw_bytes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
-from fastrl_lite.envs.fields import Spaces, encoder, fitted_leaf, from_bytes, nested, warn_of_huge_reward
+from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, encoder, fitted_leaf, from_bytes, warn_of_huge_reward
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
 from fastrl_lite.envs.kinds import is_game
@@ -51,8 +52,8 @@ class Slot:
         self.is_running = False  # in an episode
         self.is_waiting = False  # finished, and waiting for the others
         self.schema: Schema | None = None
-        self._state: list[bytes] = []
-        self._action: list[bytes] = []
+        self._state: list[Raw] = []
+        self._action: list[Raw] = []
         self._reward = 0.0
         self._image: np.ndarray | None = None
         self._info: Info = {}
@@ -72,7 +73,7 @@ class Slot:
     def start_episode(self, options: StepOptions) -> None:
         observation, info = self.handle.reset()
         self._state = self._encode_state(observation)
-        self._action = [bytes(leaf.nbytes) for leaf in self._spaces.action]
+        self._action = [raw_bytes(blank(leaf.shape, leaf.dtype)) for leaf in self._spaces.action]
         self._reward = 0.0
         self._info = options.info_keys.copy(info)
         self._memory = []
@@ -82,7 +83,7 @@ class Slot:
 
     def step(self, options: StepOptions, is_random: bool) -> PackedStep:
         state = self._state
-        extras: list[bytes] = []
+        extras: list[Raw] = []
         if options.agent is None:
             action = self.handle.actions.sample()
         else:
@@ -100,7 +101,7 @@ class Slot:
         self.is_running = not (terminated or truncated)
         if options.info_keys.keys:
             before, self._info = self._info, options.info_keys.copy(info)
-            extras += [array.tobytes() for array in options.info_keys.extras(before, self._info).values()]
+            extras += map(raw_bytes, options.info_keys.extras(before, self._info).values())
         if options.include_images:
             extras.append(self._take_image())
         scalars = record_step(
@@ -139,7 +140,7 @@ class Slot:
         self._pack = schema.writer([schema.positions[leaf.path] for leaf in SCALARS])
         return self._pack
 
-    def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[bytes]]:
+    def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[Raw]]:
         spaces, info_keys, memory = self._spaces, options.info_keys, options.memory
         if self._driver is None:
             self._driver = Driver(agent, self.handle.actions.space, info_keys.taken, options.seed, memory)
@@ -149,7 +150,7 @@ class Slot:
             return {
                 "env_id": [self.ledger.env_id],
                 "first": [self.ledger.step_n == 0],
-                "action": nested((array.copy() for array in from_bytes(self._action, spaces.action)), spaces.action),
+                "action": action_for_agent(from_bytes(self._action, spaces.action), spaces.action),
                 "reward": [self._reward],
                 **info_keys.for_agent([self._info]),
             }
@@ -158,7 +159,7 @@ class Slot:
         actions, extras = self._driver.act(spaces.state, from_bytes(self._state, spaces.state), context, recalled)
         if memory is not None:
             self._memory = [extras[leaf.path][0] for leaf in memory.next_leaves]
-        return nested((part[0] for part in actions), spaces.action), [array.tobytes() for array, _ in extras.values()]
+        return spaces.action_for_env(part[0] for part in actions), [raw_bytes(array) for array, _ in extras.values()]
 
     def save(self) -> State:
         return {

@@ -64,7 +64,7 @@ class _Proxy:
         unwatched: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._env, self._leaves, self._keys, self._unwatched = env, leaves, keys, unwatched
-        self._keeps_all = keeps_all  # whether the leaves are the whole observation
+        self._keeps_all = keeps_all  # whether the leaves are the whole observation, in the form that it has
         self.noted_at_step: Numbers = {}
         self.noted_at_reset: Numbers = {}
 
@@ -103,10 +103,11 @@ class SubEnvs:
         self._vector, self._keys = cast(SyncVectorEnv, env.unwrapped), info_keys
         self._proxies: list[Any] = []
         self._leaves: list[Leaf] | None = None
-        self._keeps_all = state_keys is None
+        self._keeps_all = False
         # It may be a space that cannot be stored, which a wrapper turns into one that can.
         with contextlib.suppress(TypeError):
             self._leaves = space_leaves(keep_parts(self._vector.single_observation_space, state_keys), ("state",))
+            self._keeps_all = state_keys is None and not any(leaf.varies for leaf in self._leaves)
 
     def watched(self) -> AbstractContextManager[None]:
         envs = self._vector.envs

@@ -8,11 +8,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs import atari
 from fastrl_lite.envs.autoreset import AtariGames, choose_mode
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
-from fastrl_lite.envs.fields import Spaces, fitted, nested, on_host, parts, plain_dtype
+from fastrl_lite.envs.fields import Spaces, fitted, on_host, plain_dtype
 from fastrl_lite.envs.finals import final_observations, info_before_reset, is_of_tensors, observations_of
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
@@ -71,14 +72,14 @@ class VectorGroup:
         rollout.restart(list(range(self.size)))
 
     def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
-        return [part[list(columns)] for part in parts(self.handle.actions.sample(), self.spaces.action)]
+        return [part[list(columns)] for part in fitted(self.handle.actions.sample(), self.spaces.action, (self.size,))]
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
-        action = self.handle.actions.sample() if actions is None else nested(actions, self.spaces.action)
+        action = self.handle.actions.sample() if actions is None else self.spaces.action_for_env(actions)
         if self._has_plain_actions:
             rollout.actions[0][call] = action
         else:
-            put(rollout.actions, call, parts(action, self.spaces.action))
+            put(rollout.actions, call, actions or fitted(action, self.spaces.action, (self.size,)))
         try:
             if self._sub_envs is None:
                 observation, reward, terminated, truncated, info = self.env.step(action)
@@ -170,7 +171,7 @@ class VectorGroup:
         # Whoever declares this mode knows of `reset_mask`. Any other env may ignore it, as simulators do.
         if not self._is_declared or is_of_tensors(observation, leaves):
             for part, states in zip(fitted(observation, leaves, (self.size,)), rollout.states):
-                if part[~done].tobytes() != states[call + 1, ~done].tobytes():
+                if raw_bytes(part[~done]) != raw_bytes(states[call + 1, ~done]):
                     raise ValueError(
                         f"with autoreset 'disabled', {self.env} must reset only the envs of options['reset_mask'], "
                         "but it changed the observations of others. Let it reset them itself, and pass that mode."
@@ -202,7 +203,8 @@ class VectorGroup:
     def _shows_a_reset(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> bool:
         """Whether the info has a final observation that differs from what the call returned for that env."""
         for env, finals in final_observations(info, ended, self.spaces.state).items():
-            if any(final.tobytes() != states[call + 1, env].tobytes() for final, states in zip(finals, rollout.states)):
+            returned = [raw_bytes(states[call + 1, env, ...]) for states in rollout.states]
+            if returned != list(map(raw_bytes, finals)):
                 return True
         return False
 

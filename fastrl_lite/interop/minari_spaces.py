@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.spaces import space_leaves
+from fastrl_lite.data.spaces import dense_leaves
 from fastrl_lite.data.tree import FieldPath, Tree, unflatten
 from fastrl_lite.data.values import widened_dtype
 from fastrl_lite.interop.reading import next_path
@@ -26,7 +26,10 @@ class EnvSpaces(NamedTuple):
 
     def list_leaves(self) -> list[Leaf]:
         """The leaves of `state` and `action` in rows of these spaces."""
-        return [*space_leaves(self.observation, ("state",)), *space_leaves(self.action, ("action",))]
+        return [
+            *dense_leaves(self.observation, ("state",), "Minari"),
+            *dense_leaves(self.action, ("action",), "Minari"),
+        ]
 
 
 def noted_env_spaces(notes: Mapping[str, object], schema: Schema) -> EnvSpaces | None:
