@@ -250,7 +250,7 @@ def test_ctrl_c_in_a_finalizer_stops_collecting(run, ctrl_c_in_a_finalizer):
     assert len(ReplayBuffer.open("a")) <= len(calls) < 1000
 
 
-LOG = "x,y,a,pay,run,note\n" + "".join(f"{k},{-k},1,0.5,run {k // 3},fine\n" for k in range(6))
+LOG = "x,y,a,pay,run,note\n" + "".join(f"{k},{-k},1,0.5,run {k // 3},{'true' * (k % 2)}\n" for k in range(6))
 RLLIB = {"obs": [0, 1], "new_obs": [1, 2], "actions": [0, 1], "rewards": [1, 1], "dones": [False, True]}
 
 
@@ -260,7 +260,7 @@ def test_a_dataset_is_inspected_and_converted_by_names(run):
     names = "--names state=x,y,action=a,reward=pay,episode_id=run"
     shown = run(f"inspect logs {names}").out
     assert "layout    by names\nderived   next_state, total_reward, terminated" in shown
-    assert "left out  2 rows, for want of a next state\n          column 'note', which holds the text" in shown
+    assert "left out  2 rows, for want of a next state\n          column 'note', which has no value" in shown
     report = json.loads(run(f"inspect logs/a.csv {names} --drop note --json").out)
     assert (report["rows"], report["rows_left_out"], report["columns_left_out"], report["truncated"]) == (4, 2, {}, 2)
     assert "left out 2 rows" in run(f"convert logs/a.csv a.parquet {names}").err

@@ -18,7 +18,7 @@ import torch
 
 from fastrl_lite.data.ragged import Ragged, alike_tensors, ragged_dtype, row_of, unchecked_ragged
 from fastrl_lite.data.tree import FieldPath
-from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor
+from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor, widen_bfloat16
 
 TEXT = "text"
 STUB = np.dtype(np.uint64)
@@ -209,6 +209,17 @@ def cell_values(cells: np.ndarray, dtype: str) -> np.ndarray:
         item = item_of(dtype)
         values = [np.frombuffer(cell, NUMPY_DTYPES[item.dtype]).reshape(-1, *item.shape) for cell in cells.flat]
     return np.fromiter(values, object, len(values)).reshape(cells.shape)
+
+
+def as_numpy(array: np.ndarray, dtype: str) -> np.ndarray:
+    """In NumPy's own dtypes, for other libraries: bfloat16 becomes the float32 that holds it, and cells objects."""
+    if not varies(dtype):
+        return widen_bfloat16(array) if dtype == "bfloat16" else array
+    values = cell_values(array, dtype)
+    if dtype != TEXT:
+        for position, value in np.ndenumerate(values):
+            values[position] = as_numpy(value.copy(), item_of(dtype).dtype)
+    return values
 
 
 def _place(path: FieldPath, shape: tuple[int, ...], position: int) -> str:

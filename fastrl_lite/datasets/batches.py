@@ -24,7 +24,7 @@ def read_batches(
     runs = runs[np.searchsorted(runs["episode"], runs["episode"][first_run]) :]
     given = int(np.clip(position - runs["position"], 0, runs["length"]).sum())
 
-    row_bytes = dataset.schema.row_bytes
+    row_bytes = dataset.schema.likely_bytes
     batch_size = max(1, min(batch_size, MAX_BATCH_BYTES // row_bytes))
     block_size = batch_size * max(1, _BLOCK_BYTES // (batch_size * row_bytes))
     builder = _RowBuilder(dataset, runs, first_id)

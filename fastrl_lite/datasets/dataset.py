@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl_lite import _interrupts
+from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.display import counted, printable
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.datasets.episodes import Rules, derive_episodes
@@ -86,7 +87,7 @@ class Dataset:
             if len(whole) < len(columns) and (first := table.peek(columns)) is not None:
                 survey.observe(table, first, columns)
             wanted = list(dict.fromkeys([*whole, *marks.list_columns(table)]))
-            for chunk in table.read(wanted, ids=set(ids).difference(whole)):
+            for chunk in table.read(wanted, texts=set(ids).difference(whole)):
                 _interrupts.check()
                 survey.observe(table, chunk, whole)
                 finder.observe(table, number, chunk)
@@ -130,10 +131,11 @@ class Dataset:
     def read_pieces(self, first_row: int) -> Iterator[Piece]:
         """The copied fields of the source's rows, from `first_row` or a little before."""
         names = list(dict.fromkeys(name for field in self.fields for name in field.selection.columns))
+        texts = {field.selection.columns[0] for field in self.fields if field.leaf.dtype == TEXT}
         for table, start, stop in zip(self._tables, self._bounds, self._bounds[1:]):
             if stop <= first_row:
                 continue
-            for chunk in table.read(names, max(0, first_row - start)):
+            for chunk in table.read(names, max(0, first_row - start), texts):
                 columns = {field.leaf.path: field.read(table, chunk) for field in self.fields}
                 yield Piece(start + chunk.start, start + chunk.start + chunk.size, columns)
         raise DatasetError(f"{self.label} has fewer rows than when it was opened")

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl_lite.data.cells import TEXT, checked_cells, item_of, text_cells
 from fastrl_lite.data.dataframe import dataframe_columns
 from fastrl_lite.data.display import counted
-from fastrl_lite.data.schema import MAX_AXES, MAX_LEAVES, Leaf
+from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.data.tree import FieldPath, flatten, label
-from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype
+from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, widened_dtype
 from fastrl_lite.datasets.columns import Selection
+from fastrl_lite.datasets.kinds import Kind, join_kinds, kind_of, numbers_in, why_not_numbers
 from fastrl_lite.datasets.layouts import OURS
 from fastrl_lite.datasets.matching import ARRAY_FIELDS, Match
 from fastrl_lite.datasets.tables.base import MAX_ROW_BYTES, Chunk, Table, Unreadable, Values
@@ -22,11 +24,6 @@ _FLOATS = ("reward", "total_reward", "discount")
 _COUNTERS = ("env_id", "proc_id", "episode_n")  # derived, if the columns of these names hold something else
 
 
-class _Kind(NamedTuple):
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-
 class Field(NamedTuple):
     leaf: Leaf
     selection: Selection
@@ -34,14 +31,29 @@ class Field(NamedTuple):
     is_needed: bool
 
     def read(self, table: Table, chunk: Chunk) -> np.ndarray:
+        if self.leaf.varies:
+            return self._read_cells(table, chunk, self.selection.columns[0])
         parts = []
         for name, shape in zip(self.selection.columns, self.shapes):
-            values = storable(chunk.columns[name], self.is_needed, shape)
+            values = numbers_in(chunk.columns[name], self.is_needed, shape)
             if isinstance(values, Unreadable):
                 raise table.error(chunk, name, values)
             parts.append(self._cast(values, table, chunk, name).reshape(chunk.size, math.prod(shape)))
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         return joined.reshape(chunk.size, *self.leaf.shape)
+
+    def _read_cells(self, table: Table, chunk: Chunk, name: str) -> np.ndarray:
+        values = chunk.columns[name]
+        if isinstance(values, Unreadable):
+            raise table.error(chunk, name, values)
+        try:
+            if self.leaf.dtype == TEXT:
+                return text_cells(values, self.leaf.path)
+            item = item_of(self.leaf.dtype)
+            cells = [row.reshape(len(row), *item.shape).astype(item.dtype).tobytes() for row in values]
+            return checked_cells(cells, (chunk.size,), self.leaf.path)
+        except (TypeError, ValueError) as error:
+            raise table.error(chunk, name, Unreadable(f"cannot be read, counting from there: {error}")) from None
 
     def _cast(self, values: np.ndarray, table: Table, chunk: Chunk, name: str) -> np.ndarray:
         dtype = NUMPY_DTYPES[self.leaf.dtype]
@@ -54,44 +66,6 @@ class Field(NamedTuple):
         except ValueError:
             row = next(row for row in range(len(values)) if not _fits(values[row : row + 1], self.leaf))
             raise table.error(chunk, name, Unreadable(f"holds a value that is no {self.leaf.dtype}", row)) from None
-
-
-def storable(values: Values, is_needed: bool, shape: tuple[int, ...] | None = None) -> Values:
-    """The values as a field holds them, or why none can. This alone decides that a column is left out."""
-    if isinstance(values, Unreadable):
-        if is_needed or values.with_nans is None:
-            return values
-        values = values.with_nans
-    if values.dtype.name not in NUMPY_DTYPES:
-        return _not_numbers(values)
-    if values.ndim - 1 > MAX_AXES:
-        return Unreadable(f"is past the limit of {MAX_AXES} axes")
-    if shape is not None and values.shape[1:] != shape:
-        return Unreadable(f"has shape {values.shape[1:]} here, and {shape} in earlier rows", 0)
-    return values
-
-
-def _not_numbers(values: np.ndarray) -> Unreadable:
-    if values.dtype != object:
-        return Unreadable("holds text" if values.dtype.kind in "US" else f"holds values of type {values.dtype}")
-    cells = values.reshape(len(values), -1)[:, :1].ravel().tolist()
-    row = next((row for row, cell in enumerate(cells) if not _is_number(cell)), 0)
-    if cells and isinstance(cells[row], str):
-        return Unreadable(f"holds the text {cells[row][:30]!r}, not a number", row)
-    if cells and isinstance(cells[row], bytes):
-        return Unreadable("holds bytes, which are never decoded or unpickled", row)
-    return Unreadable("holds other things than numbers", row)
-
-
-def _is_number(cell: object) -> bool:
-    """Or reads as one, as most cells do in a text column with one slip in it."""
-    if not isinstance(cell, str):
-        return isinstance(cell, int | float)
-    try:
-        float(cell)
-    except ValueError:
-        return cell.lower() in ("true", "false")
-    return True
 
 
 def _fits(values: np.ndarray, leaf: Leaf) -> bool:
@@ -108,7 +82,7 @@ class FieldSurvey:
     def __init__(self, match: Match) -> None:
         self.left_out = dict(match.left_out)
         self._match = match
-        self._kinds: dict[str, _Kind] = {}
+        self._kinds: dict[str, Kind] = {}
         self._has_dtypes = False
         self._selections = {
             field + suffix: part
@@ -123,6 +97,21 @@ class FieldSurvey:
         self._selections |= {field: Selection((name,)) for field, name in match.extras.items()}
         if len(self._selections) > MAX_LEAVES:
             raise ValueError(f"it is past the limit of {MAX_LEAVES:,} fields. Stack some with names=, or drop= some")
+        self._extras, self._of_numbers = self._sort_columns()
+
+    def _sort_columns(self) -> tuple[set[str], set[str]]:
+        """Those of extras, which may be of any kind, and those that can only be numbers of one shape."""
+        extras: set[str] = set()
+        of_numbers: set[str] = set()
+        for field, selection in self._selections.items():
+            top = field.partition(".")[0]
+            is_encoded = top in ARRAY_FIELDS and self._match.layout.has_encoded_states
+            is_picture = field.endswith(".path") and field.removesuffix("path") + "bytes" in self._selections
+            if selection.is_stacked or top in (*_FLOATS, *_COUNTERS) or is_encoded or is_picture:
+                of_numbers.update(selection.columns)
+            elif top not in ARRAY_FIELDS:
+                extras.update(selection.columns)
+        return extras, of_numbers
 
     def list_columns(self) -> list[str]:
         """Those that may still be kept."""
@@ -131,28 +120,42 @@ class FieldSurvey:
 
     def must_see_whole(self, table: Table, name: str) -> bool:
         """A column that is needed is checked as it is read. Any other has to be known as good before the first row."""
-        return table.is_text or not (table.is_uniform or name in self._needed)
+        return table.is_text or not (table.is_uniform(name) or name in self._needed)
 
     def observe(self, table: Table, chunk: Chunk, names: Iterable[str]) -> None:
         self._has_dtypes |= not table.is_text
         for name in names:
             if name in self.left_out:
                 continue
-            known = self._kinds.get(name)
-            values = storable(chunk.columns[name], name in self._needed, known.shape if known else None)
-            if not isinstance(values, Unreadable):
-                dtype = values.dtype if known is None else np.result_type(values.dtype, known.dtype)
-                self._kinds[name] = _Kind(dtype, values.shape[1:])
+            kind = self._kind_so_far(table, chunk, name)
+            if not isinstance(kind, Unreadable):
+                self._kinds[name] = kind
             elif name in self._needed:
-                raise table.error(chunk, name, values)
+                raise table.error(chunk, name, kind)
             else:
-                self.left_out[name] = values.reason
+                self.left_out[name] = kind.reason
+
+    def _kind_so_far(self, table: Table, chunk: Chunk, name: str) -> Kind | Unreadable:
+        """This alone decides that a column is left out."""
+        values, is_needed = chunk.columns[name], name in self._needed
+        is_declared = name in table.declared
+        kind = _number_kind(values, is_needed) if name in self._of_numbers else kind_of(values, is_needed)
+        if isinstance(kind, Unreadable):
+            return kind
+        if is_declared and (declared := table.declared[name]) != TEXT:
+            return Kind(widened_dtype(item_of(declared).dtype), item_of(declared).shape, is_ragged=True)
+        is_extra = name in self._extras
+        if not is_extra and not is_declared and (fault := why_not_numbers(values, kind, table.is_text)):
+            return fault
+        if name not in self._kinds:
+            return kind
+        return join_kinds(self._kinds[name], kind, is_extra, is_extra and table.keeps_numbers_as_written)
 
     def list_fields(self) -> list[Field]:
         for field in _COUNTERS:
             name = self._match.column(field)
             kind = self._kinds.get(name or "")
-            if name is not None and kind is not None and (kind.dtype.kind not in "iu" or math.prod(kind.shape) != 1):
+            if name is not None and kind is not None and ("int" not in str(kind.dtype) or math.prod(kind.shape) != 1):
                 self.left_out.setdefault(name, "is not one integer a row")
         kept = {name: part for name, part in self._selections.items() if part.columns[0] not in self.left_out}
         paths = _nest(list(kept))
@@ -168,7 +171,12 @@ class FieldSurvey:
 
     def _field(self, path: FieldPath, selection: Selection) -> Field:
         kinds = [self._kinds[name] for name in selection.columns]
-        dtype = np.result_type(*{kind.dtype for kind in kinds}).name
+        is_needed = selection.columns[0] in self._needed
+        if kinds[0].varies:
+            (kind,) = kinds
+            leaf = Leaf(path, kind.dtype_name(label(path)), () if kind.is_ragged else kind.shape)
+            return Field(leaf, selection, (), is_needed)
+        dtype = np.result_type(*{str(kind.dtype) for kind in kinds}).name
         shape = (sum(math.prod(kind.shape) for kind in kinds),) if selection.is_stacked else kinds[0].shape
         if path[0] in (*_FLOATS, *_COUNTERS):
             if math.prod(shape) != 1:
@@ -179,12 +187,16 @@ class FieldSurvey:
             dtype = "float32"  # as a Python float is everywhere else
         elif path == ("action",) and shape == (1,) and "int" in dtype and self._is_foreign_column(selection):
             shape = ()  # as a Discrete space's
-        is_needed = selection.columns[0] in self._needed
         return Field(Leaf(path, dtype, shape), selection, tuple(kind.shape for kind in kinds), is_needed)
 
     def _is_foreign_column(self, selection: Selection) -> bool:
         is_ours = self._match.layout is OURS and selection.columns == ("action",) and "discount" in self._match.fields
         return not selection.is_stacked and not is_ours
+
+
+def _number_kind(values: Values, is_needed: bool) -> Kind | Unreadable:
+    numbers = numbers_in(values, is_needed)
+    return numbers if isinstance(numbers, Unreadable) else Kind(numbers.dtype.name, numbers.shape[1:])
 
 
 def _nest(names: list[str]) -> dict[str, FieldPath]:
@@ -196,6 +208,11 @@ def _nest(names: list[str]) -> dict[str, FieldPath]:
     return {label(path): path for path, _ in flatten(dataframe_columns(pd.DataFrame(columns=names), None))}
 
 
+def _forms(fields: dict[FieldPath, Field]) -> dict[FieldPath, tuple[tuple[int, ...], str | None]]:
+    """All but the dtypes of numbers."""
+    return {at: (field.leaf.shape, field.leaf.dtype if field.leaf.varies else None) for at, field in fields.items()}
+
+
 def _pair_states(fields: dict[FieldPath, Field]) -> None:
     """Give `state` and a given `next_state` the same dtypes, which text leaves open."""
     states, next_states = (
@@ -203,7 +220,7 @@ def _pair_states(fields: dict[FieldPath, Field]) -> None:
     )
     if not next_states:
         return
-    if {at: field.leaf.shape for at, field in states.items()} != {at: f.leaf.shape for at, f in next_states.items()}:
+    if _forms(states) != _forms(next_states):
         shown = [f"{field.leaf.name} is {field.leaf}" for field in (*states.values(), *next_states.values())]
         raise ValueError(f"'state' and 'next_state' must have the same parts and shapes, but {', '.join(shown)}")
     for at in states:

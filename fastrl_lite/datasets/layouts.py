@@ -18,6 +18,7 @@ class Layout(NamedTuple):
     flags_every_end: bool = False  # whether `terminated` is also set at a timeout
     time_limit: str | None = None  # if so, a column that shows such a timeout, and may be missing elsewhere
     has_optional_observations: bool = False  # whether a part of the state that cannot be read may be left out
+    has_encoded_states: bool = False  # whether text in place of a state stands for something else
     reshape: Callable[[Table], Table] | None = None  # to a table with one row a step, which `columns` speaks of
 
 
@@ -72,6 +73,7 @@ LAYOUTS = (
         signature=("obs", "new_obs", "actions", "eps_id", "terminateds|dones"),
         markers=("type",),
         flags_every_end=True,
+        has_encoded_states=True,  # compressed pickles
         time_limit="infos.TimeLimit.truncated",
     ),
     Layout(

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl_lite.data.foreign import foreign_episode_id, mixes_episodes
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.datasets.fields import storable
+from fastrl_lite.datasets.kinds import numbers_in
 from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, Match
 from fastrl_lite.datasets.tables.base import Chunk, Table, Unreadable, Values
 
@@ -165,7 +165,7 @@ def _read_ids(table: Table, chunk: Chunk, name: str) -> np.ndarray:
     ids = _one_a_row(table, chunk, name, values)
     is_missing = ids != ids
     if ids.dtype == object:
-        is_missing |= np.equal(ids, np.array(None))
+        is_missing |= [value is None or (isinstance(value, str) and not value.strip()) for value in ids]
     if is_missing.any():
         raise table.error(chunk, name, Unreadable("has no value", int(is_missing.argmax())))
     return ids
@@ -181,7 +181,7 @@ def _read_flags(table: Table, chunk: Chunk, name: str | None) -> np.ndarray:
 
 
 def _read_sparse_flags(values: Values) -> np.ndarray | bool:
-    numbers = storable(values, is_needed=False, shape=())
+    numbers = numbers_in(values, is_needed=False, shape=())
     return False if isinstance(numbers, Unreadable) else numbers == 1
 
 
@@ -194,7 +194,7 @@ def _read_steps(table: Table, chunk: Chunk, name: str) -> np.ndarray:
 
 
 def _read_numbers(table: Table, chunk: Chunk, name: str) -> np.ndarray:
-    values = storable(chunk.columns[name], is_needed=True)
+    values = numbers_in(chunk.columns[name], is_needed=True)
     if isinstance(values, Unreadable):
         raise table.error(chunk, name, values)
     return values

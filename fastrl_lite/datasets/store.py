@@ -57,7 +57,7 @@ class DatasetStorage(PartsStorage):
 
 
 def _read_parts(dataset: Dataset, first_id: int, position: int) -> Iterator[Rows]:
-    size = max(1, _PART_BYTES // dataset.schema.row_bytes)
+    size = max(1, _PART_BYTES // dataset.schema.likely_bytes)
     return (rows for rows, _ in read_batches(dataset, dataset.runs, position, size, first_id))
 
 

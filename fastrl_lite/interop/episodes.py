@@ -27,7 +27,7 @@ from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.episodes import digest_states, follows, has_states, is_terminal
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.interop.reading import numpy_leaves
+from fastrl_lite.interop.reading import numeric_leaves
 from fastrl_lite.samplers.episode_index import LARGEST_SMALL_RING
 
 if TYPE_CHECKING:
@@ -193,7 +193,7 @@ def _list_from_stops(stops: StepBatch) -> "pd.DataFrame":
 
 
 def _scalars_of(batch: StepBatch) -> _Scalars:
-    return {path[0]: array for path, array in numpy_leaves(batch).items() if len(path) == array.ndim == 1}
+    return {path[0]: array for path, array in numeric_leaves(batch).items() if len(path) == array.ndim == 1}
 
 
 def statistics(batches: Iterable[StepBatch]) -> Statistics:

@@ -64,7 +64,7 @@ def _picture_leaf(buffer: ReplayBuffer) -> Leaf:
 
 
 def _is_pixels(leaf: Leaf) -> bool:
-    if "complex" in leaf.dtype or not leaf.nbytes:
+    if leaf.varies or "complex" in leaf.dtype or not leaf.nbytes:
         return False
     # A small matrix of floats is more likely a stack of vectors than a picture.
     shortest_side = 2 if leaf.dtype == "uint8" or leaf.path[0] == "image" else 16

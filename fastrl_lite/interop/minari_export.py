@@ -85,6 +85,8 @@ def _checked_schema(buffer: ReplayBuffer) -> Schema:
         raise ValueError("Minari needs 'state' and 'next_state' to have the same shapes and dtypes")
 
     for leaf in schema.leaves:
+        if leaf.varies:
+            raise ValueError(f"Minari needs numbers of a fixed shape, and field {leaf.name!r} is {leaf}: drop it first")
         if leaf.path[0] in ("state", "action") and "complex" in leaf.dtype:
             raise ValueError(f"field {leaf.name!r} is {leaf.dtype}, which no Gymnasium space holds")
     return schema

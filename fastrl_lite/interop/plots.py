@@ -13,7 +13,7 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.tree import label
 from fastrl_lite.interop.episodes import FIELDS, episode_database, is_summable
-from fastrl_lite.interop.reading import numpy_leaves
+from fastrl_lite.interop.reading import numeric_leaves
 from fastrl_lite.interop.sources import BatchSource, scan
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class _Actions:
     def watch(self, batches: Iterator[StepBatch]) -> Iterator[StepBatch]:
         """Pass these batches on, and sample their actions on the way."""
         for batch in filter(len, batches):
-            leaves = {label(path): array for path, array in numpy_leaves(batch).items() if path[0] == "action"}
+            leaves = {label(path): array for path, array in numeric_leaves(batch).items() if path[0] == "action"}
             self.dimensions = max(self.dimensions, sum(array[0].size for array in leaves.values()))
             for name, array in leaves.items():
                 columns = array.reshape(len(batch), -1).T

@@ -10,9 +10,8 @@ from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import check_alike
-from fastrl_lite.data.cells import TEXT, cell_values, item_of, varies
+from fastrl_lite.data.cells import as_numpy, varies
 from fastrl_lite.data.tree import FieldPath
-from fastrl_lite.data.values import widen_bfloat16
 
 NumpyLeaves = dict[FieldPath, np.ndarray]
 
@@ -24,17 +23,12 @@ def numpy_leaves(batch: StepBatch) -> NumpyLeaves:
 
     Text and ragged leaves are arrays of objects.
     """
-    return {path: _as_numpy(array, dtype) for path, (array, dtype) in batch.to_arrays().items()}
+    return {path: as_numpy(array, dtype) for path, (array, dtype) in batch.to_arrays().items()}
 
 
-def _as_numpy(array: np.ndarray, dtype: str) -> np.ndarray:
-    if not varies(dtype):
-        return widen_bfloat16(array) if dtype == "bfloat16" else array
-    values = cell_values(array, dtype)
-    if dtype != TEXT:
-        for position, value in np.ndenumerate(values):
-            values[position] = _as_numpy(value.copy(), item_of(dtype).dtype)
-    return values
+def numeric_leaves(batch: StepBatch) -> NumpyLeaves:
+    """The same, less text and ragged leaves."""
+    return {path: as_numpy(array, dtype) for path, (array, dtype) in batch.to_arrays().items() if not varies(dtype)}
 
 
 def next_path(path: FieldPath) -> FieldPath:

@@ -3,19 +3,20 @@
 import os
 from collections.abc import Iterator
 
-from fastrl_lite._files import reported
-from fastrl_lite._optional import require
-from fastrl_lite.data import codec
 from fastrl_lite.data.convert import Row
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.stores.json_entries import CutLine, EntryCursor, Unreadable
 from fastrl_lite.stores.json_reader import MARK, JsonReader, error_at
+from fastrl_lite.stores.parquet_file import ParquetFile
 
 _CHUNK_ROWS = 256
 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Rows]:
-    reader = JsonReader(_checked(path), must_be_whole=True)
+    name = _checked(path)
+    if _is_parquet(name):
+        return ParquetFile(name).rows()
+    reader = JsonReader(name, must_be_whole=True)
     return iter(lambda: reader.take(_CHUNK_ROWS, allow_short=True), None)
 
 
@@ -35,10 +36,8 @@ def _json_tasks(path: str) -> Iterator[Row]:
 
 
 def _parquet_tasks(path: str) -> Iterator[Row]:
-    parquet = require("pyarrow.parquet", "parquet")
-    with reported(path), codec.damaged(path), parquet.ParquetFile(path) as file:
-        for batch in file.iter_batches(_CHUNK_ROWS):
-            yield from batch.to_pylist()
+    for batch in ParquetFile(path).batches():
+        yield from batch.to_pylist()
 
 
 def _is_parquet(path: str) -> bool:

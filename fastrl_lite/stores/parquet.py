@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fastrl_lite import _interrupts
 from fastrl_lite.data.convert import RowsLike, to_rows
-from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.rows import Rows, check_row_sizes
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.parquet_columns import arrow
-from fastrl_lite.stores.parquet_file import ParquetFile, is_unwritten
+from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, is_unwritten
 from fastrl_lite.stores.parquet_reader import PartsStorage
 from fastrl_lite.stores.parquet_writer import Draft, start_draft
 
@@ -57,6 +57,7 @@ class ParquetStorage(PartsStorage):
             if os.getpid() != self._home:
                 raise StorageError(f"this ParquetStorage writes only in the process that opened {self.location}")
             if packed is not None:
+                check_row_sizes(packed, MAX_ROW_VALUES, "Parquet's limit here")
                 self._draft = self._draft or start_draft(self._real_path(), packed.schema)
                 self._draft.append(packed)
 

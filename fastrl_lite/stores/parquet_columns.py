@@ -1,7 +1,7 @@
 """Between NumPy arrays and Arrow columns, both ways.
 
 An array's axes are nested lists of fixed size. Parquet has no bfloat16, which goes as the float32 that holds it
-exactly, and no complex numbers, which go as pairs.
+exactly, and no complex numbers, which go as pairs. Text is a string, and a ragged array a list of any size.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fastrl_lite._optional import require
+from fastrl_lite.data.cells import TEXT, blank, checked_cells, item_of, split_cells, text_cells, varies
 from fastrl_lite.data.schema import MAX_AXES, Leaf
 from fastrl_lite.data.tree import MAX_DEPTH
 from fastrl_lite.data.values import NUMPY_DTYPES, narrow_bfloat16, widen_bfloat16
@@ -36,12 +37,15 @@ def arrow() -> ModuleType:
 
 def to_arrow(array: np.ndarray, dtype: str) -> "pa.Array":
     pa = arrow()
-    array = _contiguous(array)
-    if dtype == "bfloat16":
-        array = widen_bfloat16(array)
-    elif dtype in _PARTS:
-        array = array[..., None].view(_PARTS[dtype])
-    column = pa.array(array.reshape(-1))
+    if varies(dtype):
+        column = _cells_to_arrow(array.ravel().tolist(), dtype)
+    else:
+        array = _contiguous(array)
+        if dtype == "bfloat16":
+            array = widen_bfloat16(array)
+        elif dtype in _PARTS:
+            array = array[..., None].view(_PARTS[dtype])
+        column = pa.array(array.reshape(-1))
     for axis in reversed(range(1, array.ndim)):
         if array.shape[axis]:
             column = pa.FixedSizeListArray.from_arrays(column, array.shape[axis])
@@ -49,6 +53,33 @@ def to_arrow(array: np.ndarray, dtype: str) -> "pa.Array":
             offsets = np.zeros(math.prod(array.shape[:axis]) + 1, np.int32)
             column = pa.ListArray.from_arrays(offsets, column)
     return column
+
+
+def _cells_to_arrow(cells: list[bytes], dtype: str) -> "pa.Array":
+    pa = arrow()
+    if dtype == TEXT:
+        return pa.array(cells, pa.string())
+    item = item_of(dtype)
+    values = np.frombuffer(b"".join(cells), NUMPY_DTYPES[item.dtype]).reshape(-1, *item.shape)
+    offsets = np.cumsum([0, *map(len, cells)]) // item.nbytes
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), to_arrow(values, item.dtype))
+
+
+def cells_from_arrow(column: "pa.Array", leaf: Leaf) -> np.ndarray:
+    """What `to_arrow` was given for a text or ragged leaf. A ValueError says what is wrong."""
+    shape = len(column), *leaf.shape
+    for _ in leaf.shape:
+        column = column.flatten()
+    if column.null_count or len(column) != math.prod(shape):
+        raise ValueError(f"column {leaf.name!r} lacks a value")
+    if leaf.dtype == TEXT:
+        return text_cells(column.to_pylist(), leaf.path).reshape(shape)
+    item, values = item_of(leaf.dtype), from_arrow(column.flatten())
+    if isinstance(values, Unreadable):
+        raise ValueError(f"column {leaf.name!r} {values.reason}")
+    data = restore(values, Leaf(leaf.path, item.dtype, item.shape)).tobytes()
+    sizes = column.value_lengths().to_numpy().astype(np.int64) * item.nbytes
+    return checked_cells(split_cells(data, sizes), shape, leaf.path)
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
@@ -60,11 +91,11 @@ def _contiguous(array: np.ndarray) -> np.ndarray:
 
 
 def column_type(leaf: Leaf) -> "pa.DataType":
-    return to_arrow(np.empty((0, *leaf.shape), NUMPY_DTYPES[leaf.dtype]), leaf.dtype).type
+    return to_arrow(blank((0, *leaf.shape), leaf.dtype), leaf.dtype).type
 
 
 def from_arrow(column: "pa.Array") -> np.ndarray | Unreadable:
-    """The values, not to be changed. Text and the like come as Python objects."""
+    """The values, not to be changed. Text, lists that differ in length and the like come as objects."""
     pa = arrow()
     shape = [len(column)]
     while True:
@@ -80,7 +111,7 @@ def from_arrow(column: "pa.Array") -> np.ndarray | Unreadable:
             return Unreadable(f"is past the limit of {MAX_AXES} axes")
         size = _list_size(column, shape)
         if isinstance(size, Unreadable):
-            return size
+            return _from_ragged(column) if len(shape) == 1 else size
         shape.append(size)
         column = column.flatten()
     if pa.types.is_nested(column.type):
@@ -133,6 +164,14 @@ def _list_size(column: "pa.Array", shape: list[int]) -> int | Unreadable:
     if len(others):
         return Unreadable("differs in length from row to row", _row_of(others[0], shape))
     return int(sizes[0])
+
+
+def _from_ragged(column: "pa.Array") -> np.ndarray | Unreadable:
+    ends = column.value_lengths().to_numpy().cumsum()
+    values = from_arrow(column.flatten())
+    if isinstance(values, Unreadable):
+        return Unreadable(values.reason, int(np.searchsorted(ends, values.row or 0, "right")))
+    return np.fromiter(np.split(values, ends[:-1]), object, len(column))
 
 
 def _from_extension(column: "pa.ExtensionArray", shape: list[int]) -> np.ndarray | Unreadable:

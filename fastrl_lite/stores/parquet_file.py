@@ -4,6 +4,7 @@ Ours has `{"version": 1, "fields": [...]}` under the key `fastrl_lite` of its me
 dtype and shape. Other programs carry that along when they edit a table, so it counts only while the columns match it.
 """
 
+import functools
 import json
 import os
 import stat
@@ -16,16 +17,26 @@ from fastrl_lite._files import reported
 from fastrl_lite._optional import require
 from fastrl_lite.data import codec
 from fastrl_lite.data.arrays import Arrays
+from fastrl_lite.data.cells import TEXT
+from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import to_array
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.parquet_columns import Unreadable, arrow, column_type, from_arrow, restore, split_structs
+from fastrl_lite.stores.parquet_columns import (
+    Unreadable,
+    arrow,
+    cells_from_arrow,
+    column_type,
+    from_arrow,
+    restore,
+    split_structs,
+)
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-VERSION = 1
+VERSION = 2  # for rows with text or ragged fields; all others are written as version 1
 MAX_ROW_VALUES = 1 << 26
 _KEY = b"fastrl_lite"
 _BATCH_VALUES = 1 << 20
@@ -41,8 +52,15 @@ def arrow_schema(schema: Schema | None) -> "pa.Schema":
         while name in types:  # a nested field reads as one with a dot in its name
             name += "_"
         types[name] = column_type(leaf)
-    header = {"version": VERSION, "fields": [] if schema is None else schema.to_json()}
+    header = {"version": codec.version_for(schema), "fields": [] if schema is None else schema.to_json()}
     return arrow().schema(types, metadata={_KEY: json.dumps(header)})
+
+
+def _ragged_leaf(name: str, column: "pa.Array") -> Leaf | None:
+    path, items = tuple(name.split(".")), from_arrow(column.flatten())
+    if isinstance(items, Unreadable) or items.dtype.kind not in "biuf" or 0 in items.shape[1:]:
+        return None
+    return Leaf(path, ragged_name(items.dtype.name, items.shape[1:], path))
 
 
 def is_unwritten(path: Path) -> bool:
@@ -108,19 +126,43 @@ class ParquetFile:
     def _arrays(self, batch: "pa.RecordBatch", first_row: int) -> Arrays:
         arrays: Arrays = {}
         for position, (name, column) in enumerate(split_structs(batch).items()):
+            leaf = self._varying_leaves.get(name) if self.schema is None else self.schema.leaves[position]
+            if leaf is not None and leaf.varies:
+                arrays[leaf.path] = cells_from_arrow(column, leaf), leaf.dtype
+                continue
             values = from_arrow(column)
             if not isinstance(values, Unreadable) and values.dtype.kind not in "biuf":
                 values = Unreadable(f"holds values of type {column.type}")
             if isinstance(values, Unreadable):
                 where = f"{self.path}, row {first_row + (values.row or 0)}"
                 raise StorageError(f"{where}: column {name!r} {values.reason}. DatasetReader can leave it out")
-            if self.schema is None:
+            if leaf is None:
                 path = tuple(name.split("."))
                 arrays[path] = to_array(values, path)
             else:
-                leaf = self.schema.leaves[position]
                 arrays[leaf.path] = restore(values, leaf), leaf.dtype
         return arrays
+
+    @functools.cached_property
+    def _varying_leaves(self) -> dict[str, Leaf]:
+        """Of another program's file: its strings, and its lists of numbers that are not all of one length."""
+        pa, leaves = arrow(), {}
+        lengths: dict[str, set[int]] = {}
+        empty = pa.record_batch([pa.nulls(0, field.type) for field in self.arrow_schema], self.arrow_schema.names)
+        columns = split_structs(empty)
+        for name, column in columns.items():
+            values = column.dictionary.type if pa.types.is_dictionary(column.type) else column.type
+            if pa.types.is_string(values) or pa.types.is_large_string(values):
+                leaves[name] = Leaf(tuple(name.split(".")), TEXT)
+            elif pa.types.is_list(values) or pa.types.is_large_list(values):
+                lengths[name] = set()
+        for batch in self.batches() if lengths else ():
+            columns = split_structs(batch)
+            for name in lengths.keys() - leaves.keys():
+                lengths[name].update(columns[name].value_lengths().to_pylist())
+                if len(lengths[name]) > 1 and (leaf := _ragged_leaf(name, columns[name])):
+                    leaves[name] = leaf
+        return leaves
 
     def _batch_size(self, group: int) -> int:
         metadata = self._file.metadata.row_group(group)

@@ -15,12 +15,13 @@ from pathlib import Path
 from fastrl_lite._files import File, LockedFile, reported, sync_path
 from fastrl_lite._optional import require
 from fastrl_lite.data.arrays import check_alike
+from fastrl_lite.data.cells import TEXT, item_of
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import is_inexact
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.parquet_columns import arrow, to_arrow
-from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, arrow_schema, is_unwritten
+from fastrl_lite.stores.parquet_file import ParquetFile, arrow_schema, is_unwritten
 
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_PARTS = 1 << 16  # a part of one row takes far more memory than its bytes
@@ -69,7 +70,7 @@ class Draft:
         """A dictionary does not shorten measured floats, and takes all NaNs for one."""
         leaves = () if self.schema is None else self.schema.leaves
         return [
-            name + ".list.element" * len(leaf.shape)
+            name + ".list.element" * _list_depth(leaf)
             for name, leaf in zip(self._arrow_schema.names, leaves)
             if not is_inexact(leaf.dtype)
         ]
@@ -77,12 +78,13 @@ class Draft:
     def append(self, rows: Rows) -> None:
         assert self.schema is not None
         check_alike(rows.schema.leaves, self.schema.leaves)
-        group_size = max(1, _ROW_GROUP_BYTES // self.schema.row_bytes)
+        largest_row = self.schema.row_bytes if rows.cells is None else int(rows.row_sizes().max(initial=1))
+        group_size = max(1, _ROW_GROUP_BYTES // largest_row)
         with self._discarding_on_error():
             for start in range(0, len(rows), group_size):
                 part = rows[start : start + group_size]
                 self._parts.append(part)
-                self._part_bytes += len(part) * self.schema.row_bytes
+                self._part_bytes += part.records.nbytes if part.cells is None else int(part.row_sizes().sum())
                 if self._part_bytes + self.schema.row_bytes > _ROW_GROUP_BYTES or len(self._parts) >= _ROW_GROUP_PARTS:
                     self._write_row_group()
 
@@ -140,16 +142,16 @@ class Draft:
             raise
 
 
+def _list_depth(leaf: Leaf) -> int:
+    is_ragged = leaf.varies and leaf.dtype != TEXT
+    return len(leaf.shape) + (1 + len(item_of(leaf.dtype).shape) if is_ragged else 0)
+
+
 def start_draft(target: Path, schema: Schema) -> Draft:
     """Refuses now what could not be published later."""
-    for leaf in schema.leaves:
-        if leaf.varies:
-            raise ValueError(f"field {leaf.name!r} is {leaf}, and a ParquetStorage keeps only arrays of a fixed shape")
     earlier = continued_file(target)
     if earlier is not None and earlier.schema is not None:
         check_alike(schema.leaves, earlier.schema.leaves)
-    if schema.row_bytes > MAX_ROW_VALUES:
-        raise ValueError(f"a row of {schema.row_bytes:,} bytes is past Parquet's limit here of {MAX_ROW_VALUES:,}")
     return Draft(target, schema)
 
 

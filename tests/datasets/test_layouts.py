@@ -162,10 +162,14 @@ def test_names_stack_in_the_files_order_and_other_columns_are_extras(kind, tmp_p
     columns = {"feature_b": X["x"], "note": X["run"], "feature_a": X["t"], "action": X["a"], "pay": X["r"]}
     source = save(columns | {"run": X["run"], "lp": -X["r"], "clock": X["t"] + 1.7e9 + 0.25}, kind, tmp_path)
     names = {"state": "feature_*", "reward": "pay", "episode_id": "run", "log_prob": "lp"}
-    with pytest.warns(UserWarning, match="5 rows of 11.*1 column: 'note' holds the text 'run 0'"):
+    with pytest.warns(UserWarning, match="5 rows of 11, for want of a next state$"):
         rows = StepBatch.cat(DatasetReader(source, names=names))
     assert rows.state[:3].tolist() == [[0, 0], [1, 1], [1000, 0]] and rows.next_state[2].tolist() == [1001, 1]
-    assert rows.fields[13:] == ("log_prob", "clock") and rows.clock[1].item() == 1.7e9 + 1.25
+    assert (
+        rows.fields[13:] == ("log_prob", "note", "clock")
+        and rows.note[0] == "run 0"
+        and rows.clock[1].item() == 1.7e9 + 1.25
+    )
     listed = read(source, names=names | {"state": ["feature_a", "feature_b"]}, drop=["cl*", "note"])
     assert torch.equal(listed.state, rows.state) and "clock" not in listed
 

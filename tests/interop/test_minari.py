@@ -340,7 +340,7 @@ def test_foreign_nested_spaces_and_unsteady_infos(tmp_path):
 
 def test_a_text_space_is_refused_by_name():
     foreign([two_steps({"mission": ["a", "b", "c"]})], spaces.Dict(mission=spaces.Text(5)))
-    with pytest.raises(TypeError, match=r"Text space of 'state\.mission'"):
+    with pytest.raises(TypeError, match=r"space of 'state\.mission' gives text"):
         MinariSource(ID)
 
 

@@ -465,9 +465,9 @@ def test_an_async_vector_env_in_a_worker():
 @pytest.mark.parametrize(
     ("space", "message"),
     [
-        (Dict(mission=gym.Space(dtype=str), direction=Discrete(4)), "'state.mission' holds text.*FilterObservation"),
+        (Dict(odd=gym.Space(), direction=Discrete(4)), "'state.odd' has no fixed shape.*state_keys"),
         (Dict(), "Dict space of 'state' is empty"),
-        (Dict(goal=Tuple(()), direction=Discrete(4)), "Tuple space of 'state.goal' is empty.*FilterObservation"),
+        (Dict(goal=Tuple(()), direction=Discrete(4)), "Tuple space of 'state.goal' is empty.*state_keys"),
     ],
 )
 def test_a_space_that_cannot_be_stored(stepper, space, message):

@@ -36,7 +36,7 @@ def test_redis_keys(redis_server):
     check_ring(ReplayBuffer.open(f"redis://127.0.0.1:{redis_server.port}?name=v2", read_only=False))
 
 
-@pytest.mark.parametrize("name", ["rows-v2.jsonl", "stores-v2.db"])
+@pytest.mark.parametrize("name", ["rows-v2.jsonl", "rows-v2.parquet", "stores-v2.db"])
 def test_a_store(name, tmp_path):
     with open_store(path := shutil.copy(FIXTURES / name, tmp_path)) as store:
         store.write(three_rows())

@@ -128,11 +128,6 @@ def test_rows_with_other_fields_are_refused_and_the_rest_kept(path):
     assert same(stored(path), numbered(0, 4))
 
 
-def test_text_is_refused_by_name(path):
-    with pytest.raises(ValueError, match="'note' is text"):
-        write(path, {"note": ["a"]})
-
-
 def test_a_forked_child_cannot_spoil_the_draft(path):
     def child():
         gc.collect()
@@ -175,7 +170,7 @@ def test_a_file_that_another_program_wrote_or_edited_is_read_and_never_written(p
 def test_a_newer_or_damaged_file_is_an_error_that_names_it(path):
     with pytest.raises(StorageError, match=r"rows\.parquet is missing"):
         stored(path)
-    pq.write_table(pa.table({"n": [1]}).replace_schema_metadata({"fastrl_lite": '{"version": 2}'}), path)
+    pq.write_table(pa.table({"n": [1]}).replace_schema_metadata({"fastrl_lite": '{"version": 3}'}), path)
     with pytest.raises(StorageError, match="upgrade"):
         stored(path)
     path.unlink()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from fastrl_lite.data.cells import as_numpy, ragged_cells
 from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.datasets.tables.base import (
     CHUNK_BYTES,
@@ -44,7 +45,6 @@ class Sliceable(Protocol):
 
 
 class ArrayTable(Table):
-    is_uniform = True
     nests_by_slash = True
 
     def __init__(self, label: str, headers: Mapping[str, Header | Unreadable]) -> None:
@@ -54,6 +54,10 @@ class ArrayTable(Table):
     @abstractmethod
     def open_arrays(self, names: Sequence[str]) -> AbstractContextManager[Mapping[str, Sliceable]]:
         """Of columns that have a `Header`."""
+
+    def is_uniform(self, name: str) -> bool:
+        header = self.headers[name]
+        return isinstance(header, Unreadable) or header.dtype.kind not in "OSUT"
 
     def header(self, name: str) -> Header:
         """Of a column that is needed."""
@@ -67,7 +71,7 @@ class ArrayTable(Table):
         with self.open_arrays([name]) as arrays:
             return arrays[name][:]
 
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         headers, faults = self._sort_out(names)
         row_bytes = sum(header.row_bytes for header in headers.values())
         step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_BYTES // max(1, row_bytes)))
@@ -75,7 +79,9 @@ class ArrayTable(Table):
         with self.open_arrays(list(headers)) as arrays:
             for first in range(start, count, step):
                 size = min(step, count - first)
-                yield Chunk(first, size, {name: arrays[name][first : first + size] for name in headers} | faults)
+                rows = slice(first, first + size)
+                columns: dict[str, Values] = {name: arrays[name][rows] for name in headers}
+                yield Chunk(first, size, columns | {name: _part_of(fault, rows) for name, fault in faults.items()})
 
     def peek(self, names: Sequence[str]) -> Chunk:
         """Zeros stand for numbers, since their header says all that a row would."""
@@ -103,6 +109,12 @@ class ArrayTable(Table):
         return headers, faults
 
 
+def _part_of(fault: Values, rows: slice) -> Values:
+    if isinstance(fault, Unreadable) and fault.with_nans is not None:
+        return fault._replace(with_nans=fault.with_nans[rows])
+    return fault
+
+
 def _checked(header: Header | Unreadable) -> Header | Unreadable:
     if isinstance(header, Unreadable):
         return header
@@ -128,12 +140,18 @@ class MemoryTable(ArrayTable):
 
 def mapping_table(mapping: Mapping[str, object], label: str = "the mapping") -> MemoryTable:
     columns: dict[str, Values] = {}
+    declared = {}
     for name, column in flatten_names(mapping):
-        parts = _columns_of(name, column)
+        if isinstance(column, Ragged):
+            cells, declared[name] = ragged_cells(column, (name,))
+            column = as_numpy(cells, declared[name])
+        parts = {name: column} if name in declared and isinstance(column, np.ndarray) else _columns_of(name, column)
         if not columns.keys().isdisjoint(parts):
             raise DatasetError(f"{label} has several columns named {name!r}")
         columns |= parts
-    return MemoryTable(label, columns)
+    table = MemoryTable(label, columns)
+    table.declared = declared
+    return table
 
 
 def dataframe_table(frame: "pd.DataFrame") -> MemoryTable:
@@ -152,8 +170,6 @@ def _series_values(series: "pd.Series") -> np.ndarray:
 
 
 def _columns_of(name: str, column: object) -> dict[str, Values]:
-    if isinstance(column, Ragged):
-        return {name: Unreadable("differs in length from row to row")}
     if isinstance(column, torch.Tensor):
         column = (column.float() if column.dtype == torch.bfloat16 else column).numpy(force=True)
     if isinstance(column, np.ma.MaskedArray) and column.mask.any():

@@ -4,9 +4,10 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
+from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datasets.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values
-from fastrl_lite.stores.parquet_columns import arrow, from_arrow, restore, split_structs
+from fastrl_lite.stores.parquet_columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
 from fastrl_lite.stores.parquet_file import ParquetFile
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class ArrowTable(Table):
         self._owners = _owners(self._table.schema, "the Arrow table")
         super().__init__("the Arrow table", list(self._owners))
 
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         table = self._table.select(_select(self._owners, names)).slice(start)
         size = max(1, CHUNK_BYTES * len(table) // max(table.nbytes, 8 * len(table), 1))
         return _chunks(table.to_batches(size), names, start, {})
@@ -39,8 +40,9 @@ class ParquetTable(Table):
         # bfloat16 stays the float32 that holds it, since a table has only NumPy's dtypes.
         self._leaves = {name: leaf for name, leaf in zip(self._owners, leaves) if leaf.dtype != "bfloat16"}
         super().__init__(path, list(self._owners))
+        self.declared = {name: leaf.dtype for name, leaf in self._leaves.items() if leaf.varies}
 
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         batches = ParquetFile(self._file.checked_path()).batches(_select(self._owners, names), start)
         return _chunks(batches, names, start, self._leaves)
 
@@ -71,5 +73,7 @@ def _chunks(
 
 
 def _values(column: "pa.Array", leaf: Leaf | None) -> Values:
+    if leaf is not None and leaf.varies:
+        return as_numpy(cells_from_arrow(column, leaf), leaf.dtype)
     values = from_arrow(column)
     return values if leaf is None or isinstance(values, Unreadable) else restore(values, leaf)

@@ -15,7 +15,7 @@ MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 256 << 20
 CHUNK_BYTES = 8 << 20
 
-Values = np.ndarray | Unreadable  # an array has a leading row axis; text and the like are Python objects in it
+Values = np.ndarray | Unreadable  # an array has a leading row axis; text, ragged arrays and the like are objects in it
 
 
 class DatasetError(StorageError, ValueError):
@@ -33,18 +33,23 @@ class Table(ABC):
     """It holds nothing open between reads, so a copy works in any process."""
 
     is_text = False  # so it has no dtypes, and only all rows together show them
-    is_uniform = False  # whether the first row shows that all of a column can be read
+    keeps_numbers_as_written = False  # whether they can still be read as `texts`, should their column be text
     nests_by_slash = False
 
     def __init__(self, label: str, names: Sequence[str]) -> None:
         self.label = label
         self.names = list(names)
+        self.declared: dict[str, str] = {}  # the dtypes of the columns that are known to be text or ragged
         self.lead = ""  # the column that counts the rows, where columns may differ in length
         check_column_count(label, len(names))
 
     @abstractmethod
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
-        """These columns from row `start` on, or from a little earlier. The values of `ids` stay as they are written."""
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
+        """These columns from row `start` on, or from a little earlier. Those in `texts` stay as they are written."""
+
+    def is_uniform(self, name: str) -> bool:
+        """Whether the first row shows that all of this column can be read."""
+        return False
 
     def peek(self, names: Sequence[str]) -> Chunk | None:
         """At least the first row, if there is one."""

@@ -1,6 +1,7 @@
 """Columns of Python values, as JSON, DataFrames and lists hold them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def objects_of(cells: Sequence[object]) -> np.ndarray:
 
 
 def array_of(cells: Sequence[object]) -> Values:
-    """Numbers of one shape make an array of numbers."""
+    """Numbers of one shape make an array of numbers. Lists of them that differ in length make an array of arrays."""
     kinds = set(map(type, cells))
     if type(None) in kinds:
         is_numbers = all(issubclass(kind, _NUMBERS) for kind in kinds - {type(None)})
@@ -51,6 +52,10 @@ def array_of(cells: Sequence[object]) -> Values:
     try:
         array = np.array(cells)
     except ValueError:
+        with suppress(ValueError):
+            arrays = [np.array(cell) for cell in cells]
+            if all(array.ndim and array.dtype.kind in "biufc" for array in arrays):
+                return objects_of(arrays)
         return Unreadable("differs in shape from row to row, or is nested too deep", _first_misshapen(cells))
     return array if array.dtype.kind in "biufc" else objects_of(cells)
 

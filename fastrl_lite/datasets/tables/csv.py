@@ -25,7 +25,7 @@ _FLAGS = {"true": True, "false": False}
 
 
 class CsvTable(Table):
-    is_text = True
+    is_text = keeps_numbers_as_written = True
 
     def __init__(self, path: str) -> None:
         self._file = StampedFile(path)
@@ -39,21 +39,21 @@ class CsvTable(Table):
         if repeated:
             raise DatasetError(f"{path} has several columns named {repeated[0]!r}. Its first line must be the header")
 
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         positions = {name: at for at, name in enumerate(self.names)}
         first = 0
         for lines, records in self._read_blocks():
             if first + len(records) > start:
                 cells = list(zip(*records))
-                columns = {name: self._values(name, cells[positions[name]], name in ids) for name in names}
+                columns = {name: self._values(name, cells[positions[name]], name in texts) for name in names}
                 yield Chunk(first, len(records), columns, lines)
             first += len(records)
 
-    def _values(self, name: str, cells: Sequence[str], is_id: bool) -> Values:
+    def _values(self, name: str, cells: Sequence[str], is_text: bool) -> Values:
         if name in self._unnamed:
             return Unreadable("has no name")
-        if is_id:
-            return objects_of([cell.strip() or None for cell in cells])
+        if is_text:
+            return objects_of(cells)
         return _parse(cells)
 
     def _read_blocks(self) -> Iterator[tuple[list[int], list[list[str]]]]:
@@ -100,14 +100,22 @@ def _parse(cells: Sequence[str]) -> Values:
     if numbers is not None:
         return numbers
     stripped = [cell.strip() for cell in cells]
-    if "" in stripped:
-        return Unreadable("has no value", stripped.index(""), _parse_numbers([cell or "nan" for cell in stripped]))
+    if "" not in stripped:
+        parsed = _parse_flags_or_lists(stripped)
+        return objects_of(cells) if parsed is None else parsed
+    with_nans = _parse_numbers([cell or "nan" for cell in stripped])
+    if with_nans is None and _parse_flags_or_lists(list(filter(None, stripped))) is None:
+        return objects_of(cells)  # text, of which some is empty
+    return Unreadable("has no value", stripped.index(""), with_nans)
+
+
+def _parse_flags_or_lists(cells: list[str]) -> Values | None:
     with suppress(KeyError):
-        return np.array([_FLAGS[cell.lower()] for cell in stripped])
-    if stripped[0].startswith("["):
+        return np.array([_FLAGS[cell.lower()] for cell in cells])
+    if cells[0].startswith("["):
         with suppress(ValueError, RecursionError):
-            return array_of([json.loads(cell) for cell in stripped])
-    return objects_of(cells)
+            return array_of([json.loads(cell) for cell in cells])
+    return None
 
 
 def _parse_numbers(cells: Sequence[str]) -> np.ndarray | None:

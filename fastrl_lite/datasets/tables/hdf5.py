@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -43,6 +43,9 @@ class _Column:
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         try:
+            if require("h5py", "hdf5").check_string_dtype(self._dataset.dtype):
+                with suppress(UnicodeDecodeError):  # then it is bytes
+                    return np.asarray(self._dataset.asstr("utf-8")[start:stop])
             return np.asarray(self._dataset[start:stop])
         except _DAMAGE as error:
             name = self._dataset.name[1:]

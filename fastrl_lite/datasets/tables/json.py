@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
-import numpy as np
-
-from fastrl_lite.data.values import widen_bfloat16
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.cells import as_numpy
+from fastrl_lite.data.tree import label
 from fastrl_lite.datasets.tables.base import (
     CHUNK_BYTES,
     Chunk,
@@ -80,11 +80,11 @@ class JsonTable(Table):
             check_column_count(path, len(names))
         super().__init__(path, list(names))
 
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         first = 0
         for lines, columns in self._read_batches(names) if self._has_batches else self._read_rows(names):
             if first + len(lines) > start and lines:
-                values = {name: _values(cells, name in ids) for name, cells in columns.items()}
+                values = {name: _values(cells, name in texts) for name, cells in columns.items()}
                 yield Chunk(first, len(lines), values, lines)
             first += len(lines)
 
@@ -115,10 +115,10 @@ class JsonTable(Table):
                 yield [(line, list_columns(value, self._has_batches)) for line, value in block]
 
 
-def _values(cells: list[object] | Unreadable, is_id: bool) -> Values:
+def _values(cells: list[object] | Unreadable, is_text: bool) -> Values:
     if isinstance(cells, Unreadable):
         return cells
-    return objects_of(cells) if is_id else array_of(cells)
+    return objects_of(cells) if is_text else array_of(cells)
 
 
 class OwnJsonTable(Table):
@@ -126,25 +126,22 @@ class OwnJsonTable(Table):
 
     def __init__(self, path: str) -> None:
         self._file = StampedFile(path)
-        names = dict.fromkeys(name for columns in self._read_columns() for name in columns)
-        super().__init__(path, list(names))
+        leaves = {leaf.name: leaf for batch in self._scan() for leaf in batch.list_leaves()}
+        super().__init__(path, list(leaves))
+        self.declared = {name: leaf.dtype for name, leaf in leaves.items() if leaf.varies}
 
-    def read(self, names: Sequence[str], start: int = 0, ids: Collection[str] = ()) -> Iterator[Chunk]:
+    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         first = 0
         missing = Unreadable("has no value", 0)
-        for columns in self._read_columns():
-            size = len(next(iter(columns.values())))
-            if first + size > start:
-                yield Chunk(first, size, {name: columns.get(name, missing) for name in names})
-            first += size
+        for batch in self._scan():
+            if first + len(batch) > start:
+                columns = {label(path): as_numpy(*column) for path, column in batch.to_arrays().items()}
+                yield Chunk(first, len(batch), {name: columns.get(name, missing) for name in names})
+            first += len(batch)
 
-    def _read_columns(self) -> Iterator[dict[str, np.ndarray]]:
+    def _scan(self) -> Iterator[StepBatch]:
         with _unzipped(self._file) as path, FileStorage(path, read_only=True) as store:
-            for batch in store.scan(_SCAN_ROWS, max_bytes=CHUNK_BYTES):
-                yield {
-                    leaf.name: widen_bfloat16(array) if dtype == "bfloat16" else array
-                    for leaf, (array, dtype) in zip(batch.list_leaves(), batch.to_arrays().values())
-                }
+            yield from store.scan(_SCAN_ROWS, max_bytes=CHUNK_BYTES)
 
 
 def _read_objects(path: str, label: str) -> Iterator[list[tuple[int, JsonObject]]]:
