@@ -9,6 +9,7 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.batcher import PilingStage
+from fastrl_lite.pipes.grouper import RowGrouper
 from fastrl_lite.pipes.nstep import NSkipper, NStepper
 from fastrl_lite.pipes.returns import ReturnsToGo
 from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
@@ -112,4 +113,6 @@ class Rollouts(PilingStage):
 def _why_it_holds_rows(pipe: object) -> str | None:
     if isinstance(pipe, NStepper | NSkipper) and pipe.joins_rows():
         return "to be merged with later steps"
+    if isinstance(pipe, RowGrouper) and pipe.size > 1:
+        return "until their group is full"
     return "until their episode ends" if isinstance(pipe, ReturnsToGo) else None

@@ -209,6 +209,8 @@ def test_pipes_that_hold_rows_back_are_refused_or_named():
         data_loader(vector_stepper(ENVS).nstep(2).firstlast(), 2).rollouts(6)
     with pytest.raises(ValueError, match="ReturnsToGo holds rows back"):
         vector_stepper(ENVS).returns_to_go().rollouts(6)
+    with pytest.raises(ValueError, match="RowGrouper holds rows back"):
+        vector_stepper(ENVS).group_rows("env_id", 4).rollouts(6)
     with pytest.warns(UserWarning, match="CarefulDelay holds rows as a rollout ends"):
         list(CarefulDelay(vector_stepper(ENVS)).rollouts(6, count=1))
 

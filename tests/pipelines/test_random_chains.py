@@ -7,7 +7,7 @@ import random
 import signal
 
 import pytest
-from toy_envs import Count, by_env, single_stepper, vector_stepper
+from toy_envs import Count, by_env, collect, single_stepper, vector_stepper
 from user_pipes import CarefulDelay, Counting, Delay, Lagging, Passing
 
 import fastrl_lite as fl
@@ -44,7 +44,32 @@ def pressing(item):
 class PressingCount(Count):
     def step(self, action):
         keyboard()
-        return super().step(action)
+        *results, _ = super().step(action)
+        return *results, self.say()
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.say()
+
+    def say(self):
+        return {"said": said(self.observe())}
+
+
+def said(state):
+    return f"{int(state)}é" * (int(state) % 3)
+
+
+def trail(state):
+    return [int(state)] * (int(state) % 4)
+
+
+def trailing(states):
+    return 0, {"trail": fl.Ragged(list(map(trail, states)))}
+
+
+def check_text_and_ragged(items):
+    rows = collect(items)
+    assert rows.said == list(map(said, rows.state)) and rows.next_said == list(map(said, rows.next_state))
+    assert rows.trail.tolist() == list(map(trail, rows.state))
 
 
 def naive_episodes(lengths, end, steps):
@@ -126,9 +151,10 @@ class Case:
         self.skip, self.n = rng.choice([1, 1, 3]), rng.randint(1, 4)
         self.before, self.after = (rng.choices(NEUTRAL, k=rng.randint(0, 3)) for _ in range(2))
         self.workers = [0, 0, 0, 0, 0, 1, 2, 3][seed % 8]
+        self.options = {"agent": trailing, "info_keys": ["said"]} if seed % 5 < 2 else {}
 
     def build(self, steps):
-        pipe = self.stepper([functools.partial(PressingCount, *env) for env in self.envs], steps)
+        pipe = self.stepper([functools.partial(PressingCount, *env) for env in self.envs], steps, **self.options)
         for add in self.before:
             pipe = add(pipe)
         pipe = pipe.nskip(self.skip, True, GAMMA).nstep(self.n).firstlast(GAMMA)
@@ -179,6 +205,8 @@ def test_a_whole_pass_under_resumes_and_interrupts(seed):
             items = iter(loader)
     loader.close()
     assert by_env(seen) == case.expected(steps)
+    if case.options:
+        check_text_and_ragged(seen)
 
 
 @pytest.mark.parametrize("seed", range(100, 196))
@@ -196,3 +224,5 @@ def test_an_endless_chain_under_breaks_resumes_and_interrupts(seed):
     expected = case.expected(1500)
     for env, rows in by_env(seen).items():
         assert rows == expected[env][: len(rows)]
+    if case.options:
+        check_text_and_ragged(seen)
