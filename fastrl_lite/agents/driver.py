@@ -1,7 +1,7 @@
 """Asking any kind of agent for actions, and checking what it answers."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -40,15 +40,24 @@ def check_memory(initial: Tree, agent: Agent | None, taken: Collection[str]) -> 
 
 
 class Driver:
-    """Stands between an agent and envs of one action space. Nothing that it passes either way is shared."""
+    """Stands between an agent and envs. Nothing that it passes either way is shared.
+
+    `action_spaces` has one space for all envs, or one for each. They must agree in shapes and dtypes.
+    """
 
     def __init__(
-        self, agent: Agent, action_space: spaces.Space, taken: Collection[str], seed: int | None, memory: Memory | None
+        self,
+        agent: Agent,
+        action_spaces: Sequence[spaces.Space],
+        taken: Collection[str],
+        seed: int | None,
+        memory: Memory | None,
     ) -> None:
-        self.agent, self._space, self._seed, self._memory = agent, action_space, seed, memory
+        self.agent, self._seed, self._memory = agent, seed, memory
+        self._spaces, self._space = action_spaces, action_spaces[0]
         self._taken = taken if memory is None else {*taken, *MEMORY_FIELDS}
         self._position = step_parameter(agent)
-        self._actions = space_leaves(action_space, ("action",))
+        self._actions = space_leaves(self._space, ("action",))
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
         self._wants_step = self._position is not None
         self.looks_back = self._wants_step or memory is not None  # whether a call needs anything of the one before
@@ -71,7 +80,7 @@ class Driver:
         step = StepBatch({"next_state": tensors, **context()}) if self._wants_step else None
         recalled = None if self._memory is None else self._memory.for_agent(memory)
         if self._head is not None:
-            self._head.act_for(self._space, self._seed)
+            self._head.act_for(self._spaces, self._seed)
             if step is not None and recalled is not None:  # an agent's pipes take all that they know from the step
                 step, recalled = step.replace(memory=recalled), None
         with torch.set_grad_enabled(False):  # which `no_grad` would call twice

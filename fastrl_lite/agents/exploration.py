@@ -137,7 +137,7 @@ class OrnsteinUhlenbeck(_Noise):
 
 
 class ActionClip(AgentPipe):
-    """Clips actions to the bounds of the action space: a Box, or each Box in a Dict or a Tuple."""
+    """Clips actions to the bounds of each env's action space: a Box, or each Box in a Dict or a Tuple."""
 
     def __init__(self, pipe: IterDataPipe) -> None:
         super().__init__(pipe)
@@ -152,18 +152,22 @@ class ActionClip(AgentPipe):
             if not _has_box(space):
                 raise TypeError(f"ActionClip needs a Box action space, not {space}")
             actions, extras = split_extras(answer, space)
-            yield join_extras(self._clipped(actions, space, len(question.step), extras), extras)
+            yield join_extras(self._clipped(actions, question.action_spaces, len(question.step), extras), extras)
 
-    def _clipped(self, answer: Tree, space: spaces.Space, envs: int, extras: Extras) -> Tree:
+    def _clipped(self, answer: Tree, action_spaces: Sequence[spaces.Space], envs: int, extras: Extras) -> Tree:
+        space, parts = action_spaces[0], zip(*map(_parts, action_spaces))
         if isinstance(space, spaces.Dict):
-            return {key: self._clipped(answer[key], part, envs, extras) for key, part in space.items() if key in answer}
+            return {
+                key: self._clipped(answer[key], part, envs, extras) for key, part in zip(space, parts) if key in answer
+            }
         if isinstance(space, spaces.Tuple):
-            return tuple(self._clipped(actions, part, envs, extras) for actions, part in zip(answer, space))
+            return tuple(self._clipped(*pair, envs, extras) for pair in zip(answer, parts))
         if not isinstance(space, spaces.Box):
             return answer
         actions = as_tensor(answer, ("action",))
         _check_shape(actions, envs, space.shape)
-        low, high = (torch.tensor(bound, device=actions.device) for bound in (space.low, space.high))
+        bounds = np.array([(box.low, box.high) for box in action_spaces if isinstance(box, spaces.Box)])
+        low, high = torch.from_numpy(bounds).to(actions.device).unbind(1)
         # In a dtype that holds both, so that no bound is rounded outward.
         dtype = torch.promote_types(actions.dtype, low.dtype)
         clipped = actions.to(dtype).clamp(low.to(dtype), high.to(dtype))
@@ -172,10 +176,14 @@ class ActionClip(AgentPipe):
         return clipped.expand(envs, *space.shape)
 
 
+def _parts(space: spaces.Space) -> list[spaces.Space]:
+    if isinstance(space, spaces.Dict):
+        return list(space.values())
+    return list(space) if isinstance(space, spaces.Tuple) else []
+
+
 def _has_box(space: spaces.Space) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return any(map(_has_box, space.values() if isinstance(space, spaces.Dict) else space))
-    return isinstance(space, spaces.Box)
+    return isinstance(space, spaces.Box) or any(map(_has_box, _parts(space)))
 
 
 def _checked_sigma(sigma: Sigma) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Agents as pipelines, from `AgentBase` to `AgentHead`. Each call sends one batch through, a row an env."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,13 @@ class Question:
     """What the stepper knows as it asks, for pipes further on."""
 
     step: StepBatch | None = None
-    action_space: spaces.Space | None = None
+    action_spaces: Sequence[spaces.Space] = ()  # one for all rows, or one for each; they agree in shapes and dtypes
     seed: int | None = None
+
+    @property
+    def action_space(self) -> spaces.Space | None:
+        """The first env's. Another's may have other bounds, or more choices."""
+        return self.action_spaces[0] if self.action_spaces else None
 
 
 class AgentBase(Pipe, Node):
@@ -118,15 +124,14 @@ class ArgMaxer(AgentPipe):
         base = self._base()
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
-            yield join_extras(self._best(torch.as_tensor(values), base.question.value.action_space), extras)
+            yield join_extras(self._best(torch.as_tensor(values), base.question.value.action_spaces), extras)
 
-    def _best(self, values: torch.Tensor, space: spaces.Space | None) -> torch.Tensor:
+    def _best(self, values: torch.Tensor, action_spaces: Sequence[spaces.Space]) -> torch.Tensor:
         index = values.argmax(self.axis)
-        if isinstance(space, spaces.Discrete) and space.start:
-            return index + int(space.start)
-        if isinstance(space, spaces.MultiDiscrete) and space.start.any() and index.shape[1:] == space.shape:
-            return index + torch.tensor(space.start, device=index.device)
-        return index
+        starts = [space.start for space in action_spaces if isinstance(space, spaces.Discrete | spaces.MultiDiscrete)]
+        if not any(map(np.count_nonzero, starts)) or index.shape[1:] != starts[0].shape:
+            return index
+        return index + torch.tensor(np.array(starts), device=index.device).squeeze(0)
 
 
 class EpsilonSelector(AgentPipe):
@@ -174,18 +179,20 @@ class EpsilonSelector(AgentPipe):
 
     def _explore(self, values: torch.Tensor, question: Question) -> torch.Tensor:
         """`values` has an action for each env, or a value for each env and action."""
-        space = question.action_space
         envs = list_actors(question.step, len(values) if values.ndim else 1)
+        discrete = [space for space in question.action_spaces if isinstance(space, spaces.Discrete)]
         if values.ndim == 2:
-            start, choices = 0, values.shape[1]
-        elif isinstance(space, spaces.Discrete):
-            start, choices = int(space.start), int(space.n)
+            choices = [values.shape[1]]
+        elif discrete:
+            choices = [int(space.n) for space in discrete]
         else:
-            raise TypeError(f"EpsilonSelector needs a Discrete action space, not {space}")
-        drawn = torch.tensor([self._draw(env, choices, question.seed) for env in envs], device=values.device)
+            raise TypeError(f"EpsilonSelector needs a Discrete action space, not {question.action_space}")
+        draws = [self._draw(env, own, question.seed) for env, own in zip(envs, itertools.cycle(choices))]
+        drawn = torch.tensor(draws, device=values.device)
         if values.ndim != 2:
-            return torch.where(drawn >= 0, drawn + start, values)
-        one_hot = torch.nn.functional.one_hot(drawn.clamp(min=0), choices).to(values.dtype)
+            actions = [draw + int(space.start) for draw, space in zip(draws, itertools.cycle(discrete))]
+            return torch.where(drawn >= 0, drawn if actions == draws else drawn.new_tensor(actions), values)
+        one_hot = torch.nn.functional.one_hot(drawn.clamp(min=0), values.shape[1]).to(values.dtype)
         return torch.where(drawn[:, None] >= 0, one_hot, values)
 
     def _draw(self, env: Actor, choices: int, stepper_seed: int | None) -> int:
@@ -225,10 +232,10 @@ class AgentHead(AgentPipe, Node):
     def step_parameter(self) -> int | None:
         return 0
 
-    def act_for(self, action_space: spaces.Space, seed: int | None) -> None:
+    def act_for(self, action_spaces: Sequence[spaces.Space], seed: int | None) -> None:
         """Say which envs the next calls are about."""
         question = self._question.value
-        question.action_space, question.seed = action_space, seed
+        question.action_spaces, question.seed = action_spaces, seed
 
     def __call__(self, step: StepBatch) -> Any:
         live = self._live.value

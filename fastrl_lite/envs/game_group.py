@@ -32,7 +32,7 @@ class GameGroup:
         self._games = [cast(Game, handle.env) for handle in handles]
         self._has_global_state, self._repeats_final = has_global_state, repeats_final
         first, *others = (spaces_of(game, state_keys) for game in self._games)
-        self.action_space, self.spaces = first.action, Spaces(*first)
+        self.action_spaces, self.spaces = [first.action], Spaces(*first)
         for game, spaces in zip(self._games[1:], others):
             if spaces.action != first.action or not self.spaces.fit(Spaces(*spaces)):
                 raise ValueError(f"games must all have like spaces, but {game} differs from {self._games[0]}")

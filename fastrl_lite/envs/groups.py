@@ -19,7 +19,7 @@ class EnvGroup(Protocol):
 
     size: int  # the number of columns
     spaces: Spaces
-    action_space: gym.Space  # of one env
+    action_spaces: list[gym.Space]  # one for all columns, or one for each if their bounds or choices differ
     resets_by_stepping: bool  # whether the call after an episode's end only resets that env, and is no row
     can_step_some: bool  # whether `step` heeds `count`
 
@@ -47,7 +47,8 @@ class ListGroup:
         self.handles, self.size = handles, len(handles)
         self.envs = [cast(gym.Env, handle.env) for handle in handles]
         first, *others = self.envs
-        self.action_space = first.action_space
+        are_equal = all(env.action_space == first.action_space for env in others)
+        self.action_spaces = [env.action_space for env in ([first] if are_equal else self.envs)]
         self.spaces = Spaces(*spaces_of(first, state_keys))
         for env in others:
             if not self.spaces.fit(Spaces(*spaces_of(env, state_keys))):

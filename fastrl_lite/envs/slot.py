@@ -143,7 +143,7 @@ class Slot:
     def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[Raw]]:
         spaces, info_keys, memory = self._spaces, options.info_keys, options.memory
         if self._driver is None:
-            self._driver = Driver(agent, self.handle.actions.space, info_keys.taken, options.seed, memory)
+            self._driver = Driver(agent, [self.handle.actions.space], info_keys.taken, options.seed, memory)
             self._pack = None
 
         def context() -> dict[str, Tree]:

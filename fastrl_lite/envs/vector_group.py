@@ -46,7 +46,7 @@ class VectorGroup:
             raise ValueError(
                 "a vector env whose batch_size is below its num_envs steps only some envs; make them equal"
             )
-        self.action_space = env.single_action_space
+        self.action_spaces = [env.single_action_space]
         self.spaces = Spaces(*spaces_of(env, state_keys))
         self.mode, self._is_declared = choose_mode(env, autoreset)
         self._is_stated, self._repeats_final = autoreset is not None, repeats_final

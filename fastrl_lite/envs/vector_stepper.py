@@ -210,7 +210,7 @@ class VectorStepper(Stepper):
             run.put_rollout_away()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
-            arguments = stepping.group.action_space, run.info_keys.taken, self.seed, self._agent_memory
+            arguments = stepping.group.action_spaces, run.info_keys.taken, self.seed, self._agent_memory
             stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
             stepping.rollout.forget_extras()
         return stepping

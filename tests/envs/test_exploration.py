@@ -11,6 +11,8 @@ from fastrl_lite import (
     ActionClip,
     AgentBase,
     AgentHead,
+    ArgMaxer,
+    EpsilonSelector,
     NormalExploration,
     OrnsteinUhlenbeck,
     SimpleModelRunner,
@@ -139,6 +141,25 @@ def test_clipping_reaches_each_box_of_a_nested_space_and_rounds_no_bound(stepper
     answer = lambda state: (8, {"push": torch.ones(len(state), 1, dtype=torch.bfloat16)})  # noqa: E731
     rows = collect(stepper([lambda: Steered(space=space)], 1, AgentHead(ActionClip(model(answer)))))
     assert (rows.action[0].tolist(), rows.action[1]["push"].tolist()) == ([8], [[0.1]])
+
+
+@pytest.mark.parametrize("nest", [lambda box: box, lambda box: Dict(push=Tuple([box]))])
+def test_each_env_is_clipped_to_its_own_bounds(stepper, nest):
+    bounds = [1, 0.25, 3]
+    envs = [Steered(space=nest(Box(-bound, bound, (1,)))) for bound in bounds]
+    is_nested = isinstance(envs[0].action_space, Dict)
+    rows = collect(stepper(envs, 1, AgentHead(ActionClip(model(lambda state: {"push": (2.0,)} if is_nested else 2.0)))))
+    assert (rows.action["push"][0] if is_nested else rows.action).tolist() == [[1], [0.25], [2]]
+
+
+def test_each_env_chooses_among_its_own_actions(stepper):
+    def actions(epsilon):
+        envs = [Steered(space=Discrete(2)), Steered(space=Discrete(3, start=5))]
+        agent = AgentHead(EpsilonSelector(ArgMaxer(model()), epsilon=epsilon))
+        return set(table(stepper(envs, 20, agent, seed=0), "env_id", "action"))
+
+    assert actions(0) == {(0, 0), (1, 5)}
+    assert actions(1) == {(0, 0), (0, 1), (1, 5), (1, 6), (1, 7)}
 
 
 def test_noise_needs_no_stepper():
