@@ -1,4 +1,4 @@
-"""The whole state of an ALE env, and the seeds that ALE takes.
+"""What is peculiar to ALE: an env's whole state, the seeds that it takes, and episodes that end with no reset.
 
 `clone_state` leaves out the action that sticky actions would repeat, and ALE can neither read nor set it. It can be
 set by pressing it for a while and going back, and recognised by what the next frames do.
@@ -7,6 +7,10 @@ set by pressing it for a while and going back, and recognised by what the next f
 import math
 import sys
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastrl_lite.envs.info_keys import RawInfo
 
 if TYPE_CHECKING:
     from ale_py import Action, ALEState, AtariEnv
@@ -81,3 +85,18 @@ def _next_frames(env: "AtariEnv") -> list[object]:
         env.ale.act(_NOOP)
         frames.append(env.clone_state().serialize())
     return frames
+
+
+class LifeWatcher:
+    """With `life_loss_info`, ALE ends an episode at a lost life and resets nothing. Only its frame counts show that."""
+
+    def __init__(self) -> None:
+        self._first_frames: np.ndarray | None = None
+
+    def have_gone_on(self, info: RawInfo) -> np.ndarray | bool:
+        """For each env, whether it is in the same game as in the info before this one."""
+        if "frame_number" not in info or "episode_frame_number" not in info:
+            return False
+        before = self._first_frames
+        self._first_frames = np.asarray(info["frame_number"]) - np.asarray(info["episode_frame_number"])
+        return False if before is None else before == self._first_frames

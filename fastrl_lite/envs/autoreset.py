@@ -4,11 +4,9 @@ import warnings
 from typing import NamedTuple
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from fastrl_lite._arguments import check_choice
-from fastrl_lite.envs.info_keys import RawInfo
 from fastrl_lite.envs.kinds import is_simulator
 from fastrl_lite.envs.simulators import Simulator
 
@@ -75,18 +73,3 @@ def _shares_metadata(env: gym.vector.VectorEnv) -> bool:
     if isinstance(env, SyncVectorEnv):
         return env.metadata is env.envs[0].metadata
     return isinstance(env, AsyncVectorEnv) or env.metadata is type(env).metadata
-
-
-class AtariGames:
-    """With `life_loss_info`, ALE ends an episode at a lost life and resets nothing. Only its frame counts show that."""
-
-    def __init__(self) -> None:
-        self._first_frames: np.ndarray | None = None
-
-    def have_gone_on(self, info: RawInfo) -> np.ndarray | bool:
-        """For each env, whether it is in the same game as in the info before this one."""
-        if "frame_number" not in info or "episode_frame_number" not in info:
-            return False
-        before = self._first_frames
-        self._first_frames = np.asarray(info["frame_number"]) - np.asarray(info["episode_frame_number"])
-        return False if before is None else before == self._first_frames

@@ -1,7 +1,7 @@
 """A Gymnasium vector env, in any autoreset mode, as a group of envs."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import gymnasium as gym
@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs import atari
-from fastrl_lite.envs.autoreset import AtariGames, choose_mode
+from fastrl_lite.envs.autoreset import choose_mode
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, on_host, plain_dtype
 from fastrl_lite.envs.finals import final_observations, info_before_reset, is_of_tensors, observations_of
@@ -19,8 +19,8 @@ from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.envs.rollout import Rollout, put
-from fastrl_lite.envs.simulators import Simulator
 from fastrl_lite.envs.sub_envs import SubEnvs, can_be_watched
+from fastrl_lite.envs.vector_infos import VectorInfos
 
 
 class VectorGroup:
@@ -55,9 +55,10 @@ class VectorGroup:
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
         self._has_plain_actions = plain_dtype(self.spaces.action) is not None
         self._sub_envs = SubEnvs(env, info_keys, state_keys) if can_be_watched(env) else None
-        self._games = AtariGames() if atari.is_atari_vector(inner) else None
+        self._infos = VectorInfos(env, info_keys, self._sub_envs, repeats_final)
+        self._lives = atari.LifeWatcher() if atari.is_atari_vector(inner) else None
         is_number = isinstance(env.single_observation_space, gym.spaces.Discrete)  # which no reset can overwrite
-        self._trusts_finals = is_number or self._sub_envs is not None or self._games is not None
+        self._trusts_finals = is_number or self._sub_envs is not None or self._lives is not None
         self._checks_fillers = self.resets_by_stepping
 
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
@@ -66,9 +67,9 @@ class VectorGroup:
         with self._watched():
             observation, info = self.handle.reset()
         put(rollout.states, 0, fitted(observation, self.spaces.state, (self.size,)))
-        if self._games is not None:
-            self._games.have_gone_on(info)
-        self._note_resets(rollout, range(self.size), info)
+        if self._lives is not None:
+            self._lives.have_gone_on(info)
+        self._infos.note_resets(rollout, range(self.size), info)
         rollout.restart(list(range(self.size)))
 
     def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
@@ -105,11 +106,11 @@ class VectorGroup:
         if info:
             self._check_next_step_mode(rollout, call, info)
         if self._info_keys.keys:
-            self._note_steps(rollout, call, np.flatnonzero(~rollout.is_filler[call]), info)
-            self._note_resets(rollout, np.flatnonzero(rollout.is_filler[call]), info)
+            self._infos.note_steps(rollout, call, np.flatnonzero(~rollout.is_filler[call]), info)
+            self._infos.note_resets(rollout, np.flatnonzero(rollout.is_filler[call]), info)
 
     def _check_next_step_mode(self, rollout: Rollout, call: int, info: RawInfo) -> None:
-        if self._games is not None and (rollout.is_filler[call] & self._games.have_gone_on(info)).any():
+        if self._lives is not None and (rollout.is_filler[call] & self._lives.have_gone_on(info)).any():
             raise ValueError(
                 f"{self.env} ended an episode and did not reset, as it does with life_loss_info=True, so the step "
                 "after each lost life would be dropped. Give it autoreset_mode='SameStep' too, or episodic_life=True."
@@ -141,19 +142,19 @@ class VectorGroup:
         done = rollout.terminated[call] | rollout.truncated[call]
         ended = np.flatnonzero(done)
         # A game that has only lost a life is where its observation shows, and ALE leaves its `final_obs` unwritten.
-        was_reset = ended if self._games is None else np.flatnonzero(done > self._games.have_gone_on(info))
+        was_reset = ended if self._lives is None else np.flatnonzero(done > self._lives.have_gone_on(info))
         if self._info_keys.keys:
             earlier = info_before_reset(info, observation, self.spaces.state)
-            self._note_steps(rollout, call, np.flatnonzero(~done), info, earlier)
+            self._infos.note_steps(rollout, call, np.flatnonzero(~done), info, earlier)
         if not len(ended):
             return
         if self.mode is AutoresetMode.SAME_STEP or self._has_reset_itself(rollout, call, ended, info):
             self._take_finals(rollout, call, was_reset, info)
-            self._note_last_steps(rollout, call, ended, info)
+            self._infos.note_last_steps(rollout, call, ended, info)
         else:
-            self._note_steps(rollout, call, ended, info)
+            self._infos.note_steps(rollout, call, ended, info)
             info = self._reset_ended(rollout, call, done)
-        self._note_resets(rollout, ended, info)
+        self._infos.note_resets(rollout, ended, info)
 
     def _has_reset_itself(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> bool:
         """In disabled mode. A wrapper may do so, and leave the declaration of the env inside as it is."""
@@ -210,42 +211,3 @@ class VectorGroup:
 
     def _watched(self) -> AbstractContextManager[None]:
         return nullcontext() if self._sub_envs is None else self._sub_envs.watched()
-
-    def _note_steps(
-        self, rollout: Rollout, call: int, envs: Iterable[int], info: RawInfo, fallback: RawInfo | None = None
-    ) -> None:
-        if not self._info_keys.keys:
-            return
-        infos = self._split(info, envs, is_reset=False)
-        if fallback:
-            infos = {env: {**more, **infos[env]} for env, more in self._split(fallback, infos, is_reset=False).items()}
-        for env, own in infos.items():
-            rollout.put_info(call, env, own)
-
-    def _note_last_steps(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> None:
-        """Those of envs that were reset in the same call."""
-        if not self._info_keys.keys:
-            return
-        # An env that hides its resets, as Isaac Lab does, has one info for the whole call.
-        has_one_info = self._repeats_final or isinstance(self.env, Simulator)
-        final_info = info.get("final_info", info if has_one_info else None)
-        if final_info is None:
-            raise ValueError(f"{self.env} gives no 'final_info', so info_keys need it in next-step autoreset mode")
-        if isinstance(final_info, np.ndarray | list):  # an info for each env, as before Gymnasium 1.0
-            for env in ended.tolist():
-                rollout.put_info(call, env, final_info[env])
-        else:
-            self._note_steps(rollout, call, ended, final_info)
-
-    def _note_resets(self, rollout: Rollout, envs: Iterable[int], info: RawInfo) -> None:
-        if not self._info_keys.keys:
-            return
-        for env, own in self._split(info, envs, is_reset=True).items():
-            rollout.infos[env] = self._info_keys.copy(own)
-
-    def _split(self, info: RawInfo, envs: Iterable[int], is_reset: bool) -> dict[int, RawInfo]:
-        envs = list(map(int, envs))
-        infos: dict[int, RawInfo] = dict(zip(envs, self._info_keys.split(info, envs)))
-        if self._sub_envs is None:
-            return infos
-        return {env: self._sub_envs.exact_info(env, own, is_reset) for env, own in infos.items()}

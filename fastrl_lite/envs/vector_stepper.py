@@ -25,10 +25,11 @@ from fastrl_lite.envs.env_spaces import EnvSpaces
 from fastrl_lite.envs.factory import describe_envs
 from fastrl_lite.envs.fields import warn_of_huge_reward
 from fastrl_lite.envs.game_group import GameGroup
-from fastrl_lite.envs.groups import EnvGroup, ListGroup
+from fastrl_lite.envs.groups import EnvGroup
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.kinds import is_game
+from fastrl_lite.envs.list_group import ListGroup
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
 from fastrl_lite.envs.rollout import Rollout, select_carried
 from fastrl_lite.envs.simulators import as_vector_env
