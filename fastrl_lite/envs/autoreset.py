@@ -4,7 +4,7 @@ import warnings
 from typing import NamedTuple
 
 import gymnasium as gym
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 from fastrl_lite._arguments import check_choice
 from fastrl_lite.envs.kinds import is_simulator
@@ -33,8 +33,7 @@ def choose_mode(env: gym.vector.VectorEnv, autoreset: str | None) -> Mode:
     declared = _declared_mode(env)
     if autoreset is not None:
         mode = MODES[autoreset]
-        # Gymnasium's own two act by this attribute, so here it is more than a declaration.
-        if type(env) in (SyncVectorEnv, AsyncVectorEnv) and (real := vars(env).get("autoreset_mode", mode)) is not mode:
+        if (real := _known_mode(env) or mode) is not mode:
             raise ValueError(f"autoreset is {autoreset!r}, but {env} was made to reset in {_NAMES[real]!r} mode")
         return Mode(mode, is_declared=declared in (mode, mode.value))
     if declared is not None:
@@ -50,6 +49,16 @@ def choose_mode(env: gym.vector.VectorEnv, autoreset: str | None) -> Mode:
         stacklevel=2,
     )
     return Mode(AutoresetMode.NEXT_STEP, is_declared=False)
+
+
+def _known_mode(env: gym.vector.VectorEnv) -> AutoresetMode | None:
+    """Where no code but Gymnasium's or ALE's resets the envs, the mode is more than a declaration."""
+    if type(env).__module__.partition(".")[0] not in ("gymnasium", "ale_py"):
+        return None
+    if isinstance(env, VectorWrapper):
+        return _known_mode(env.env)
+    mode = _declared_mode(env)
+    return None if mode is None else AutoresetMode(mode)
 
 
 def _is_simulated(env: gym.vector.VectorEnv) -> bool:

@@ -71,7 +71,8 @@ def resolve(source: object) -> EnvOrFactory:
         return source
     if callable(source):
         return source
-    raise TypeError(f"envs come from an id, a factory, an env or a task dict, not from {source!r}")
+    advice = ": pass its parallel_env" if hasattr(source, "parallel_env") else ""  # a game's module
+    raise TypeError(f"envs come from an id, a factory, an env or a task dict, not from {source!r}{advice}")
 
 
 def make_env(source: object) -> AnyEnv:

@@ -33,7 +33,11 @@ class Spaces:
         self.state = space_leaves(observation_space, ("state",))
         self.action = space_leaves(action_space, ("action",))
         self.next_state = space_leaves(observation_space, ("next_state",))
-        self._action_tuples = _unstacked_sequences(action_space, ("action",))
+        sequences = _sequences(observation_space, ("state",)) | _sequences(action_space, ("action",))
+        self._tuples = {path for path, space in sequences.items() if not space.stack}  # whose values are no arrays
+        self.nested_sequences = [
+            path for path, space in sequences.items() if isinstance(space.feature_space, spaces.Dict | spaces.Tuple)
+        ]
         self._has_cells_in_actions = any(leaf.varies for leaf in self.action)
 
     def action_for_env(self, arrays: Iterable[np.ndarray]) -> Tree:
@@ -48,7 +52,7 @@ class Spaces:
         (value,) = cell_values(cell_array([cells], (1,)), leaf.dtype)
         if leaf.dtype == TEXT:
             return value
-        return tuple(value.copy()) if leaf.path in self._action_tuples else value.copy()
+        return tuple(value.copy()) if leaf.path in self._tuples else value.copy()
 
     def fit(self, other: "Spaces") -> bool:
         return (self.state, self.action) == (other.state, other.action)
@@ -57,11 +61,10 @@ class Spaces:
         return Schema.of([*self.state, *self.action, *self.next_state, *SCALARS, *extras])
 
 
-def _unstacked_sequences(space: Space, path: FieldPath) -> set[FieldPath]:
-    """Those whose values are tuples of items, and not arrays."""
+def _sequences(space: Space, path: FieldPath) -> dict[FieldPath, spaces.Sequence]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return {found for key, part in space_parts(space, path) for found in _unstacked_sequences(part, (*path, key))}
-    return {path} if isinstance(space, spaces.Sequence) and not space.stack else set()
+        return dict(found for key, part in space_parts(space, path) for found in _sequences(part, (*path, key)).items())
+    return {path: space} if isinstance(space, spaces.Sequence) else {}
 
 
 def fitted(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> list[np.ndarray]:

@@ -45,5 +45,14 @@ def info_before_reset(info: RawInfo, observation: Tree, leaves: list[Leaf]) -> R
     return info["final_info"] if has_its_names and is_of_tensors(observation, leaves) else {}
 
 
+def with_final_statistics(info: RawInfo) -> RawInfo:
+    """Gymnasium's vector `RecordEpisodeStatistics` tells of an episode beside the reset's info, not in `final_info`."""
+    if not isinstance(info.get("final_info"), Mapping):
+        return info
+    names = [name for name, value in info.items() if isinstance(value, Mapping) and value.keys() == {"r", "l", "t"}]
+    moved = {key: info[key] for name in names for key in (name, f"_{name}") if key in info}
+    return {key: info[key] for key in info.keys() - moved.keys()} | {"final_info": {**info["final_info"], **moved}}
+
+
 def is_of_tensors(observation: Tree, leaves: list[Leaf]) -> bool:
     return isinstance(parts(observation, leaves)[0], torch.Tensor)

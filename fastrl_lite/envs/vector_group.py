@@ -9,12 +9,18 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from fastrl_lite.data.cells import raw_bytes
-from fastrl_lite.data.tree import Tree
+from fastrl_lite.data.tree import Tree, label
 from fastrl_lite.envs import atari
 from fastrl_lite.envs.autoreset import choose_mode
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, on_host, plain_dtype
-from fastrl_lite.envs.finals import final_observations, info_before_reset, is_of_tensors, observations_of
+from fastrl_lite.envs.finals import (
+    final_observations,
+    info_before_reset,
+    is_of_tensors,
+    observations_of,
+    with_final_statistics,
+)
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 from fastrl_lite.envs.old_api import explain_old_step
@@ -48,6 +54,11 @@ class VectorGroup:
             )
         self.action_spaces = [env.single_action_space]
         self.spaces = Spaces(*spaces_of(env, state_keys))
+        if self.spaces.nested_sequences:
+            raise TypeError(
+                f"{env} does not batch the parts of {label(self.spaces.nested_sequences[0])!r}, a Sequence of a Dict "
+                "or a Tuple. Pass a list of single envs."
+            )
         self.mode, self._is_declared = choose_mode(env, autoreset)
         self._is_stated, self._repeats_final = autoreset is not None, repeats_final
         self.resets_by_stepping = self.mode is AutoresetMode.NEXT_STEP
@@ -150,6 +161,7 @@ class VectorGroup:
             return
         if self.mode is AutoresetMode.SAME_STEP or self._has_reset_itself(rollout, call, ended, info):
             self._take_finals(rollout, call, was_reset, info)
+            info = with_final_statistics(info)
             self._infos.note_last_steps(rollout, call, ended, info)
         else:
             self._infos.note_steps(rollout, call, ended, info)

@@ -315,6 +315,7 @@ class Uneven(Visits):
         (simple_speaker_listener.parallel_env, {}, ValueError, "pad_observations_v0 and .*pad_action_space_v0"),
         (Uneven, {}, ValueError, r"Discrete\(5\) and Discrete\(6\).*pad_action_space_v0"),
         (tictactoe.env, {}, TypeError, "turn-based.*turn_based_aec_to_parallel"),
+        (simple_spread, {}, TypeError, "pass its parallel_env"),
         ([simple_spread.env()], {}, TypeError, r"parallel_env\(\)"),
         ([Visits, spread], {}, ValueError, "games must all have like spaces"),
         ([Visits, count(3)], {}, TypeError, "both games and single envs"),

@@ -253,6 +253,16 @@ def test_a_dotted_key_reads_gymnasiums_episode_statistics(kind):
     assert set(table(rows, "episode_r", "told", "episode_l", "next_mask_deeper")) == {(-1, -1, 0, 7)}
 
 
+def test_statistics_from_outside_a_same_step_env_go_to_the_episode_that_ended():
+    inner = gym.vector.SyncVectorEnv([count(2), count(3)], autoreset_mode="SameStep")
+    env = gym.wrappers.vector.RecordEpisodeStatistics(inner, stats_key="stats")
+    rows = collect(VectorStepper(env, n=12, info_keys={"stats.r": -1.0, "mask": None}))
+    reported = rows.next_stats_r[rows.truncated].tolist()
+    assert reported == list(env.return_queue) and reported[:2] == [3, 6]
+    assert (rows.stats_r == -1).all() and (rows.next_stats_r[~rows.truncated] == -1).all()
+    assert table(rows, "mask", "next_mask") == table(rows, "state", "next_state")
+
+
 def test_a_key_with_a_dot_of_its_own_and_a_clash_of_names(stepper):
     class Dotted(Count):
         def step(self, action):

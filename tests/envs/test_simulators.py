@@ -208,6 +208,10 @@ def test_the_names_and_infos_of_gymnasium_before_1():
     assert table(rows) == table(counts()) == table(rows, "mask", "reward", "next_mask", "discount")
 
 
+class Opaque(VectorWrapper):
+    """For all that the stepper knows, it resets its envs in a way of its own."""
+
+
 class NeverResets(Says):
     def step(self, actions):
         return np.zeros(2, np.float32), np.zeros(2), np.ones(2, bool), np.zeros(2, bool), {}
@@ -224,7 +228,7 @@ class NeverResets(Says):
         (functools.partial(Says, "disabled"), "same_step", "no 'final_obs'"),
         (functools.partial(Says, "next_step", "sometimes"), None, "unknown autoreset mode 'sometimes'"),
         (functools.partial(NeverResets, "next_step", "NextStep"), None, "ended an episode in the step after"),
-        (lambda: gym.make_vec("CartPole-v1", 4), "disabled", "changed the observations of others"),
+        (lambda: Opaque(gym.make_vec("CartPole-v1", 4)), "disabled", "changed the observations of others"),
         (lambda: SyncVectorEnv([count(2)]), "same_step", "was made to reset in 'next_step' mode"),
         (LikeManiSkill, None, "declares no.*pass autoreset="),
         (LikeManiSkill, "next_step", "resets in the step"),
@@ -238,6 +242,24 @@ class NeverResets(Says):
 def test_a_mode_that_is_unknown_or_contradicted_is_an_error(env, autoreset, message):
     with pytest.raises(ValueError, match=message):
         list(VectorStepper(env, seed=0, n=400, autoreset=autoreset))
+
+
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", "ALE/Breakout-v5", lambda: gym.wrappers.vector.ClipReward(SyncVectorEnv([count(2)]), 0, 9)]
+)
+def test_a_stand_in_does_not_hide_the_fillers_of_an_env_whose_mode_is_known(env):
+    with pytest.raises(ValueError, match="was made to reset in 'next_step' mode"):
+        list(VectorStepper(env, n=1, autoreset="same_step", final_obs="repeat"))
+
+
+def test_a_vector_env_of_sequences_with_parts_is_refused():
+    class Pairs(Count):
+        """Two envs' samples look just like one sample's two parts."""
+
+        action_space = gym.spaces.Sequence(gym.spaces.Tuple([gym.spaces.Discrete(9)] * 2), stack=True)
+
+    with pytest.raises(TypeError, match=r"'action', a Sequence of a Dict or a Tuple\. Pass a list"):
+        list(VectorStepper(SyncVectorEnv([lambda: Pairs(3)] * 2), n=2))
 
 
 def test_gymnasiums_default_is_assumed_with_a_warning_and_checked():
