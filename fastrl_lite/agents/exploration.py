@@ -87,8 +87,8 @@ class _Noise(AgentPipe):
 class NormalExploration(_Noise):
     """Adds independent normal noise to each action. It does not clip: put `ActionClip` after it.
 
-    `sigma` is the deviation: a number, or one for each entry of an action. It can be set at any time.
-    Without a `seed`, the stepper's is used.
+    `sigma` is the deviation: a number, or one for each entry of an action. It can be set at any time, though
+    workers that have started keep theirs. Without a `seed`, the stepper's is used.
     """
 
     def __init__(self, pipe: IterDataPipe, sigma: Sigma, *, seed: int | None = None) -> None:

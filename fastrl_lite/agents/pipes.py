@@ -129,9 +129,9 @@ class ArgMaxer(AgentPipe):
     def _best(self, values: torch.Tensor, action_spaces: Sequence[spaces.Space]) -> torch.Tensor:
         index = values.argmax(self.axis)
         starts = [space.start for space in action_spaces if isinstance(space, spaces.Discrete | spaces.MultiDiscrete)]
-        if not any(map(np.count_nonzero, starts)) or index.shape[1:] != starts[0].shape:
+        if not any(map(np.count_nonzero, starts)) or starts[0].shape not in ((), index.shape[1:]):
             return index
-        return index + torch.tensor(np.array(starts), device=index.device).squeeze(0)
+        return index + torch.tensor(starts[0] if len(starts) == 1 else np.array(starts), device=index.device)
 
 
 class EpsilonSelector(AgentPipe):

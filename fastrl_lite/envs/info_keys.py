@@ -79,6 +79,11 @@ class InfoKeys:
             path = [key] if key in vector_info else self._paths.get(key, [key])
             levels = _levels(vector_info, path)
             if not levels:
+                by_env = vector_info.get(path[0])
+                if isinstance(by_env, np.ndarray) and by_env.dtype.hasobject:  # dicts, as before Gymnasium 1.0
+                    for info, env in zip(infos, envs):
+                        if inner := _levels(by_env[env], path[1:]):
+                            info[key] = inner[-1][path[-1]]
                 continue
             masks = [on_host(level[f"_{name}"]) for level, name in zip(levels, path) if f"_{name}" in level]
             values = levels[-1][path[-1]]

@@ -161,7 +161,7 @@ class VectorGroup:
             return
         if self.mode is AutoresetMode.SAME_STEP or self._has_reset_itself(rollout, call, ended, info):
             self._take_finals(rollout, call, was_reset, info)
-            info = with_final_statistics(info)
+            info = with_final_statistics(info) if self._info_keys.keys else info
             self._infos.note_last_steps(rollout, call, ended, info)
         else:
             self._infos.note_steps(rollout, call, ended, info)

@@ -1,6 +1,6 @@
 """Giving each row of a vector env its own part of an info that is for all envs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -50,6 +50,8 @@ class VectorInfos:
             rollout.infos[env] = self._keys.copy(own)
 
     def _split(self, info: RawInfo, envs: Iterable[int], is_reset: bool) -> dict[int, RawInfo]:
+        if not isinstance(info, Mapping):
+            raise TypeError(f"info_keys need one dict as the info of {self._env}: take away any DictInfoToList")
         envs = list(map(int, envs))
         infos: dict[int, RawInfo] = dict(zip(envs, self._keys.split(info, envs)))
         if self._sub_envs is None:

@@ -4,6 +4,7 @@ import itertools
 
 import gymnasium as gym
 import minigrid  # noqa: F401  here once, and not in each worker
+import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, Text
@@ -261,6 +262,19 @@ def test_statistics_from_outside_a_same_step_env_go_to_the_episode_that_ended():
     assert reported == list(env.return_queue) and reported[:2] == [3, 6]
     assert (rows.stats_r == -1).all() and (rows.next_stats_r[~rows.truncated] == -1).all()
     assert table(rows, "mask", "next_mask") == table(rows, "state", "next_state")
+
+
+def test_a_default_does_not_hide_an_info_of_another_form():
+    class Unbatched(gym.vector.VectorWrapper):
+        def step(self, actions):
+            observations, rewards, *ends, _ = self.env.step(actions)
+            return observations, rewards, *ends, {"paid": np.array([{"now": rewards[0]}, None])}
+
+    options = {"n": 4, "info_keys": {"paid.now": -1.0}}
+    inner = gym.vector.SyncVectorEnv([count(3)] * 2)
+    assert collect(VectorStepper(Unbatched(inner), **options)).next_paid_now.tolist() == [1, -1, 2, -1]
+    with pytest.raises(TypeError, match="take away any DictInfoToList"):
+        list(VectorStepper(gym.wrappers.vector.DictInfoToList(inner), **options))
 
 
 def test_a_key_with_a_dot_of_its_own_and_a_clash_of_names(stepper):
