@@ -250,7 +250,7 @@ def test_ctrl_c_in_a_finalizer_stops_collecting(run, ctrl_c_in_a_finalizer):
     assert len(ReplayBuffer.open("a")) <= len(calls) < 1000
 
 
-LOG = "x,y,a,pay,run,note\n" + "".join(f"{k},{-k},1,0.5,run {k // 3},{'true' * (k % 2)}\n" for k in range(6))
+LOG = "x,y,a,pay,run,note\n" + "".join(f"{k},{-k},1,0.5,run {k // 3},{'[1]' * (k % 2)}\n" for k in range(6))
 RLLIB = {"obs": [0, 1], "new_obs": [1, 2], "actions": [0, 1], "rewards": [1, 1], "dones": [False, True]}
 
 
@@ -280,6 +280,15 @@ def test_json_that_was_read_as_it_is_still_is(run):
     assert isinstance(open_store("plain.json"), FileStorage)
     os.mkdir("runs"), run("convert a runs/a")
     assert "manifest.json" in run("inspect runs", 1).err
+
+
+@pytest.mark.parametrize("extra", [[1, 2], None, "NaN", ["-Infinity"]])
+def test_one_json_object_of_numbers_is_still_one_row(run, extra):
+    Path("columns.json").write_text(json.dumps(RLLIB | {"eps_id": [5, 5]}))
+    assert len(open_store("columns.json").read(9)) == 2
+    Path("a.json").write_text(json.dumps([RLLIB | {"eps_id": [5, 5], "extra": extra}]))
+    assert "copied 1 rows" in run("convert a.json a").out and isinstance(open_store("a.json"), FileStorage)
+    assert "copied 2 rows" in run("convert a.json b --derive").out
 
 
 @pytest.mark.parametrize("target", ["new/a", "new/a.parquet", "new/a.jsonl", "old", "old.parquet", "old.jsonl"])

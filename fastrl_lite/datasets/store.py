@@ -1,7 +1,6 @@
 """A dataset as a store that can only be read, and telling which paths are one."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,12 +11,14 @@ from fastrl_lite.datasets.batches import read_batches
 from fastrl_lite.datasets.dataset import Dataset
 from fastrl_lite.datasets.layouts import OURS, Layout
 from fastrl_lite.datasets.matching import find_layout
-from fastrl_lite.datasets.tables.json import first_objects, is_batch, list_columns
+from fastrl_lite.datasets.tables.json import first_object, is_batch, list_columns
 from fastrl_lite.datasets.tables.opening import has_dataset_suffix, list_files
 from fastrl_lite.envs.ledger import first_episode_id
 from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, Location
 from fastrl_lite.places import Reach
+from fastrl_lite.stores import FileStorage
+from fastrl_lite.stores.json_values import FLOAT_WORDS, NAN_WITH_BITS
 from fastrl_lite.stores.parquet_file import ParquetFile, is_unwritten
 from fastrl_lite.stores.parquet_reader import PartsStorage
 
@@ -71,23 +72,30 @@ def is_dataset(location: Location) -> bool:
     if location.backend is Backend.PARQUET:
         return not is_unwritten(path) and not ParquetFile(str(path)).is_ours
     if location.backend is Backend.JSON:
-        return foreign_json_layout(location) is not None and not _has_rows_of_numbers(os.fspath(path))
+        return foreign_json_layout(location) is not None and not _is_read_as_it_is(str(path))
     return has_dataset_suffix(location.text)
 
 
 def foreign_json_layout(location: Location) -> Layout | None:
     """That of a JSON file's first object, if it is another library's."""
     with suppress(StorageError, ValueError):  # left to `FileStorage` to report
-        for first in first_objects(str(location.path))[:1]:
-            layout = find_layout(list(list_columns(first, is_batch(first))))
-            return None if layout is OURS else layout
+        first = first_object(str(location.path))
+        layout = find_layout(list(list_columns(first, is_batch(first))))
+        return None if layout is OURS else layout
     return None
 
 
-def _has_rows_of_numbers(path: str) -> bool:
-    """Such a file has always been read as it is, an object to a row."""
-    first, *later = first_objects(path)
-    return _is_numbers(first) and (bool(later) or not is_batch(first))
+def _is_read_as_it_is(path: str) -> bool:
+    """Objects of numbers have always been rows, unless `FileStorage` takes the only one for a table of columns."""
+    first = first_object(path)
+    if not _is_numbers(first):
+        return False
+    if not is_batch(first):
+        return True
+    with suppress(StorageError), FileStorage(path, read_only=True) as store:
+        next(store.scan(1), None)
+        return True
+    return False
 
 
 def _is_numbers(value: object) -> bool:
@@ -95,4 +103,6 @@ def _is_numbers(value: object) -> bool:
         return bool(value) and all(map(_is_numbers, value.values()))
     while isinstance(value, list) and value:
         value = value[0]
-    return isinstance(value, int | float | list)
+    if isinstance(value, str):
+        return value in FLOAT_WORDS or NAN_WITH_BITS.fullmatch(value) is not None
+    return value is None or isinstance(value, int | float | list)

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
@@ -31,14 +30,14 @@ _REWARDS = ("reward", "rewards", "rews")
 
 
 def open_json(path: str) -> Table:
-    first = next(iter(first_objects(path)), {})
+    first = first_object(path)
     return OwnJsonTable(path) if MARK in first else JsonTable(path, is_batch(first))
 
 
-def first_objects(path: str) -> list[JsonObject]:
-    """Two, or as many as there are."""
+def first_object(path: str) -> JsonObject:
+    """An empty one, if there is none."""
     with _unzipped(StampedFile(path)) as plain_path:
-        return list(islice((value for block in _read_objects(plain_path, path) for _, value in block), 2))
+        return next((value for block in _read_objects(plain_path, path) for _, value in block), {})
 
 
 def is_batch(value: JsonObject) -> bool:
