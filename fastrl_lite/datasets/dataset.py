@@ -19,13 +19,13 @@ from fastrl_lite import _interrupts
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.display import counted, printable
 from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.datasets.doubts import doubt_ends
 from fastrl_lite.datasets.episodes import Rules, derive_episodes
 from fastrl_lite.datasets.fields import FieldSurvey
 from fastrl_lite.datasets.layouts import OURS
 from fastrl_lite.datasets.marks import Marks, RunFinder
 from fastrl_lite.datasets.matching import (
     ARRAY_FIELDS,
-    EPISODE_ADVICE,
     Match,
     Names,
     check_dropped,
@@ -76,7 +76,7 @@ class Dataset:
         self.runs = derive_episodes(marked, marks, rules, self._describe_row)
         self.row_count = int(self.runs["length"].sum())
         self.summary = self._summarize(match, survey)
-        self._doubts = _list_doubts(marks, marked)
+        self._doubts = doubt_ends(marks, marked, self.runs) + survey.list_doubts()
 
     def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> np.ndarray:
         finder = RunFinder(marks)
@@ -199,14 +199,3 @@ def _standard_schema(copied: list[Leaf]) -> Schema:
         next_state = [leaf._replace(path=("next_state", *leaf.path[1:])) for leaf in state]
     scalars = [leaf for leaf in SCALARS if has_reward or leaf.name not in _OF_REWARDS]
     return Schema.of(dict.fromkeys([*state, *action, *next_state, *scalars, *copied]))
-
-
-def _list_doubts(marks: Marks, marked: np.ndarray) -> list[str]:
-    doubts = []
-    has_only_flags = not (marks.episode or marks.step or marks.states or marks.flags_every_end)
-    if has_only_flags and not (marked["terminated"] | marked["truncated"]).any():
-        doubts.append(f"no row ends an episode, so a file is read as one. If there are more, {EPISODE_ADVICE}")
-    if marks.unused_ends and not marks.terminated:
-        name = marks.unused_ends[0]
-        doubts.append(f"every end is taken for a truncation. If {name!r} is 'terminated', say so in names=")
-    return doubts

@@ -86,8 +86,9 @@ def _find_openings(runs: np.ndarray, marks: Marks) -> np.ndarray:
     opens = earlier["terminated"] | earlier["truncated"]
     next_step = earlier["step"] + earlier["length"]
     if marks.episode and marks.step:
-        # An episode's last few rows are all flagged if they were merged from windows.
-        opens &= ~((later["length"] == 1) & (later["terminated"] | later["truncated"]))
+        # An episode's last few rows are all flagged alike if they were merged from windows.
+        is_alike = (later["terminated"] == earlier["terminated"]) & (later["truncated"] == earlier["truncated"])
+        opens &= ~((later["length"] == 1) & is_alike)
     elif marks.step:
         is_repeat = (later["step"] == next_step - 1) & (later["step"] > runs["step"].min())
         opens |= (later["step"] < next_step) & ~is_repeat

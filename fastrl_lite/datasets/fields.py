@@ -15,9 +15,11 @@ from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, widened_dt
 from fastrl_lite.datasets.columns import Selection
 from fastrl_lite.datasets.kinds import Kind, join_kinds, kind_of, numbers_in, why_not_numbers
 from fastrl_lite.datasets.layouts import OURS
+from fastrl_lite.datasets.lookalikes import Lookalikes
 from fastrl_lite.datasets.matching import ARRAY_FIELDS, Match
 from fastrl_lite.datasets.tables.base import MAX_ROW_BYTES, Chunk, Table, Unreadable, Values
 
+_NAMES_SHOWN = 8
 # Marks of episodes are not copied, but derived anew.
 _MARKS = ("terminated", "truncated", "step_n", "episode_id", "episode_start")
 _FLOATS = ("reward", "total_reward", "discount")
@@ -83,6 +85,7 @@ class FieldSurvey:
         self.left_out = dict(match.left_out)
         self._match = match
         self._kinds: dict[str, Kind] = {}
+        self._lookalikes: dict[str, Lookalikes] = {}
         self._has_dtypes = False
         self._selections = {
             field + suffix: part
@@ -130,6 +133,7 @@ class FieldSurvey:
             kind = self._kind_so_far(table, chunk, name)
             if not isinstance(kind, Unreadable):
                 self._kinds[name] = kind
+                self._count_lookalikes(table, chunk, name)
             elif name in self._needed:
                 raise table.error(chunk, name, kind)
             else:
@@ -138,20 +142,43 @@ class FieldSurvey:
     def _kind_so_far(self, table: Table, chunk: Chunk, name: str) -> Kind | Unreadable:
         """This alone decides that a column is left out."""
         values, is_needed = chunk.columns[name], name in self._needed
-        is_declared = name in table.declared
+        if table.keeps_numbers_as_written and self._kinds.get(name) == Kind(TEXT, ()):
+            return self._kinds[name]  # whatever these cells look like
         kind = _number_kind(values, is_needed) if name in self._of_numbers else kind_of(values, is_needed)
         if isinstance(kind, Unreadable):
             return kind
-        if is_declared and (declared := table.declared[name]) != TEXT:
+        if (declared := table.declared.get(name, TEXT)) != TEXT:
             return Kind(widened_dtype(item_of(declared).dtype), item_of(declared).shape, is_ragged=True)
         is_extra = name in self._extras
-        if not is_extra and not is_declared and (fault := why_not_numbers(values, kind, table.is_text)):
-            return fault
+        if kind.is_ragged and not is_extra and isinstance(values, np.ndarray):  # never guessed of a state or an action
+            return why_not_numbers(values)
         if name not in self._kinds:
             return kind
-        return join_kinds(self._kinds[name], kind, is_extra, is_extra and table.keeps_numbers_as_written)
+        return join_kinds(self._kinds[name], kind, is_extra, table.keeps_numbers_as_written)
+
+    def _count_lookalikes(self, table: Table, chunk: Chunk, name: str) -> None:
+        """An extra's strings are meant as such, unless the file has no other way to write a number."""
+        if name in table.declared or (name in self._extras and not table.keeps_numbers_as_written):
+            return
+        values, lookalikes = chunk.columns[name], self._lookalikes.setdefault(name, Lookalikes())
+        lookalikes.count(values)
+        is_text = isinstance(values, np.ndarray) and values.dtype == object and self._kinds[name].dtype == TEXT
+        if is_text and table.is_text and name not in self._extras and lookalikes.first_text is None:
+            lookalikes.first_text = table.error(chunk, name, why_not_numbers(np.asarray(values)))
+
+    def _list_lookalikes(self) -> list[str]:
+        """The columns of text of which half looks like numbers."""
+        texts = (name for name in self._lookalikes if self._kinds[name].dtype == TEXT and name not in self.left_out)
+        return [name for name in texts if self._lookalikes[name].are_half]
+
+    def list_doubts(self) -> list[str]:
+        names = ", ".join(map(repr, self._list_lookalikes()[:_NAMES_SHOWN]))
+        return [f"kept {names} as text, though half or more looks like numbers"] if names else []
 
     def list_fields(self) -> list[Field]:
+        for column in self._list_lookalikes():
+            if error := self._lookalikes[column].first_text:
+                raise error
         for field in _COUNTERS:
             name = self._match.column(field)
             kind = self._kinds.get(name or "")

@@ -1,6 +1,5 @@
 """What a column holds: numbers of one shape, text or ragged arrays; or why it can be no field."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,6 @@ from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.schema import MAX_AXES
 from fastrl_lite.data.values import NUMPY_DTYPES
 from fastrl_lite.datasets.tables.base import Unreadable, Values
-
-# Numbers as people and programs write them, where our parsers do not: 0,5 or [1. 2.] or array([1, 2]).
-_LIKE_NUMBERS = re.compile(r"(array|tensor)\(.*|(?=.*\d)[\s\d.,;eE+\-%\[\]()]+|true|false|nan", re.I | re.S)
 
 
 class Kind(NamedTuple):
@@ -39,7 +35,7 @@ def numbers_in(values: Values, is_needed: bool, shape: tuple[int, ...] | None = 
             return values
         values = values.with_nans
     if values.dtype.name not in NUMPY_DTYPES:
-        return _not_numbers(values)
+        return why_not_numbers(values)
     if values.ndim - 1 > MAX_AXES:
         return Unreadable(f"is past the limit of {MAX_AXES} axes")
     if shape is not None and values.shape[1:] != shape:
@@ -68,9 +64,8 @@ def kind_of(values: Values, is_needed: bool) -> Kind | Unreadable:
 def join_kinds(earlier: Kind, later: Kind, may_be_ragged: bool, numbers_may_be_text: bool) -> Kind | Unreadable:
     """What suits the rows of both."""
     if TEXT in (earlier.dtype, later.dtype):
-        text, other = (earlier, later) if earlier.dtype == TEXT else (later, earlier)
-        is_text = other == text or (numbers_may_be_text and not other.shape and not other.is_ragged)
-        return text if is_text else Unreadable("holds text in some rows only", 0)
+        text = earlier if earlier.dtype == TEXT else later
+        return text if earlier == later or numbers_may_be_text else Unreadable("holds text in some rows only", 0)
     if earlier.shape != later.shape or earlier.is_ragged or later.is_ragged:
         lists = [_as_ragged(kind) for kind in (earlier, later) if kind.is_ragged or kind.shape]
         filled = [kind for kind in lists if kind.dtype is not None] or lists
@@ -80,16 +75,6 @@ def join_kinds(earlier: Kind, later: Kind, may_be_ragged: bool, numbers_may_be_t
     if earlier.dtype is None or later.dtype is None:
         return earlier
     return earlier._replace(dtype=np.result_type(earlier.dtype, later.dtype).name)
-
-
-def why_not_numbers(values: Values, kind: Kind, is_untyped: bool) -> Unreadable | None:
-    """For a state or an action, which must not pass for text or ragged where it is only numbers with a slip in them."""
-    if isinstance(values, Unreadable) or not kind.varies:
-        return None
-    if kind.is_ragged:
-        return _not_numbers(values)
-    like_numbers = sum(_LIKE_NUMBERS.fullmatch(text.strip()) is not None for text in values.flat)
-    return _not_numbers(values) if is_untyped and 2 * like_numbers >= values.size else None
 
 
 def _as_ragged(kind: Kind) -> Kind:
@@ -106,7 +91,7 @@ def _other_shape(shape: tuple[int, ...], earlier: tuple[int, ...]) -> Unreadable
     return Unreadable(f"has shape {shape} here, and {earlier} in earlier rows", 0)
 
 
-def _not_numbers(values: np.ndarray) -> Unreadable:
+def why_not_numbers(values: np.ndarray) -> Unreadable:
     if values.dtype != object:
         return Unreadable("holds text" if values.dtype.kind in "UT" else f"holds values of type {values.dtype}")
     cells = values.reshape(len(values), -1)[:, :1].ravel().tolist()

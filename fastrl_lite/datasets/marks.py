@@ -12,7 +12,7 @@ from fastrl_lite.data.foreign import foreign_episode_id, mixes_episodes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.datasets.kinds import numbers_in
 from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, Match
-from fastrl_lite.datasets.tables.base import Chunk, Table, Unreadable, Values
+from fastrl_lite.datasets.tables.base import Chunk, Table, Unreadable
 
 MARKED_RUN = np.dtype(
     [
@@ -69,7 +69,7 @@ class Marks:
 
 
 def _looks_like_an_end(name: str) -> bool:
-    return mixes_episodes(_schema_of(name))
+    return name.endswith("TimeLimit.truncated") or mixes_episodes(_schema_of(name))
 
 
 def _looks_like_an_id(name: str) -> bool:
@@ -108,7 +108,7 @@ class RunFinder:
         terminated = _read_flags(table, chunk, marks.terminated)
         truncated = _read_flags(table, chunk, marks.truncated)
         if marks.time_limit in chunk.columns:
-            timed_out = terminated & _read_sparse_flags(chunk.columns[marks.time_limit])
+            timed_out = terminated & _read_sparse_flags(table, chunk, marks.time_limit)
             terminated, truncated = terminated & ~timed_out, truncated | timed_out
         opens = _read_flags(table, chunk, marks.start) | self._find_jumps(table, chunk)
 
@@ -180,9 +180,12 @@ def _read_flags(table: Table, chunk: Chunk, name: str | None) -> np.ndarray:
     return values.astype(bool, copy=False)
 
 
-def _read_sparse_flags(values: Values) -> np.ndarray | bool:
-    numbers = numbers_in(values, is_needed=False, shape=())
-    return False if isinstance(numbers, Unreadable) else numbers == 1
+def _read_sparse_flags(table: Table, chunk: Chunk, name: str) -> np.ndarray:
+    """One that is missing is not set."""
+    values = numbers_in(chunk.columns[name], is_needed=False)
+    if isinstance(values, Unreadable):
+        raise table.error(chunk, name, values)
+    return np.equal(_one_a_row(table, chunk, name, values), 1)
 
 
 def _read_steps(table: Table, chunk: Chunk, name: str) -> np.ndarray:

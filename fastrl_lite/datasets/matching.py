@@ -107,7 +107,8 @@ def _missing(columns: ColumnNames, layout: Layout) -> list[str]:
 def _usual_names(layout: Layout, is_whole: bool) -> list[tuple[str, str]]:
     """Fields, each with a name to look for. In a part of a layout, a column such as `t` may mean anything."""
     theirs = [(field, name) for field, name in layout.columns.items() if is_whole or field in (*ARRAY_FIELDS, "reward")]
-    ours = [field for field in (*ARRAY_FIELDS, *SCALAR_FIELDS) if layout is OURS or field not in _ONLY_OURS]
+    is_ours = layout is OURS and is_whole
+    ours = [field for field in (*ARRAY_FIELDS, *SCALAR_FIELDS) if is_ours or field not in _ONLY_OURS]
     return theirs + [(field, field) for field in ours]
 
 

@@ -116,7 +116,7 @@ def from_arrow(column: "pa.Array") -> np.ndarray | Unreadable:
         column = column.flatten()
     if pa.types.is_nested(column.type):
         return Unreadable(f"holds values of type {column.type}")
-    if pa.types.is_decimal(column.type):
+    if pa.types.is_decimal(column.type) or pa.types.is_null(column.type):  # the latter of lists that are all empty
         column = column.cast(pa.float64())
     return column.to_numpy(zero_copy_only=False).reshape(shape)
 
@@ -183,6 +183,8 @@ def _from_extension(column: "pa.ExtensionArray", shape: list[int]) -> np.ndarray
 def _with_nulls(column: "pa.Array", shape: list[int]) -> Unreadable:
     types = arrow().types
     first = column.is_null().to_numpy(zero_copy_only=False).argmax()
+    if types.is_boolean(column.type) or types.is_null(column.type):
+        column = column.cast(arrow().float64())
     is_numbers = types.is_floating(column.type) or types.is_integer(column.type)
     with_nans = column.to_numpy(zero_copy_only=False).reshape(shape) if is_numbers else None
     return Unreadable("has no value", _row_of(first, shape), with_nans)

@@ -40,6 +40,7 @@ VERSION = 2  # for rows with text or ragged fields; all others are written as ve
 MAX_ROW_VALUES = 1 << 26
 _KEY = b"fastrl_lite"
 _BATCH_VALUES = 1 << 20
+_BATCH_TEXTS = 1 << 12  # a text that repeats is stored once, so the file's size says nothing of a batch's
 _READ_BUFFER_BYTES = 1 << 20  # with none, pyarrow reads a row group's whole column at once
 
 
@@ -174,7 +175,9 @@ class ParquetFile:
                 f"{self.path}: with column {widest!r}, a row is past the limit of {MAX_ROW_VALUES:,} values"
             )
         stored_bytes = metadata.total_byte_size // metadata.num_rows  # text and pictures are one value each
-        return max(1, _BATCH_VALUES // max(1, row_values, stored_bytes // 8))
+        size = max(1, _BATCH_VALUES // max(1, row_values, stored_bytes // 8))
+        has_text = any(column.physical_type == "BYTE_ARRAY" for column in columns)
+        return min(size, _BATCH_TEXTS) if has_text else size
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -98,7 +98,7 @@ def test_bad_columns_and_names(columns, options, cause):
         (lambda text: text.replace("101.0", "n/a"), "row 4 (line 6): column 'observations' holds the text 'n/a'"),
         (lambda text: text.replace("101.0", ""), "row 4 (line 6): column 'observations' has no value"),
         (lambda text: text.replace("101.0", '"101'), "cut short"),
-        (lambda text: text.replace(",", ";").replace(".", ","), "holds the text '0,0'"),
+        (lambda text: text.replace(",", ";").replace(".", ","), "holds the text '1,0'"),
         (lambda text: text.replace("timeouts", "rewards"), "several columns named 'rewards'"),
         (lambda text: text + text, "row 6 (line 8)"),
         (lambda text: text.encode("utf-16"), "save it as UTF-8"),

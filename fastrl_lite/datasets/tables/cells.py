@@ -27,9 +27,9 @@ def flatten_names(tree: Mapping[str, object], prefix: str = "", depth: int = 1) 
 
 def split_dicts(name: str, cells: Sequence[object]) -> dict[str, Sequence[object]]:
     """The column, or if its cells are dicts a column for each key."""
-    if not len(cells) or not isinstance(cells[0], Mapping):
+    if not isinstance(next((cell for cell in cells if cell is not None), None), Mapping):
         return {name: cells}
-    rows = [dict(flatten_names({name: cell})) for cell in cells]
+    rows = [dict(flatten_names({name: {} if cell is None else cell})) for cell in cells]
     keys = dict.fromkeys(key for row in rows for key in row)
     return {key: [row.get(key) for row in rows] for key in keys}
 

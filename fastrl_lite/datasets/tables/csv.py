@@ -22,6 +22,7 @@ _SEPARATORS = ",\t;|"
 _CHUNK_CELLS = 1 << 16
 _CHUNK_LENGTH = 1 << 22
 _FLAGS = {"true": True, "false": False}
+_GAPPED_FLAGS = {"true": "1", "false": "0", "": "nan"}
 
 
 class CsvTable(Table):
@@ -31,6 +32,8 @@ class CsvTable(Table):
         self._file = StampedFile(path)
         first_line = next((line for line in read_lines(path, MAX_LINE_LENGTH) if line.strip()), "")
         self._separator = max(_SEPARATORS, key=first_line.count)
+        # Elsewhere a blank that begins a cell is part of its text, as it often is of a model's response.
+        self._is_padded = f"{self._separator} " in first_line
         _, cells = next(self._read_records(), (0, []))
         names = [cell.strip() for cell in cells]
         self._unnamed = {f"column {at + 1}" for at, name in enumerate(names) if not name}
@@ -78,7 +81,7 @@ class CsvTable(Table):
         """Those that are not empty, each with its line."""
         path = self._file.checked_path()
         reader = csv.reader(
-            read_lines(path, MAX_LINE_LENGTH), delimiter=self._separator, skipinitialspace=True, strict=True
+            read_lines(path, MAX_LINE_LENGTH), delimiter=self._separator, skipinitialspace=self._is_padded, strict=True
         )
         try:
             for cells in reader:
@@ -103,7 +106,7 @@ def _parse(cells: Sequence[str]) -> Values:
     if "" not in stripped:
         parsed = _parse_flags_or_lists(stripped)
         return objects_of(cells) if parsed is None else parsed
-    with_nans = _parse_numbers([cell or "nan" for cell in stripped])
+    with_nans = _parse_numbers([_GAPPED_FLAGS.get(cell.lower(), cell) for cell in stripped])
     if with_nans is None and _parse_flags_or_lists(list(filter(None, stripped))) is None:
         return objects_of(cells)  # text, of which some is empty
     return Unreadable("has no value", stripped.index(""), with_nans)
