@@ -184,9 +184,11 @@ def _read_stops(buffer: ReplayBuffer) -> StepBatch | None:
 def _list_from_stops(stops: StepBatch) -> "pd.DataFrame":
     import pandas as pd
 
-    found = _summarize(_scalars_of(stops), np.arange(len(stops)))
+    scalars = _scalars_of(stops)
+    found = _summarize(scalars, np.arange(len(stops)))
     ends = np.array(["unfinished", "truncated", "terminated"], object)[found.finished * (1 + found.terminated)]
-    columns = {"episode_id": found.episode_id, "env_id": found.env_id, "length": found.step_n}
+    env_id = found.env_id if "env_id" in scalars else 0  # as `episode_database` lists one that is no number
+    columns = {"episode_id": found.episode_id, "env_id": np.broadcast_to(env_id, len(ends)), "length": found.step_n}
     columns |= {"return": found.total_reward, "end": ends}
     order = np.argsort(found.position)
     return pd.DataFrame({name: column[order] for name, column in columns.items()}).astype(EPISODE_DTYPES)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -263,3 +264,26 @@ def test_only_such_rows_get_the_new_version(tmp_path, redis_server):
         assert json.loads((tmp_path / str(version) / "manifest.json").read_text())["version"] == version
         client = redis.Redis(port=redis_server.port)
         assert client.hget(f"{url.rpartition('=')[2]}:meta", "version") == str(version).encode()
+
+
+def test_a_ring_that_is_filling_has_few_files(tmp_path):
+    buffer = ReplayBuffer(10_000, tmp_path / "buffer")
+    for _ in range(200):
+        buffer.add({"text": "x" * 5000})
+    assert len(list((tmp_path / "buffer").glob("*.cells-*"))) < 30
+
+
+def test_episodes_are_listed_when_env_id_is_text(make_buffer):
+    buffer = make_buffer(9)
+    buffer.extend(episode(3, 7).replace(env_id=["maze"] * 3, total_reward=[1.0, 2.0, 3.0]))
+    assert buffer.episodes()[["episode_id", "env_id", "length", "return"]].values.tolist() == [[7, 0, 3, 3]]
+
+
+def test_a_new_handle_goes_on_in_the_newest_file(tmp_path):
+    buffer = ReplayBuffer(999, tmp_path / "buffer")
+    buffer.extend({"text": ["x" * 5000] * 640})
+    files = set((tmp_path / "buffer").iterdir())
+    for n in range(10):
+        pickle.loads(pickle.dumps(buffer)).add({"text": str(n) * 5000})
+    assert len(set((tmp_path / "buffer").iterdir()) - files) <= 1
+    assert buffer[-10:].text == [str(n) * 5000 for n in range(10)]

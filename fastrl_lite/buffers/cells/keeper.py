@@ -79,7 +79,8 @@ class CellKeeper:
             return True
         first, bytes_written = self._swept_at
         changed_bytes = max(self.log.bytes_written - bytes_written, self._bytes_replaced)
-        return span.first - first > ring.capacity // SEGMENTS or changed_bytes >= self.log.segment_bytes
+        enough_bytes = max(SMALLEST_SEGMENT, self.log.live_bytes // SEGMENTS)
+        return span.first - first > ring.capacity // SEGMENTS or changed_bytes >= enough_bytes
 
     def _count_bytes(self, ring: RingOfSlots, span: Span) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The number of each segment, its size, and how many of its bytes are live."""

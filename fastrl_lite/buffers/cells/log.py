@@ -27,7 +27,8 @@ from fastrl_lite.errors import StorageError
 REFERENCE_BYTES = 8
 SEGMENT_SHIFT = 32
 OFFSET_MASK = (1 << SEGMENT_SHIFT) - 1
-SEGMENTS = 32  # about so many hold the live cells
+SEGMENTS = 32  # about so many hold the cells of a full ring
+_FEWEST_SEGMENTS = 4  # a reader maps the newest again whenever it has grown, so it must not hold most cells
 SMALLEST_SEGMENT, LARGEST_SEGMENT = 4096, 1 << 30
 
 
@@ -38,19 +39,24 @@ def slot_bytes(schema: Schema) -> int:
 class CellLog(CellStore):
     """Only the holder of the writers' lock may write or remove."""
 
-    def __init__(self, prefix: Path, schema: Schema) -> None:
+    def __init__(self, prefix: Path, schema: Schema, capacity: int) -> None:
         self.files = SegmentFiles(prefix)
-        self.live_bytes = 0  # as last counted, and those that this handle has written since
+        # As last counted, and those that this handle has written since. Were it to start at 0, every new handle would
+        # take the newest segment to be full, and begin another.
+        self.live_bytes = sum(self.files.sizes().values())
         self.bytes_written = 0  # by this handle
         self._schema = schema
+        self._capacity = capacity
+        self._filled = 1.0  # the share of the ring that had been written, at this handle's last append
         self._newest = 0  # the segment that this handle last wrote to
         self._mapped: dict[int, memoryview] = {}  # each as far as it was written when it was mapped
         self._cut_watch = CutWatch()
 
     @property
     def segment_bytes(self) -> int:
-        """The size at which this handle takes a segment to be full."""
-        return min(max(SMALLEST_SEGMENT, self.live_bytes // SEGMENTS), LARGEST_SEGMENT)
+        """The size at which this handle takes a segment to be full. Every flush syncs each, so they should be few."""
+        count = max(_FEWEST_SEGMENTS, int(SEGMENTS * self._filled))
+        return min(max(SMALLEST_SEGMENT, self.live_bytes // count), LARGEST_SEGMENT)
 
     def references(self, slots: np.ndarray) -> np.ndarray:
         """`int64[rows, cells]`, in place."""
@@ -63,6 +69,7 @@ class CellLog(CellStore):
 
     def put(self, keys: np.ndarray, rows: Rows) -> np.ndarray:
         assert rows.cells is not None
+        self._filled = min(1, int(keys[-1] + 1) / self._capacity)
         return self.make_slots(rows, self.append(rows.cells.ravel().tolist()).reshape(rows.cells.shape))
 
     @staticmethod

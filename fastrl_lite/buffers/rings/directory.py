@@ -187,7 +187,7 @@ class DirectoryRing(SharedRing):
         if size != expected:
             raise StorageError(f"{path} has {size:,} bytes, but {MANIFEST_NAME} says {expected:,}")
         if schema.cell_count:
-            self._cell_store = log = CellLog(self._path("cells-"), stored_schema)
+            self._cell_store = log = CellLog(self._path("cells-"), stored_schema, self.capacity)
             self._cell_keeper = CellKeeper(log)
         self._attach(schema, block, frame_store)
 
