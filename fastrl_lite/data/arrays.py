@@ -1,6 +1,6 @@
 """Rows as one array for each leaf: the form in which values are checked before they are packed."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -34,6 +34,27 @@ def check_alike(given: tuple[Leaf, ...], expected: tuple[Leaf, ...]) -> None:
     for leaf in given:
         if leaf != by_path[leaf.path]:
             raise ValueError(f"field {leaf.name!r} is {leaf} in some rows and {by_path[leaf.path]} in others")
+
+
+def joint_leaves(parts: Sequence[tuple[Leaf, ...]], is_empty: Callable[[int, Leaf], bool]) -> tuple[Leaf, ...]:
+    """The leaves of these parts once they are joined, if they are alike.
+
+    `Ragged([[]])` cannot know its dtype. So a ragged leaf that `is_empty` in a part takes that of the other parts.
+    """
+    if parts.count(parts[0]) == len(parts):
+        return parts[0]
+    ragged = [(at, leaf) for at, leaves in enumerate(parts) for leaf in leaves if leaf.is_ragged]
+    empty = {(at, leaf) for at, leaf in ragged if is_empty(at, leaf)}
+    dtypes: dict[FieldPath, str] = {}
+    for _, leaf in sorted(ragged, key=empty.__contains__):
+        dtypes.setdefault(leaf.path, leaf.dtype)
+    first, *others = (
+        tuple(leaf._replace(dtype=dtypes[leaf.path]) if (at, leaf) in empty else leaf for leaf in leaves)
+        for at, leaves in enumerate(parts)
+    )
+    for other in others:
+        check_alike(other, first)
+    return first
 
 
 def check_paths(given: Collection[FieldPath], expected: Collection[FieldPath]) -> None:
@@ -91,7 +112,8 @@ def fit_leaf(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
         array = cast(array, dtype, leaf.dtype, leaf.path)
     if array.shape[1:] != leaf.shape:
         shape = array.shape[1:]
-        hint = f". {IF_RAGGED}" if len(shape) == len(leaf.shape) and shape[1:] == leaf.shape[1:] else ""
+        could_be_ragged = not leaf.varies and len(shape) == len(leaf.shape) and shape[1:] == leaf.shape[1:]
+        hint = f". {IF_RAGGED}" if could_be_ragged else ""
         raise ValueError(f"field {leaf.name!r} has shape {shape} in a row, where {leaf.shape} is needed{hint}")
     return array
 

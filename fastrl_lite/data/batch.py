@@ -11,7 +11,7 @@ import torch
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.data import columns as ops
 from fastrl_lite.data import display
-from fastrl_lite.data.arrays import Arrays, check_alike, column_arrays, require_fields, row_count
+from fastrl_lite.data.arrays import Arrays, column_arrays, joint_leaves, require_fields, row_count
 from fastrl_lite.data.assignment import refuse_assignment
 from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, cut_runs, link_rows
 from fastrl_lite.data.minibatches import padded_column, padded_rows, shuffled_groups
@@ -115,9 +115,9 @@ class StepBatch:
         parts = [part for part in parts if part.fields] or parts[:1]  # a store that had nothing gives no fields
         if all(part.packed_rows is not None and not part.unpacked_fields for part in parts):
             return StepBatch.from_rows(Rows.join([part.to_rows() for part in parts]))
-        leaves = parts[0].list_leaves()
-        for part in parts[1:]:
-            check_alike(part.list_leaves(), leaves)
+        leaves = joint_leaves(
+            [part.list_leaves() for part in parts], lambda at, leaf: not len(pick(parts[at], leaf.path).values)
+        )
         joined = [(leaf.path, ops.concatenate([pick(part, leaf.path) for part in parts])) for leaf in leaves]
         return StepBatch(ops.for_packing(unflatten(joined)))
 

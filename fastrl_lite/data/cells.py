@@ -66,14 +66,16 @@ def is_marked(value: object) -> bool:
 
 
 def holds_text(value: object) -> bool:
-    """Whether `value` is a string, or lists or an array of them."""
+    """Whether `value` is a string, or lists or an array of them. A column of pandas is an array too."""
     while type(value) is list and value:
+        if value[0] is None:  # perhaps a missing text, whose row an error should name
+            return any(isinstance(part, str) for part in value)
         value = value[0]
-    if isinstance(value, np.ndarray):
-        if value.dtype.kind == "O":
-            return not value.size or any(isinstance(part, str) for part in value.flat)
-        return value.dtype.kind in "UT"
-    return isinstance(value, str | _NoTexts)
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if kind == "O":
+        parts = np.asarray(value)
+        return not parts.size or any(isinstance(part, str) for part in parts.flat)
+    return kind in ("U", "T") or isinstance(value, str | _NoTexts)
 
 
 class _NoTexts(list[Any]):

@@ -71,8 +71,9 @@ def concatenate(columns: list[Any]) -> Column:
     if isinstance(columns[0], torch.Tensor):
         return torch.cat(columns)
     if isinstance(columns[0], Ragged):
-        values = torch.cat([column.values for column in columns])
-        return unchecked_ragged(values, torch.cat([column.lengths for column in columns]))
+        filled = [column for column in columns if len(column.values)] or columns[:1]  # others may be of any dtype
+        values = torch.cat([column.values for column in filled])
+        return unchecked_ragged(values, torch.cat([column.lengths.to(values.device) for column in columns]))
     return texts_as_lists(np.concatenate(list(map(texts_as_array, columns))))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from fastrl_lite.data.cells import TEXT, item_of
+from fastrl_lite.data.cells import item_of
 from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import FieldPath, label
@@ -24,7 +24,7 @@ def check_padding(value: object, side: str) -> None:
 
 def leaves_to_pad(leaves: Sequence[Leaf], fields: Iterable[str] | str | None) -> list[Leaf]:
     """The ragged leaves at or below these names, which may be dotted."""
-    ragged = [leaf for leaf in leaves if leaf.varies and leaf.dtype != TEXT]
+    ragged = [leaf for leaf in leaves if leaf.is_ragged]
     if fields is None:
         return ragged
     chosen: dict[Leaf, None] = {}

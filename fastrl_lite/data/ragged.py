@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -75,6 +75,10 @@ class Ragged:
             return iter(self.values.split(self.lengths.tolist()))
         parts = self.values.split(self.lengths.flatten(1).sum(1).tolist())
         return map(unchecked_ragged, parts, self.lengths)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        """Or NumPy would take it for a list, and succeed only while the rows happen to be as long."""
+        raise TypeError("a Ragged cannot stand where an array of fixed shape is needed: use batch.pad(), or its values")
 
     def __repr__(self) -> str:
         return f"Ragged({len(self):,} rows of {ragged_dtype(self.values, _UNNAMED)}, {len(self.values):,} in all)"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from fastrl_lite.data.arrays import Arrays, check_alike, check_paths, column_arrays, fit_leaf, row_count
+from fastrl_lite.data.arrays import Arrays, check_paths, column_arrays, fit_leaf, joint_leaves, row_count
 from fastrl_lite.data.cells import STUB, TEXT, blank, cell_array, sizes_in, split_cells, stubs_of
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree
@@ -65,7 +65,9 @@ class Rows:
             return parts[0]
         schema = parts[0].schema
         for part in parts[1:]:
-            check_alike(part.schema.leaves, schema.leaves)
+            if part.schema is not schema:
+                schema = _joint_schema(parts)
+                break
         parts = [part.repack(schema) for part in parts]
         cells = [part.cells for part in parts if part.cells is not None]
         return Rows(schema, np.concatenate([part.records for part in parts]), np.concatenate(cells) if cells else None)
@@ -172,6 +174,13 @@ def check_row_sizes(rows: Rows, limit: int, whose: str) -> None:
         largest = schema.leaves[max(in_leaves, key=in_leaves.__getitem__)]
         size = f"{sizes[row].sum() + schema.row_bytes:,} bytes, most of them in field {largest.name!r}"
         raise ValueError(f"row {row} has {size}, which is past {whose} of {limit:,}")
+
+
+def _joint_schema(parts: Sequence[Rows]) -> Schema:
+    def is_empty(at: int, leaf: Leaf) -> bool:
+        return not any(parts[at].leaf(parts[at].schema.positions[leaf.path]).flat)
+
+    return Schema.of(joint_leaves([part.schema.leaves for part in parts], is_empty))
 
 
 def _split_records(schema: Schema, records: Sequence[Record]) -> Rows:

@@ -45,6 +45,10 @@ class Leaf(NamedTuple):
         return varies(self.dtype)
 
     @property
+    def is_ragged(self) -> bool:
+        return self.varies and self.dtype != TEXT
+
+    @property
     def packed_dtype(self) -> np.dtype:
         """The dtype of what a record holds."""
         return STUB if self.varies else NUMPY_DTYPES[self.dtype]

@@ -38,6 +38,8 @@ def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[
     """`value` as an array, perhaps sharing its memory, and the name of its dtype; with `dtype`, cast by `cast`."""
     if isinstance(value, torch.Tensor):
         found = dtype_name(value.dtype, path)
+        if value.is_nested:
+            raise _nested_error(path)
         if found == "bfloat16":
             value = value.detach().view(torch.uint16)
         array = value.numpy(force=True)
@@ -54,6 +56,8 @@ def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[
         except ValueError:
             raise ValueError(f"field {label(path)!r} is ragged: its parts differ in shape. {IF_RAGGED}") from None
         found = dtype_name(array.dtype, path)
+        if found == "uint64":
+            array = array.view(np.uint64)  # NumPy makes a `ulonglong`, which torch does not know
         if dtype is None and found == "float64":
             dtype = "float32"  # what a Python float means
         elif dtype is not None and found == "float64" and "int" in dtype:
@@ -134,10 +138,16 @@ def to_tensor(array: np.ndarray, dtype: str) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if dtype == "bfloat16" else tensor
 
 
+def _nested_error(path: FieldPath) -> TypeError:
+    return TypeError(f"field {label(path)!r} is a nested tensor: give it as Ragged(tensor)")
+
+
 def as_tensor(value: object, path: FieldPath) -> torch.Tensor:
     """A contiguous tensor, sharing memory with `value` where it can."""
     if isinstance(value, torch.Tensor):
         dtype_name(value.dtype, path)
+        if value.is_nested:
+            raise _nested_error(path)
         return value.contiguous()
     array, dtype = to_array(value, path)
     if min(array.strides, default=0) < 0:  # torch has none, and on an axis of one they pass for contiguous

@@ -221,4 +221,9 @@ def _misfit(leaf: Leaf, element: object) -> ValueError:
     shown = "null" if element is None else repr(element)[:60]
     if isinstance(element, str):
         return ValueError(f"field {leaf.name!r} holds the text {shown}, where numbers are needed")
+    if isinstance(element, dict):  # as the messages of a chat are
+        return ValueError(
+            f"field {leaf.name!r} has an object, {shown}, which a row's arrays cannot hold. "
+            "Store it as JSON text, or as a task in an SQLTaskStorage"
+        )
     return ValueError(f"field {leaf.name!r} is {leaf.dtype}, which cannot hold {shown}")

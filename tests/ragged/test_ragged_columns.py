@@ -203,3 +203,44 @@ def test_the_limit_of_a_value(monkeypatch):
     StepBatch({"text": ["é" * 8]}).to_rows()
     with pytest.raises(ValueError, match="row 2 of field 'tokens' has 24 bytes, past the limit of 16"):
         three_rows().to_rows()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_rows_of_empty_arrays_join_those_of_any_dtype(packed):
+    columns = [Ragged([[]]), Ragged([[[0.5, 1]]]), Ragged([[], []])]
+    parts = [StepBatch({"points": column}) for column in [*columns, Ragged([[[1, 2]]])]]
+    *parts, other = [StepBatch.from_rows(part.to_rows()) for part in parts] if packed else parts
+    joined = StepBatch.cat(parts).points
+    assert joined.tolist() == [[], [[0.5, 1]], [], []] and joined.dtype == torch.float32
+    with pytest.raises(ValueError, match=r"'points' is int64\[\*,2\] in some rows and float32\[\*,2\] in others"):
+        StepBatch.cat([*parts, other])
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_a_column_of_pandas_is_text(dtype):
+    series = pytest.importorskip("pandas").Series(["a", "", "a"], index=[5, 3, 1], dtype=dtype)
+    assert StepBatch({"text": series}).text == StepBatch({"text": series.values}).text == ["a", "", "a"]
+    with pytest.raises(TypeError, match="row 1 of field 'text'"):
+        StepBatch({"text": series.where(series != "")})
+
+
+def test_a_missing_first_text_is_named():
+    with pytest.raises(TypeError, match="row 0 of field 'text' is of type NoneType"):
+        StepBatch({"text": [None, "a"]})
+
+
+def test_a_ragged_column_never_passes_for_an_array():
+    with pytest.raises(TypeError, match=r"batch\.pad"):
+        np.asarray(Ragged([[1], [2]]))
+
+
+def test_a_nested_tensor_is_given_as_a_ragged_column():
+    nested = Ragged([[1], [2, 3]]).to_nested()
+    assert Ragged(nested).tolist() == [[1], [2, 3]]
+    with pytest.raises(TypeError, match="'tokens' is a nested tensor"):
+        StepBatch({"tokens": nested})
+
+
+def test_the_largest_integers():
+    assert Ragged([[2**64 - 1], []]).tolist() == [[2**64 - 1], []]
+    assert StepBatch({"hash": [2**63]}).hash.tolist() == [2**63]

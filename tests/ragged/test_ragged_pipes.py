@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ragged_rows import episode, varied
 
-from fastrl_lite import ReplayBuffer, RowGrouper, StepBatch, StoreReader, data_loader
+from fastrl_lite import Ragged, ReplayBuffer, RowGrouper, SQLExperienceStorage, StepBatch, StoreReader, data_loader
 from fastrl_lite.datapipes.iter import IterableWrapper
 
 
@@ -112,3 +112,11 @@ def test_workers_never_split_a_group(tmp_path):
     assert sorted(group.prompt for group in groups) == [[letter] * 4 for letter in "aabcde"]
     rows = StepBatch.cat(groups)
     assert list(rows[rows.n.argsort()]) == list(prompts())
+
+
+def test_an_empty_answer_joins_its_group(tmp_path):
+    with SQLExperienceStorage(tmp_path / "rows.db") as store:
+        for log_probs in [], [-0.5], []:
+            store.write({"prompt": "a", "log_probs": Ragged([log_probs])})
+        (group,) = StoreReader(store, 3).group_rows("prompt", 3)
+    assert group.log_probs.tolist() == [[], [-0.5], []]

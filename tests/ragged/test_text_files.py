@@ -62,6 +62,13 @@ def test_what_is_not_text_is_an_error_with_its_line(tmp_path, line, message):
         FileStorage(path).read(9)
 
 
+def test_the_messages_of_a_chat_are_sent_to_the_store_of_tasks(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"messages": [{"role": "user"}]}\n')
+    with pytest.raises(StorageError, match=r"line 1.*'messages' has an object.*SQLTaskStorage"):
+        FileStorage(path).read(9)
+    assert SQLTaskStorage.load_from_dataset(path, "sqlite://").read(9) == [{"messages": [{"role": "user"}]}]
+
+
 @pytest.mark.parametrize(
     "make", [lambda path: FileStorage(path / "a.jsonl"), lambda path: SQLExperienceStorage(path / "a.db")]
 )

@@ -14,6 +14,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import torch
+from ragged_rows import varied
 from servers import wait_until
 from toy_envs import by_env, collect, count, single_stepper, vector_stepper
 from user_pipes import CarefulDelay, Delay
@@ -232,6 +233,14 @@ def test_sinks_on_another_node_write_to_redis_postgresql_and_a_hosted_queue(redi
     assert by_env(StoreReader(queue, 70, consume=False), *FIELDS) == rows
     for stored in buffer[:], table.read(999), collect(StoreReader(queue, 70, timeout=0)):
         assert by_env(stored, *FIELDS) == rows
+
+
+def test_text_and_ragged_arrays_go_through_actors_and_a_hosted_queue(queue):
+    rows, buffer = varied(12), ReplayBuffer(12)
+    buffer.extend(rows)
+    with RayCollector(StoreReader(buffer, 5).sink(queue), 1, **FAR) as collector:
+        assert list(StepBatch.cat(collector)) == list(rows)
+    assert list(queue.read(99)) == list(rows)
 
 
 def test_one_actor_serves_every_caller_of_a_name(queue):
