@@ -6,8 +6,9 @@ import numpy as np
 
 from fastrl_lite.data import cells
 from fastrl_lite.data.columns import concatenate, one_row
-from fastrl_lite.data.ragged import Ragged, row_of
+from fastrl_lite.data.ragged import Ragged, is_marked, mark_ragged, row_of
 from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.texts import holds_text
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
 from fastrl_lite.data.values import IF_RAGGED, cast, stack, to_array, to_tensor, widen_bfloat16
 
@@ -133,7 +134,7 @@ def _fit_cells(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
 def column_array(value: Tree, path: FieldPath, dtype: str | None) -> tuple[np.ndarray, str]:
     if isinstance(value, Ragged):
         return cells.ragged_cells(value, path)
-    if dtype == cells.TEXT or (dtype is None and cells.holds_text(value)):
+    if dtype == cells.TEXT or (dtype is None and holds_text(value)):
         return cells.text_cells(value, path), cells.TEXT
     if dtype is None or not cells.varies(dtype):
         return to_array(value, path, dtype)
@@ -144,18 +145,18 @@ def column_array(value: Tree, path: FieldPath, dtype: str | None) -> tuple[np.nd
 
 def _stack_rows(values: list[Tree], path: FieldPath, dtype: str | None) -> tuple[np.ndarray, str]:
     """A row says that its array is ragged by giving it as a `Ragged` of one row, or by having come from a step."""
-    if dtype == cells.TEXT or (dtype is None and cells.holds_text(values[0])):
+    if dtype == cells.TEXT or (dtype is None and holds_text(values[0])):
         return cells.text_cells(values, path), cells.TEXT
     if all(isinstance(value, Ragged) and value.lengths.shape != (1,) for value in values):  # steps of sequences
         return column_array(concatenate(list(map(one_row, values))), path, dtype)
-    if cells.varies(dtype) if dtype else any(isinstance(value, Ragged) or cells.is_marked(value) for value in values):
+    if cells.varies(dtype) if dtype else any(isinstance(value, Ragged) or is_marked(value) for value in values):
         return cells.array_cells(list(map(only_row, values)), path, dtype)
     return stack(list(map(only_row, values)), path, dtype)
 
 
 def only_row(value: object) -> object:
     """The array of a `Ragged` that has one row. Anything else is left as it is."""
-    return cells.mark_ragged(value[0]) if isinstance(value, Ragged) and value.lengths.shape == (1,) else value
+    return mark_ragged(value[0]) if isinstance(value, Ragged) and value.lengths.shape == (1,) else value
 
 
 def _stored_dtype(schema: Schema | None, path: FieldPath) -> str | None:

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastrl_lite.data.ragged import Ragged, alike_tensors, ragged_dtype, row_of, unchecked_ragged
+from fastrl_lite.data.ragged import Ragged, alike_tensors, mark_ragged, ragged_dtype, row_at, unchecked_ragged
+from fastrl_lite.data.texts import text_array, texts_as_lists
 from fastrl_lite.data.tree import FieldPath
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor, widen_bfloat16
 
@@ -26,7 +27,6 @@ MAX_CELL_BYTES = 64 << 20
 LIKELY_CELL_BYTES = 4096
 _STUB_PARTS = struct.Struct("<II")
 _RAGGED_NAME = re.compile(r"(\w+)\[\*((?:,[1-9][0-9]{0,7}){0,15})\]")
-_IS_RAGGED = "fastrl_lite_ragged"  # an attribute of the tensors that are one row of a ragged field
 
 
 class Item(NamedTuple):
@@ -55,60 +55,6 @@ def item_of(dtype: str) -> Item:
     return Item(match[1], shape, nbytes)
 
 
-def mark_ragged(tensor: torch.Tensor) -> torch.Tensor:
-    """A step shows a ragged field as a plain tensor. The mark keeps it ragged in `dict(step)`, as in a DataLoader."""
-    setattr(tensor, _IS_RAGGED, True)
-    return tensor
-
-
-def is_marked(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and _IS_RAGGED in value.__dict__
-
-
-def holds_text(value: object) -> bool:
-    """Whether `value` is a string, or lists or an array of them. A column of pandas is an array too."""
-    while type(value) is list and value:
-        if value[0] is None:  # perhaps a missing text, whose row an error should name
-            return any(isinstance(part, str) for part in value)
-        value = value[0]
-    kind = getattr(getattr(value, "dtype", None), "kind", None)
-    if kind == "O":
-        parts = np.asarray(value)
-        return not parts.size or any(isinstance(part, str) for part in parts.flat)
-    return kind in ("U", "T") or isinstance(value, str | _NoTexts)
-
-
-class _NoTexts(list[Any]):
-    """No rows, of several texts each. A plain empty list could not say how many."""
-
-    shape: tuple[int, ...]
-
-
-def texts_as_lists(texts: np.ndarray) -> Any:
-    """An array of strings as users see it."""
-    if texts.size or texts.ndim == 1:
-        return texts.tolist()
-    empty = _NoTexts(texts.tolist())
-    empty.shape = texts.shape
-    return empty
-
-
-def texts_as_array(texts: object) -> np.ndarray:
-    """The inverse. It is an array of objects, in which no string is cut or padded."""
-    return np.empty(texts.shape, object) if isinstance(texts, _NoTexts) else np.array(texts, dtype=object)
-
-
-def text_array(value: object, path: FieldPath) -> np.ndarray:
-    """The same, with every string checked."""
-    texts = texts_as_array(value)
-    for position, text in enumerate(texts.flat):
-        if not isinstance(text, str):
-            raise TypeError(
-                f"{_place(path, texts.shape, position)} is of type {type(text).__name__}, where text is needed"
-            )
-    return texts
-
-
 def text_cells(value: object, path: FieldPath) -> np.ndarray:
     texts = text_array(value, path)
     cells = []
@@ -116,7 +62,7 @@ def text_cells(value: object, path: FieldPath) -> np.ndarray:
         try:
             cells.append(text.encode())
         except UnicodeEncodeError as error:
-            place = _place(path, texts.shape, position)
+            place = row_at(path, texts.shape, position)
             raise ValueError(f"{place} cannot be stored as UTF-8: character {error.start} is a surrogate") from None
     return checked_cells(cells, texts.shape, path)
 
@@ -145,7 +91,7 @@ def checked_cells(cells: list[bytes], shape: tuple[int, ...], path: FieldPath) -
         position = next(position for position, cell in enumerate(cells) if len(cell) > MAX_CELL_BYTES)
         size = f"{len(cells[position]):,} bytes"
         raise ValueError(
-            f"{_place(path, shape, position)} has {size}, past the limit of {MAX_CELL_BYTES:,} for a value"
+            f"{row_at(path, shape, position)} has {size}, past the limit of {MAX_CELL_BYTES:,} for a value"
         )
     return cell_array(cells, shape)
 
@@ -222,7 +168,3 @@ def as_numpy(array: np.ndarray, dtype: str) -> np.ndarray:
         for position, value in np.ndenumerate(values):
             values[position] = as_numpy(value.copy(), item_of(dtype).dtype)
     return values
-
-
-def _place(path: FieldPath, shape: tuple[int, ...], position: int) -> str:
-    return row_of(path, int(np.unravel_index(position, shape)[0]) if shape else 0)

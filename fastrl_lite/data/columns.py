@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastrl_lite.data.cells import TEXT, holds_text, is_marked, mark_ragged, text_array, texts_as_array, texts_as_lists
-from fastrl_lite.data.ragged import Ragged, ragged_dtype, unchecked_ragged
+from fastrl_lite.data.cells import TEXT
+from fastrl_lite.data.ragged import Ragged, is_marked, mark_ragged, ragged_dtype, unchecked_ragged
 from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.texts import holds_text, text_array, texts_as_array, texts_as_lists
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map
 from fastrl_lite.data.values import as_tensor, dtype_name
 

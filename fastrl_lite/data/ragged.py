@@ -11,6 +11,7 @@ from fastrl_lite.data.tree import FieldPath, label
 from fastrl_lite.data.values import as_tensor, common_dtype, dtype_name, is_typed, to_array, to_tensor
 
 _UNNAMED: FieldPath = ("Ragged",)
+_IS_RAGGED = "fastrl_lite_ragged"  # an attribute of the tensors that are one row of a ragged field
 
 
 class Ragged:
@@ -122,6 +123,16 @@ def unchecked_ragged(values: torch.Tensor, lengths: torch.Tensor) -> Ragged:
     return column
 
 
+def mark_ragged(tensor: torch.Tensor) -> torch.Tensor:
+    """A step shows a ragged field as a plain tensor. The mark keeps it ragged in `dict(step)`, as in a DataLoader."""
+    setattr(tensor, _IS_RAGGED, True)
+    return tensor
+
+
+def is_marked(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _IS_RAGGED in value.__dict__
+
+
 def ragged_dtype(values: torch.Tensor, path: FieldPath) -> str:
     """The name of the type of arrays like `values`, of any length: `int64[*]`, `float32[*,3]`."""
     return ragged_name(dtype_name(values.dtype, path), tuple(values.shape[1:]), path)
@@ -155,6 +166,11 @@ def alike_tensors(rows: list[Any], path: FieldPath, like: torch.Tensor | None = 
 
 def row_of(path: FieldPath, position: int) -> str:
     return f"row {position}" if path is _UNNAMED else f"row {position} of field {label(path)!r}"
+
+
+def row_at(path: FieldPath, shape: tuple[int, ...], position: int) -> str:
+    """The same for a flat position in a column of this shape."""
+    return row_of(path, int(np.unravel_index(position, shape)[0]) if shape else 0)
 
 
 def _first_example(rows: list[Any], path: FieldPath) -> torch.Tensor:

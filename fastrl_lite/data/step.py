@@ -9,8 +9,9 @@ import torch
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
-from fastrl_lite.data.cells import TEXT, is_marked, mark_ragged, raw_bytes
+from fastrl_lite.data.cells import TEXT, raw_bytes
 from fastrl_lite.data.columns import Column, as_column, clone, device_of, map_tensors, one_row
+from fastrl_lite.data.ragged import is_marked, mark_ragged
 from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map, unflatten
