@@ -11,7 +11,7 @@ demo: .venv/.runtime
 	$(BIN)/fastrl-lite inspect runs/cartpole
 
 test: .venv/.dev
-	$(OFFLINE) $(BIN)/pytest -q -n 2 --dist loadfile
+	$(OFFLINE) $(BIN)/pytest -q -n 3 --dist loadfile
 	$(OFFLINE) $(BIN)/nbdev-test
 
 lint: .venv/.dev

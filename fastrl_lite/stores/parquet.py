@@ -58,7 +58,7 @@ class ParquetStorage(PartsStorage):
                 raise StorageError(f"this ParquetStorage writes only in the process that opened {self.location}")
             if packed is not None:
                 check_row_sizes(packed, MAX_ROW_VALUES, "Parquet's limit here")
-                self._draft = self._draft or start_draft(self._real_path(), packed.schema)
+                self._draft = self._draft or start_draft(self._real_path(), packed)
                 self._draft.append(packed)
 
     def close(self) -> None:

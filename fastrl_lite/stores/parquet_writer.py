@@ -77,7 +77,7 @@ class Draft:
 
     def append(self, rows: Rows) -> None:
         assert self.schema is not None
-        check_alike(rows.schema.leaves, self.schema.leaves)
+        rows = _in_schema(rows, self.schema)
         largest_row = self.schema.row_bytes if rows.cells is None else int(rows.row_sizes().max(initial=1))
         group_size = max(1, _ROW_GROUP_BYTES // largest_row)
         with self._discarding_on_error():
@@ -147,12 +147,21 @@ def _list_depth(leaf: Leaf) -> int:
     return len(leaf.shape) + (1 + len(item_of(leaf.dtype).shape) if is_ragged else 0)
 
 
-def start_draft(target: Path, schema: Schema) -> Draft:
+def _in_schema(rows: Rows, schema: Schema) -> Rows:
+    """Their fields must be those of the schema, but for the dtype of ragged arrays that are all empty."""
+    leaves = rows.schema.leaves
+    empty = {leaf.path for at, leaf in enumerate(leaves) if leaf.is_ragged and not any(rows.leaf(at).flat)}
+    stored = {leaf.path: leaf for leaf in schema.leaves if leaf.is_ragged and leaf.path in empty}
+    check_alike(tuple(stored.get(leaf.path, leaf) for leaf in leaves), schema.leaves)
+    return rows.repack(schema) if stored else rows
+
+
+def start_draft(target: Path, first: Rows) -> Draft:
     """Refuses now what could not be published later."""
     earlier = continued_file(target)
     if earlier is not None and earlier.schema is not None:
-        check_alike(schema.leaves, earlier.schema.leaves)
-    return Draft(target, schema)
+        first = _in_schema(first, earlier.schema)
+    return Draft(target, first.schema)
 
 
 def continued_file(target: Path) -> ParquetFile | None:

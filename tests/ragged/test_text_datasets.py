@@ -28,6 +28,14 @@ def test_parquet_is_exact(tmp_path, rows):
     assert list(stored(tmp_path / "a.parquet")) == list(rows()) * 2
 
 
+def test_an_empty_row_takes_the_dtype_of_its_file(tmp_path):
+    for writes in ([[1.5], []], [[]]):
+        with ParquetStorage(tmp_path / "a.parquet") as store:
+            for row in writes:
+                store.write({"x": Ragged([row])})
+    assert stored(tmp_path / "a.parquet").x.tolist() == [[1.5], [], []]
+
+
 def test_others_read_plain_strings_and_lists(tmp_path):
     with ParquetStorage(path := tmp_path / "a.parquet") as store:
         store.write(three_rows())

@@ -80,18 +80,19 @@ class DirectoryRing(SharedRing):
     def verify(self) -> None:
         """Raise unless every file that the rows need is there, and long enough. What a power cut broke is left out."""
         self.hold(lambda span: self._reload_manifest())
-        if self._cell_keeper is not None:
-            self._verify_cells(self._cell_keeper.log)
-        if not self.frames:
-            return
-        flushed = power_cut.last_flush(self._path("flushed"), self.capacity)
-        is_recovered = self.hold(lambda span: self._leave_out_broken_rows(span, flushed))
-        if not self._read_only and (is_recovered or flushed is None):
+        is_recovered = self._cell_keeper is not None and self._leave_out_rows_without_cells(self._cell_keeper.log)
+        lacks_note = False
+        if self.frames:
+            flushed = power_cut.last_flush(self._path("flushed"), self.capacity)
+            is_recovered |= self.hold(lambda span: self._leave_out_rows_without_frames(span, flushed))
+            lacks_note = flushed is None
+        # Only now, since a flush would make what is still missing look like damage.
+        if not self._read_only and (is_recovered or lacks_note):
             if is_recovered:
                 self.hold(self._publish, write=True)
             self.flush()
 
-    def _verify_cells(self, log: CellLog) -> None:
+    def _leave_out_rows_without_cells(self, log: CellLog) -> bool:
         flushed = power_cut.last_flush(self._path("cells-flushed"), self.capacity) or Span()
 
         def leave_out_broken(span: Span) -> bool:
@@ -101,11 +102,9 @@ class DirectoryRing(SharedRing):
         log.map_all()
         # Beside a live writer cells come and go, so what looks wrong is looked at again while writers wait.
         looks_wrong = self.hold(lambda span: power_cut.may_lack_cells(self, log, span, flushed))
-        if looks_wrong and self._hold_shared(leave_out_broken) and not self._read_only:
-            self.hold(self._publish, write=True)
-            self.flush()
+        return looks_wrong and self._hold_shared(leave_out_broken)
 
-    def _leave_out_broken_rows(self, span: Span, flushed: Span | None) -> bool:
+    def _leave_out_rows_without_frames(self, span: Span, flushed: Span | None) -> bool:
         if self._frame_store is None:
             return False
         return self._narrow(span, power_cut.sound_part(self, self._frame_store, span, flushed), "frames")
