@@ -7,8 +7,9 @@ import numpy as np
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.convert import is_single
 from fastrl_lite.data.dataframe import is_dataframe
+from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.tree import flatten
+from fastrl_lite.data.tree import Tree, flatten
 from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind
@@ -36,18 +37,23 @@ def is_one_row(item: object, taker: Stage) -> bool:
     if not isinstance(item, dict) or taker.source_kind() in (ItemKind.MANY, ItemKind.WINDOW):
         return False
     known = {leaf.path: leaf.shape for leaf in taker.row_leaves() if not leaf.varies}
-    pairs = [(tuple(np.shape(value)), known[path]) for path, value in flatten(item) if path in known]
+    pairs = [(_shape(value), known[path]) for path, value in flatten(item) if path in known]
     if pairs and all(shape == in_a_row for shape, in_a_row in pairs):
         return True
     has_row_axis = bool(pairs) and all(shape[1:] == in_a_row for shape, in_a_row in pairs)
     # Behind a user's pipe, the shapes of fields under other names are the only sign that it may be one step.
-    looks_like_a_step = all(tuple(np.shape(value)) in known.values() for _, value in flatten(item))
+    looks_like_a_step = all(_shape(value) in known.values() for _, value in flatten(item))
     if not has_row_axis and (taker.source_kind() is ItemKind.ROW or looks_like_a_step):
         raise ValueError(
             f"this dict of {', '.join(item)} may be one step, and has no scalar to show whether it is that "
             "or columns: hand on SimpleStep(the_dict) or StepBatch(the_dict)"
         )
     return False
+
+
+def _shape(value: Tree) -> tuple[int, ...]:
+    """That of a ragged column matches none in a row."""
+    return (len(value), -1) if isinstance(value, Ragged) else tuple(np.shape(value))
 
 
 def count_rows(item: object, taker: Stage) -> int:
