@@ -1,5 +1,6 @@
 """Merging a window into one row. Single steps and batches share `Layout` and `episodes.fold`, and agree to the bit."""
 
+import contextlib
 import functools
 import struct
 from collections.abc import Sequence
@@ -48,9 +49,10 @@ def merge_steps(window: Sequence[SimpleStep], gamma: float, alarm: OverlapAlarm 
 def _merge_checked(
     window: Sequence[SimpleStep], packed: list[PackedStep], gamma: float, alarm: OverlapAlarm | None
 ) -> PackedStep:
-    layout = layout_of(packed[0][0])
+    given = packed[0][0]
+    layout = layout_of(_window_schema(packed) if given.cell_count else given)
     if not layout.can_merge and len(window) > 1:
-        raise missing_fields_error(packed[0][0])
+        raise missing_fields_error(given)
     schema = layout.schema
     records = [record if own is schema else _repacked(step, schema) for step, (own, record) in zip(window, packed)]
     if alarm is not None:
@@ -58,6 +60,14 @@ def _merge_checked(
     merged = merge_packed([(schema, record) for record in records], gamma)
     assert merged is not None
     return merged
+
+
+def _window_schema(packed: list[PackedStep]) -> Schema:
+    """The first step's, but its empty ragged arrays take the dtypes of the later steps."""
+    if len({schema for schema, _ in packed}) > 1:
+        with contextlib.suppress(ValueError):  # steps that differ in other ways are cast to the first, or refused
+            return Rows.join([Rows.from_records(schema, [record]) for schema, record in packed]).schema
+    return packed[0][0]
 
 
 def merge_packed(window: Sequence[PackedStep], gamma: float) -> PackedStep | None:

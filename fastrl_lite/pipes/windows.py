@@ -9,7 +9,6 @@ links between rows, so each has its own loop around those rules; that of batches
 import warnings
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.arrays import check_alike
 from fastrl_lite.data.episodes import follows
 from fastrl_lite.data.foreign import missing_fields_error
 from fastrl_lite.data.rows import Rows
@@ -178,8 +177,10 @@ class Windower:
 
     def _push_rows(self, new: Rows, is_last: bool) -> list[WindowBatch]:
         held = Rows.empty(new.schema) if self._rows is None else self._rows
-        check_alike(new.schema.leaves, held.schema.leaves)
-        parts = [held, new.repack(held.schema)]
+        if new.schema is not held.schema:  # another order of fields, or empty arrays that had to guess their dtype
+            joined = Rows.join([held, new])
+            held, new = joined[: len(held)], joined[len(held) :]
+        parts = [held, new]
         self._check_episodes_show(held.schema)
         cut = cut_windows(parts, self.n, self.is_sliding, self.skips, self.envs_keep_order, is_last)
         if cut.interleaves:
