@@ -99,8 +99,12 @@ def _repacked(step: SimpleStep, schema: Schema) -> Record:
 
 
 def _merge_batch(windows: WindowBatch, gamma: float, alarm: OverlapAlarm | None) -> StepBatch:
+    if alarm is None:
+        return StepBatch.from_rows(fold_windows(windows, gamma))
+    schema = layout_of(windows.parts[0].schema).schema
+    if windows.parts[0].schema is not schema:  # once, for the fold and for the check
+        parts = [part.repack(schema) for part in windows.parts]
+        windows = WindowBatch(parts, windows.following, windows.firsts, windows.lengths)
     merged = fold_windows(windows, gamma)
-    if alarm is not None:
-        parts = [part.repack(merged.schema) for part in windows.parts]
-        _overlap_check(merged.schema).check_linked(parts, windows.following, alarm)
+    _overlap_check(schema).check_linked(windows.parts, windows.following, alarm)
     return StepBatch.from_rows(merged)
