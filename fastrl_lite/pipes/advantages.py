@@ -173,6 +173,7 @@ def _sum_td_errors(
     c: np.ndarray,
     sums: np.ndarray,
 ) -> None:
+    """`links.sum_backward`, with each TD error made in the same pass. It reads nothing past a discount of zero."""
     for position in range(len(order) - 1, -1, -1):
         row = np.uint32(order[position])  # an unsigned index spares each read its test for a negative one
         next_value = next_sum = 0.0

@@ -72,6 +72,7 @@ marks_of = functools.lru_cache(maxsize=64)(Marks)
 
 
 def ends_of(rows: Rows) -> np.ndarray:
+    """`links.ends_episode` for packed rows, which spares a view of every other field."""
     return rows.numbers("terminated", np.bool_) | rows.numbers("truncated", np.bool_)
 
 

@@ -14,7 +14,7 @@ from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.marks import ends_of, marks_of
 from fastrl_lite.pipes.merging import merge, merge_steps
-from fastrl_lite.pipes.overlap import OverlapAlarm
+from fastrl_lite.pipes.overlap import MERGED_AGAIN, OverlapAlarm
 from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept
 from fastrl_lite.pipes.upstream import gathers_stored_rows, has_foreign_pipe, is_fed_by_steppers, upstream
 from fastrl_lite.pipes.windows import Windower, follows_over_jump
@@ -85,7 +85,7 @@ class NSkipper(_WindowStage):
             raise ValueError("NSkipper cannot come after NStepper: skip first, as in pipe.nskip(...).nstep(...)")
         if self.accumulate:
             _check_gamma(self)
-        self._alarm = _overlap_alarm(self)
+        self._alarm = overlap_alarm(self)
 
     def joins_rows(self) -> bool:
         return self.accumulate and self.n > 1
@@ -184,7 +184,7 @@ class FirstLastMerger(_WindowReader):
 
     def check_chain(self) -> None:
         _check_gamma(self)
-        self._alarm = _overlap_alarm(self)
+        self._alarm = overlap_alarm(self)
         self._skips = _skips_before(self)
 
     def push(self, item: object) -> Sequence[object]:
@@ -240,8 +240,9 @@ def _skips_before(stage: Stage) -> Skips:
     return Skips(skipper.n, True, float(skipper.gamma))
 
 
-def _overlap_alarm(stage: Stage) -> OverlapAlarm | None:
-    return None if is_fed_by_steppers(stage) else OverlapAlarm(may_raise=not has_foreign_pipe(stage))
+def overlap_alarm(stage: Stage, explanation: str = MERGED_AGAIN) -> OverlapAlarm | None:
+    """None if the chain shows all that has happened to its rows."""
+    return None if is_fed_by_steppers(stage) else OverlapAlarm(not has_foreign_pipe(stage), explanation)
 
 
 def _check_gamma(stage: NSkipper | FirstLastMerger) -> None:

@@ -26,7 +26,7 @@ Numbers = Sequence[Any]  # step_n, discount, reward and total_reward, of one row
 
 _ROUNDING = 1e-4  # of a float32 sum
 _COARSEST_ROUNDING = 2**-7  # of bfloat16
-_MERGED_AGAIN = (
+MERGED_AGAIN = (
     "merged already: each stands for several steps and overlaps the next, so merging them again would count "
     "rewards twice. Use them as they are, or store single steps and merge after reading."
 )
@@ -35,7 +35,7 @@ _MERGED_AGAIN = (
 class OverlapAlarm:
     """How one pipe reports such rows. It warns only once."""
 
-    def __init__(self, may_raise: bool, explanation: str = _MERGED_AGAIN) -> None:
+    def __init__(self, may_raise: bool, explanation: str) -> None:
         self.has_warned = False
         self._may_raise = may_raise
         self._explanation = explanation

@@ -13,9 +13,9 @@ from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.links import Links, link_rows, states_join
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.pipes.merging import check_overlap
-from fastrl_lite.pipes.nstep import NSkipper, NStepper
+from fastrl_lite.pipes.nstep import NSkipper, NStepper, overlap_alarm
 from fastrl_lite.pipes.overlap import OverlapAlarm
-from fastrl_lite.pipes.upstream import has_foreign_pipe, is_fed_by_steppers, upstream
+from fastrl_lite.pipes.upstream import upstream
 from fastrl_lite.runtime import Stage
 
 
@@ -38,7 +38,7 @@ class SummingStage(Stage):
                     f"{name} needs single steps, not the merged rows or windows of {pipe_name(pipe)}: put it first"
                 )
         explanation = f"merged: each stands for several steps, and {name} needs single ones"
-        self._alarm = None if is_fed_by_steppers(self) else OverlapAlarm(not has_foreign_pipe(self), explanation)
+        self._alarm = overlap_alarm(self, explanation)
 
     def check_single_steps(self, batch: StepBatch, arrays: Arrays, links: Links | None = None) -> None:
         """`arrays` and `links` are those of the batch."""

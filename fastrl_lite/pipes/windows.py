@@ -11,6 +11,7 @@ import warnings
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.episodes import follows
 from fastrl_lite.data.foreign import missing_fields_error
+from fastrl_lite.data.links import EpisodeKey
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import PackedStep
@@ -22,7 +23,6 @@ from fastrl_lite.pipes.skips import Skips, is_kept, only_skipped
 
 Window = tuple[SimpleStep, ...]
 PackedWindow = list[PackedStep]
-_Key = tuple[int, int]  # env_id and episode_id
 
 
 def follows_over_jump(earlier: PackedStep, later: PackedStep, skips: Skips) -> bool:
@@ -61,7 +61,7 @@ class Windower:
         self.skips = Skips()  # of the same chain, whose gaps are made on purpose
         self.envs_keep_order = True  # whether an env's next episode shows that no more of its last one will come
         self._has_warned = False
-        self._episodes: dict[_Key, _Episode] = {}
+        self._episodes: dict[EpisodeKey, _Episode] = {}
         self._rows: Rows | None = None  # held in place of `_episodes`, once a batch has come
 
     def push(self, item: object) -> list[Window] | list[WindowBatch]:
@@ -155,7 +155,7 @@ class Windower:
     def _held_steps(self) -> list[SimpleStep]:
         return [SimpleStep.from_record(*step) for episode in self._episodes.values() for step in episode.steps]
 
-    def _close(self, key: _Key, windows: list[PackedWindow]) -> None:
+    def _close(self, key: EpisodeKey, windows: list[PackedWindow]) -> None:
         steps = self._episodes.pop(key).steps
         while steps:
             length, freed = due_window(len(steps), self.n, self.is_sliding, True)
