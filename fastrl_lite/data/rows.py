@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from fastrl_lite.data.arrays import Arrays, check_paths, column_arrays, fit_leaf, joint_leaves, row_count
+from fastrl_lite.data.arrays import Arrays, check_paths, column_arrays, fit_leaf, joint_leaves, number_column, row_count
 from fastrl_lite.data.cells import STUB, TEXT, blank, cell_array, sizes_in, split_cells, stubs_of
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree
@@ -146,12 +146,13 @@ class Rows:
         return arrays
 
     def numbers(self, name: str, dtype: type[np.generic]) -> np.ndarray:
-        """A field of one number a row, not to be changed; zeros if the rows lack it."""
-        if name not in self.schema.fields:
+        """As `number_column`, but in the usual case with no view of the other leaves."""
+        schema = self.schema
+        if name not in schema.fields:
             return np.zeros(len(self), dtype)
-        column = self.schema.scalar(self.records, name)
-        if column is None:
-            raise ValueError(f"field {name!r} must be one number a row")
+        column = schema.scalar(self.records, name)
+        if column is None or schema.leaves[schema.positions[name,]].dtype == "bfloat16":
+            return number_column(self.arrays(), name, dtype)
         return column.astype(dtype, copy=False)
 
 

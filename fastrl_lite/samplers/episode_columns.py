@@ -5,6 +5,7 @@ import numpy as np
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import load_word
 from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.values import widen_bfloat16
 from fastrl_lite.samplers.ring_view import ReadableRing
 
 ID, STEP, ENV, PROCESS, TERMINATED, TRUNCATED, IS_DISCOUNTED = range(7)  # what `read` gives for each row
@@ -48,9 +49,11 @@ class EpisodeColumns:
         arrays, columns = ring.columns(keys, self._names).to_arrays(), np.zeros((len(keys), len(_NAMES)), np.int64)
         for name in self._names:
             column, dtype = arrays[name,]
+            if dtype == "bfloat16":
+                column = widen_bfloat16(column)
             if name != "discount":
                 columns[:, _NAMES.index(name)] = column
-            elif dtype.startswith("float"):
+            elif "float" in dtype:
                 columns[:, IS_DISCOUNTED] = (column != 0) & (column != 1)
         return columns
 

@@ -7,7 +7,7 @@ import torch
 
 from fastrl_lite._arguments import check_choice, check_float
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.cells import cell_values
+from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.values import cast
 from fastrl_lite.samplers.anchored import RowBuilder
@@ -129,6 +129,8 @@ class HindsightSampler(RowBuilder):
             changes |= {"terminated": terminated, "discount": ~terminated}
         for name, values in changes.items():
             if name in steps.schema.fields:
+                if steps.schema.leaves[steps.schema.positions[name,]].dtype == "bfloat16":
+                    values = cast(values, values.dtype.name, "bfloat16", (name,))
                 column = _leaf(steps, name)
                 column[chosen] = values.reshape(len(chosen), *column.shape[1:])
 
@@ -136,7 +138,7 @@ class HindsightSampler(RowBuilder):
 def _info_column(rows: Rows, name: str, chosen: np.ndarray) -> np.ndarray:
     position = rows.schema.positions[name,]
     leaf, column = rows.schema.leaves[position], rows.leaf(position)[chosen]
-    return cell_values(column, leaf.dtype) if leaf.varies else column
+    return as_numpy(column, leaf.dtype)
 
 
 def _leaf(rows: Rows, *path: str) -> np.ndarray:

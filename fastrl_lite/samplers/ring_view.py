@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.episodes import has_states, starts_at_next_state
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
@@ -67,14 +68,14 @@ class RingView:
         return self.end - self.first
 
     def columns(self, keys: np.ndarray, *names: str) -> list[np.ndarray]:
-        """The named fields of these rows."""
+        """The named fields of these rows. bfloat16 comes as float32, and text and ragged values as objects."""
         keys = check_keys(keys, self)
         schema = self._ring.schema
         for name in names:
             if schema is None or (name,) not in schema.positions:
                 raise ValueError(f"this sampler needs the field {name!r}, which the rows lack")
         arrays = self._ring.columns(keys, names).to_arrays()
-        return [np.ascontiguousarray(arrays[(name,)][0]) for name in names]
+        return [np.ascontiguousarray(as_numpy(*arrays[name,])) for name in names]
 
     @property
     def ring(self) -> ReadableRing:

@@ -160,3 +160,10 @@ def test_a_standard_field_is_an_attribute_only_of_a_batch_that_has_it():
         _ = batch.state
     with pytest.raises(AttributeError, match="replace"):
         batch.state = batch.reward
+
+
+def test_packed_numbers_are_values_and_not_bits():
+    rows = StepBatch({"x": torch.tensor([0.5, -3]).bfloat16(), "pair": torch.zeros(2, 2)}).to_rows()
+    assert rows.numbers("x", np.float64).tolist() == [0.5, -3] and rows.numbers("y", np.int64).tolist() == [0, 0]
+    with pytest.raises(ValueError, match=r"one number a row, but 'pair' has shape \(2, 2\)"):
+        rows.numbers("pair", np.int64)

@@ -136,3 +136,12 @@ def test_bad_input(options, error, message):
         buffer = ReplayBuffer(3, sampler=HindsightSampler(**{"compute_reward": reward} | options))
         buffer.extend(with_goals(counted([count(3)], 3)))
         buffer.sample(5)
+
+
+def test_bfloat16_in_info_and_in_the_discount():
+    rows = with_goals(counted([count(3)], 3))
+    sampler = HindsightSampler(lambda a, d, info: info["cost"], is_reached, ratio=1, strategy="final", base=At(0, 1, 2))
+    buffer = ReplayBuffer(3, sampler=sampler)
+    buffer.extend(rows.replace(discount=rows.discount.bfloat16(), next_cost=torch.tensor([0.5, 1, -2]).bfloat16()))
+    batch = buffer.sample(3)
+    assert (batch.reward.tolist(), batch.discount.tolist()) == ([0.5, 1, -2], [1, 1, 0])
