@@ -94,4 +94,5 @@ class Writing(RingHandle):
 
     def write_notes(self, changes: Mapping[str, object]) -> None:
         """Set these keys of the notes, and keep the others."""
+        self._check_writable()
         self._ring.write_notes(changes)

@@ -201,3 +201,10 @@ def test_a_sampler_reads_values_and_not_their_stored_bytes():
     buffer.extend({"score": torch.tensor([0.5, -3]).bfloat16(), "name": ["a", "é"]})
     buffer.sample(1)
     assert seen == [[0.5, -3], ["a", "é"]]
+
+
+def test_a_read_only_handle_writes_no_notes(tmp_path):
+    with ReplayBuffer(2, tmp_path) as buffer, ReplayBuffer.open(tmp_path) as reader:
+        with pytest.raises(StorageError, match="read-only"):
+            reader.write_notes({"gamma": 0.5})
+        assert buffer.read_notes() == {}
