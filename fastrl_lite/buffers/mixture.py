@@ -119,7 +119,8 @@ class Mixture:
         counted = values.reshape(key_array.shape)[is_real] if values.size == key_array.size else values
         if not (np.isfinite(counted) & (counted >= 0)).all():  # here, or one buffer might be changed and not the next
             raise ValueError("priorities must be finite and not negative")
-        sources = key_array.reshape(len(key_array), -1).max(axis=1, initial=PADDING) >> SOURCE_SHIFT
+        run_axes = tuple(range(1, key_array.ndim))
+        sources = key_array.max(axis=run_axes, initial=PADDING) >> SOURCE_SHIFT
         own_keys = np.where(is_real, key_array % (1 << SOURCE_SHIFT), PADDING)
         for source, buffer in enumerate(self.buffers):
             is_own = sources == source

@@ -193,3 +193,11 @@ def test_a_mixture_of_sequences_in_replay():
 def test_bad_mixtures(other, weights, message):
     with pytest.raises(ValueError, match=message):
         Mixture([filled({"x": [1]}), filled(other)], weights).sample(2)
+
+
+def test_a_mixture_takes_priorities_for_no_rows():
+    buffer = ReplayBuffer(2, sampler=PrioritizedSampler())
+    buffer.extend({"x": [1, 2]})
+    mixture = Mixture([buffer], [1])
+    mixture.update_priorities(mixture.sample(2).sample_key[:0], [])
+    assert mixture.sample(8).sample_weight.tolist() == [1] * 8
