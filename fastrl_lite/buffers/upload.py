@@ -19,7 +19,7 @@ def upload_batch(batch: StepBatch, device: Device | None = None, **options: Any)
     if device is None and batch_device != "cpu":
         device = batch_device
     buffer = ReplayBuffer(len(batch)).to_store(device=device, **options)
-    size = rows_in_chunk(sum(leaf.nbytes for leaf in batch.list_leaves()))
+    size = rows_in_chunk(sum(leaf.likely_bytes for leaf in batch.list_leaves()))
     try:
         for start in range(0, len(batch), size):
             buffer.extend(batch[start : start + size])

@@ -9,7 +9,7 @@ import torch
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
-from fastrl_lite.data.cells import TEXT, raw_bytes
+from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.columns import Column, as_column, clone, device_of, map_tensors, one_row
 from fastrl_lite.data.ragged import is_marked, mark_ragged
 from fastrl_lite.data.rows import Record, Rows, record_cells
@@ -162,7 +162,7 @@ class SimpleStep(Mapping[str, Tree]):
         """A field that is ragged stays so when it is given another array."""
         paths = {path for path, value in flatten(self.unpacked_fields) if is_marked(value)}
         if self._schema is not None and self._schema.cell_count:
-            paths.update(leaf.path for leaf in self._schema.leaves if leaf.varies and leaf.dtype != TEXT)
+            paths.update(leaf.path for leaf in self._schema.leaves if leaf.is_ragged)
         return paths
 
     def _names(self) -> Mapping[str, object]:

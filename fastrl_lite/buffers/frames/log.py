@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File, reported
-from fastrl_lite.buffers.frames.cut_watch import CutWatch
+from fastrl_lite.buffers.cut_watch import CutWatch
 from fastrl_lite.buffers.segments import SegmentFiles
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.raw_memory import array_in, clear_span, copy_span, map_ahead, prefetch, prefetch_span, table_of

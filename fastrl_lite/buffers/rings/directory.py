@@ -107,7 +107,7 @@ class DirectoryRing(SharedRing):
     def _leave_out_rows_without_frames(self, span: Span, flushed: Span | None) -> bool:
         if self._frame_store is None:
             return False
-        return self._narrow(span, power_cut.sound_part(self, self._frame_store, span, flushed), "frames")
+        return self._narrow(span, power_cut.part_with_frames(self, self._frame_store, span, flushed), "frames")
 
     def _narrow(self, span: Span, sound: Span, lacking: str) -> bool:
         if sound == span or self._read_span() != span:  # or else another handle has seen to it

@@ -38,7 +38,7 @@ def last_flush(path: Path, capacity: int) -> Span | None:
     return None
 
 
-def sound_part(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None) -> Span:
+def part_with_frames(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None) -> Span:
     """The part of `span` whose frames are there. Raises if some are missing that no power cut can have lost."""
     was_written_since = flushed is not None and (span != flushed or frames.log.reaches_past(flushed.log_end))
     try:
@@ -81,7 +81,7 @@ def may_lack_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> bool:
 
 
 def part_with_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> Span:
-    """As `sound_part`, for one who holds writers off. `flushed.log_end` is how far the cells were then written."""
+    """As `part_with_frames`, for one who holds writers off. `flushed.log_end` is where the cells then ended."""
     broken = recovery.missing_cells(log, _live_rows(ring, span))
     for keys, slots in _live_rows(ring, span):
         is_suspect = (log.references(slots) >= flushed.log_end).any(axis=1) & ~np.isin(keys, list(broken))
