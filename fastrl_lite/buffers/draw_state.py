@@ -132,7 +132,7 @@ class DrawState:
 
     def keep_share(self, workers: int, worker: int, restart_count: int) -> None:
         """Draw other rows than the copies of this handle in other workers do, and than a worker that died did."""
-        self.draw_share()
+        self.draw_share()  # which first reseeds the generator, if this is a new process
         self._rng = np.random.default_rng([int(self._rng.integers(2**62)), worker, restart_count])
         if self._epochs is not None:
             self._epochs.keep_share(workers, worker)

@@ -157,8 +157,10 @@ class Mixture:
             if not weights.any():
                 raise NothingToSample("cannot sample: no buffer of this mixture that has a weight has rows to give")
             for source, count in enumerate(self._shares(missing, weights)):
+                if not count:
+                    continue
                 try:
-                    parts += [(source, self.buffers[source].sample(count))] if count else []
+                    parts.append((source, self.buffers[source].sample(count)))
                     missing -= count
                 except NothingToSample:
                     weights[source] = 0

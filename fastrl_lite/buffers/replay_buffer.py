@@ -142,9 +142,9 @@ class ReplayBuffer(Writing, Drawing, Reading):
         ids = rng.permutation(summaries.list_episode_ids(self.scan(fields=["episode_id"])))
         second, first = np.split(ids, [round(fraction * len(ids))])
         seeds = [None, None] if seed is None else rng.integers(2**62, size=2).tolist()
-        return self.view(first, sampler=self.sampler, seed=seeds[0]), self.view(
-            second, sampler=self.sampler, seed=seeds[1]
-        )
+        first_view = self.view(first, sampler=self.sampler, seed=seeds[0])
+        second_view = self.view(second, sampler=self.sampler, seed=seeds[1])
+        return first_view, second_view
 
     # Keeping and letting go
 

@@ -105,7 +105,8 @@ def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object
         for keys in ring.chunks(span.first, span.end):
             rows = ring.stored_rows(keys)
             records[keys - span.first] = rows.records
-            cells += b"" if rows.cells is None else b"".join(rows.cells.flat)
+            if rows.cells is not None:
+                cells += b"".join(rows.cells.flat)
         pieces = ring.log_pieces([records], span)
         state: dict[str, object] = {
             "manifest": json.dumps(manifest.to_json()),

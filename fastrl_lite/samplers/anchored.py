@@ -62,11 +62,9 @@ class AnchoredSampler(Sampler):
         self.base_sampler.update_priorities(rows, keys, priorities)
 
     def settings(self) -> dict[str, object]:
-        return (
-            {"base": {"kind": type(self.base_sampler).__name__, "settings": self.base_sampler.settings()}}
-            if self._has_base
-            else {}
-        )
+        if not self._has_base:
+            return {}
+        return {"base": {"kind": type(self.base_sampler).__name__, "settings": self.base_sampler.settings()}}
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return self.base_sampler.state_dict()

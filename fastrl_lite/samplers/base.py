@@ -55,4 +55,5 @@ class Restrictable(Sampler):
         raise NotImplementedError
 
     def admit(self, rows: RingView, keys: np.ndarray) -> None:
+        """Let these rows be drawn, until they are evicted. Only after `admit_none`."""
         raise NotImplementedError

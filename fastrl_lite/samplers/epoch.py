@@ -122,9 +122,9 @@ class EpochSampler(Restrictable):
         if not self.has_any(rows):
             raise NothingToSample("none of these rows can be drawn")
         keys = np.arange(*self._seen)
-        return rng.choice(
-            keys if self._is_admitted is None else keys[self._is_admitted[keys % rows.capacity]], batch_size
-        )
+        if self._is_admitted is not None:
+            keys = keys[self._is_admitted[keys % rows.capacity]]
+        return rng.choice(keys, batch_size)
 
     def _choose(self, most: int, left: int, rng: np.random.Generator) -> np.ndarray:
         """Up to so many of the rows that are left, and at least one, in a random order."""
@@ -132,7 +132,7 @@ class EpochSampler(Restrictable):
             keys = np.arange(*self._seen)
             return rng.choice(keys[self._are_left(keys)], most, replace=False)
         keys, _ = self._left.draw(rng.random(most), self._seen[0])
-        return keys[np.sort(np.unique(keys, return_index=True)[1])]
+        return keys[np.sort(np.unique(keys, return_index=True)[1])]  # each once, in the order drawn
 
     def _are_left(self, keys: np.ndarray) -> np.ndarray:
         slots = keys % len(self._is_drawn)

@@ -30,17 +30,19 @@ class GoalFunction:
     def __call__(self, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray:
         count = len(goals)
         answers = self._for_all(achieved, goals, info) if self._may_be_batched else None
-        has_one_a_row = answers is not None and answers.shape in ((count,), (count, 1))
-        if answers is not None and has_one_a_row and self._is_trusted(answers, achieved, goals, info):
+        if answers is not None and answers.shape not in ((count,), (count, 1)):
+            try:
+                return self._row_by_row(achieved, goals, info)
+            except Exception as error:  # so it was written for many rows, and the shape is its fault
+                raise ValueError(
+                    f"{self._name} must give one number for each row, but it gave the shape {answers.shape} for {count}"
+                ) from error
+        if answers is not None and self._is_trusted(answers, achieved, goals, info):
             return answers.reshape(count)
-        try:
-            return np.array([self._for_row(row, achieved, goals, info) for row in range(count)])
-        except Exception as error:
-            if answers is None or has_one_a_row:
-                raise
-            raise ValueError(
-                f"{self._name} must give one number for each row, but it gave the shape {answers.shape} for {count}"
-            ) from error
+        return self._row_by_row(achieved, goals, info)
+
+    def _row_by_row(self, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray:
+        return np.array([self._for_row(row, achieved, goals, info) for row in range(len(goals))])
 
     def _for_all(self, achieved: np.ndarray, goals: np.ndarray, info: Info) -> np.ndarray | None:
         try:
@@ -56,7 +58,8 @@ class GoalFunction:
             if longer is None or longer.size != count + 1:
                 return False
         if self._trials_left:
-            self._trials_left -= count > 1
+            if count > 1:  # one row agrees with itself, which proves nothing
+                self._trials_left -= 1
             self._may_be_batched = self._agrees(answers, achieved, goals, info)
         return self._may_be_batched
 

@@ -51,10 +51,10 @@ class StoredSampler(NamedTuple):
 
     def restore_settings(self, sampler: Sampler) -> None:
         """Those that may be set at any time, such as `n` and `beta`."""
-        base_settings = (
-            self.settings["base"]["settings"] if base_of(sampler) is not sampler and "base" in self.settings else {}
-        )
-        for part, settings in ((sampler, self.settings), (base_of(sampler), base_settings)):
+        parts = [(sampler, self.settings)]
+        if base_of(sampler) is not sampler and "base" in self.settings:
+            parts.append((base_of(sampler), self.settings["base"]["settings"]))
+        for part, settings in parts:
             for name, value in settings.items():
                 member = getattr(type(part), name, None)
                 if isinstance(member, property) and member.fset is not None:

@@ -38,6 +38,8 @@ class WholeRuns:
 
 
 class UniformAmongAdmitted(Restrictable):
+    """Counts the starts of whole runs, and draws among them in place of a `UniformSampler` base."""
+
     def start(self, capacity: int) -> None:
         self._tree = SumTree(capacity)
         self._first = self._end = 0

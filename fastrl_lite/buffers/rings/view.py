@@ -28,7 +28,8 @@ class RingOwner(Protocol):
 
 class ViewRing(Ring):
     def __init__(self, owner: RingOwner, episodes: np.ndarray) -> None:
-        self._owner, self.episodes = owner, episodes
+        self._owner = owner
+        self.episodes = episodes  # their ids, rising
         whole = self._whole = owner.open_ring()
         self.capacity, self.reach, self.frames, self.schema = whole.capacity, whole.reach, whole.frames, whole.schema
         self.name = f"a view of {whole.name}"
@@ -104,9 +105,8 @@ class ViewRing(Ring):
         episode_ids = number_column(self._whole.columns(keys, ["episode_id"]).to_arrays(), "episode_id", np.int64)
         if not len(self.episodes):
             return keys[:0]
-        return keys[
-            self.episodes[np.searchsorted(self.episodes, episode_ids).clip(max=len(self.episodes) - 1)] == episode_ids
-        ]
+        positions = np.searchsorted(self.episodes, episode_ids).clip(max=len(self.episodes) - 1)
+        return keys[self.episodes[positions] == episode_ids]
 
     def _add(self, keys: np.ndarray, first: int) -> None:
         if self._count + len(keys) > len(self._keys):
