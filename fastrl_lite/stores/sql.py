@@ -23,7 +23,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach, Tasks
-from fastrl_lite.stores import datasets, sql_columns
+from fastrl_lite.stores import sql_columns, sql_loading
 from fastrl_lite.stores.base import Batch, Storage
 from fastrl_lite.stores.fields import INT64_MAX, check_min_version
 from fastrl_lite.stores.sql_columns import Part
@@ -258,7 +258,7 @@ class SQLExperienceStorage(SQLStorage[StepBatch]):
 
     @classmethod
     def _spool(cls, dataset: object, spool: IO[bytes]) -> Iterable[Part]:
-        return datasets.spool_experience(dataset, spool)
+        return sql_loading.spool_experience(dataset, spool)
 
     def _encode(self, rows: RowsLike) -> Part | None:
         packed = to_rows(rows)
@@ -311,11 +311,11 @@ class SQLTaskStorage(SQLStorage[Tasks]):
 
     @classmethod
     def _spool(cls, dataset: object, spool: IO[bytes]) -> Iterable[Part]:
-        return datasets.spool_tasks(dataset, spool)
+        return sql_loading.spool_tasks(dataset, spool)
 
     def _encode(self, rows: RowsLike) -> Part | None:
         is_one_task = hasattr(rows, "keys") and not hasattr(rows, "columns")  # a DataFrame has both
-        part = sql_columns.task_part([rows] if is_one_task else datasets.rows_of(rows, drop_missing=True))
+        part = sql_columns.task_part([rows] if is_one_task else sql_loading.rows_of(rows, drop_missing=True))
         return part if part.columns["data"] else None
 
     def _decode(self, connection: "Connection", rows: "Sequence[StoredRow]") -> Tasks:

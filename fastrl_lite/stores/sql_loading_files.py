@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fastrl_lite.data.convert import Row
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.locations import Backend, backend_of_suffix
 from fastrl_lite.stores.json_entries import CutLine, EntryCursor, Unreadable
 from fastrl_lite.stores.json_reader import MARK, JsonReader, error_at
 from fastrl_lite.stores.parquet_file import ParquetFile
@@ -13,7 +14,7 @@ _CHUNK_ROWS = 256
 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Rows]:
-    name = _checked(path)
+    name = os.path.expanduser(path)
     if _is_parquet(name):
         return ParquetFile(name).rows()
     reader = JsonReader(name, must_be_whole=True)
@@ -22,7 +23,7 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[Rows]:
 
 def read_tasks(path: str | os.PathLike[str]) -> Iterator[Row]:
     """Each object or row as it stands, so text stays text even where it looks like a number."""
-    name = _checked(path)
+    name = os.path.expanduser(path)
     return _parquet_tasks(name) if _is_parquet(name) else _json_tasks(name)
 
 
@@ -41,14 +42,11 @@ def _parquet_tasks(path: str) -> Iterator[Row]:
 
 
 def _is_parquet(path: str) -> bool:
-    return path.lower().endswith(".parquet")
-
-
-def _checked(path: str | os.PathLike[str]) -> str:
-    name = os.path.expanduser(path)
-    if not name.lower().endswith((".json", ".jsonl", ".ndjson", ".parquet")):
+    """False for JSON. Any other file is refused."""
+    backend = backend_of_suffix(os.path.basename(path))
+    if backend not in (Backend.JSON, Backend.PARQUET):
         raise ValueError(
-            f"a dataset's file must end in .jsonl, .json or .parquet, and {name!r} does not. "
+            f"a dataset's file must end in .jsonl, .json or .parquet, and {path!r} does not. "
             "Read any other with pandas, and give the DataFrame"
         )
-    return name
+    return backend is Backend.PARQUET

@@ -1,4 +1,4 @@
-"""Other people's tables, checked and made ready for a database.
+"""`SQLStorage.load_from_dataset`: other people's tables, checked and made ready for a database. No field is derived.
 
 A dataset is read to its end into a temporary file, the spool, before any of it is stored. So a bad row is found before
 a transaction opens, and a slow dataset keeps no other writer waiting.
@@ -18,7 +18,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath
 from fastrl_lite.data.values import common_dtype
-from fastrl_lite.stores import dataset_files
+from fastrl_lite.stores import sql_loading_files
 from fastrl_lite.stores.sql_columns import Part, experience_part, task_part
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     sizes: list[int] = []
     is_text: dict[FieldPath, bool] = {}
     count = 0
-    for rows in dataset_files.read_rows(dataset) if isinstance(dataset, str | os.PathLike) else _packed(dataset):
+    for rows in _packed(dataset):
         for leaf in rows.schema.leaves:
             if is_text.setdefault(leaf.path, leaf.dtype == TEXT) != (leaf.dtype == TEXT):
                 raise TypeError(f"row {count} of the dataset: field {leaf.name!r} is text in some rows only")
@@ -94,6 +94,9 @@ def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
 
 
 def _packed(dataset: object) -> Iterator[Rows]:
+    if isinstance(dataset, str | os.PathLike):
+        yield from sql_loading_files.read_rows(dataset)
+        return
     for chunk_number, chunk in enumerate(_chunks(rows_of(dataset, drop_missing=False))):
         yield from _pack_chunk(chunk, first_number=chunk_number * _CHUNK_ROWS)
 
@@ -116,7 +119,7 @@ def _pack_row(row: Row, number: int) -> Rows | None:
 def spool_tasks(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later."""
     if isinstance(dataset, str | os.PathLike):
-        tasks = dataset_files.read_tasks(dataset)
+        tasks = sql_loading_files.read_tasks(dataset)
     else:
         tasks = rows_of(dataset, drop_missing=True)
     for chunk in _chunks(tasks):
