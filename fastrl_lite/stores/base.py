@@ -1,6 +1,7 @@
 """What every store offers."""
 
 import math
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -119,6 +120,15 @@ class Storage(ABC, Generic[Batch]):
         if self._last_schema is None:
             return StepBatch({})
         return StepBatch.from_rows(Rows.empty(self._last_schema))
+
+
+def check_file_path(path: str | os.PathLike[str]) -> str:
+    """The absolute path of a store's file."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a file's path, not a {type(path).__name__}")
+    if not os.fspath(path) or "://" in os.fspath(path):
+        raise ValueError("path must be a file's path, not empty or a URL")
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def deadline_of(timeout: float | None) -> float:

@@ -14,7 +14,7 @@ from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.base import Storage
+from fastrl_lite.stores.base import Storage, check_file_path
 from fastrl_lite.stores.json_file import read_settled
 from fastrl_lite.stores.json_reader import JsonReader
 from fastrl_lite.stores.json_writer import JsonWriter
@@ -28,11 +28,7 @@ class FileStorage(Storage[StepBatch]):
     shares_reads = False
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"path must be a file's path, not a {type(path).__name__}")
-        if not os.fspath(path) or "://" in os.fspath(path):
-            raise ValueError("path must be a file's path, not empty or a URL")
-        self.location = os.path.abspath(os.path.expanduser(path))
+        self.location = check_file_path(path)
         self._read_only = read_only
         super().__init__()
         if not read_only and not os.path.exists(self.location):

@@ -18,7 +18,7 @@ from fastrl_lite.data.cells import TEXT, cell_values, checked_cells, item_of, va
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, label, unflatten
-from fastrl_lite.data.values import cast, is_inexact
+from fastrl_lite.data.values import cast, is_inexact, widen_bfloat16
 from fastrl_lite.stores.json_entries import JsonObject
 
 LeafValues = dict[FieldPath, object]  # a row's leaves, as JSON gave them
@@ -71,8 +71,8 @@ def _shortest_decimals(array: np.ndarray, dtype: str) -> np.ndarray:
     """Floats as float64: 0.1 rather than 0.10000000149011612, wherever that reads back the same."""
     if dtype == "float64":
         return array
-    if dtype == "bfloat16":  # the upper half of a float32
-        array = (array.astype(np.uint32) << 16).view(np.float32)
+    if dtype == "bfloat16":
+        array = widen_bfloat16(array)
     with np.errstate(all="ignore"):
         short = array.astype(str).astype(np.float64)
         return np.where(short.astype(array.dtype) == array, short, array.astype(np.float64))

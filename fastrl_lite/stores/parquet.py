@@ -10,6 +10,7 @@ from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.data.rows import Rows, check_row_sizes
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
+from fastrl_lite.stores.base import check_file_path
 from fastrl_lite.stores.parquet_columns import arrow
 from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, is_unwritten
 from fastrl_lite.stores.parquet_reader import PartsStorage
@@ -23,12 +24,8 @@ class ParquetStorage(PartsStorage):
     """
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"path must be a Parquet file's path, not a {type(path).__name__}")
-        if not os.fspath(path) or "://" in os.fspath(path):
-            raise ValueError("path must be a Parquet file's path, not empty or a URL")
+        self.location = check_file_path(path)
         arrow()
-        self.location = os.path.abspath(os.path.expanduser(path))
         self.reach = Reach.MACHINE if read_only else Reach.PROCESS  # nobody would close a worker's copy
         self._read_only = read_only
         self._home = os.getpid()

@@ -15,7 +15,7 @@ from pathlib import Path
 from fastrl_lite._files import File, LockedFile, reported, sync_path
 from fastrl_lite._optional import require
 from fastrl_lite.data.arrays import check_alike
-from fastrl_lite.data.cells import TEXT, item_of
+from fastrl_lite.data.cells import item_of
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import is_inexact
@@ -101,7 +101,7 @@ class Draft:
         _remove(self._output, self._path)
 
     def _replace_target(self) -> None:
-        earlier = continued_file(self._target)
+        earlier = _continued_file(self._target)
         if earlier is None or not len(earlier):
             os.replace(self._path, self._target)
         elif self.schema is not None:
@@ -143,8 +143,7 @@ class Draft:
 
 
 def _list_depth(leaf: Leaf) -> int:
-    is_ragged = leaf.varies and leaf.dtype != TEXT
-    return len(leaf.shape) + (1 + len(item_of(leaf.dtype).shape) if is_ragged else 0)
+    return len(leaf.shape) + (1 + len(item_of(leaf.dtype).shape) if leaf.is_ragged else 0)
 
 
 def _in_schema(rows: Rows, schema: Schema) -> Rows:
@@ -158,13 +157,13 @@ def _in_schema(rows: Rows, schema: Schema) -> Rows:
 
 def start_draft(target: Path, first: Rows) -> Draft:
     """Refuses now what could not be published later."""
-    earlier = continued_file(target)
+    earlier = _continued_file(target)
     if earlier is not None and earlier.schema is not None:
         first = _in_schema(first, earlier.schema)
     return Draft(target, first.schema)
 
 
-def continued_file(target: Path) -> ParquetFile | None:
+def _continued_file(target: Path) -> ParquetFile | None:
     """The file that is there already, if any."""
     if is_unwritten(target):
         return None
