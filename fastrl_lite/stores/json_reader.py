@@ -29,6 +29,7 @@ class _DecodedRow(NamedTuple):
     line: int
     schema: Schema
     values: json_values.LeafValues
+    nbytes: int  # once packed; measured only under a `max_bytes`
 
 
 def check_first_entry(path: str) -> None:
@@ -74,6 +75,7 @@ class JsonReader:
         self._cursor = EntryCursor(path)
         self._entries: deque[Entry] = deque()
         self._rows: deque[_DecodedRow] = deque()
+        self._rows_bytes = 0
         self._header: Schema | None = None
         self._survey = DtypeSurvey()  # of the rows that come before any header
         self._last_surveyed_line = 0
@@ -85,26 +87,32 @@ class JsonReader:
         if not self._rows or not (is_whole or allow_short):
             return None
         schema = self._rows[0].schema
-        candidates = itertools.islice(self._rows, min(self._fitting(size), len(self._rows)))
+        candidates = itertools.islice(self._rows, self._count_fitting(size))
         batch = list(itertools.takewhile(lambda row: row.schema.same_fields(schema), candidates))
         rows = self._pack_batch(batch, schema)
-        if self._max_bytes is not None and rows.cells is not None:
-            rows = rows[: max(1, int(rows.row_sizes().cumsum().searchsorted(self._max_bytes, "right")))]
         for _ in range(len(rows)):
-            self._rows.popleft()
+            self._rows_bytes -= self._rows.popleft().nbytes
         self.rows_taken += len(rows)
         return rows
 
-    def _fitting(self, size: int) -> int:
-        """How many of `size` rows the next batch has room for."""
+    def _count_fitting(self, size: int) -> int:
+        """How many of the decoded rows the next batch has room for."""
+        count = min(size, len(self._rows))
+        if self._max_bytes is None:
+            return count
+        running_totals = itertools.accumulate(row.nbytes for row in itertools.islice(self._rows, count))
+        return max(1, sum(total <= self._max_bytes for total in running_totals))
+
+    def _has_room(self) -> bool:
+        """Whether the decoded rows leave room for another of their fields."""
         if self._max_bytes is None or not self._rows:
-            return size
-        return max(1, min(size, self._max_bytes // self._rows[0].schema.likely_bytes))
+            return True
+        return self._rows_bytes + self._rows[0].schema.row_bytes <= self._max_bytes
 
     def _decode_batch(self, size: int) -> bool:
-        """Decode until there are `size` rows or the fields change. False if the file ends first."""
+        """Decode until the batch is full or the fields change. False if the file ends first."""
         rows = self._rows
-        while len(rows) < self._fitting(size):
+        while len(rows) < size and self._has_room():
             if rows and not rows[-1].schema.same_fields(rows[0].schema):
                 break
             if not self._decode_next():
@@ -130,7 +138,9 @@ class JsonReader:
             if MARK in value:
                 self._read_marked(line, value)
             else:
-                self._rows.append(self._decode_row(line, value))
+                row = self._decode_row(line, value)
+                self._rows.append(row)
+                self._rows_bytes += row.nbytes
         except (ValueError, RecursionError) as error:
             raise error_at(self._path, line, error) from error
         self._entries.popleft()
@@ -158,11 +168,13 @@ class JsonReader:
 
     def _decode_row(self, line: int, row: JsonObject) -> _DecodedRow:
         if self._header is not None:
-            return _DecodedRow(line, self._header, json_values.declared_values(row, self._header))
-        if line > self._last_surveyed_line:
-            self._survey_ahead()
-        schema, values = self._survey.describe(row)
-        return _DecodedRow(line, schema, values)
+            schema, values = self._header, json_values.declared_values(row, self._header)
+        else:
+            if line > self._last_surveyed_line:
+                self._survey_ahead()
+            schema, values = self._survey.describe(row)
+        nbytes = 0 if self._max_bytes is None else json_values.packed_size(values, schema)
+        return _DecodedRow(line, schema, values, nbytes)
 
     def _survey_ahead(self) -> None:
         """See all rows up to the first header, so that dtypes do not depend on where reads are cut."""

@@ -128,6 +128,22 @@ def from_values(rows: list[LeafValues], schema: Schema) -> Rows:
     return Rows.from_arrays(arrays, schema)
 
 
+def packed_size(row: LeafValues, schema: Schema) -> int:
+    """The bytes of a row's record and cells. A value that does not fit counts for nothing, and fails when packed."""
+    if not schema.cell_count:
+        return schema.row_bytes
+    cell_sizes = (_cells_size(row[leaf.path], leaf.dtype, len(leaf.shape)) for leaf in schema.leaves if leaf.varies)
+    return schema.row_bytes + sum(cell_sizes)
+
+
+def _cells_size(value: object, dtype: str, axes: int) -> int:
+    if axes:
+        return sum(_cells_size(part, dtype, axes - 1) for part in value) if isinstance(value, list) else 0
+    if dtype == TEXT:
+        return len(value.encode(errors="replace")) if isinstance(value, str) else 0
+    return len(value) * item_of(dtype).nbytes if isinstance(value, list) else 0
+
+
 def flat_elements(column: list[Any], shape: tuple[int, ...], path: FieldPath) -> list[Any]:
     """All elements of a column whose values are nested lists of this shape. Their types are not checked."""
     for size in shape:
