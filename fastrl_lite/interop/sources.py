@@ -7,6 +7,7 @@ from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.stores import FileStorage, SQLStorage
+from fastrl_lite.stores.parquet_reader import PartsStorage
 
 _STORE_BATCH = 256
 _STORE_BATCH_BYTES = 4 << 20  # decoding takes several times as much
@@ -35,7 +36,7 @@ def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator
     """
     if isinstance(source, ReplayBuffer):
         batches = source.scan(fields=fields)
-    elif isinstance(source, FileStorage | SQLStorage):
+    elif isinstance(source, FileStorage | PartsStorage | SQLStorage):
         batches = source.scan(_STORE_BATCH, max_bytes=_STORE_BATCH_BYTES)
     else:
         batches = source.scan(_STORE_BATCH)  # a Minari dataset bounds its own, and a queue is in memory already
@@ -45,9 +46,11 @@ def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator
 
 
 def total_rows(source: BatchSource) -> int:
-    """A store does not know its length, and is read through."""
+    """A source that does not know its length is read through."""
     if isinstance(source, Sized):
         return len(source)
+    if isinstance(source, PartsStorage):
+        return source.count_rows()
     return sum(map(len, scan(source)))
 
 

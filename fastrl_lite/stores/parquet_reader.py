@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
-from fastrl_lite._arguments import check_int
+from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.stores.base import Storage
@@ -18,22 +18,29 @@ class _Cursor:
         self._parts: Iterator[Rows] | None = None
         self._rest: Rows | None = None
 
-    def take(self, size: int) -> Rows | None:
-        """The next `size` rows, or as many as there are. At the end, the next call looks for more."""
+    def take(self, size: int, max_bytes: int | None = None) -> Rows | None:
+        """The next `size` rows, or as many as there are or fit. At the end, the next call looks for more."""
         parts, self._parts = self._parts or self._read_parts(self.rows_taken), None
-        taken = [self._rest] if self._rest else []
-        self._rest = None
-        count = sum(map(len, taken))
-        while count < size and (part := next(parts, None)) is not None:
-            taken.append(part)
-            count += len(part)
+        rest, self._rest = self._rest, None
+        taken: list[Rows] = []
+        count = nbytes = 0
+        while count < size and (part := rest or next(parts, None)) is not None:
+            used = min(len(part), size - count)
+            if max_bytes is not None:
+                sizes = part[:used].row_sizes()
+                fitting = int(sizes.cumsum().searchsorted(max_bytes - nbytes, "right"))
+                used = min(used, fitting if count else max(1, fitting))
+                nbytes += int(sizes[:used].sum())
+            taken.append(part[:used])
+            count += used
+            rest = part[used:]
+            if rest:
+                break
         if not count:
             return None
-        last = taken.pop()
-        used = len(last) - max(0, count - size)
-        rows = Rows.join([*taken, last[:used]])
-        self.rows_taken += len(rows)
-        self._parts, self._rest = parts, last[used:]
+        rows = Rows.join(taken)
+        self.rows_taken += count
+        self._parts, self._rest = parts, rest
         return rows
 
 
@@ -75,12 +82,16 @@ class PartsStorage(Storage[StepBatch]):
 
         return self._to_batch(self._poll(attempt, timeout))
 
-    def scan(self, batch_size: int) -> Iterator[StepBatch]:
-        """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged."""
+    def scan(self, batch_size: int, *, max_bytes: int | None = None) -> Iterator[StepBatch]:
+        """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged.
+
+        With `max_bytes`, a batch of more than one row is no larger than that.
+        """
         size = check_int("batch_size", batch_size)
+        max_bytes = check_optional_int("max_bytes", max_bytes)
         self._check_open()
         cursor = _Cursor(self._parts_reader())
-        return map(StepBatch.from_rows, iter(lambda: cursor.take(size), None))
+        return map(StepBatch.from_rows, iter(lambda: cursor.take(size, max_bytes), None))
 
     def close(self) -> None:
         """Refuse further use of this handle."""
