@@ -17,8 +17,6 @@ from fastrl_lite._files import reported
 from fastrl_lite._optional import require
 from fastrl_lite.data import codec
 from fastrl_lite.data.arrays import Arrays
-from fastrl_lite.data.cells import TEXT
-from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import to_array
@@ -32,6 +30,7 @@ from fastrl_lite.stores.parquet_columns import (
     restore,
     split_structs,
 )
+from fastrl_lite.stores.parquet_foreign import find_varying_leaves
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -55,13 +54,6 @@ def arrow_schema(schema: Schema | None) -> "pa.Schema":
         types[name] = column_type(leaf)
     header = {"version": codec.version_for(schema), "fields": [] if schema is None else schema.to_json()}
     return arrow().schema(types, metadata={_KEY: json.dumps(header)})
-
-
-def _ragged_leaf(name: str, column: "pa.Array") -> Leaf | None:
-    path, items = tuple(name.split(".")), from_arrow(column.flatten())
-    if isinstance(items, Unreadable) or items.dtype.kind not in "biuf" or 0 in items.shape[1:]:
-        return None
-    return Leaf(path, ragged_name(items.dtype.name, items.shape[1:], path))
 
 
 def is_unwritten(path: Path) -> bool:
@@ -128,7 +120,7 @@ class ParquetFile:
         arrays: Arrays = {}
         for position, (name, column) in enumerate(split_structs(batch).items()):
             leaf = self._varying_leaves.get(name) if self.schema is None else self.schema.leaves[position]
-            if leaf is not None and leaf.varies:
+            if leaf is not None and leaf.varies and not column.null_count:
                 arrays[leaf.path] = cells_from_arrow(column, leaf), leaf.dtype
                 continue
             values = from_arrow(column)
@@ -146,24 +138,8 @@ class ParquetFile:
 
     @functools.cached_property
     def _varying_leaves(self) -> dict[str, Leaf]:
-        """Of another program's file: its strings, and its lists of numbers that are not all of one length."""
-        pa, leaves = arrow(), {}
-        lengths: dict[str, set[int]] = {}
-        empty = pa.record_batch([pa.nulls(0, field.type) for field in self.arrow_schema], self.arrow_schema.names)
-        columns = split_structs(empty)
-        for name, column in columns.items():
-            values = column.dictionary.type if pa.types.is_dictionary(column.type) else column.type
-            if pa.types.is_string(values) or pa.types.is_large_string(values):
-                leaves[name] = Leaf(tuple(name.split(".")), TEXT)
-            elif pa.types.is_list(values) or pa.types.is_large_list(values):
-                lengths[name] = set()
-        for batch in self.batches() if lengths else ():
-            columns = split_structs(batch)
-            for name in lengths.keys() - leaves.keys():
-                lengths[name].update(columns[name].value_lengths().to_pylist())
-                if len(lengths[name]) > 1 and (leaf := _ragged_leaf(name, columns[name])):
-                    leaves[name] = leaf
-        return leaves
+        """Of another program's file. Finding them may take a pass over it."""
+        return find_varying_leaves(self.arrow_schema, self.batches())
 
     def _batch_size(self, group: int) -> int:
         metadata = self._file.metadata.row_group(group)

@@ -167,6 +167,18 @@ def test_a_file_that_another_program_wrote_or_edited_is_read_and_never_written(p
         stored(path)
 
 
+def test_a_foreign_column_is_ragged_even_if_only_its_last_rows_are_empty(path):
+    pq.write_table(pa.table({"points": [[[1.0, 2.0]], [[3.0, 4.0]], [], []]}), path, row_group_size=2)
+    assert stored(path).points.lengths.tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("column", [["a", "b", None], [[1], [1, 2], None], [[1], [2], None]])
+def test_a_missing_text_or_list_in_a_foreign_file_is_named_by_its_row(path, column):
+    pq.write_table(pa.table({"x": column}), path)
+    with pytest.raises(StorageError, match="row 2: column 'x' has no value"):
+        stored(path)
+
+
 def test_a_newer_or_damaged_file_is_an_error_that_names_it(path):
     with pytest.raises(StorageError, match=r"rows\.parquet is missing"):
         stored(path)
