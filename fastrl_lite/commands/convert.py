@@ -17,7 +17,7 @@ from fastrl_lite.interop.minari_export import export
 from fastrl_lite.interop.sources import frames_of, notes_of, scan
 from fastrl_lite.locations import Backend, parse_location
 from fastrl_lite.pipes.gammas import note_gamma, noted_gamma, warn_of_two_gammas
-from fastrl_lite.stores.parquet_reader import PartsStorage
+from fastrl_lite.stores.parts import PartsStorage
 
 
 def convert(

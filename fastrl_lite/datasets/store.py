@@ -20,7 +20,7 @@ from fastrl_lite.places import Reach
 from fastrl_lite.stores import FileStorage
 from fastrl_lite.stores.json_values import FLOAT_WORDS, NAN_WITH_BITS
 from fastrl_lite.stores.parquet_file import ParquetFile, is_unwritten
-from fastrl_lite.stores.parquet_reader import PartsStorage
+from fastrl_lite.stores.parts import PartsStorage
 
 _PART_BYTES = 1 << 20
 

@@ -7,7 +7,7 @@ from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.stores import FileStorage, SQLStorage
-from fastrl_lite.stores.parquet_reader import PartsStorage
+from fastrl_lite.stores.parts import PartsStorage
 
 _STORE_BATCH = 256
 _STORE_BATCH_BYTES = 4 << 20  # decoding takes several times as much

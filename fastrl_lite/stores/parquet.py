@@ -13,8 +13,8 @@ from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import check_file_path
 from fastrl_lite.stores.parquet_columns import arrow
 from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, is_unwritten
-from fastrl_lite.stores.parquet_reader import PartsStorage
 from fastrl_lite.stores.parquet_writer import Draft, start_draft
+from fastrl_lite.stores.parts import PartsStorage
 
 
 class ParquetStorage(PartsStorage):
