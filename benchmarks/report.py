@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-PEERS = ("Stable-Baselines3", "TorchRL", "cpprb", "ptan", "tensordict")
+PEERS = ("Stable-Baselines3", "TorchRL", "cpprb", "ptan", "tensordict", "a list, and pad_sequence")
 
 
 def cells(row: dict) -> dict[str, str]:
