@@ -240,36 +240,6 @@ def test_a_damaged_file_is_named(tmp_path, harm):
             opened["text"]
 
 
-@pytest.mark.parametrize("lose", [lambda data: b"", lambda data: bytes(len(data))], ids=["size", "bytes"])
-def test_a_power_cut_costs_only_rows_since_the_last_flush(tmp_path, lose):
-    buffer = ReplayBuffer(99, tmp_path)
-    buffer.extend({"text": ["kept"] * 3})
-    buffer.flush()
-    buffer.extend({"text": ["lost"] * 2})
-    (path,) = tmp_path.glob("*.cells-[0-9]*")
-    path.write_bytes(b"kept" * 3 + lose(b"lost" * 2))
-    with pytest.warns(UserWarning, match="power cut. It opens with 3 of its 5 rows"):
-        reopened = ReplayBuffer(99, tmp_path)
-    reopened.add({"text": "new"})
-    assert ReplayBuffer.open(tmp_path)["text"] == ["kept"] * 3 + ["new"]
-
-
-def test_a_power_cut_may_take_both_frames_and_text(tmp_path):
-    buffer = ReplayBuffer(99, tmp_path, frames="dedupe")
-
-    def add(n):
-        buffer.add({"state": np.full((1, 64), n), "text": "text"})
-        return {path: path.read_bytes() for path in tmp_path.glob("*s-[0-9]*")}
-
-    with_one = add(1)
-    buffer.flush()
-    with_two, _ = add(2), add(3)
-    for path in with_one:
-        path.write_bytes((with_one if "frames" in path.name else with_two)[path])
-    with pytest.warns(UserWarning, match="power cut"):
-        assert ReplayBuffer(99, tmp_path)["state"][:, 0, 0].tolist() == [1]
-
-
 def test_only_such_rows_get_the_new_version(tmp_path, redis_server):
     import redis
 

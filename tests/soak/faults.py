@@ -16,7 +16,7 @@ import numpy as np
 from processes import kill, start
 
 from fastrl_lite import ReplayBuffer, StorageError
-from soak.ledger import LARGEST_APPEND, WRITERS, count_torn
+from soak.ledger import LARGEST_APPEND, WRITERS, count_torn, note_of
 from soak.places import CAPACITY, Buffer
 from soak.power_cut import image_of, watching_syncs, write_after_cut
 
@@ -157,7 +157,9 @@ class Round:
         with watching_syncs(place.location) as flushed:
             place.handle.flush()
             kept, flushed_end = place.handle[:], place.handle.total_added
-            for _ in range(self.rng.choice([1, 5, 20, 70])):
+            if place.ledger.has_text and self.rng.random() < 0.5:
+                place.handle.update(place.handle.sample(64).sample_key, note=note_of(int(self.rng.integers(200))))
+            for _ in range(self.rng.choice([1, 1, 5, 20, 70])):
                 place.ledger.append(place.handle.extend, 0, int(self.rng.integers(1, LARGEST_APPEND)))
         latest = image_of(place.location)
         due = range(max(flushed_end - len(kept), place.handle.total_added - CAPACITY), flushed_end)

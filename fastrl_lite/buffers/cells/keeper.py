@@ -49,15 +49,18 @@ class CellKeeper:
             self._forgot_at = span.first
             self.log.forget_removed()
 
-    def replace_cells(self, ring: RingOfSlots, keys: np.ndarray, rows: Rows) -> np.ndarray:
-        """The slots for these rows in place of the stored ones. A cell that is the same stays where it is."""
+    def replace_cells(self, ring: RingOfSlots, keys: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The slots for these rows in place of the stored ones, and the keys of those with a cell that has changed.
+
+        A cell that is the same stays where it is.
+        """
         assert rows.cells is not None
         old_slots, _ = ring.fetch(keys)
         is_new = self.log.get(keys, old_slots) != rows.cells
         references = self.log.references(old_slots).copy()
         references[is_new] = self._append_for(ring, keys, rows.cells[is_new])
         self._bytes_replaced += int(self.log.sizes(old_slots)[is_new].sum())
-        return self.log.make_slots(rows, references)
+        return self.log.make_slots(rows, references), keys[is_new.any(axis=1)]
 
     def sweep(self, ring: RingOfSlots, span: Span) -> None:
         """It looks at every slot, so it waits until a segment's worth of cells may have died."""

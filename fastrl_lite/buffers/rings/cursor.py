@@ -17,9 +17,9 @@ from fastrl_lite.errors import StorageError
 
 _SPAN = struct.Struct("<4q")
 _CRC = struct.Struct("<q")
-_SIZE = _SPAN.size + _CRC.size
+SIZE = _SPAN.size + _CRC.size
 _RETIRED = b"\0"
-_RETIRED_SIZE = _SIZE + len(_RETIRED)
+_RETIRED_SIZE = SIZE + len(_RETIRED)
 _PAUSES = (0, 0, 0.001, 0.01, 0.05)  # in seconds, before reading again what seemed damaged
 _APPEND_SECONDS = 0.25
 
@@ -99,7 +99,7 @@ class Cursor:
             raise StorageError(f"{self.file.path} is damaged or cut short")
         if span.end < self.span.end:
             self.rewinds += 1
-        self.is_retired = len(data) > _SIZE
+        self.is_retired = len(data) > SIZE
         self._data, self.span = data, span
 
 
@@ -110,10 +110,10 @@ def encode(span: Span) -> bytes:
 
 
 def decode(data: bytes, capacity: int) -> Span | None:
-    if len(data) < _SIZE or data[_SIZE:] not in (b"", _RETIRED):
+    if len(data) < SIZE or data[SIZE:] not in (b"", _RETIRED):
         return None
     span = Span(*_SPAN.unpack_from(data))
-    is_valid = data[:_SIZE] == encode(span) and 0 <= span.first <= span.end <= span.first + capacity
+    is_valid = data[:SIZE] == encode(span) and 0 <= span.first <= span.end <= span.first + capacity
     return span if is_valid else None
 
 
@@ -124,4 +124,4 @@ def create(path: Path, sync: bool) -> None:
 
 def retire(path: Path) -> None:
     with suppress(StorageError), File(path, os.O_WRONLY) as file:
-        file.write(_SIZE, _RETIRED)
+        file.write(SIZE, _RETIRED)

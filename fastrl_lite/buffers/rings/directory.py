@@ -93,11 +93,13 @@ class DirectoryRing(SharedRing):
             self.flush()
 
     def _leave_out_rows_without_cells(self, log: CellLog) -> bool:
-        flushed = power_cut.last_flush(self._path("cells-flushed"), self.capacity) or Span()
+        note = self._path("cells-flushed")
+        flushed = power_cut.last_flush(note, self.capacity) or Span()
 
         def leave_out_broken(span: Span) -> bool:
             self._reload_manifest()  # which raises if the files are gone because a newer snapshot stands here
-            return self._narrow(span, power_cut.part_with_cells(self, log, span, flushed), "text or ragged values")
+            sound = power_cut.part_with_cells(self, log, span, flushed, power_cut.flushed_segment_ends(note))
+            return self._narrow(span, sound, "text or ragged values")
 
         log.map_all()
         # Beside a live writer cells come and go, so what looks wrong is looked at again while writers wait.
@@ -242,7 +244,7 @@ class DirectoryRing(SharedRing):
         # Rows before the cursor, and neither under the lock: writers need not wait for the disk.
         keeper = self._cell_keeper
         if keeper is not None:
-            cells_end = recovery.log_end(keeper.log)
+            segment_ends = recovery.segment_ends(keeper.log)
             keeper.log.files.sync()
         if self.schema is not None:
             self._block.flush()
@@ -257,7 +259,8 @@ class DirectoryRing(SharedRing):
         if self.frames:
             power_cut.note_flush(self._path("flushed"), span)
         if keeper is not None:
-            power_cut.note_flush(self._path("cells-flushed"), span._replace(log_end=cells_end))
+            with_cells = span._replace(log_end=max(segment_ends, default=0))
+            power_cut.note_flush(self._path("cells-flushed"), with_cells, segment_ends)
 
     def delete(self) -> None:
         def remove(span: Span) -> None:

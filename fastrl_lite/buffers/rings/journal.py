@@ -50,13 +50,16 @@ class JournalFile:
         self._directory = File(path.parent, os.O_RDONLY)
         self._last: tuple[int, Journal | None] = 0, None  # the count of edits last asked for, and its journal
 
-    def write(self, journal: Journal, edits: int) -> None:
+    def write(self, journal: Journal, edits: int, sync: bool = False) -> None:
         keys, records = journal
         header = _HEADER.pack(edits, len(keys), zlib.crc32(records.data, zlib.crc32(keys.data)))
         try:
             with File(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, self._directory) as file:
                 file.write(0, header + keys.tobytes())
                 file.write(_HEADER.size + keys.nbytes, as_bytes(records))
+                if sync:
+                    file.sync()
+                    self._directory.sync()
         except BaseException:
             self.remove()
             raise

@@ -2,12 +2,12 @@
 
 Of what was written since the last flush, any part may have reached the disk. So rows may refer to data that is not
 there: the newest, whose data never arrived, and the oldest, which were being replaced. Those are left out. Each flush
-notes its span in a file, so that data which is missing with no write since is still reported as damage.
+notes its span in a file, and where each segment of cells ended, so that flushed data which is missing is still damage.
 """
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from fastrl_lite._files import File
 from fastrl_lite.buffers.cells import CellLog, recovery
-from fastrl_lite.buffers.cells.log import SEGMENT_SHIFT
+from fastrl_lite.buffers.cells.log import REFERENCE_BYTES, SEGMENT_SHIFT
 from fastrl_lite.buffers.frames import FrameStore
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Ring
@@ -25,17 +25,25 @@ from fastrl_lite.errors import StorageError
 _NEWEST_ROWS = 256
 
 
-def note_flush(path: Path, span: Span) -> None:
+def note_flush(path: Path, span: Span, segment_ends: Sequence[int] = ()) -> None:
     with suppress(StorageError), File(path, os.O_WRONLY | os.O_CREAT) as file:  # an older note is only more cautious
-        file.write(0, cursor.encode(span))
+        file.write(0, cursor.encode(span) + np.array(segment_ends, "<i8").tobytes())
         file.sync()
 
 
 def last_flush(path: Path, capacity: int) -> Span | None:
     """None if it is not known, as in a directory of release 0.1.0."""
     with suppress(OSError):
-        return cursor.decode(path.read_bytes(), capacity)
+        return cursor.decode(path.read_bytes()[: cursor.SIZE], capacity)
     return None
+
+
+def flushed_segment_ends(path: Path) -> list[int]:
+    """Segments only grow, so what is left of an older and longer note still holds."""
+    with suppress(OSError):
+        data = path.read_bytes()[cursor.SIZE :]
+        return np.frombuffer(data, "<i8", len(data) // REFERENCE_BYTES).tolist()
+    return []
 
 
 def part_with_frames(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None) -> Span:
@@ -80,15 +88,18 @@ def may_lack_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> bool:
     return True
 
 
-def part_with_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> Span:
+def part_with_cells(ring: Ring, log: CellLog, span: Span, flushed: Span, segment_ends: list[int]) -> Span:
     """As `part_with_frames`, for one who holds writers off. `flushed.log_end` is where the cells then ended."""
     broken = recovery.missing_cells(log, _live_rows(ring, span))
     for keys, slots in _live_rows(ring, span):
         is_suspect = (log.references(slots) >= flushed.log_end).any(axis=1) & ~np.isin(keys, list(broken))
         broken |= recovery.garbled_cells(log, ring.stored_schema, [(keys[is_suspect], slots[is_suspect])])
+    # A slot that was being replaced can have the new row's sizes and the old row's references, with no file at fault.
+    damaged = recovery.shrunk_segments(log, segment_ends)
     for key, reference in broken.items():
-        if key < flushed.end and reference < flushed.log_end:
-            raise StorageError(f"{log.files.name(reference >> SEGMENT_SHIFT)} is missing, damaged or cut short")
+        number = reference >> SEGMENT_SHIFT
+        if key < flushed.end and number in damaged:
+            raise StorageError(f"{log.files.name(number)} is missing, damaged or cut short")
     return _best_run(span, flushed, list(broken)) if broken else span
 
 

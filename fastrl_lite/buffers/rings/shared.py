@@ -191,35 +191,43 @@ class SharedRing(LocalRing):
         if self.schema is None:
             self._take_up_first_write(span)
         if span.edits % 2 and self.schema is not None:
-            span = self._finish_assignment(span, self._journal_of(span.edits))
+            span = self._finish_assignment(span, self._journal_of(span.edits), sync=self.has_flushed(span.first))
         return action(span)
 
     def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
         if self._cell_keeper is None:
             self.assign_slots(keys, rows.records, regroups)
-        else:
-            self.assign_slots(keys, self._cell_keeper.replace_cells(self, keys, rows), regroups)
-            self._release_cells(self._cursor.span)
+            return
+        slots, changed_keys = self._cell_keeper.replace_cells(self, keys, rows)
+        # A slot that a power cut tore between a cell's size and its reference could not be read at all.
+        sync = len(changed_keys) > 0 and self.has_flushed(int(changed_keys.min()))
+        self.assign_slots(keys, slots, regroups, sync)
+        self._release_cells(self._cursor.span)
 
     def _release_cells(self, span: Span) -> None:
         if self._cell_keeper is not None:
             with suppress(StorageError):  # the rows are in already, and the next sweep tries again
                 self._cell_keeper.sweep(self, span)
 
-    def assign_slots(self, keys: np.ndarray, records: np.ndarray, regroups: bool) -> None:
+    def assign_slots(self, keys: np.ndarray, records: np.ndarray, regroups: bool, sync: bool = False) -> None:
+        """With `sync`, each step reaches the disk before the next, so it is whole or absent after a power cut too."""
         span = self._cursor.span
         journal = Journal.of(keys, records)
         for run in successive_runs(journal.keys):
             self._block.reserve(int(journal.keys[run.start]) % self.capacity, run.stop - run.start)
         under_way = span._replace(edits=span.edits + (1 if regroups else UPDATE_EDITS - 1))
-        self._journal_file.write(journal, under_way.edits)
+        self._journal_file.write(journal, under_way.edits, sync)
         self._publish(under_way)
-        self._finish_assignment(under_way, journal)
+        if sync:
+            self._cursor.file.sync()
+        self._finish_assignment(under_way, journal, sync)
 
-    def _finish_assignment(self, span: Span, journal: Journal | None) -> Span:
+    def _finish_assignment(self, span: Span, journal: Journal | None, sync: bool) -> Span:
         if journal is not None:
             is_in_ring = (journal.keys >= span.first) & (journal.keys < span.end)
             self._write_scattered(*(journal if is_in_ring.all() else (part[is_in_ring] for part in journal)))
+            if sync:
+                self._block.flush()
         finished = span._replace(edits=span.edits + 1)
         self._publish(finished)
         self._journal_file.remove()
