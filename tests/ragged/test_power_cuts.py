@@ -124,3 +124,30 @@ def test_a_flushed_file_that_lacks_one_byte_is_damage(tmp_path, segment):
     os.truncate(path := segment(tmp_path.glob("*.cells-[0-9]*")), path.stat().st_size - 1)
     with pytest.raises(StorageError, match=f"{path.name} is missing, damaged or cut short"):
         ReplayBuffer.open(tmp_path)
+
+
+@pytest.mark.parametrize("segment", [min, max])
+@pytest.mark.parametrize(
+    "harm", [os.unlink, lambda path: os.truncate(path, path.stat().st_size - 1)], ids=["gone", "cut"]
+)
+def test_a_flush_does_not_hide_damage_done_since_the_last(tmp_path, segment, harm):
+    with ReplayBuffer(CAPACITY, tmp_path) as buffer:
+        buffer.extend({"text": ["x" * 3000] * 5})
+        buffer.flush()
+        whole = (path := segment(tmp_path.glob("*.cells-[0-9]*"))).read_bytes()
+        harm(path)
+    with pytest.raises(StorageError, match=f"{path.name} is missing, damaged or cut short"):
+        ReplayBuffer(CAPACITY, tmp_path)
+    path.write_bytes(whole)
+    assert ReplayBuffer.open(tmp_path)["text"] == ["x" * 3000] * 5
+
+
+def test_a_reference_that_no_row_can_have_had_is_damage(tmp_path):
+    with ReplayBuffer(5, tmp_path) as buffer:
+        buffer.extend({"text": ["x" * 3000] * 5})
+    (path,) = tmp_path.glob("*.rows.memmap")
+    slots = np.fromfile(path, "<i8").reshape(5, -1)
+    slots[1, -1] += 1 << 24
+    slots.tofile(path)
+    with pytest.raises(StorageError, match="is missing, damaged or cut short"):
+        ReplayBuffer(5, tmp_path)

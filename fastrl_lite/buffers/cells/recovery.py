@@ -11,17 +11,6 @@ from fastrl_lite.data.schema import Schema
 Chunks = Iterable[tuple[np.ndarray, np.ndarray]]  # keys, and their slots
 
 
-def segment_ends(log: CellLog) -> list[int]:
-    """For each segment, a reference that those of all its cells so far lie below."""
-    return [(number << SEGMENT_SHIFT) + size for number, size in log.files.sizes().items()]
-
-
-def shrunk_segments(log: CellLog, ends: list[int]) -> set[int]:
-    """The numbers of those that no longer reach these ends."""
-    sizes = log.files.sizes()
-    return {end >> SEGMENT_SHIFT for end in ends if sizes.get(end >> SEGMENT_SHIFT, 0) < end & OFFSET_MASK}
-
-
 def missing_cells(log: CellLog, chunks: Chunks) -> dict[int, int]:
     """For each row with a cell that lies beyond its file, or in none: its key, and the reference of the first such."""
     file_sizes = {0: 0, **log.files.sizes()}

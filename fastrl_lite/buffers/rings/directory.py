@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fastrl_lite._files import check_disk, replacing, reported, sync_path
 from fastrl_lite.buffers.blocks import FileBlock
-from fastrl_lite.buffers.cells import CellLog, recovery, slot_bytes
+from fastrl_lite.buffers.cells import CellLog, slot_bytes
 from fastrl_lite.buffers.cells.keeper import CellKeeper
 from fastrl_lite.buffers.frames import FileFrameLog, FrameStore
 from fastrl_lite.buffers.rings import cursor, housekeeping, power_cut
@@ -98,7 +98,7 @@ class DirectoryRing(SharedRing):
 
         def leave_out_broken(span: Span) -> bool:
             self._reload_manifest()  # which raises if the files are gone because a newer snapshot stands here
-            sound = power_cut.part_with_cells(self, log, span, flushed, power_cut.flushed_segment_ends(note))
+            sound = power_cut.part_with_cells(self, log, span, flushed, power_cut.flushed_sizes(note))
             return self._narrow(span, sound, "text or ragged values")
 
         log.map_all()
@@ -140,6 +140,7 @@ class DirectoryRing(SharedRing):
             if span.edits != self._synced_edits:
                 self._block.flush()
             self._cursor.file.sync()
+            sync_path(self.directory)  # were the newest segment lost, the numbers in the note would be used again
             self._synced_first, self._synced_edits = span.first, span.edits
 
     def _take_up_first_write(self, span: Span) -> None:
@@ -244,7 +245,7 @@ class DirectoryRing(SharedRing):
         # Rows before the cursor, and neither under the lock: writers need not wait for the disk.
         keeper = self._cell_keeper
         if keeper is not None:
-            segment_ends = recovery.segment_ends(keeper.log)
+            segment_sizes = keeper.log.files.sizes()
             keeper.log.files.sync()
         if self.schema is not None:
             self._block.flush()
@@ -259,8 +260,7 @@ class DirectoryRing(SharedRing):
         if self.frames:
             power_cut.note_flush(self._path("flushed"), span)
         if keeper is not None:
-            with_cells = span._replace(log_end=max(segment_ends, default=0))
-            power_cut.note_flush(self._path("cells-flushed"), with_cells, segment_ends)
+            power_cut.note_flush_of_cells(self._path("cells-flushed"), span, segment_sizes)
 
     def delete(self) -> None:
         def remove(span: Span) -> None:

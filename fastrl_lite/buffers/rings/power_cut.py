@@ -7,7 +7,7 @@ notes its span in a file, and where each segment of cells ended, so that flushed
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from fastrl_lite._files import File
 from fastrl_lite.buffers.cells import CellLog, recovery
-from fastrl_lite.buffers.cells.log import REFERENCE_BYTES, SEGMENT_SHIFT
+from fastrl_lite.buffers.cells.log import OFFSET_MASK, REFERENCE_BYTES, SEGMENT_SHIFT
 from fastrl_lite.buffers.frames import FrameStore
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Ring
@@ -24,11 +24,21 @@ from fastrl_lite.errors import StorageError
 
 _NEWEST_ROWS = 256
 
+Sizes = dict[int, int]  # of the segments of cells, by number
 
-def note_flush(path: Path, span: Span, segment_ends: Sequence[int] = ()) -> None:
+
+def note_flush(path: Path, span: Span, more: bytes = b"") -> None:
     with suppress(StorageError), File(path, os.O_WRONLY | os.O_CREAT) as file:  # an older note is only more cautious
-        file.write(0, cursor.encode(span) + np.array(segment_ends, "<i8").tobytes())
+        file.write(0, cursor.encode(span) + more)
         file.sync()
+
+
+def note_flush_of_cells(path: Path, span: Span, sizes: Sizes) -> None:
+    """Segments only grow. So no figure of an older note is lowered, which would hide damage done since."""
+    older = flushed_sizes(path)
+    newest = max(sizes | older, default=0)  # it gives the end of all cells, even if it has been lost
+    ends = [(n << SEGMENT_SHIFT) + max(sizes.get(n, 0), older.get(n, 0)) for n in sorted({*sizes, newest})]
+    note_flush(path, span._replace(log_end=ends[-1]), np.array(ends, "<i8").tobytes())
 
 
 def last_flush(path: Path, capacity: int) -> Span | None:
@@ -38,12 +48,13 @@ def last_flush(path: Path, capacity: int) -> Span | None:
     return None
 
 
-def flushed_segment_ends(path: Path) -> list[int]:
-    """Segments only grow, so what is left of an older and longer note still holds."""
+def flushed_sizes(path: Path) -> Sizes:
+    """What is left of an older and longer note still holds, so it is read too."""
     with suppress(OSError):
         data = path.read_bytes()[cursor.SIZE :]
-        return np.frombuffer(data, "<i8", len(data) // REFERENCE_BYTES).tolist()
-    return []
+        ends = np.frombuffer(data, "<i8", len(data) // REFERENCE_BYTES).tolist()
+        return {end >> SEGMENT_SHIFT: end & OFFSET_MASK for end in sorted(ends)}
+    return {}
 
 
 def part_with_frames(ring: Ring, frames: FrameStore, span: Span, flushed: Span | None) -> Span:
@@ -88,19 +99,24 @@ def may_lack_cells(ring: Ring, log: CellLog, span: Span, flushed: Span) -> bool:
     return True
 
 
-def part_with_cells(ring: Ring, log: CellLog, span: Span, flushed: Span, segment_ends: list[int]) -> Span:
+def part_with_cells(ring: Ring, log: CellLog, span: Span, flushed: Span, sizes_at_flush: Sizes) -> Span:
     """As `part_with_frames`, for one who holds writers off. `flushed.log_end` is where the cells then ended."""
     broken = recovery.missing_cells(log, _live_rows(ring, span))
     for keys, slots in _live_rows(ring, span):
         is_suspect = (log.references(slots) >= flushed.log_end).any(axis=1) & ~np.isin(keys, list(broken))
         broken |= recovery.garbled_cells(log, ring.stored_schema, [(keys[is_suspect], slots[is_suspect])])
-    # A slot that was being replaced can have the new row's sizes and the old row's references, with no file at fault.
-    damaged = recovery.shrunk_segments(log, segment_ends)
+    sizes = log.files.sizes()
     for key, reference in broken.items():
-        number = reference >> SEGMENT_SHIFT
-        if key < flushed.end and number in damaged:
-            raise StorageError(f"{log.files.name(number)} is missing, damaged or cut short")
+        if key < flushed.end and 0 < reference < flushed.log_end and _is_damage(reference, sizes, sizes_at_flush):
+            raise StorageError(f"{log.files.name(reference >> SEGMENT_SHIFT)} is missing, damaged or cut short")
     return _best_run(span, flushed, list(broken)) if broken else span
+
+
+def _is_damage(reference: int, sizes: Sizes, sizes_at_flush: Sizes) -> bool:
+    """A cell can end beyond a sound file, since a torn slot has one row's sizes and another's references."""
+    number, start = reference >> SEGMENT_SHIFT, reference & OFFSET_MASK
+    size = sizes.get(number, 0)
+    return start >= size or size < sizes_at_flush.get(number, 0)
 
 
 def _live_rows(ring: Ring, span: Span) -> Iterator[tuple[np.ndarray, np.ndarray]]:

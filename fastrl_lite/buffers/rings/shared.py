@@ -201,7 +201,7 @@ class SharedRing(LocalRing):
         slots, changed_keys = self._cell_keeper.replace_cells(self, keys, rows)
         # A slot that a power cut tore between a cell's size and its reference could not be read at all.
         sync = len(changed_keys) > 0 and self.has_flushed(int(changed_keys.min()))
-        self.assign_slots(keys, slots, regroups, sync)
+        self.assign_slots(keys, slots, regroups, sync=sync)
         self._release_cells(self._cursor.span)
 
     def _release_cells(self, span: Span) -> None:
@@ -216,11 +216,11 @@ class SharedRing(LocalRing):
         for run in successive_runs(journal.keys):
             self._block.reserve(int(journal.keys[run.start]) % self.capacity, run.stop - run.start)
         under_way = span._replace(edits=span.edits + (1 if regroups else UPDATE_EDITS - 1))
-        self._journal_file.write(journal, under_way.edits, sync)
+        self._journal_file.write(journal, under_way.edits, sync=sync)
         self._publish(under_way)
         if sync:
             self._cursor.file.sync()
-        self._finish_assignment(under_way, journal, sync)
+        self._finish_assignment(under_way, journal, sync=sync)
 
     def _finish_assignment(self, span: Span, journal: Journal | None, sync: bool) -> Span:
         if journal is not None:
