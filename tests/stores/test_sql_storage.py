@@ -229,7 +229,7 @@ def test_tasks(url):
 @pytest.fixture(params=["generator", "DataFrame", "Hugging Face"])
 def dataset(request):
     if request.param == "Hugging Face":
-        datasets = pytest.importorskip("datasets")
+        datasets = pytest.importorskip("datasets.arrow_dataset")  # `datasets` alone could be our folder of tests
         return lambda rows: datasets.Dataset.from_dict({key: [row.get(key) for row in rows] for key in rows[-1]})
     return iter if request.param == "generator" else pd.DataFrame
 
