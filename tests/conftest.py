@@ -1,4 +1,5 @@
 import functools
+import signal
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from fastrl_lite import ReplayBuffer
 pytest_plugins = ["servers", "postgres_server"]
 
 torch.set_num_threads(1)
+# A shell starts a background job with Ctrl-C ignored, and many tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["memory", "shared", "memmap", "redis"])

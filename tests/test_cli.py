@@ -210,9 +210,7 @@ def ctrl_c_in_a_finalizer(request, run, monkeypatch, tmp_path):
         monkeypatch.setattr(owner, name, pressing)
         return calls
 
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    yield arm
-    signal.signal(signal.SIGINT, usual)
+    return arm
 
 
 @pytest.mark.parametrize("moment", ["create_dataset", "close"])

@@ -20,7 +20,6 @@ from fastrl_lite import _interrupts
 
 def interrupt_often(work, times):
     """Call `work` again and again, pressing Ctrl-C at random moments."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     for delay in np.random.default_rng(0).uniform(0.001, 0.01, times):
         with pytest.raises(KeyboardInterrupt):
@@ -168,7 +167,6 @@ def test_ctrl_c_in_a_finalizer_is_not_swallowed():
         return 0
 
     def check():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             vector_stepper([count(9)], 99, agent).sink(fl.ReplayBuffer(99)).run()
 
@@ -242,7 +240,6 @@ def test_one_ctrl_c_in_slow_work_loses_and_repeats_nothing(slow, monkeypatch):
                 yield fl.StepBatch.cat([first, *itertools.islice(items, 1)])
 
     def check():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         buffer = Buffer(99)
         steps = vector_stepper([count(99)], 8, lambda _: dawdle("envs"))
         pipe = (Pairs(steps) if slow == "generator" else steps).sink(buffer)
@@ -277,7 +274,6 @@ def test_one_ctrl_c_does_not_cut_a_slow_stage(slow, monkeypatch):
             return [self.release("flush")] if self.held else []
 
     def check():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         pipe, seen = Pairs(range(5)), []
         with pytest.raises(KeyboardInterrupt):
             seen.extend(pipe)

@@ -101,13 +101,6 @@ def books(pipe):
     ]
 
 
-@pytest.fixture(autouse=True)
-def real_ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.fixture
 def rows_by_lane(monkeypatch):
     counts, run = [], Lane.run

@@ -78,7 +78,6 @@ from IPython.core.interactiveshell import InteractiveShell
 
 shell = InteractiveShell.instance()
 shell.showtraceback = lambda *args, **kwargs: InteractiveShell._get_exc_info(shell)  # keeps it, and prints nothing
-signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
 shell.run_cell("import signal, fastrl_lite as fl; from toy_envs import count")
 shell.run_cell("_ = list(fl.VectorStepper([count(9)], n=1))")
@@ -135,10 +134,6 @@ def test_one_ctrl_c_ends_a_step_that_hangs():
         signal.raise_signal(signal.SIGINT)
         time.sleep(600)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            list(vector_stepper([count(3)], 3, hang))
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        list(vector_stepper([count(3)], 3, hang))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -187,13 +187,6 @@ class Case:
         return False
 
 
-@pytest.fixture(autouse=True)
-def real_ctrl_c():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize("seed", range(96))
 def test_a_whole_pass_under_resumes_and_interrupts(seed):
     case, steps, seen = Case(seed), 25, []

@@ -272,9 +272,7 @@ def test_a_long_read_fills_up_and_stops_where_fields_change(queue):
     assert not len(queue.get_batch(1, 0, min_model_version=2)) and queue.drop_counts()["stale"] == 1
 
 
-def test_an_interrupted_read_loses_no_rows(queue, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_an_interrupted_read_loses_no_rows(queue):
     queue.put_batch(numbered(1, 2))
     threading.Timer(0.7, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

@@ -82,12 +82,10 @@ def test_ctrl_c_ends_the_wait_for_a_lock(postgres_server):
         os.kill(os.getpid(), signal.SIGINT)
 
     store = SQLExperienceStorage(url := postgres_server.url())
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     with ThreadPoolExecutor() as pool, psycopg.connect(url) as blocker, pytest.raises(KeyboardInterrupt):
         blocker.execute("LOCK TABLE experience")
         pool.submit(press_ctrl_c)
         store.write(numbered(0, 2))
-    signal.signal(signal.SIGINT, usual)
     store.write(numbered(2, 4))
     assert numbers(drain(store)) == [2, 3]
 

@@ -149,7 +149,7 @@ def test_the_wait_for_a_consuming_reader_is_bounded_and_ctrl_c_ends_it(database,
         stop_after(sql_table.StoreTable, "mark_consumed")
         store.read(2)
 
-    store, usual = filled(database, 3), signal.signal(signal.SIGINT, signal.default_int_handler)
+    store = filled(database, 3)
     with running(consume) as reader:
         wait_until_stopped(reader)
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
@@ -159,7 +159,6 @@ def test_the_wait_for_a_consuming_reader_is_bounded_and_ctrl_c_ends_it(database,
         monkeypatch.setattr(sqlite_database, "WAIT_SECONDS", 0.1)
         with pytest.raises(StorageError, match=r"locked for 0\.1 seconds"):
             store.write(numbered(3, 4))
-    signal.signal(signal.SIGINT, usual)
     store.write(numbered(3, 4))
     assert numbers(drain(store)) == [0, 1, 2, 3]
 
