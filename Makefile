@@ -4,31 +4,36 @@ BIN := .venv/bin
 OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
 EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,parquet,hdf5,pettingzoo,envpool
 
-.PHONY: demo test lint docs bench soak versions
+CORE := $(wildcard $(addprefix fastrl_lite/_core/*.,pyx pxd h)) setup.py
 
-demo: .venv/.runtime
+.PHONY: core demo test lint docs bench soak sanitize versions
+
+core: .venv/.core
+
+demo: .venv/.core
 	$(BIN)/fastrl-lite collect CartPole-v1 --steps 1000000 --num-envs 256 --nsteps 3 --seed 0 --out runs/cartpole --evict
 	$(BIN)/fastrl-lite inspect runs/cartpole
 
-test: .venv/.dev
+test: .venv/.dev .venv/.core
 	$(OFFLINE) $(BIN)/pytest -q -n 3 --dist loadfile
 	$(OFFLINE) $(BIN)/nbdev-test
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PATH="$(CURDIR)/$(BIN):$$PATH" cython-lint fastrl_lite/_core/*.pyx fastrl_lite/_core/*.pxd
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.dev
+docs: .venv/.dev .venv/.core
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto on PATH; conda-forge has it as quarto"; exit 1; }
 	rm -rf _proc
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(OFFLINE) nbdev-docs
 
-bench: .venv/.bench
+bench: .venv/.bench .venv/.core
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
-soak: .venv/.dev
+soak: .venv/.dev .venv/.core
 	PYTHONPATH=tests $(BIN)/python -m soak
 
 versions:
@@ -38,6 +43,12 @@ versions:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e .
+	touch $@ .venv/.core
+
+# The install builds the core. After an edit, this builds it again.
+.venv/.core: $(CORE) | .venv/.runtime
+	$(BIN)/pip install -q "cython>=3.1" "setuptools>=77"
+	$(BIN)/python setup.py -q build_ext --inplace
 	touch $@
 
 .venv/.dev: .venv/.runtime

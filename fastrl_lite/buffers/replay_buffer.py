@@ -24,7 +24,7 @@ from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.opening import directory_of, open_or_create_ring, open_ring, ring_exists
-from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.buffers.rings.redis.server import RedisServer
 from fastrl_lite.buffers.rings.view import ViewRing, check_has_episodes
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.buffers.writing import Writing

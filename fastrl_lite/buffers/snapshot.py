@@ -17,8 +17,8 @@ from fastrl_lite.buffers.rings.base import LogPiece, Ring, Wait
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.manifest import Manifest
 from fastrl_lite.buffers.rings.memory import MemoryRing
-from fastrl_lite.buffers.rings.redis import RedisRing
-from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.buffers.rings.redis.ring import RedisRing
+from fastrl_lite.buffers.rings.redis.server import RedisServer
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows

@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.data import columns as ops
 from fastrl_lite.data import display
-from fastrl_lite.data.arrays import Arrays, column_arrays, joint_leaves, require_fields, row_count
+from fastrl_lite.data.arrays import Arrays, column_arrays, joint_leaves, row_count
 from fastrl_lite.data.assignment import refuse_assignment
-from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, cut_runs, link_rows
-from fastrl_lite.data.minibatches import padded_column, padded_rows, shuffled_groups
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.padding import check_padding, leaves_to_pad, mask_path, pad_cells, pad_column
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import Device, SimpleStep, pack_steps, replaced
+from fastrl_lite.data.step import Device, SimpleStep, gamma_of, pack_steps, replaced
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, pick, tree_map, unflatten
 
 if TYPE_CHECKING:
@@ -51,8 +49,9 @@ class StepBatch:
     # Between pipes and buffers, a batch is nothing but `packed_rows`. A column is unpacked when it is first read;
     # from then on that tensor is the truth, since its reader may write into it. A batch that is made from another
     # copies such tensors, so that it never matters which columns had been read.
-    __slots__ = ("_length", "packed_rows", "structured_rows", "unpacked_fields")
+    __slots__ = ("_length", "merged_gamma", "packed_rows", "structured_rows", "unpacked_fields")
     _length: int
+    merged_gamma: float | None  # the gamma that these rows were merged with; None for single steps
     packed_rows: Rows | None
     structured_rows: np.ndarray | None  # a view of those, made when the first column is read
     unpacked_fields: dict[str, Tree]
@@ -68,6 +67,7 @@ class StepBatch:
     env_id = _BatchField()
     proc_id = _BatchField()
     step_n = _BatchField()
+    next_step_n = _BatchField()
     episode_n = _BatchField()
     episode_id = _BatchField()
     image = _BatchField()
@@ -80,20 +80,20 @@ class StepBatch:
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
         leaves = {path: ops.as_column(value, path) for path, value in flatten(columns)}
         length = row_count({path: ops.shape_of(column) for path, column in leaves.items()}) if leaves else 0
-        _fill(self, None, unflatten(leaves.items()), length)
+        _fill(self, None, unflatten(leaves.items()), length, gamma_of(columns))
 
     @classmethod
     def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
         """A batch over packed rows. The tensors of `columns` are added, or stand in for fields; none is checked."""
         batch: Self = object.__new__(cls)
-        _fill(batch, rows, columns or {}, len(rows.records))
+        _fill(batch, rows, columns or {}, len(rows.records), rows.schema.gamma)
         return batch
 
     @classmethod
-    def from_tensors(cls, columns: dict[str, Tree], length: int) -> Self:
+    def from_tensors(cls, columns: dict[str, Tree], length: int, gamma: float | None = None) -> Self:
         """A batch of these very tensors, unchecked."""
         batch: Self = object.__new__(cls)
-        _fill(batch, None, columns, length)
+        _fill(batch, None, columns, length, gamma)
         return batch
 
     @staticmethod
@@ -104,22 +104,26 @@ class StepBatch:
             raise ValueError("steps is empty: there is nothing to stack")
         if all(not row.unpacked_fields or _can_be_packed(row.unpacked_fields) for row in rows):
             return StepBatch.from_rows(pack_steps(rows))
-        return StepBatch.cat(StepBatch(tree_map(ops.one_row, dict(row))) for row in rows)
+        return StepBatch.cat(_merged_with(row.merged_gamma, tree_map(ops.one_row, dict(row))) for row in rows)
 
     @staticmethod
     def cat(batches: Iterable["StepBatch"]) -> "StepBatch":
-        """The rows of these batches in turn. Their fields, shapes and dtypes must be alike."""
+        """The rows of these batches in turn. Their fields, shapes, dtypes and gammas must be alike."""
         parts = list(batches)
         if not parts:
             raise ValueError("batches is empty: there is nothing to concatenate")
         parts = [part for part in parts if part.fields] or parts[:1]  # a store that had nothing gives no fields
         if all(part.packed_rows is not None and not part.unpacked_fields for part in parts):
             return StepBatch.from_rows(Rows.join([part.to_rows() for part in parts]))
+        if len({NEXT_STEP_N in part for part in parts}) > 1:
+            joined_rows = Rows.join([part.to_rows() for part in parts])
+            return StepBatch.from_rows(joined_rows).to(ops.device_of(parts[0].unpacked_fields))
+        gamma = joint_gamma((part.merged_gamma for part in parts if len(part)), "one batch")
         leaves = joint_leaves(
             [part.list_leaves() for part in parts], lambda at, leaf: not len(pick(parts[at], leaf.path).values)
         )
         joined = [(leaf.path, ops.concatenate([pick(part, leaf.path) for part in parts])) for leaf in leaves]
-        return StepBatch(ops.for_packing(unflatten(joined)))
+        return _merged_with(gamma, ops.for_packing(unflatten(joined)))
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -164,7 +168,7 @@ class StepBatch:
 
         select = functools.partial(ops.select, index=index)
         if self.packed_rows is None or isinstance(index, tuple):
-            return StepBatch(ops.for_packing(tree_map(select, dict(self))))
+            return _merged_with(self.merged_gamma, ops.for_packing(tree_map(select, dict(self))))
         return StepBatch.from_rows(self.packed_rows[index], tree_map(select, self.unpacked_fields))
 
     def __iter__(self) -> Iterator[SimpleStep]:
@@ -173,7 +177,8 @@ class StepBatch:
             records = map(np.ndarray.tobytes, rows.records) if rows.cells is None else rows.to_records()
             return (SimpleStep.from_record(rows.schema, record) for record in records)
         columns = {path: ops.rows_in(column) for path, column in flatten(dict(self.replace()))}
-        return (SimpleStep.from_tensors(unflatten(zip(columns, row))) for row in zip(*columns.values()))
+        steps = (unflatten(zip(columns, row)) for row in zip(*columns.values()))
+        return (SimpleStep.from_tensors(fields, gamma=self.merged_gamma) for fields in steps)
 
     def __dir__(self) -> list[str]:
         standard = {name for name, member in vars(StepBatch).items() if isinstance(member, _BatchField)}
@@ -211,7 +216,7 @@ class StepBatch:
                 columns[name] = ops.clone(unpacked[name])
             else:
                 columns[name] = rows.column(name)
-        return StepBatch.from_tensors(columns, self._length if columns else 0)
+        return StepBatch.from_tensors(columns, self._length if columns else 0, self.merged_gamma)
 
     def drop(self, *names: str) -> "StepBatch":
         """A batch of all other fields, as copies."""
@@ -247,14 +252,9 @@ class StepBatch:
         `[runs, length, ...]`, padded with zeros, and `sample_mask` marks the real rows. Without a `seed`, the order
         comes from torch's global generator.
         """
-        size, epochs = check_int("size", size), check_int("epochs", epochs)
-        length, seed = check_optional_int("length", length), check_optional_int("seed", seed, 0)
-        if length is None or not self._length:
-            return (self[rows] for rows in shuffled_groups(self._length, size, epochs, seed))
-        arrays = self.to_arrays()
-        require_fields(arrays, LINK_FIELDS, "cutting runs")
-        runs = cut_runs(link_rows(arrays), length)
-        return (self._pad_runs(runs[chosen]) for chosen in shuffled_groups(len(runs), size, epochs, seed))
+        from fastrl_lite.episodes.minibatches import minibatches
+
+        return minibatches(self, size, epochs, length, seed)
 
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""
@@ -294,7 +294,7 @@ class StepBatch:
         rows = self.packed_rows
         if rows is not None and rows.records.ndim == 2 and all(name in omit for name in self.unpacked_fields):
             return rows.repack(schema, omit)
-        return Rows.from_arrays(self.to_arrays(omit), schema)
+        return Rows.from_arrays(self.to_arrays(omit), schema, self.merged_gamma)
 
     def to_arrays(self, omit: Collection[str] = ()) -> Arrays:
         """Every leaf as an array, in place where it can be."""
@@ -325,15 +325,8 @@ class StepBatch:
     def _with(self, columns: dict[str, Tree]) -> "StepBatch":
         unpacked = replaced(self.unpacked_fields, columns)
         if self.packed_rows is None:
-            return StepBatch.from_tensors(unpacked, self._length)
+            return StepBatch.from_tensors(unpacked, self._length, self.merged_gamma)
         return StepBatch.from_rows(self.packed_rows, unpacked)
-
-    def _pad_runs(self, runs: np.ndarray) -> "StepBatch":
-        columns = tree_map(functools.partial(padded_column, runs=runs), self.unpacked_fields)
-        columns["sample_mask"] = torch.from_numpy(runs != NO_ROW).to(ops.device_of(columns))
-        if self.packed_rows is None:
-            return StepBatch.from_tensors(columns, len(runs))
-        return StepBatch.from_rows(padded_rows(self.packed_rows, runs), columns)
 
     def _title(self) -> str:
         return f"StepBatch of {display.counted(self._length, 'row')}"
@@ -345,13 +338,14 @@ class StepBatch:
         return next(iter(self[start : start + 1]))
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatch":
-        return StepBatch.from_tensors(ops.map_tensors(function, dict(self)), self._length)
+        return StepBatch.from_tensors(ops.map_tensors(function, dict(self)), self._length, self.merged_gamma)
 
 
 # These two are not methods, since `__getattr__` makes those slow to look up, and sampling is timed by them.
 
 
-def _fill(batch: StepBatch, rows: Rows | None, unpacked: dict[str, Tree], length: int) -> None:
+def _fill(batch: StepBatch, rows: Rows | None, unpacked: dict[str, Tree], length: int, gamma: float | None) -> None:
+    _set_slot(batch, "merged_gamma", gamma)
     _set_slot(batch, "packed_rows", rows)
     _set_slot(batch, "structured_rows", None)
     _set_slot(batch, "unpacked_fields", unpacked)
@@ -371,6 +365,12 @@ def _column(batch: StepBatch, name: str) -> Tree:
         _set_slot(batch, "structured_rows", structured)
     column = unpacked[name] = rows.schema.column(rows.records, name, rows.cells, structured)
     return column
+
+
+def _merged_with(gamma: float | None, columns: dict[str, Tree]) -> StepBatch:
+    batch = StepBatch(columns)
+    _set_slot(batch, "merged_gamma", gamma)
+    return batch
 
 
 def _no_such_field(batch: StepBatch, name: str) -> KeyError:

@@ -3,7 +3,7 @@
 An encoded batch is `FRLB`, the version and the header's length as little-endian uint32, a JSON header, and the
 packed records. Stores that keep rows apart keep the header once, and a packed record for each row.
 
-Rows with text or ragged fields, and only those, are version 2. A batch then has its number of rows as a uint64 before
+With text or ragged fields, a batch has its number of rows as a uint64 before
 the records, and all cells after them, row by row. A record that is kept apart is followed by its own cells.
 """
 
@@ -21,23 +21,18 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 4 << 20
 _MAGIC = b"FRLB"
 _PREFIX = struct.Struct("<4sII")
 _COUNT = struct.Struct("<Q")
 
 
-def version_for(schema: Schema | None) -> int:
-    """The version in which any format stores such rows: the oldest that can, so that older releases read it too."""
-    return 2 if schema is not None and schema.cell_count else 1
-
-
 def encode(rows: Rows) -> bytes:
     header = encode_schema(rows.schema).encode()
     padding = -(_PREFIX.size + len(header)) % ALIGNMENT  # keeps the records aligned
     header += b" " * padding
-    prefix = _PREFIX.pack(_MAGIC, version_for(rows.schema), len(header))
+    prefix = _PREFIX.pack(_MAGIC, VERSION, len(header))
     if rows.cells is None:
         return b"".join([prefix, header, rows.records.tobytes()])
     return b"".join([prefix, header, _COUNT.pack(len(rows)), rows.records.tobytes(), *rows.cells.flat])
@@ -97,14 +92,15 @@ def check_cells(rows: Rows, place: str) -> Rows:
 
 @functools.lru_cache(maxsize=64)
 def encode_schema(schema: Schema) -> str:
-    return json.dumps({"version": version_for(schema), "fields": schema.to_json()}, separators=(",", ":"))
+    header = {"version": VERSION, "fields": schema.to_json(), "gamma": schema.gamma}
+    return json.dumps(header, separators=(",", ":"))
 
 
 def decode_schema(text: str | bytes, place: str) -> Schema:
     header = parse_json(text, place)
     check_version(header.get("version"), VERSION, place)
     with damaged(place):
-        return Schema.from_json(header.get("fields"))
+        return Schema.from_json(header.get("fields"), header.get("gamma"))
 
 
 def decode_records(schema: Schema, data: bytes | memoryview, place: str) -> np.ndarray:

@@ -7,7 +7,8 @@ from fastrl_lite.data.step import SimpleStep
 
 
 def _collate_steps(steps: list[SimpleStep], **_: object) -> SimpleStep:
-    return SimpleStep.from_tensors(dict(StepBatch.stack(steps)), is_collated=True)
+    batch = StepBatch.stack(steps)
+    return SimpleStep.from_tensors(dict(batch), is_collated=True, gamma=batch.merged_gamma)
 
 
 def _collate_batches(batches: list[StepBatch], **_: object) -> StepBatch:

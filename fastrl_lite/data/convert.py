@@ -8,9 +8,10 @@ import torch
 from fastrl_lite.data.arrays import column_arrays, row_arrays, row_count
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.dataframe import dataframe_columns, is_dataframe
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.step import SimpleStep, pack_steps
+from fastrl_lite.data.step import SimpleStep, gamma_of, pack_steps
 from fastrl_lite.data.tree import MAX_DEPTH
 
 SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
@@ -25,17 +26,18 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
     """A step, a batch, a mapping, a DataFrame or a list of rows, packed less the sampler's fields. None for no rows.
 
     `single` says whether `given` is one row; without it, `is_single` decides. With a `schema`, values must fit that.
+    The rows keep their own gamma, which a place must compare with its own.
     """
     if single or (single is None and is_single(given)):
         if type(given) is SimpleStep:
             return given.to_rows(schema, _sampler_fields(given))
-        return Rows.from_arrays(row_arrays([_stored_fields(given)], schema), schema)
+        return Rows.from_arrays(row_arrays([_stored_fields(given)], schema), schema, gamma_of(given))
     if isinstance(given, StepBatch):
         return given.to_rows(schema, _sampler_fields(given)) if len(given) else None
     if isinstance(given, Mapping):
         arrays = column_arrays(_stored_fields(given), schema)
         count = row_count({path: array.shape for path, (array, _) in arrays.items()})
-        return Rows.from_arrays(arrays, schema) if count else None
+        return Rows.from_arrays(arrays, schema, gamma_of(given)) if count else None
     if is_dataframe(given):
         return to_rows(dataframe_columns(given, schema), schema, single=False) if len(given) else None
     if not isinstance(given, Iterable) or isinstance(given, str | bytes):
@@ -46,7 +48,8 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
     steps = [row for row in listed if type(row) is SimpleStep]
     if len(steps) == len(listed):
         return pack_steps(steps, schema, _sampler_fields(steps[0]))
-    return Rows.from_arrays(row_arrays([_stored_fields(row) for row in listed], schema), schema)
+    gamma = joint_gamma(map(gamma_of, listed), "one batch")
+    return Rows.from_arrays(row_arrays([_stored_fields(row) for row in listed], schema), schema, gamma)
 
 
 def is_single(item: object) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from fastrl_lite.data.arrays import Arrays, check_paths, column_arrays, fit_leaf, joint_leaves, number_column, row_count
-from fastrl_lite.data.cells import STUB, TEXT, blank, cell_array, sizes_in, split_cells, stubs_of
+from fastrl_lite.data.cells import STUB, TEXT, as_numpy, blank, cell_array, sizes_in, split_cells, stubs_of, varies
+from fastrl_lite.data.merged import NEXT_STEP_N, UnknownSpan, check_single_steps, joint_gamma
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import Tree
 
@@ -44,11 +45,16 @@ class Rows:
         return Rows(schema, np.ndarray((len(records), schema.row_bytes), np.uint8, joined))
 
     @staticmethod
-    def from_arrays(arrays: Arrays, schema: Schema | None = None) -> "Rows":
-        """Pack columns as `schema` says, or as they are. An error names the field that does not fit."""
+    def from_arrays(arrays: Arrays, schema: Schema | None = None, gamma: float | None = None) -> "Rows":
+        """Pack columns in the layout of `schema`, or as they are. An error names the field that does not fit.
+
+        The result has this `gamma`, whatever that of `schema`. `next_step_n` is added or left out to suit `schema`.
+        """
         count = row_count({path: array.shape for path, (array, _) in arrays.items()})
         if schema is None:
-            schema = Schema.of(Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items())
+            schema = Schema.of((Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items()), gamma)
+        else:
+            schema, arrays = schema.with_gamma(gamma), _fit_next_step_n(arrays, schema, gamma)
         check_paths(arrays, schema.positions)
         rows = Rows.zeros(schema, count)
         for position, leaf in enumerate(schema.leaves):
@@ -66,9 +72,10 @@ class Rows:
         schema = parts[0].schema
         for part in parts[1:]:
             if part.schema is not schema:
+                parts = _agree_on_next_step_n(parts)
                 schema = _joint_schema(parts)
+                parts = [part.repack(schema) for part in parts]
                 break
-        parts = [part.repack(schema) for part in parts]
         cells = [part.cells for part in parts if part.cells is not None]
         return Rows(schema, np.concatenate([part.records for part in parts]), np.concatenate(cells) if cells else None)
 
@@ -121,14 +128,19 @@ class Rows:
         return self.schema.column(self.records, name, self.cells)
 
     def repack(self, schema: Schema | None, omit: Collection[str] = ()) -> "Rows":
-        """These rows less the fields `omit`, in the layout of `schema` if there is one."""
-        if schema is self.schema or (schema is None and self.schema.fields.keys().isdisjoint(omit)):
+        """These rows less the fields `omit`, in the layout of `schema` if there is one. They keep their own gamma."""
+        own = self.schema
+        if own.fields.keys().isdisjoint(omit) if schema is None else schema.plain is own.plain:
             return self
-        return Rows.from_arrays(self.arrays(omit=omit), schema)
+        return Rows.from_arrays(self.arrays(omit=omit), schema, own.gamma)
+
+    def with_gamma(self, gamma: float | None) -> "Rows":
+        """The same records, described as merged with `gamma`."""
+        return self if gamma == self.schema.gamma else Rows(self.schema.with_gamma(gamma), self.records, self.cells)
 
     def replace(self, **columns: np.ndarray) -> "Rows":
         """These rows with some columns changed or added."""
-        return Rows.from_arrays(self.arrays(columns))
+        return Rows.from_arrays(self.arrays(columns), gamma=self.schema.gamma)
 
     def arrays(self, overlay: Mapping[str, object] | None = None, omit: Collection[str] = ()) -> Arrays:
         """Every leaf, in place. The columns of `overlay` are added, or stand in for fields of the same names."""
@@ -177,11 +189,40 @@ def check_row_sizes(rows: Rows, limit: int, whose: str) -> None:
         raise ValueError(f"row {row} has {size}, which is past {whose} of {limit:,}")
 
 
+def _fit_next_step_n(arrays: Arrays, schema: Schema, gamma: float | None) -> Arrays:
+    path = (NEXT_STEP_N,)
+    if path not in schema.positions:
+        return {other: column for other, column in arrays.items() if other != path} if path in arrays else arrays
+    if path in arrays or ("step_n",) not in arrays:
+        return arrays
+    return arrays | {path: (_next_step_n(arrays, gamma), "int64")}
+
+
+def _next_step_n(arrays: Arrays, gamma: float | None) -> np.ndarray:
+    """For rows that lack the field."""
+    discount, dtype = arrays.get(("discount",), (np.zeros(1), "float64"))
+    check_single_steps(gamma, 0 if varies(dtype) else as_numpy(discount, dtype).real, "this place")
+    return number_column(arrays, "step_n", np.int64) + 1
+
+
+def _agree_on_next_step_n(parts: Sequence[Rows]) -> Sequence[Rows]:
+    """If only some have the field, the others get it. If their spans are unknown, all go without."""
+    lacking = [part for part in parts if NEXT_STEP_N not in part.schema.fields]
+    if len(lacking) == len(parts) or not all("step_n" in part.schema.fields for part in lacking):
+        return parts
+    try:
+        added = {id(part): _next_step_n(part.arrays(), part.schema.gamma) for part in lacking}
+    except UnknownSpan:
+        return [part.repack(None, [NEXT_STEP_N]) for part in parts]
+    return [part.replace(next_step_n=added[id(part)]) if id(part) in added else part for part in parts]
+
+
 def _joint_schema(parts: Sequence[Rows]) -> Schema:
     def is_empty(at: int, leaf: Leaf) -> bool:
         return not any(parts[at].leaf(parts[at].schema.positions[leaf.path]).flat)
 
-    return Schema.of(joint_leaves([part.schema.leaves for part in parts], is_empty))
+    gamma = joint_gamma((part.schema.gamma for part in parts if len(part)), "one batch")
+    return Schema.of(joint_leaves([part.schema.leaves for part in parts], is_empty), gamma)
 
 
 def _split_records(schema: Schema, records: Sequence[Record]) -> Rows:

@@ -5,6 +5,7 @@ multiple of `ALIGNMENT`. Before them all come the stubs of text and ragged leave
 from the leaves alone, and `Schema.of` gives equal leaves the same object: hot paths compare schemas with `is`.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -17,7 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fastrl_lite._core.checksum import Sections
 from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, stubs_as_bytes, varies
+from fastrl_lite.data.merged import stored_gamma
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 
@@ -26,6 +29,7 @@ MAX_AXES = 16
 MAX_CELLS_IN_LEAF = 1 << 20
 MAX_ROW_BYTES = 2**31 - 8  # NumPy's limit for a record dtype, which plain readers of the format need
 ALIGNMENT = 8
+WIDE_BYTES = 1024  # an array of at least this size has a checksum of its own
 _STRUCT_CODES = dict(zip(NUMPY_DTYPES, "?BHIQbhiqefd"))  # complex numbers and bfloat16 have none
 
 
@@ -68,11 +72,16 @@ class Leaf(NamedTuple):
 
 
 class Schema:
-    """The leaves of a row. Packed rows are `uint8[rows, row_bytes]`, and nobody changes them once handed on."""
+    """The leaves of a row. Packed rows are `uint8[rows, row_bytes]`, and nobody changes them once handed on.
 
-    def __init__(self, leaves: tuple[Leaf, ...]) -> None:
+    `gamma` is the one that the rows were merged with, and None for single steps. It does not affect the layout.
+    """
+
+    def __init__(self, leaves: tuple[Leaf, ...], gamma: float | None) -> None:
         _check_leaves(leaves)
         self.leaves = leaves
+        self.gamma = gamma
+        self.plain: Schema = self if gamma is None else Schema.of(leaves)  # the same leaves with no gamma
         self.positions = {leaf.path: position for position, leaf in enumerate(leaves)}
         self.fields: dict[str, list[int]] = {}  # top-level name -> positions of its leaves
         for position, leaf in enumerate(leaves):
@@ -97,27 +106,43 @@ class Schema:
         self._structured_dtype = _structured_dtype(members, self.row_bytes)
 
     @staticmethod
-    def of(leaves: Iterable[Leaf]) -> "Schema":
+    def of(leaves: Iterable[Leaf], gamma: float | None = None) -> "Schema":
         """The one schema of these leaves. Equal schemas are the same object, so they compare and hash quickly."""
-        leaves = tuple(leaves)
-        schema = _interned.get(leaves)
+        key = tuple(leaves), None if gamma is None else float(gamma)
+        schema = _interned.get(key)
         if schema is None:
-            schema = _interned.setdefault(leaves, Schema(leaves))  # another thread may have been first
+            schema = _interned.setdefault(key, Schema(*key))  # another thread may have been first
             _recently_made.append(schema)
         return schema
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Schema.of, (self.leaves,)
+        return Schema.of, (self.leaves, self.gamma)
 
     def __repr__(self) -> str:
         return f"Schema({', '.join(f'{leaf.name}: {leaf}' for leaf in self.leaves)})"
 
     def same_fields(self, other: "Schema") -> bool:
-        """Whether the two are equal but for their order."""
-        return self == other or set(self.leaves) == set(other.leaves)
+        """Whether the two are equal but for their order and their gamma."""
+        return self.plain is other.plain or set(self.leaves) == set(other.leaves)
 
     def without(self, names: Collection[str]) -> "Schema":
-        return Schema.of(leaf for leaf in self.leaves if leaf.path[0] not in names)
+        return Schema.of((leaf for leaf in self.leaves if leaf.path[0] not in names), self.gamma)
+
+    def with_gamma(self, gamma: float | None) -> "Schema":
+        if gamma == self.gamma:
+            return self
+        return self.plain if gamma is None else _with_gamma(self.plain, gamma)
+
+    @functools.cached_property
+    def wide_arrays(self) -> list[tuple[int, int]]:
+        """The offset and the size of each array that has a checksum of its own."""
+        extents = ((offset, leaf.nbytes) for leaf, offset in zip(self.leaves, self.offsets) if not leaf.varies)
+        return sorted(extent for extent in extents if extent[1] >= WIDE_BYTES)
+
+    @functools.cached_property
+    def sections(self) -> Sections:
+        """The parts of a record that have a checksum each."""
+        return Sections(self.row_bytes, self.wide_arrays)
 
     def zeros(self, count: int) -> np.ndarray:
         return np.zeros((count, self.row_bytes), np.uint8)
@@ -235,18 +260,23 @@ class Schema:
         ]
 
     @staticmethod
-    def from_json(entries: object) -> "Schema":
+    def from_json(entries: object, gamma: object = None) -> "Schema":
         """The inverse of `to_json`, for untrusted input: anything else is a ValueError."""
         if not isinstance(entries, list):
             raise ValueError("the fields are not a list")
-        schema = Schema.of(map(_leaf_from_json, entries))
+        schema = Schema.of(map(_leaf_from_json, entries), stored_gamma(gamma))
         if [entry.get("offset") for entry in entries] != schema.offsets:
             raise ValueError("the offsets of the fields do not match their sizes")
         return schema
 
 
-_interned: "weakref.WeakValueDictionary[tuple[Leaf, ...], Schema]" = weakref.WeakValueDictionary()
+_interned: "weakref.WeakValueDictionary[object, Schema]" = weakref.WeakValueDictionary()
 _recently_made: deque[Schema] = deque(maxlen=64)  # kept alive, so that a schema in use is not built again for each row
+
+
+@functools.lru_cache(maxsize=64)
+def _with_gamma(plain: Schema, gamma: float) -> Schema:
+    return Schema.of(plain.leaves, gamma)
 
 
 def _lay_out(leaves: tuple[Leaf, ...]) -> tuple[list[int], int]:

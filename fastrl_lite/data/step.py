@@ -11,6 +11,7 @@ from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
 from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.columns import Column, as_column, clone, device_of, map_tensors, one_row
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.ragged import is_marked, mark_ragged
 from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
@@ -25,7 +26,8 @@ class SimpleStep(Mapping[str, Tree]):
 
     # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
     # unpacked when it is first read; from then on that tensor is the truth, since its reader may write into it.
-    __slots__ = ("_record", "_schema", "is_collated", "unpacked_fields")
+    __slots__ = ("_gamma", "_record", "_schema", "is_collated", "unpacked_fields")
+    _gamma: float | None  # set only if there is no `_schema` to hold it
     _record: Record
     _schema: Schema | None
     is_collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
@@ -42,12 +44,13 @@ class SimpleStep(Mapping[str, Tree]):
     env_id = StepField()
     proc_id = StepField()
     step_n = StepField()
+    next_step_n = StepField()
     episode_n = StepField()
     episode_id = StepField()
     image = StepField()
 
     def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
-        self._fill(None, b"", _owned({**(fields or {}), **named}), False)
+        self._fill(None, b"", _owned({**(fields or {}), **named}), False, gamma_of(fields))
 
     @staticmethod
     def from_record(schema: Schema | None, record: Record) -> "SimpleStep":
@@ -59,13 +62,16 @@ class SimpleStep(Mapping[str, Tree]):
         return step
 
     @classmethod
-    def from_tensors(cls, fields: dict[str, Tree], is_collated: bool = False) -> Self:
+    def from_tensors(cls, fields: dict[str, Tree], is_collated: bool = False, gamma: float | None = None) -> Self:
         """A step of these very tensors, unchecked."""
         step: Self = object.__new__(cls)
-        step._fill(None, b"", fields, is_collated)
+        step._fill(None, b"", fields, is_collated, gamma)
         return step
 
-    def _fill(self, schema: Schema | None, record: Record, unpacked: dict[str, Tree], is_collated: bool) -> None:
+    def _fill(
+        self, schema: Schema | None, record: Record, unpacked: dict[str, Tree], is_collated: bool, gamma: float | None
+    ) -> None:
+        self._gamma = gamma
         self._schema = schema
         self._record = record
         self.unpacked_fields = unpacked
@@ -83,7 +89,7 @@ class SimpleStep(Mapping[str, Tree]):
         """This step as one packed row, less the fields `omit`, and in `schema` if one is given."""
         own = self._schema
         if own is None or self.unpacked_fields:
-            return Rows.from_arrays(self.to_arrays(omit), schema)
+            return Rows.from_arrays(self.to_arrays(omit), schema, self.merged_gamma)
         rows = Rows.from_records(own, (self._record,))
         return rows if schema is own else rows.repack(schema, omit)
 
@@ -137,6 +143,11 @@ class SimpleStep(Mapping[str, Tree]):
         return _unpickle, (*self.to_record(), self.is_collated, device_of(self.unpacked_fields))
 
     @property
+    def merged_gamma(self) -> float | None:
+        """The gamma that this row was merged with, or None if it is a single step."""
+        return self._gamma if self._schema is None else self._schema.gamma
+
+    @property
     def fields(self) -> tuple[str, ...]:
         return tuple(self)
 
@@ -144,7 +155,7 @@ class SimpleStep(Mapping[str, Tree]):
         """A step with these fields changed or added. The others are copies."""
         step = object.__new__(SimpleStep)
         unpacked = replaced(self.unpacked_fields, _owned(fields, self._ragged_paths()) if fields else {})
-        step._fill(self._schema, self._record, unpacked, self.is_collated)
+        step._fill(self._schema, self._record, unpacked, self.is_collated, self.merged_gamma)
         return step
 
     def to(self, device: Device, non_blocking: bool = False) -> "SimpleStep":
@@ -156,7 +167,7 @@ class SimpleStep(Mapping[str, Tree]):
         return self._map(torch.Tensor.pin_memory)
 
     def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "SimpleStep":
-        return SimpleStep.from_tensors(map_tensors(function, dict(self)), self.is_collated)
+        return SimpleStep.from_tensors(map_tensors(function, dict(self)), self.is_collated, self.merged_gamma)
 
     def _ragged_paths(self) -> set[FieldPath]:
         """A field that is ragged stays so when it is given another array."""
@@ -169,14 +180,20 @@ class SimpleStep(Mapping[str, Tree]):
         return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
 
 
+def gamma_of(rows: object) -> float | None:
+    """That of a step or a batch. Plain mappings carry none."""
+    return rows.merged_gamma if hasattr(type(rows), "merged_gamma") else None  # type: ignore[attr-defined]
+
+
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
     schemas, records = zip(*map(SimpleStep.to_record, steps))
     if len(set(schemas)) == 1:
         return Rows.from_records(schemas[0], records).repack(schema, omit)
-    if schema is not None:
+    if schema is not None or len({NEXT_STEP_N in own.fields for own in schemas}) > 1:
         return Rows.join([step.to_rows(schema, omit) for step in steps])
     mixed = [{name: value for name, value in step.replace().items() if name not in omit} for step in steps]
-    return Rows.from_arrays(row_arrays(mixed))  # a field that is 1 here and 0.5 there becomes a float
+    gamma = joint_gamma((own.gamma for own in schemas), "one batch")
+    return Rows.from_arrays(row_arrays(mixed), gamma=gamma)  # a field that is 1 here and 0.5 there becomes a float
 
 
 def replaced(unpacked: Mapping[str, Tree], changes: Mapping[str, Tree]) -> dict[str, Tree]:

@@ -8,11 +8,11 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from fastrl_lite.data.foreign import foreign_episode_id, mixes_episodes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.datasets.kinds import numbers_in
 from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, Match
 from fastrl_lite.datasets.tables.base import Chunk, Table, Unreadable
+from fastrl_lite.episodes.foreign import foreign_episode_id, mixes_episodes
 
 MARKED_RUN = np.dtype(
     [

@@ -17,6 +17,7 @@ SCALARS = (
     Leaf(("env_id",), "int64"),
     Leaf(("proc_id",), "int64"),
     Leaf(("step_n",), "int64"),
+    Leaf(("next_step_n",), "int64"),
     Leaf(("episode_n",), "int64"),
     Leaf(("episode_id",), "int64"),
 )
@@ -46,7 +47,7 @@ LEDGERS = np.dtype([(field.name, "f8" if field.type is float else "i8") for fiel
 @shared_with_kernels
 def record_step(
     ledger: Ledger, reward: float, terminated: bool, truncated: bool, terminate_on_truncation: bool, process: int
-) -> tuple[float, float, bool, bool, float, int, int, int, int, int]:
+) -> tuple[float, float, bool, bool, float, int, int, int, int, int, int]:
     """Count one step, and return the values of `SCALARS` for its row."""
     if ledger.step_n == 0:
         ledger.episode_n += 1
@@ -65,6 +66,7 @@ def record_step(
         ledger.env_id,
         process,
         step_n,
+        step_n + 1,
         ledger.episode_n,
         ledger.episode_id,
     )

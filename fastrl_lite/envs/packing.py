@@ -82,7 +82,7 @@ def _pack(
     at_reward, at_total, at_discount = offsets[0] >> 2, offsets[1] >> 2, offsets[4] >> 2
     at_terminated, at_truncated = offsets[2], offsets[3]
     at_env, at_process, at_step = offsets[5] >> 3, offsets[6] >> 3, offsets[7] >> 3
-    at_episode, at_id = offsets[8] >> 3, offsets[9] >> 3
+    at_next, at_episode, at_id = offsets[8] >> 3, offsets[9] >> 3, offsets[10] >> 3
     envs = len(ledgers)
     row = 0
     has_overflowed = False
@@ -101,6 +101,7 @@ def _pack(
                 integers[row, at_env],
                 integers[row, at_process],
                 integers[row, at_step],
+                integers[row, at_next],
                 integers[row, at_episode],
                 integers[row, at_id],
             ) = record_step(

@@ -25,8 +25,8 @@ import numpy as np
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.episodes import digest_states, follows, has_states, is_terminal
 from fastrl_lite.data.schema import Schema
+from fastrl_lite.episodes.rules import digest_states, follows, has_states, is_terminal
 from fastrl_lite.interop.reading import numeric_leaves
 from fastrl_lite.samplers.episode_index import LARGEST_SMALL_RING
 

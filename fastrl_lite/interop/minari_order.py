@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.episodes import follows
+from fastrl_lite.episodes.rules import follows
 from fastrl_lite.interop.reading import next_path, numpy_leaves, read_in_pieces
 
 SCALAR_FIELDS = ("episode_id", "step_n", "reward", "terminated", "truncated", "discount")

@@ -1,6 +1,6 @@
 """Pipes over steps and batches."""
 
-from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.pipes.advantages import GAE, VTrace
 from fastrl_lite.pipes.batcher import StepBatcher
 from fastrl_lite.pipes.episode_hook import EpisodeHook

@@ -16,9 +16,9 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
 from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.links import LINK_FIELDS, NO_ROW, Links, link_rows
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, Links, link_rows
 from fastrl_lite.pipes.critics import Critic, RowFunction
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.single_steps import SummingStage

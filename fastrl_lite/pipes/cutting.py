@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite.data.episodes import episode_hash, follows
-from fastrl_lite.data.foreign import missing_fields_error
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.episodes.foreign import missing_fields_error
+from fastrl_lite.episodes.rules import episode_hash, follows
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.pipes.marks import ENDS, ENV, EPISODE, STEP, marks_of
 from fastrl_lite.pipes.skips import Skips, is_kept, only_skipped
 

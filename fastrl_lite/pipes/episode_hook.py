@@ -15,9 +15,9 @@ import numpy as np
 from fastrl_lite._holders import Portable
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
-from fastrl_lite.data.episodes import is_terminal
-from fastrl_lite.data.links import LINK_FIELDS, EpisodeKey, ends_episode
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, ends_episode
+from fastrl_lite.episodes.rules import is_terminal
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.marks import marks_of
 from fastrl_lite.pipes.nstep import NStepper

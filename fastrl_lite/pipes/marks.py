@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fastrl_lite.data.episodes import has_states
-from fastrl_lite.data.foreign import foreign_episode_id, mixes_episodes
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.episodes.foreign import foreign_episode_id, mixes_episodes
+from fastrl_lite.episodes.rules import has_states
 
 ENV, STEP, EPISODE, ENDS = range(4)  # the columns of `Marks.table`
 _COUNTERS, _FLAGS = ("env_id", "step_n", "episode_id"), ("terminated", "truncated")

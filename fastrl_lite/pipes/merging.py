@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.episodes import fold
-from fastrl_lite.data.folding import fold_windows, layout_of
-from fastrl_lite.data.foreign import missing_fields_error
 from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import PackedStep
-from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.episodes.folding import fold_windows, layout_of
+from fastrl_lite.episodes.foreign import missing_fields_error
+from fastrl_lite.episodes.rules import fold
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.pipes.overlap import OverlapAlarm, OverlapCheck
 
 _FLOAT = struct.Struct("f")

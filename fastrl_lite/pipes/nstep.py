@@ -8,9 +8,9 @@ import numpy as np
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.episodes import follows
-from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.episodes.rules import follows
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.marks import ends_of, marks_of
 from fastrl_lite.pipes.merging import merge, merge_steps

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite.data.episodes import Flags, follows
-from fastrl_lite.data.foreign import is_observation
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import widen_bfloat16
-from fastrl_lite.data.window_batch import pick_rows
+from fastrl_lite.episodes.foreign import is_observation
+from fastrl_lite.episodes.rules import Flags, follows
+from fastrl_lite.episodes.window_batch import pick_rows
 
 Numbers = Sequence[Any]  # step_n, discount, reward and total_reward, of one row or many
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import number_column, require_fields
-from fastrl_lite.data.links import LINK_FIELDS, EpisodeKey, Episodes, ends_episode, link_rows, sum_backward
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, Episodes, ends_episode, link_rows, sum_backward
 from fastrl_lite.pipes.items import as_batch, like
 from fastrl_lite.pipes.marks import marks_of
 from fastrl_lite.pipes.single_steps import SummingStage

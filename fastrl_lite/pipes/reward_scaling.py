@@ -8,8 +8,8 @@ import numpy as np
 from fastrl_lite._arguments import check_float
 from fastrl_lite.data.arrays import number_column, require_fields
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.links import EpisodeKey, Episodes, ends_episode
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.episodes.links import EpisodeKey, Episodes, ends_episode
 from fastrl_lite.pipes.items import as_batch, like
 from fastrl_lite.pipes.single_steps import SummingStage
 from fastrl_lite.runtime.node import ItemKind, Setting, State

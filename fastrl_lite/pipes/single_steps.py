@@ -10,8 +10,8 @@ import numpy as np
 from fastrl_lite._arguments import check_float
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column
-from fastrl_lite.data.links import Links, link_rows, states_join
 from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.episodes.links import Links, link_rows, states_join
 from fastrl_lite.pipes.merging import check_overlap
 from fastrl_lite.pipes.nstep import NSkipper, NStepper, overlap_alarm
 from fastrl_lite.pipes.overlap import OverlapAlarm

@@ -9,9 +9,9 @@ from typing import Any
 
 from fastrl_lite import _interrupts
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.pipe import method
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.pipes.gammas import note_gamma, noted_gamma, warn_of_two_gammas
 from fastrl_lite.pipes.items import count_rows, is_one_row
 from fastrl_lite.pipes.lane import Lane

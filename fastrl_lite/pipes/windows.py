@@ -9,13 +9,13 @@ links between rows, so each has its own loop around those rules; that of batches
 import warnings
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.episodes import follows
-from fastrl_lite.data.foreign import missing_fields_error
-from fastrl_lite.data.links import EpisodeKey
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import PackedStep
-from fastrl_lite.data.window_batch import WindowBatch, pick_rows
+from fastrl_lite.episodes.foreign import missing_fields_error
+from fastrl_lite.episodes.links import EpisodeKey
+from fastrl_lite.episodes.rules import follows
+from fastrl_lite.episodes.window_batch import WindowBatch, pick_rows
 from fastrl_lite.pipes.cutting import cut_windows, due_window
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.marks import marks_of

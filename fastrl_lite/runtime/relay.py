@@ -11,8 +11,8 @@ import torch
 from fastrl_lite._interrupts import permission
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.ragged import Ragged
-from fastrl_lite.data.window_batch import WindowBatch
 from fastrl_lite.datapipes.display import pipe_name
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Node, State
 from fastrl_lite.runtime.sharding import Shard

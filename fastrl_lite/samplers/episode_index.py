@@ -8,8 +8,8 @@ many there are. All of this follows from the rows, so none of it is saved.
 
 import numpy as np
 
-from fastrl_lite.data.episodes import episode_hash, follows
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
+from fastrl_lite.episodes.rules import episode_hash, follows
 from fastrl_lite.samplers.episode_columns import (
     ENV,
     ID,

@@ -4,10 +4,10 @@ import numpy as np
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.folding import fold_windows, layout_of
-from fastrl_lite.data.foreign import missing_fields_error
 from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.window_batch import WindowBatch
+from fastrl_lite.episodes.folding import fold_windows, layout_of
+from fastrl_lite.episodes.foreign import missing_fields_error
+from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
 from fastrl_lite.samplers.episode_index import FOLLOWS, EpisodeIndex

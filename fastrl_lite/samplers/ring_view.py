@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
-from fastrl_lite.data.episodes import has_states, starts_at_next_state
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
+from fastrl_lite.episodes.rules import has_states, starts_at_next_state
 
 PADDING = -1  # the key that stands for no row, and reads as zeros
 
@@ -27,6 +27,8 @@ class ReadableRing(Protocol):
     def count_regroupings(self, edits: int) -> int: ...
 
     def stored_rows(self, keys: np.ndarray) -> Rows: ...
+
+    def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows: ...
 
     def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch: ...
 

@@ -22,7 +22,7 @@ from fastrl_lite.stores.json_dtypes import DtypeSurvey
 from fastrl_lite.stores.json_entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
 
 MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
-VERSION = 2  # of a header with text or ragged fields; all others are written as version 1
+VERSION = 3
 
 
 class _DecodedRow(NamedTuple):

@@ -38,7 +38,7 @@ class JsonWriter:
     def append(self, rows: Rows) -> None:
         if MARK in rows.schema.fields:
             raise ValueError(f"field {MARK!r} has the name that marks a file's headers; give it another")
-        header = _dumps({MARK: codec.version_for(rows.schema), "fields": rows.schema.to_json()})
+        header = _dumps({MARK: codec.VERSION, "fields": rows.schema.to_json()})
         lines = [_dumps(row) for row in json_values.to_objects(rows)]
         if max(map(len, lines)) >= MAX_LINE_BYTES:
             raise _too_long(max(enumerate(lines), key=lambda numbered: len(numbered[1])))
@@ -89,7 +89,7 @@ def _plan_opening(content: Content, text_format: TextFormat, header: str) -> tup
         offset, tail = _read_tail(content, text_format, MAX_LINE_BYTES + 2 * _WIDEST_CODE_UNIT)
     lines, unended_line = split_unended_line(tail)
     if is_cut(unended_line, is_first=not lines):
-        note = _dumps({MARK: codec.version_for(None), "cut": unended_line.rstrip("\0")[:_KEPT_OF_CUT_LINE]})
+        note = _dumps({MARK: codec.VERSION, "cut": unended_line.rstrip("\0")[:_KEPT_OF_CUT_LINE]})
         return text_format.offset_after(content, offset, lines), f"{note}\n{header}\n"
     opening = "\n" if unended_line else ""
     latest_mark = tail.rfind(f'"{MARK}"')

@@ -35,7 +35,7 @@ from fastrl_lite.stores.parquet_foreign import find_varying_leaves
 if TYPE_CHECKING:
     import pyarrow as pa
 
-VERSION = 2  # for rows with text or ragged fields; all others are written as version 1
+VERSION = 3
 MAX_ROW_VALUES = 1 << 26
 _KEY = b"fastrl_lite"
 _BATCH_VALUES = 1 << 20
@@ -52,7 +52,7 @@ def arrow_schema(schema: Schema | None) -> "pa.Schema":
         while name in types:  # a nested field reads as one with a dot in its name
             name += "_"
         types[name] = column_type(leaf)
-    header = {"version": codec.version_for(schema), "fields": [] if schema is None else schema.to_json()}
+    header = {"version": codec.VERSION, "fields": [] if schema is None else schema.to_json()}
     return arrow().schema(types, metadata={_KEY: json.dumps(header)})
 
 

@@ -12,7 +12,7 @@ from redis_parts import before_each_read, client, name_of, rows
 from servers import wait_until
 
 from fastrl_lite import ReplayBuffer
-from fastrl_lite.buffers.rings import redis as redis_ring
+from fastrl_lite.buffers.rings.redis import ring as redis_ring
 
 
 def saved(buffer, server, tmp_path):

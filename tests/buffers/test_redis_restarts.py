@@ -12,7 +12,7 @@ from servers import RedisServer
 from toy_envs import assert_same_rows
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StorageError
-from fastrl_lite.buffers.rings import redis_scripts
+from fastrl_lite.buffers.rings.redis import scripts as redis_scripts
 
 
 @pytest.fixture

@@ -14,7 +14,9 @@ from servers import RedisServer
 from toy_envs import assert_same_rows
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, StorageError, _interrupts
-from fastrl_lite.buffers.rings import redis_journal, redis_scripts, redis_writer
+from fastrl_lite.buffers.rings.redis import journal as redis_journal
+from fastrl_lite.buffers.rings.redis import scripts as redis_scripts
+from fastrl_lite.buffers.rings.redis import writer as redis_writer
 
 
 @pytest.fixture

@@ -245,6 +245,10 @@ class Ring(abc.ABC):
         """The rows of `keys`, which may have two axes. With `fields`, others may be left out."""
         return StepBatch.from_rows(self.stored_rows(keys))
 
+    def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows:
+        """Stored rows with at least these fields. Wide arrays that are not named may be left out of their schema."""
+        return self.stored_rows(keys)
+
     def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
         """Records that were made from those of `keys` and of later rows, with any frames that they refer to."""
         return StepBatch.from_rows(rows)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from fastrl_lite._files import check_disk, replacing, reported, sync_path
 from fastrl_lite.buffers.blocks import FileBlock
-from fastrl_lite.buffers.cells import CellLog, slot_bytes
-from fastrl_lite.buffers.cells.keeper import CellKeeper
 from fastrl_lite.buffers.frames import FileFrameLog, FrameStore
+from fastrl_lite.buffers.ragged import CellLog, slot_bytes
+from fastrl_lite.buffers.ragged.keeper import CellKeeper
 from fastrl_lite.buffers.rings import cursor, housekeeping, power_cut
 from fastrl_lite.buffers.rings.manifest import MANIFEST_NAME, Manifest
 from fastrl_lite.buffers.rings.shared import SharedRing

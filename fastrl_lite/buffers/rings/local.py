@@ -12,8 +12,8 @@ import numpy as np
 
 from fastrl_lite._files import Bytes, as_bytes
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
-from fastrl_lite.buffers.cells import CellStore
 from fastrl_lite.buffers.frames import FrameStore, PreparedRows
+from fastrl_lite.buffers.ragged import CellStore
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
 from fastrl_lite.data import StepBatch

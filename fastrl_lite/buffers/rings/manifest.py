@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fastrl_lite._files import File, replacing, reported
-from fastrl_lite.buffers.cells import slot_bytes
 from fastrl_lite.buffers.frames import FRAME_MODES, stored_schema
+from fastrl_lite.buffers.ragged import slot_bytes
 from fastrl_lite.buffers.span import MAX_CAPACITY
 from fastrl_lite.data import codec
 from fastrl_lite.data.schema import Schema
@@ -52,7 +52,7 @@ class Manifest:
             frames = {"mode": self.frames, "fields": None if self.schema is None else self.schema.to_json()}
         return {
             "format": FORMAT,
-            "version": codec.version_for(self.schema),
+            "version": 2 if self.schema is not None and self.schema.cell_count else 1,
             "id": self.id,
             "capacity": self.capacity,
             "files": {

@@ -6,8 +6,8 @@ import numpy as np
 
 from fastrl_lite._files import Bytes, Result, as_bytes, check_memory
 from fastrl_lite.buffers.blocks import MemoryBlock
-from fastrl_lite.buffers.cells import MemoryCells
 from fastrl_lite.buffers.frames import FrameLog, FrameStore
+from fastrl_lite.buffers.ragged import MemoryCells
 from fastrl_lite.buffers.rings.local import LocalRing
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
 from fastrl_lite.data.rows import Rows

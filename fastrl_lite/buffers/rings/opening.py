@@ -7,8 +7,8 @@ from pathlib import Path
 from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.manifest import Manifest
-from fastrl_lite.buffers.rings.redis import RedisRing
-from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.buffers.rings.redis.ring import RedisRing
+from fastrl_lite.buffers.rings.redis.server import RedisServer
 from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, PathOrUrl, parse_location
 

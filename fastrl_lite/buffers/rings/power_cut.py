@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File
-from fastrl_lite.buffers.cells import CellLog, recovery
-from fastrl_lite.buffers.cells.log import OFFSET_MASK, REFERENCE_BYTES, SEGMENT_SHIFT
 from fastrl_lite.buffers.frames import FrameStore
+from fastrl_lite.buffers.ragged import CellLog, recovery
+from fastrl_lite.buffers.ragged.log import OFFSET_MASK, REFERENCE_BYTES, SEGMENT_SHIFT
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.span import Span

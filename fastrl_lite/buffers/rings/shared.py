@@ -17,7 +17,7 @@ import numpy as np
 
 from fastrl_lite._files import Bytes, File, LockedFile, Result
 from fastrl_lite.buffers.blocks import FileBlock
-from fastrl_lite.buffers.cells.keeper import CellKeeper
+from fastrl_lite.buffers.ragged.keeper import CellKeeper
 from fastrl_lite.buffers.rings import cursor
 from fastrl_lite.buffers.rings.base import Wait
 from fastrl_lite.buffers.rings.journal import Journal, JournalFile

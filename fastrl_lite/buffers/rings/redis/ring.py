@@ -18,13 +18,13 @@ import numpy as np
 
 from fastrl_lite._files import Result
 from fastrl_lite.buffers.blocks import CHUNK_BYTES, rows_in_chunk
-from fastrl_lite.buffers.rings import redis_scripts as scripts
 from fastrl_lite.buffers.rings.base import Ring, Wait
-from fastrl_lite.buffers.rings.redis_history import History, Mark
-from fastrl_lite.buffers.rings.redis_journal import OpenJournal
-from fastrl_lite.buffers.rings.redis_scripts import RingKeys
-from fastrl_lite.buffers.rings.redis_server import Argument, RedisServer
-from fastrl_lite.buffers.rings.redis_writer import RedisWriter, gone
+from fastrl_lite.buffers.rings.redis import scripts
+from fastrl_lite.buffers.rings.redis.history import History, Mark
+from fastrl_lite.buffers.rings.redis.journal import OpenJournal
+from fastrl_lite.buffers.rings.redis.scripts import RingKeys
+from fastrl_lite.buffers.rings.redis.server import Argument, RedisServer
+from fastrl_lite.buffers.rings.redis.writer import RedisWriter, gone
 from fastrl_lite.buffers.span import MAX_CAPACITY, UPDATE_EDITS, Span
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows, check_row_sizes
@@ -32,7 +32,7 @@ from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 
 FORMAT = "fastrl_lite.redis"
-VERSION = 2  # for rows with text or ragged fields; all others are written as version 1
+VERSION = codec.VERSION
 MAX_ROW_BYTES = 64 << 20
 PATIENCE_SECONDS = 2.0  # for which a read starts again when assignments come between its commands
 _RESIGNED_SECONDS = 10.0  # after that has not been enough, for which reads do not even try
@@ -111,7 +111,7 @@ class RedisRing(Ring):
     def _create_if_absent(self, capacity: int, first: int) -> None:
         meta: dict[str, Argument] = {
             "format": FORMAT,
-            "version": codec.version_for(None),
+            "version": codec.VERSION,
             "id": secrets.token_hex(8),
             "capacity": capacity,
             "first": first,

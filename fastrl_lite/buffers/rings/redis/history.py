@@ -10,7 +10,7 @@ A change is therefore still part of the ring exactly if its run has reached its 
 
 from typing import NamedTuple
 
-from fastrl_lite.buffers.rings.redis_server import RedisServer
+from fastrl_lite.buffers.rings.redis.server import RedisServer
 
 
 class Mark(NamedTuple):

@@ -1,15 +1,40 @@
 """Which rows go into each minibatch, and the padding of runs."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from fastrl_lite.data.columns import Column, concatenate, select, shape_of
-from fastrl_lite.data.links import NO_ROW
+from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite.data import StepBatch
+from fastrl_lite.data.arrays import require_fields
+from fastrl_lite.data.columns import Column, concatenate, device_of, select, shape_of
 from fastrl_lite.data.ragged import Ragged, unchecked_ragged
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.tree import tree_map
+from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, cut_runs, link_rows
+
+
+def minibatches(batch: StepBatch, size: int, epochs: int, length: int | None, seed: int | None) -> Iterator[StepBatch]:
+    """See `StepBatch.minibatches`."""
+    size, epochs = check_int("size", size), check_int("epochs", epochs)
+    length, seed = check_optional_int("length", length), check_optional_int("seed", seed, 0)
+    if length is None or not len(batch):
+        return (batch[rows] for rows in shuffled_groups(len(batch), size, epochs, seed))
+    arrays = batch.to_arrays()
+    require_fields(arrays, LINK_FIELDS, "cutting runs")
+    runs = cut_runs(link_rows(arrays), length)
+    return (_pad_runs(batch, runs[chosen]) for chosen in shuffled_groups(len(runs), size, epochs, seed))
+
+
+def _pad_runs(batch: StepBatch, runs: np.ndarray) -> StepBatch:
+    columns = tree_map(functools.partial(padded_column, runs=runs), batch.unpacked_fields)
+    columns["sample_mask"] = torch.from_numpy(runs != NO_ROW).to(device_of(columns))
+    if batch.packed_rows is None:
+        return StepBatch.from_tensors(columns, len(runs), batch.merged_gamma)
+    return StepBatch.from_rows(padded_rows(batch.packed_rows, runs), columns)
 
 
 def shuffled_groups(count: int, size: int, epochs: int, seed: int | None) -> Iterator[np.ndarray]:

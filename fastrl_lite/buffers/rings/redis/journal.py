@@ -7,7 +7,7 @@ import numpy as np
 
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.rings.journal import Journal
-from fastrl_lite.buffers.rings.redis_server import Argument
+from fastrl_lite.buffers.rings.redis.server import Argument
 from fastrl_lite.data.rows import Rows
 
 BATCH_ROWS = 16_384  # in one script, during which the server answers nobody

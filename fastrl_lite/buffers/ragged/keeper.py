@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fastrl_lite.buffers.cells.log import SEGMENT_SHIFT, SEGMENTS, SMALLEST_SEGMENT, CellLog
+from fastrl_lite.buffers.ragged.log import SEGMENT_SHIFT, SEGMENTS, SMALLEST_SEGMENT, CellLog
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data.rows import Rows
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl_lite.data.arrays import Arrays, number_column, take_rows
-from fastrl_lite.data.episodes import episode_hash, follows, has_states, starts_at_next_state
 from fastrl_lite.data.kernels import kernel, shared_with_kernels
 from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.episodes.rules import episode_hash, follows, has_states, starts_at_next_state
 
 NO_ROW = -1
 LINK_FIELDS = ("episode_id", "step_n")

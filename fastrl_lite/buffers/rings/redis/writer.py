@@ -15,11 +15,11 @@ import numpy as np
 from fastrl_lite import _interrupts
 from fastrl_lite._files import LONG_WAIT_SECONDS
 from fastrl_lite.buffers.blocks import CHUNK_BYTES
-from fastrl_lite.buffers.rings import redis_scripts as scripts
-from fastrl_lite.buffers.rings.redis_history import Mark
-from fastrl_lite.buffers.rings.redis_journal import BATCH_ROWS, Blocks
-from fastrl_lite.buffers.rings.redis_scripts import RingKeys
-from fastrl_lite.buffers.rings.redis_server import Argument, RedisServer
+from fastrl_lite.buffers.rings.redis import scripts
+from fastrl_lite.buffers.rings.redis.history import Mark
+from fastrl_lite.buffers.rings.redis.journal import BATCH_ROWS, Blocks
+from fastrl_lite.buffers.rings.redis.scripts import RingKeys
+from fastrl_lite.buffers.rings.redis.server import Argument, RedisServer
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError

@@ -4,13 +4,13 @@ import functools
 
 import numpy as np
 
-from fastrl_lite.data.episodes import fold
-from fastrl_lite.data.foreign import FOLDED, can_merge, missing_fields_error
 from fastrl_lite.data.kernels import kernel
 from fastrl_lite.data.raw_memory import copy_span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.window_batch import WindowBatch, pick_cells
+from fastrl_lite.episodes.foreign import FOLDED, can_merge, missing_fields_error
+from fastrl_lite.episodes.rules import fold
+from fastrl_lite.episodes.window_batch import WindowBatch, pick_cells
 
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _FLOAT_BYTES = 4
@@ -24,7 +24,7 @@ class Layout:
             raise missing_fields_error(given)
         self.can_merge = can_merge(given)  # or else only windows of one step come out right
         leaves = (Leaf(leaf.path, "float32", leaf.shape) if leaf.path[0] in FOLDED else leaf for leaf in given.leaves)
-        self.schema = schema = Schema.of(leaves)
+        self.schema = schema = Schema.of(leaves, given.gamma)
         self.read_folded = schema.reader(*FOLDED)
         self.reward_offset, self.discount_offset = (schema.offsets[schema.positions[name,]] for name in FOLDED)
         spans: list[list[int]] = []  # start, size, and whether they come from the last step

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._files import File, reported, sync_path
-from fastrl_lite.buffers.cells.store import CellStore
 from fastrl_lite.buffers.cut_watch import CutWatch
+from fastrl_lite.buffers.ragged.store import CellStore
 from fastrl_lite.buffers.segments import SegmentFiles
 from fastrl_lite.data.cells import cell_array, sizes_in
 from fastrl_lite.data.raw_memory import map_ahead

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fastrl_lite.buffers.cells.log import OFFSET_MASK, SEGMENT_SHIFT, CellLog
+from fastrl_lite.buffers.ragged.log import OFFSET_MASK, SEGMENT_SHIFT, CellLog
 from fastrl_lite.data.cells import stubs_of
 from fastrl_lite.data.schema import Schema
 

@@ -1,0 +1,20 @@
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+
+
+cdef struct Extent:
+    Py_ssize_t offset, size
+
+
+cdef uint32_t extend_crc(uint32_t crc, const void *data, size_t size) noexcept nogil
+
+
+@cython.final
+cdef class Sections:
+    cdef readonly Py_ssize_t row_bytes, slot_bytes, count
+    cdef Py_ssize_t narrow_count
+    cdef Extent *extents  # the narrow ones, and then each wide array
+
+    cdef uint32_t checksum(self, Py_ssize_t section, int64_t key, const char *record) noexcept nogil
+    cdef void fill_slot(self, char *slot, int64_t key, const char *record) noexcept nogil
+    cdef bint is_sound(self, Py_ssize_t section, int64_t key, const char *slot) noexcept nogil

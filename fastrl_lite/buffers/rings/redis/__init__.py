@@ -1,0 +1,1 @@
+"""A ring on a Redis server."""
