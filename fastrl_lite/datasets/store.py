@@ -18,8 +18,8 @@ from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, Location
 from fastrl_lite.places import Reach
 from fastrl_lite.stores import FileStorage
-from fastrl_lite.stores.json_values import FLOAT_WORDS, NAN_WITH_BITS
-from fastrl_lite.stores.parquet_file import ParquetFile, is_unwritten
+from fastrl_lite.stores.jsonl.values import FLOAT_WORDS, NAN_WITH_BITS
+from fastrl_lite.stores.parquet.file import ParquetFile, is_unwritten
 from fastrl_lite.stores.parts import PartsStorage
 
 _PART_BYTES = 1 << 20

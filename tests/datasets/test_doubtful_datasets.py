@@ -9,7 +9,7 @@ from dataset_samples import read
 
 from fastrl_lite import DatasetReader
 from fastrl_lite.datasets.tables import csv
-from fastrl_lite.stores.parquet_file import ParquetFile
+from fastrl_lite.stores.parquet.file import ParquetFile
 
 STATES = np.float32([[1, 2], [3, 4], [5, 6]])
 

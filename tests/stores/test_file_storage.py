@@ -13,7 +13,9 @@ from servers import wait_until
 from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numbers, same
 
 from fastrl_lite import StepBatch, StorageError
-from fastrl_lite.stores import FileStorage, json_entries, json_file
+from fastrl_lite.stores import FileStorage
+from fastrl_lite.stores.jsonl import entries as json_entries
+from fastrl_lite.stores.jsonl import file as json_file
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import torch
 from store_samples import FIXTURES, awkward, drain, forked, join, mutations, numbered, numbers, random_bits, same
 
 from fastrl_lite import ParquetStorage, StepBatch, StorageError, StoreClosed, StoreReader, VectorStepper, data_loader
-from fastrl_lite.stores import parquet_writer
+from fastrl_lite.stores.parquet import writer as parquet_writer
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from servers import wait_until
 from store_samples import drain, numbered, numbers
 
 from fastrl_lite import SQLExperienceStorage, StorageError
-from fastrl_lite.stores import postgres_database
+from fastrl_lite.stores.sql import postgres as postgres_database
 
 
 @pytest.fixture(autouse=True)

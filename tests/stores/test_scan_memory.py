@@ -8,7 +8,7 @@ import torch
 
 from fastrl_lite import FileStorage, ParquetStorage, Ragged, StepBatch, open_store
 from fastrl_lite.interop.sources import scan
-from fastrl_lite.stores import parquet_writer
+from fastrl_lite.stores.parquet import writer as parquet_writer
 
 
 def test_a_json_scan_reads_no_further_ahead_than_max_bytes(tmp_path):

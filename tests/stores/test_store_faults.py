@@ -23,7 +23,10 @@ from store_samples import FIXTURES, drain, forked, join, mutations, numbered, nu
 
 from fastrl_lite import SQLExperienceStorage, StorageError, _interrupts, open_store
 from fastrl_lite.interop.sources import scan
-from fastrl_lite.stores import json_entries, json_file, sql_table, sqlite_database
+from fastrl_lite.stores.jsonl import entries as json_entries
+from fastrl_lite.stores.jsonl import file as json_file
+from fastrl_lite.stores.sql import sqlite as sqlite_database
+from fastrl_lite.stores.sql import table as sql_table
 
 
 @pytest.fixture(params=["json/rows.jsonl", "rollback/rows.db", "wal/rows.db"])

@@ -7,8 +7,7 @@ from pathlib import Path
 from fastrl_lite.buffers.rings.base import Ring
 from fastrl_lite.buffers.rings.directory import DirectoryRing
 from fastrl_lite.buffers.rings.manifest import Manifest
-from fastrl_lite.buffers.rings.redis.ring import RedisRing
-from fastrl_lite.buffers.rings.redis.server import RedisServer
+from fastrl_lite.buffers.rings.redis import open_or_create_redis, open_redis, redis_exists
 from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, PathOrUrl, parse_location
 
@@ -18,7 +17,7 @@ _LOOKS_LIKE_URL = re.compile(r"(rediss?|unix|postgres\w*|sqlite):/|[\w+]+://", r
 def open_ring(location: PathOrUrl, read_only: bool) -> tuple[Ring, bytes | None]:
     """The ring, and its stored sampler."""
     if _is_redis(location):
-        remote = RedisRing(RedisServer(os.fspath(location)))
+        remote = open_redis(os.fspath(location), read_only)
         return remote, remote.load_sampler()
     while True:
         ring = DirectoryRing.open(directory_of(location), read_only)
@@ -36,7 +35,7 @@ def open_or_create_ring(location: PathOrUrl, capacity: int, frames: str | None) 
     if not _is_redis(location):
         ring = DirectoryRing.open_or_create(directory_of(location), capacity, frames)
     elif frames is None:
-        ring = RedisRing(RedisServer(os.fspath(location)), capacity)
+        ring = open_or_create_redis(os.fspath(location), capacity)
     else:
         raise ValueError("frames is for local buffers, not for Redis")
     for name, given, found in (("capacity", capacity, ring.capacity), ("frames", frames, ring.frames)):
@@ -49,7 +48,7 @@ def open_or_create_ring(location: PathOrUrl, capacity: int, frames: str | None) 
 def ring_exists(location: PathOrUrl) -> bool:
     parsed = parse_location(location)
     if parsed.backend is Backend.REDIS:
-        return RedisRing.exists(RedisServer(parsed.text))
+        return redis_exists(parsed.text)
     return parsed.path is not None and Manifest.exists(parsed.path)
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, TypeGuard
 from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datasets.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values
-from fastrl_lite.stores.parquet_columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
-from fastrl_lite.stores.parquet_file import ParquetFile
+from fastrl_lite.stores.parquet.columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
+from fastrl_lite.stores.parquet.file import ParquetFile
 
 if TYPE_CHECKING:
     import pyarrow as pa

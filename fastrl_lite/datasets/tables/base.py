@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.parquet_columns import Unreadable
+from fastrl_lite.stores.parquet.columns import Unreadable
 
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 256 << 20

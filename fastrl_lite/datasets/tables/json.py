@@ -21,9 +21,10 @@ from fastrl_lite.datasets.tables.base import (
 )
 from fastrl_lite.datasets.tables.cells import array_of, flatten_names, objects_of, split_dicts
 from fastrl_lite.datasets.tables.text import is_gzipped, read_lines
-from fastrl_lite.stores import FileStorage, json_entries
-from fastrl_lite.stores.json_entries import EntryCursor, JsonObject
-from fastrl_lite.stores.json_reader import MARK
+from fastrl_lite.stores import FileStorage
+from fastrl_lite.stores.jsonl import entries as json_entries
+from fastrl_lite.stores.jsonl.entries import EntryCursor, JsonObject
+from fastrl_lite.stores.jsonl.reader import MARK
 
 _SCAN_ROWS = 4096
 _REWARDS = ("reward", "rewards", "rews")

@@ -15,9 +15,9 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage, check_file_path
-from fastrl_lite.stores.json_file import read_settled
-from fastrl_lite.stores.json_reader import JsonReader
-from fastrl_lite.stores.json_writer import JsonWriter
+from fastrl_lite.stores.jsonl.file import read_settled
+from fastrl_lite.stores.jsonl.reader import JsonReader
+from fastrl_lite.stores.jsonl.writer import JsonWriter
 
 
 class FileStorage(Storage[StepBatch]):

@@ -8,8 +8,8 @@ import numpy as np
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.schema import MAX_AXES, MAX_LEAVES, Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, flatten
-from fastrl_lite.stores.json_entries import JsonObject
-from fastrl_lite.stores.json_values import FLOAT_WORDS, NAN_WITH_BITS, LeafValues, flat_elements
+from fastrl_lite.stores.jsonl.entries import JsonObject
+from fastrl_lite.stores.jsonl.values import FLOAT_WORDS, NAN_WITH_BITS, LeafValues, flat_elements
 
 # What an element asks of its field's dtype. A wide number would lose its last whole digits in float32.
 ElementKind = Literal["bool", "int", "wide int", "unsigned", "float", "wide float", "word", "text", "other"]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.stores.parquet_columns import Unreadable, arrow, from_arrow, split_structs
+from fastrl_lite.stores.parquet.columns import Unreadable, arrow, from_arrow, split_structs
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -21,8 +21,8 @@ from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StoreClosed
 from fastrl_lite.stores.fields import lowest_version
-from fastrl_lite.stores.priority import PriorityLike, Ranker, make_priority_fn
-from fastrl_lite.stores.ranking import Item, Ranking
+from fastrl_lite.stores.queues.priority import PriorityLike, Ranker, make_priority_fn
+from fastrl_lite.stores.queues.ranking import Item, Ranking
 
 Result = TypeVar("Result")
 

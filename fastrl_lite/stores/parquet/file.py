@@ -21,7 +21,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import to_array
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.parquet_columns import (
+from fastrl_lite.stores.parquet.columns import (
     Unreadable,
     arrow,
     cells_from_arrow,
@@ -30,7 +30,7 @@ from fastrl_lite.stores.parquet_columns import (
     restore,
     split_structs,
 )
-from fastrl_lite.stores.parquet_foreign import find_varying_leaves
+from fastrl_lite.stores.parquet.foreign import find_varying_leaves
 
 if TYPE_CHECKING:
     import pyarrow as pa

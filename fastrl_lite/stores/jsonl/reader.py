@@ -17,9 +17,10 @@ from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores import json_columns, json_values
-from fastrl_lite.stores.json_dtypes import DtypeSurvey
-from fastrl_lite.stores.json_entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
+from fastrl_lite.stores.jsonl import columns as json_columns
+from fastrl_lite.stores.jsonl import values as json_values
+from fastrl_lite.stores.jsonl.dtypes import DtypeSurvey
+from fastrl_lite.stores.jsonl.entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
 
 MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
 VERSION = 3

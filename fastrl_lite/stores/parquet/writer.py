@@ -20,8 +20,8 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import is_inexact
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.parquet_columns import arrow, to_arrow
-from fastrl_lite.stores.parquet_file import ParquetFile, arrow_schema, is_unwritten
+from fastrl_lite.stores.parquet.columns import arrow, to_arrow
+from fastrl_lite.stores.parquet.file import ParquetFile, arrow_schema, is_unwritten
 
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_PARTS = 1 << 16  # a part of one row takes far more memory than its bytes

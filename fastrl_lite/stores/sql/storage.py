@@ -23,16 +23,17 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach, Tasks
-from fastrl_lite.stores import sql_columns, sql_loading
 from fastrl_lite.stores.base import Batch, Storage
 from fastrl_lite.stores.fields import INT64_MAX, check_min_version
-from fastrl_lite.stores.sql_columns import Part
+from fastrl_lite.stores.sql import columns as sql_columns
+from fastrl_lite.stores.sql import loading as sql_loading
+from fastrl_lite.stores.sql.columns import Part
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from fastrl_lite.stores.database import Database
-    from fastrl_lite.stores.sql_table import RowHead, StoredRow
+    from fastrl_lite.stores.sql.database import Database
+    from fastrl_lite.stores.sql.table import RowHead, StoredRow
 
 _MAX_NAME_BYTES = 63  # PostgreSQL's limit
 _MAX_BATCH_SIZE = 2**62  # more than any table holds, and within what LIMIT takes
@@ -55,7 +56,7 @@ class SQLStorage(Storage[Batch]):
     def __init__(self, url: str | os.PathLike[str], name: str, *, read_only: bool = False) -> None:
         _check_name(name)
         require("sqlalchemy", "sql")
-        from fastrl_lite.stores.sql_table import StoreTable
+        from fastrl_lite.stores.sql.table import StoreTable
 
         super().__init__()
         self._database = _open_database(url, read_only)
@@ -211,16 +212,16 @@ class SQLStorage(Storage[Batch]):
 
 
 def _open_database(url: str | os.PathLike[str], read_only: bool) -> "Database":
-    from fastrl_lite.stores.sql_url import parse_url
+    from fastrl_lite.stores.sql.url import parse_url
 
     parsed = parse_url(url)
     if parsed.drivername == "sqlite":
         require("sqlite3", "sql")
-        from fastrl_lite.stores.sqlite_database import SQLiteFile, SQLiteInMemory
+        from fastrl_lite.stores.sql.sqlite import SQLiteFile, SQLiteInMemory
 
         return SQLiteFile(parsed, read_only) if parsed.database else SQLiteInMemory(parsed, read_only)
     require("psycopg", "sql")
-    from fastrl_lite.stores.postgres_database import PostgresDatabase
+    from fastrl_lite.stores.sql.postgres import PostgresDatabase
 
     return PostgresDatabase(parsed, read_only)
 

@@ -19,7 +19,7 @@ from sqlalchemy.dialects import postgresql
 
 from fastrl_lite._process import after_fork
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.database import ID_BLOCK, Database
+from fastrl_lite.stores.sql.database import ID_BLOCK, Database
 
 Result = TypeVar("Result")
 Exchange = Generator[Any, Any, Result]  # psycopg's: yields the `selectors` events to wait for, and is sent those ready

@@ -11,9 +11,9 @@ from fastrl_lite.data.rows import Rows, check_row_sizes
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import check_file_path
-from fastrl_lite.stores.parquet_columns import arrow
-from fastrl_lite.stores.parquet_file import MAX_ROW_VALUES, ParquetFile, is_unwritten
-from fastrl_lite.stores.parquet_writer import Draft, start_draft
+from fastrl_lite.stores.parquet.columns import arrow
+from fastrl_lite.stores.parquet.file import MAX_ROW_VALUES, ParquetFile, is_unwritten
+from fastrl_lite.stores.parquet.writer import Draft, start_draft
 from fastrl_lite.stores.parts import PartsStorage
 
 

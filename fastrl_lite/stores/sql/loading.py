@@ -18,8 +18,11 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath
 from fastrl_lite.data.values import common_dtype
-from fastrl_lite.stores import sql_loading_files
-from fastrl_lite.stores.sql_columns import Part, experience_part, task_part
+from fastrl_lite.locations import Backend, backend_of_suffix
+from fastrl_lite.stores.jsonl.entries import CutLine, EntryCursor, Unreadable
+from fastrl_lite.stores.jsonl.reader import MARK, JsonReader, error_at
+from fastrl_lite.stores.parquet.file import ParquetFile
+from fastrl_lite.stores.sql.columns import Part, experience_part, task_part
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -95,7 +98,7 @@ def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
 
 def _packed(dataset: object) -> Iterator[Rows]:
     if isinstance(dataset, str | os.PathLike):
-        yield from sql_loading_files.read_rows(dataset)
+        yield from _read_rows(dataset)
         return
     for chunk_number, chunk in enumerate(_chunks(rows_of(dataset, drop_missing=False))):
         yield from _pack_chunk(chunk, first_number=chunk_number * _CHUNK_ROWS)
@@ -119,10 +122,49 @@ def _pack_row(row: Row, number: int) -> Rows | None:
 def spool_tasks(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later."""
     if isinstance(dataset, str | os.PathLike):
-        tasks = sql_loading_files.read_tasks(dataset)
+        tasks = _read_tasks(dataset)
     else:
         tasks = rows_of(dataset, drop_missing=True)
     for chunk in _chunks(tasks):
         spool.write(json.dumps(task_part(chunk).columns).encode() + b"\n")
     spool.seek(0)
     return (Part(None, json.loads(line)) for line in spool)
+
+
+def _read_rows(path: str | os.PathLike[str]) -> Iterator[Rows]:
+    name = os.path.expanduser(path)
+    if _is_parquet(name):
+        return ParquetFile(name).rows()
+    reader = JsonReader(name, must_be_whole=True)
+    return iter(lambda: reader.take(_CHUNK_ROWS, allow_short=True), None)
+
+
+def _read_tasks(path: str | os.PathLike[str]) -> Iterator[Row]:
+    """Each object or row as it stands, so text stays text even where it looks like a number."""
+    name = os.path.expanduser(path)
+    return _parquet_tasks(name) if _is_parquet(name) else _json_tasks(name)
+
+
+def _json_tasks(path: str) -> Iterator[Row]:
+    for entries in iter(EntryCursor(path).advance, []):
+        for line, value in entries:
+            if isinstance(value, Unreadable | CutLine):
+                raise error_at(path, line, value.cause)
+            if MARK not in value:
+                yield value
+
+
+def _parquet_tasks(path: str) -> Iterator[Row]:
+    for batch in ParquetFile(path).batches():
+        yield from batch.to_pylist()
+
+
+def _is_parquet(path: str) -> bool:
+    """False for JSON. Any other file is refused."""
+    backend = backend_of_suffix(os.path.basename(path))
+    if backend not in (Backend.JSON, Backend.PARQUET):
+        raise ValueError(
+            f"a dataset's file must end in .jsonl, .json or .parquet, and {path!r} does not. "
+            "Read any other with pandas, and give the DataFrame"
+        )
+    return backend is Backend.PARQUET

@@ -27,7 +27,7 @@ from sqlalchemy.dialects import sqlite
 from fastrl_lite._waiting import retry_while_busy
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.database import Database
+from fastrl_lite.stores.sql.database import Database
 
 Result = TypeVar("Result")
 FileId = tuple[int, int]  # a device and an inode

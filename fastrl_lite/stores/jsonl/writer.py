@@ -12,11 +12,11 @@ from fastrl_lite._files import File, reported
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores import json_values
-from fastrl_lite.stores.json_entries import MAX_LINE_BYTES
-from fastrl_lite.stores.json_file import Content, Stamp, as_only_writer, replace_end
-from fastrl_lite.stores.json_reader import MARK, check_first_entry
-from fastrl_lite.stores.json_text import Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.stores.jsonl import values as json_values
+from fastrl_lite.stores.jsonl.entries import MAX_LINE_BYTES
+from fastrl_lite.stores.jsonl.file import Content, Stamp, as_only_writer, replace_end
+from fastrl_lite.stores.jsonl.reader import MARK, check_first_entry
+from fastrl_lite.stores.jsonl.text import Layout, TextFormat, is_cut, split_unended_line
 
 _LOOK_BACK_BYTES = 1 << 20  # how far an append looks for the header in force, before it repeats its own
 _KEPT_OF_CUT_LINE = 10_000

@@ -15,8 +15,8 @@ import sqlalchemy as sa
 
 from fastrl_lite.data import codec
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.database import ID_BLOCK, Database
-from fastrl_lite.stores.sql_columns import Part
+from fastrl_lite.stores.sql.columns import Part
+from fastrl_lite.stores.sql.database import ID_BLOCK, Database
 
 VERSION = 1
 

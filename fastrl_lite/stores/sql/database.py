@@ -18,7 +18,7 @@ from sqlalchemy.exc import SQLAlchemyError, StatementError
 
 from fastrl_lite.errors import StorageError, StoreClosed
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.sql_url import mask_secrets, without_secrets
+from fastrl_lite.stores.sql.url import mask_secrets, without_secrets
 
 ID_BLOCK = 1_000_000  # the step of a PostgreSQL table's sequence
 

@@ -14,10 +14,10 @@ from fastrl_lite.locations import Backend, backend_of_scheme, backend_of_suffix
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage, deadline_of
 from fastrl_lite.stores.fields import check_min_version
-from fastrl_lite.stores.file import FileStorage
-from fastrl_lite.stores.priority import PriorityLike
-from fastrl_lite.stores.queue_core import PriorityPolicy, QueueCore, refuse_priority_options
-from fastrl_lite.stores.sql import SQLExperienceStorage
+from fastrl_lite.stores.jsonl.storage import FileStorage
+from fastrl_lite.stores.queues.core import PriorityPolicy, QueueCore, refuse_priority_options
+from fastrl_lite.stores.queues.priority import PriorityLike
+from fastrl_lite.stores.sql.storage import SQLExperienceStorage
 
 _STAYS_HERE = (
     "a QueueStorage lives in the process that made it, and rows put into a copy would be lost. "

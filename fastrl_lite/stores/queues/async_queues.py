@@ -7,8 +7,8 @@ from typing import NoReturn
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.stores.fields import check_min_version
-from fastrl_lite.stores.priority import PriorityLike, Ranker
-from fastrl_lite.stores.queue_core import PriorityPolicy, QueueCore, refuse_priority_options
+from fastrl_lite.stores.queues.core import PriorityPolicy, QueueCore, refuse_priority_options
+from fastrl_lite.stores.queues.priority import PriorityLike, Ranker
 
 
 class _Done(Coroutine[None, None, None]):

@@ -1,0 +1,1 @@
+"""Queues of batches, for threads and for asyncio."""

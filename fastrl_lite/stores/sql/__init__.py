@@ -1,0 +1,1 @@
+"""Rows and tasks in SQLite and PostgreSQL tables."""
