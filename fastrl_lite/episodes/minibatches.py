@@ -14,7 +14,7 @@ from fastrl_lite.data.columns import Column, concatenate, device_of, select, sha
 from fastrl_lite.data.ragged import Ragged, unchecked_ragged
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import tree_map
-from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, cut_runs, link_rows
+from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, cut_runs, link
 
 
 def minibatches(batch: StepBatch, size: int, epochs: int, length: int | None, seed: int | None) -> Iterator[StepBatch]:
@@ -25,7 +25,7 @@ def minibatches(batch: StepBatch, size: int, epochs: int, length: int | None, se
         return (batch[rows] for rows in shuffled_groups(len(batch), size, epochs, seed))
     arrays = batch.to_arrays()
     require_fields(arrays, LINK_FIELDS, "cutting runs")
-    runs = cut_runs(link_rows(arrays), length)
+    runs = cut_runs(link(arrays), length)
     return (_pad_runs(batch, runs[chosen]) for chosen in shuffled_groups(len(runs), size, epochs, seed))
 
 
