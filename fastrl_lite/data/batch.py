@@ -49,11 +49,10 @@ class StepBatch:
     # Between pipes and buffers, a batch is nothing but `packed_rows`. A column is unpacked when it is first read;
     # from then on that tensor is the truth, since its reader may write into it. A batch that is made from another
     # copies such tensors, so that it never matters which columns had been read.
-    __slots__ = ("_length", "merged_gamma", "packed_rows", "structured_rows", "unpacked_fields")
+    __slots__ = ("_length", "merged_gamma", "packed_rows", "unpacked_fields")
     _length: int
     merged_gamma: float | None  # the gamma that these rows were merged with; None for single steps
     packed_rows: Rows | None
-    structured_rows: np.ndarray | None  # a view of those, made when the first column is read
     unpacked_fields: dict[str, Tree]
 
     state = _BatchField()
@@ -347,7 +346,6 @@ class StepBatch:
 def _fill(batch: StepBatch, rows: Rows | None, unpacked: dict[str, Tree], length: int, gamma: float | None) -> None:
     _set_slot(batch, "merged_gamma", gamma)
     _set_slot(batch, "packed_rows", rows)
-    _set_slot(batch, "structured_rows", None)
     _set_slot(batch, "unpacked_fields", unpacked)
     _set_slot(batch, "_length", length)
 
@@ -359,11 +357,7 @@ def _column(batch: StepBatch, name: str) -> Tree:
     rows = batch.packed_rows
     if rows is None or name not in rows.schema.fields:
         raise _no_such_field(batch, name)
-    structured = batch.structured_rows
-    if structured is None:
-        structured = rows.schema.structured(rows.records)
-        _set_slot(batch, "structured_rows", structured)
-    column = unpacked[name] = rows.schema.column(rows.records, name, rows.cells, structured)
+    column = unpacked[name] = rows.schema.column(rows.records, name, rows.cells)
     return column
 
 

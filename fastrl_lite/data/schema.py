@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from fastrl_lite._core.checksum import Sections
+from fastrl_lite._core.rows import Field, Packer
 from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, stubs_as_bytes, varies
 from fastrl_lite.data.merged import stored_gamma
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, unflatten
@@ -93,17 +94,15 @@ class Schema:
         self.cell_count = sum(math.prod(leaf.shape) for leaf in leaves if leaf.varies)  # in each row
         self.likely_bytes = self.row_bytes + self.cell_count * LIKELY_CELL_BYTES
 
-        # What `view` and `column` need, worked out once. Plain tuples unpack faster than named ones.
-        self._views: list[tuple[np.dtype, tuple[int, ...], tuple[int, ...], int]] = []
-        self._whole_fields: dict[str | int, tuple[str, np.dtype | None]] = {}
-        members = {}  # of a structured dtype; by position, since NumPy does not take every name
-        for position, (leaf, offset) in enumerate(zip(leaves, self.offsets)):
-            self._views.append((leaf.packed_dtype, leaf.shape, _strides(leaf), offset))
-            if len(leaf.path) == 1 and leaf.dtype != "bfloat16" and not leaf.varies and leaf.nbytes:
-                copied_as, read_as = _copy_dtypes(leaf)
-                members[str(position)] = copied_as, offset
-                self._whole_fields[leaf.path[0]] = str(position), read_as
-        self._structured_dtype = _structured_dtype(members, self.row_bytes)
+        # Worked out once for `view`. Plain tuples unpack faster than named ones.
+        self._views = [(leaf.packed_dtype, leaf.shape, _strides(leaf), at) for leaf, at in zip(leaves, self.offsets)]
+        self.compiled_fields = [Field(dtype, shape, at, self.row_bytes) for dtype, shape, _, at in self._views]
+        # The top-level fields that are one array in a dtype of NumPy's, by name.
+        self.array_fields = {
+            str(leaf.path[0]): field
+            for leaf, field in zip(leaves, self.compiled_fields)
+            if len(leaf.path) == 1 and _is_plain(leaf)
+        }
 
     @staticmethod
     def of(leaves: Iterable[Leaf], gamma: float | None = None) -> "Schema":
@@ -132,6 +131,12 @@ class Schema:
         if gamma == self.gamma:
             return self
         return self.plain if gamma is None else _with_gamma(self.plain, gamma)
+
+    @functools.cached_property
+    def packer(self) -> Packer:
+        fields = zip(self.leaves, self.compiled_fields)
+        tree = unflatten((leaf.path, field if _is_plain(leaf) else None) for leaf, field in fields)
+        return Packer(tree, self.row_bytes)
 
     @functools.cached_property
     def wide_arrays(self) -> list[tuple[int, int]]:
@@ -168,22 +173,10 @@ class Schema:
         assert cells is not None, "records of text or ragged fields were handed on without their cells"
         return cells[..., self.cell_span(position)].reshape(cells.shape[:-1] + self.leaves[position].shape)
 
-    def structured(self, rows: np.ndarray) -> np.ndarray:
-        """Packed rows in place, in the form from which `column` copies soonest."""
-        return np.ndarray(rows.shape[:-1], self._structured_dtype, rows)
-
-    def column(
-        self, rows: np.ndarray, name: str, cells: np.ndarray | None = None, structured: np.ndarray | None = None
-    ) -> Tree:
-        """A top-level field of packed rows, copied out. Who reads several can keep `structured(rows)`."""
-        if name in self._whole_fields and rows.size:  # the usual case, which sampling is timed by
-            member, read_as = self._whole_fields[name]
-            if structured is None:
-                structured = self.structured(rows)
-            copied = structured[member].copy()
-            if read_as is not None:
-                copied = np.ndarray(copied.shape, read_as, copied)
-            return torch.from_numpy(copied)
+    def column(self, rows: np.ndarray, name: str, cells: np.ndarray | None = None) -> Tree:
+        """A top-level field of packed rows, copied out."""
+        if name in self.array_fields:
+            return torch.from_numpy(self.array_fields[name].column(rows))
         return unflatten([(self.leaves[at].path[1:], self.leaf_column(rows, at, cells)) for at in self.fields[name]])
 
     def leaf_column(self, rows: np.ndarray, position: int, cells: np.ndarray | None) -> Tree:
@@ -191,7 +184,7 @@ class Schema:
         leaf = self.leaves[position]
         if self.cell_count and leaf.varies:
             return read_cells(self.cells_of(cells, position), leaf.dtype)
-        return to_tensor(self.view(rows, position).copy(), leaf.dtype)
+        return to_tensor(self.compiled_fields[position].column(rows), leaf.dtype)
 
     def scalar(self, rows: np.ndarray, name: str) -> np.ndarray | None:
         """The field `name` of packed rows, in place, if it is there and is one number a row."""
@@ -299,20 +292,8 @@ def _strides(leaf: Leaf) -> tuple[int, ...]:
     return tuple(math.prod(leaf.shape[axis + 1 :]) * itemsize for axis in range(len(leaf.shape)))
 
 
-def _copy_dtypes(leaf: Leaf) -> tuple[np.dtype, np.dtype | None]:
-    """The dtype in which to copy a leaf out of records, and the one in which to read the copy if that differs."""
-    dtype = NUMPY_DTYPES[leaf.dtype]
-    if not leaf.shape:
-        return dtype, None
-    # As one opaque value a row, which NumPy copies sooner than many short axes.
-    return np.dtype(f"V{leaf.nbytes}"), np.dtype((dtype, leaf.shape))
-
-
-def _structured_dtype(members: dict[str, tuple[np.dtype, int]], row_bytes: int) -> np.dtype:
-    """Each member has a dtype and an offset."""
-    formats = [dtype for dtype, _ in members.values()]
-    offsets = [offset for _, offset in members.values()]
-    return np.dtype({"names": list(members), "formats": formats, "offsets": offsets, "itemsize": row_bytes})
+def _is_plain(leaf: Leaf) -> bool:
+    return leaf.dtype != "bfloat16" and not leaf.varies
 
 
 def _leaf_from_json(entry: object) -> Leaf:

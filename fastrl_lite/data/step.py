@@ -103,10 +103,14 @@ class SimpleStep(Mapping[str, Tree]):
     def __getitem__(self, name: str) -> Tree:
         value = self.unpacked_fields.get(name)
         if value is None:
-            if self._schema is None or name not in self._schema.fields:
+            schema = self._schema
+            if schema is None or name not in schema.fields:
                 raise KeyError(name)
-            cells = record_cells(self._schema, self._record) if self._schema.cell_count else None
-            value = self._schema.column(np.frombuffer(self._record, np.uint8), name, cells)
+            if name in schema.array_fields:
+                value = torch.from_numpy(schema.array_fields[name].value(self._record))
+            else:
+                cells = record_cells(schema, self._record) if schema.cell_count else None
+                value = schema.column(np.frombuffer(self._record, np.uint8, schema.row_bytes), name, cells)
             self.unpacked_fields[name] = value
         return value
 
