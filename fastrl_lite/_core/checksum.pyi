@@ -22,3 +22,6 @@ class Sections:
 
     def first_damaged(self, slots: np.ndarray) -> int | None:
         """The position of the first slot from `seal` that fails a checksum."""
+
+    def touched_by(self, offset: int, size: int) -> set[int]:
+        """The sections that have any of these bytes. The narrow one is 0."""

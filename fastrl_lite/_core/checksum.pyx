@@ -77,6 +77,14 @@ cdef class Sections:
                     return row
         return None
 
+    def touched_by(self, Py_ssize_t offset, Py_ssize_t size):
+        cdef Py_ssize_t at
+        sections = set()
+        for at in range(self.narrow_count + self.count - 1):
+            if offset - self.extents[at].size < self.extents[at].offset < offset + size and size:
+                sections.add(max(0, at - self.narrow_count + 1))
+        return sections
+
     cdef uint32_t checksum(self, Py_ssize_t section, int64_t key, const char *record) noexcept nogil:
         """It starts from the key, so that a whole row from another lap of a ring fails too."""
         cdef Py_ssize_t first = self.narrow_count + section - 1 if section else 0, extent

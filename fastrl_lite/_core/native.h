@@ -1,7 +1,8 @@
-/* What Cython cannot express: memory order, prefetching, and short copies. */
+/* What Cython cannot express: memory order, prefetching, short copies and huge pages. */
 #pragma once
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define load_acquire(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
 #define store_release(word, value) __atomic_store_n(word, value, __ATOMIC_RELEASE)
@@ -32,4 +33,12 @@ static inline void prefetch_span(const void *start, size_t size) {
     uintptr_t end = (uintptr_t)start + size;
     for (uintptr_t line = (uintptr_t)start & ~(uintptr_t)63; line < end; line += 64)
         __builtin_prefetch((const void *)line);
+}
+
+/* Random reads of a large ring in memory miss the TLB far less with huge pages. */
+static inline void use_huge_pages(void *start, size_t size) {
+#ifdef MADV_HUGEPAGE
+    if (size >= 32 << 20)
+        madvise(start, size, MADV_HUGEPAGE);
+#endif
 }

@@ -9,3 +9,4 @@ cdef extern from "native.h" nogil:
     void copy_bytes(void *target, const void *source, size_t size)
     void prefetch "__builtin_prefetch"(const void *address)
     void prefetch_span(const void *start, size_t size)
+    void use_huge_pages(void *start, size_t size)

@@ -1,0 +1,50 @@
+from types import EllipsisType
+from typing import Generic, TypeVar
+
+from fastrl_lite._core.mapping import Mapping
+
+CURSOR_BYTES: int
+
+_Span = TypeVar("_Span", bound=tuple[int, int, int, int])
+
+def empty_cursor() -> bytes:
+    """The file of a ring that has had no rows."""
+
+class Cursor(Generic[_Span]):
+    """Private, or in the mapping of a `file`, which must reach one word past `CURSOR_BYTES`.
+
+    The attributes are as of the last `read` or `write`. Both raise a `StorageError` if the file is damaged.
+    """
+
+    name: str
+    capacity: int
+    span: _Span
+    flushed_end: int
+    """The rows below this key have been put on the disk."""
+    horizon: int
+    """An append may overwrite flushed rows only if it ends by this key."""
+    gamma: float | None
+    is_retired: bool
+    """Whether the file has grown by a byte, as it does when its buffer is removed or replaced."""
+    rewinds: int
+    """How often `end` was found to have gone back."""
+
+    def __init__(self, span_type: type[_Span], capacity: int, file: Mapping | None = None, name: str = ...) -> None: ...
+    def read(self) -> _Span:
+        """`first`, `end`, `edits` and `log_end`. It is the same object for as long as no word changes."""
+
+    def narrow(self, span: _Span) -> None:
+        """Have `read` give this span, for as long as the words stay as it last found them."""
+
+    def write(
+        self,
+        first: int | None = None,
+        end: int | None = None,
+        edits: int | None = None,
+        log_end: int | None = None,
+        *,
+        flushed_end: int | None = None,
+        horizon: int | None = None,
+        gamma: float | EllipsisType | None = ...,
+    ) -> None:
+        """Change the given words, `end` last. Only one writer may do so at a time."""

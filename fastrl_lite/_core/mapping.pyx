@@ -1,0 +1,154 @@
+"""Memory-mapped files that are safe to touch: a file that was cut short gives an error, and never a crash."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+
+from fastrl_lite._core.arrays cimport array_data, new_vector
+from fastrl_lite._core.checksum cimport extend_crc
+from fastrl_lite._core.native cimport prefetch_span, use_huge_pages
+
+
+cdef extern from "guard.h" nogil:
+    void install_guard()
+    bint run_guarded(Task task, void *arguments)
+
+cnp.import_array()
+
+cdef enum:
+    NOGIL_BYTES = 1 << 18  # from here on, a copy takes long enough to let other threads run
+    PIECE_BYTES = 1024
+
+
+cdef bint run_task(Task task, void *arguments, Py_ssize_t nbytes) noexcept:
+    cdef bint has_finished
+    install_guard()
+    if nbytes < NOGIL_BYTES:
+        return run_guarded(task, arguments)
+    with nogil:
+        has_finished = run_guarded(task, arguments)
+    return has_finished
+
+
+cdef struct Copy:
+    char *target
+    const char *source
+    size_t size
+
+
+cdef void copy(void *arguments) noexcept nogil:
+    memcpy((<Copy *>arguments).target, (<Copy *>arguments).source, (<Copy *>arguments).size)
+
+
+@cython.final
+cdef class Mapping:
+    def __cinit__(self, Py_ssize_t size, int descriptor=-1, bint writable=False):
+        if size < 1:
+            raise ValueError(f"cannot map {size} bytes")
+        self.is_file = descriptor >= 0
+        self.is_writable = writable or not self.is_file
+        cdef int protection = PROT_READ | PROT_WRITE if self.is_writable else PROT_READ
+        cdef int flags = MAP_SHARED if self.is_file else MAP_PRIVATE | MAP_ANON
+        cdef void *start = mmap(NULL, size, protection, flags, descriptor if self.is_file else -1, 0)
+        if start == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.data, self.size = <char *>start, size
+        if not self.is_file:
+            use_huge_pages(start, size)
+
+    def __dealloc__(self):
+        if self.data is not NULL:
+            munmap(self.data, self.size)
+
+    def read(self, Py_ssize_t offset, Py_ssize_t size):
+        if offset < 0 or size < 0 or size > self.size - offset:
+            return None
+        cdef bytes data = PyBytes_FromStringAndSize(NULL, size)
+        cdef Copy request = Copy(PyBytes_AS_STRING(data), self.data + offset, size)
+        return data if self.run(copy, &request, size) else None
+
+    def write(self, Py_ssize_t offset, const unsigned char[::1] data not None):
+        if self.is_file or offset < 0 or data.shape[0] > self.size - offset:
+            raise ValueError("these bytes do not lie within private memory")
+        if data.shape[0]:
+            memcpy(self.data + offset, &data[0], data.shape[0])
+
+    cdef bint run(self, Task task, void *arguments, Py_ssize_t nbytes) noexcept:
+        """Run a task that touches about `nbytes` of this mapping. False if a bus error cut it short."""
+        if self.is_file or nbytes >= NOGIL_BYTES:
+            return run_task(task, arguments, nbytes)
+        task(arguments)
+        return True
+
+
+cdef struct Extents:
+    Py_ssize_t count, position
+    const int64_t *addresses  # 0 for one that lies in no mapping
+    const int64_t *sizes
+    const int64_t *starts
+    char *out
+    int64_t *crcs
+
+
+cdef void copy_from_position(void *arguments) noexcept nogil:
+    """Piece by piece, so that the next extent is on its way from memory while this one is copied and summed."""
+    cdef Extents *job = <Extents *>arguments
+    cdef Py_ssize_t at, done, size
+    cdef const char *source
+    cdef const char *upcoming
+    cdef uint32_t crc
+    for at in range(job.position, job.count):
+        job.position = at
+        if job.addresses[at] == 0:
+            continue
+        upcoming = <const char *>job.addresses[min(at + 1, job.count - 1)]
+        crc = done = 0
+        while done < job.sizes[at]:
+            size = min(<Py_ssize_t>PIECE_BYTES, job.sizes[at] - done)
+            source = <const char *>job.addresses[at] + done
+            prefetch_span(upcoming + done, size)
+            if job.out is not NULL:
+                source = <const char *>memcpy(job.out + job.starts[at] + done, source, size)
+            crc = extend_crc(crc, source, size)
+            done += size
+        job.crcs[at] = crc
+
+
+def read_extents(
+    dict segments not None,
+    cnp.ndarray numbers not None,
+    cnp.ndarray offsets,
+    cnp.ndarray sizes,
+    cnp.ndarray out=None,
+    cnp.ndarray starts=None,
+):
+    cdef Py_ssize_t at, nbytes = 0, count = cnp.PyArray_SIZE(numbers)
+    cdef const int64_t *number = <int64_t *>array_data(numbers, cnp.NPY_INT64, count, False)
+    cdef const int64_t *offset = <int64_t *>array_data(offsets, cnp.NPY_INT64, count, False)
+    cdef cnp.ndarray addresses = new_vector(count, cnp.NPY_INT64), crcs = new_vector(count, cnp.NPY_INT64)
+    cdef Extents job = Extents(count, 0, <int64_t *>addresses.data, NULL, NULL, NULL, <int64_t *>crcs.data)
+    job.sizes = <int64_t *>array_data(sizes, cnp.NPY_INT64, count, False)
+    if out is not None:
+        job.out = <char *>array_data(out, cnp.NPY_UINT8, cnp.PyArray_SIZE(out), True)
+        job.starts = <int64_t *>array_data(starts, cnp.NPY_INT64, count, False)
+
+    cdef Mapping segment = None
+    segments = segments.copy()  # keeps each mapped while the GIL is released
+    for at in range(count):
+        if job.sizes[at] < 0 or (out is not None and not 0 <= job.starts[at] <= cnp.PyArray_SIZE(out) - job.sizes[at]):
+            raise ValueError("an extent does not fit its place in out")
+        if at == 0 or number[at] != number[at - 1]:
+            segment = segments.get(number[at])
+        job.crcs[at] = -1 if job.sizes[at] else 0
+        (<int64_t *>addresses.data)[at] = 0
+        if segment is not None and 0 <= offset[at] <= segment.size - job.sizes[at]:
+            (<int64_t *>addresses.data)[at] = <int64_t>(segment.data + offset[at])
+            nbytes += job.sizes[at]
+
+    while not run_task(copy_from_position, &job, nbytes):
+        job.position += 1
+    return crcs
