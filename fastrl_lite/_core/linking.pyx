@@ -2,8 +2,8 @@
 
 cimport cython
 cimport numpy as cnp
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint64_t
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from fastrl_lite._core.arrays cimport array_data, new_vector
@@ -13,8 +13,11 @@ cnp.import_array()
 cdef enum:
     NO_ROW = -1
     SMALLEST_TABLE = 64
+    KIND_BITS = 3
+    KIND_MASK = 7
+    LONGEST_LINK = (1 << 32 - KIND_BITS) - 1
 
-cdef int64_t ZERO = 0
+cdef int64_t ZERO = 0, LARGEST_KEY = 2**62
 
 
 cdef struct Column:
@@ -190,3 +193,265 @@ def place_in_runs(cnp.ndarray order not None, cnp.ndarray following, Py_ssize_t 
         if later != NO_ROW and (places[row] + 1) % length:
             places[later] = places[row] + 1
     return place_array, runs
+
+
+@cython.final
+cdef class RingLinks:
+    # A link is the distance to the other row's key, above KIND_BITS bits of its kind. Rows are linked by slot.
+
+    cdef readonly int64_t capacity, first, end, newest_merged, newest_overlap, newest_step_0
+    cdef int64_t lap_start  # the key of slot 0, in the oldest row's lap
+    cdef cnp.ndarray memory
+    cdef uint32_t *forward
+    cdef uint32_t *backward
+    cdef Table episodes
+    cdef Table streams  # by env_id and stream, the last row that ended an episode
+
+    def __cinit__(self, int64_t capacity):
+        if not 0 < capacity <= LARGEST_KEY >> 8:
+            raise ValueError(f"a ring cannot have {capacity} rows")
+        self.capacity, self.episodes, self.streams = capacity, Table(), Table()
+        self.newest_merged = self.newest_overlap = self.newest_step_0 = NO_ROW
+        self.memory = new_vector(2 * capacity, cnp.NPY_UINT32)
+        self.forward = <uint32_t *>self.memory.data
+        self.backward = self.forward + capacity
+
+    def evict(self, int64_t first):
+        if not self.first <= first <= LARGEST_KEY:
+            raise ValueError(f"the oldest key cannot go from {self.first} to {first}")
+        self.first, self.end, self.lap_start = first, max(first, self.end), first - first % self.capacity
+
+    def extend(self, Steps steps not None):
+        cdef Py_ssize_t row
+        cdef Entry *entry
+        cdef Step step
+        cdef Kind kind
+        cdef int64_t key, earlier
+        if self.end + steps.count - self.first > self.capacity:
+            raise ValueError(f"{steps.count} more rows do not fit the ring")
+        for row in range(steps.count):
+            key, step = self.end, steps.at(row)
+            entry = self.episodes.claim(step.env_id, step.episode_id, self.first)
+            if entry.key >= self.first:
+                earlier, kind = entry.key, kind_between(&entry.step, &step)
+            else:
+                earlier, kind = self.end_of_episode_before(steps, row, &step), NEXT_EPISODE
+            entry.step, entry.key = step, key
+            self.forward[self.slot_of(key)] = self.backward[self.slot_of(key)] = NO_LINK
+            if earlier != NO_ROW and kind != REPEAT:
+                self.join(earlier, key, kind)
+            if step.next_step_n != plus(step.step_n, 1):
+                self.newest_merged = key
+            if step.step_n <= 0:
+                self.newest_step_0 = key
+            self.end += 1
+            if step.ends or not steps.has_ends:
+                self.streams.claim(step.env_id, integer_at(steps.stream, row), self.first).key = key
+
+    def walk(self, cnp.ndarray anchors not None, Py_ssize_t before, Py_ssize_t length, int kinds):
+        cdef Py_ssize_t run, step, count = cnp.PyArray_SIZE(anchors)
+        cdef int64_t *starts = self.checked(anchors, count)
+        if not (0 <= before <= INT32_MAX and 0 < length <= INT32_MAX):
+            raise ValueError(f"a run cannot have {before} rows before its anchor and a length of {length}")
+        cdef cnp.npy_intp width = before + length
+        cdef cnp.npy_intp[2] shape = [count, width]
+        cdef cnp.ndarray result = cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
+        cdef int64_t *keys = <int64_t *>result.data
+        if not count:
+            return result
+        for run in range(count):
+            keys[run * width + before] = starts[run]
+        # All runs a step at a time, so that their cache misses overlap.
+        for step in range(before + 1, width):
+            for run in range(count):
+                keys[run * width + step] = self.key_after(keys[run * width + step - 1], kinds)
+        for step in range(before - 1, -1, -1):
+            for run in range(count):
+                keys[run * width + step] = self.key_before(keys[run * width + step + 1], kinds)
+        return result
+
+    def starts_episode(self, cnp.ndarray keys not None):
+        cdef Py_ssize_t at, count = cnp.PyArray_SIZE(keys)
+        cdef int64_t *given = <int64_t *>array_data(keys, cnp.NPY_INT64, count, False)
+        cdef cnp.ndarray result = cnp.PyArray_ZEROS(keys.ndim, keys.shape, cnp.NPY_BOOL, 0)
+        for at in range(count):
+            if self.first <= given[at] < self.end:
+                result.data[at] = self.backward[self.slot_of(given[at])] & KIND_MASK == NEXT_EPISODE
+        return result
+
+    def list_stops(self):
+        cdef int64_t key, count = 0
+        for key in range(self.first, self.end):
+            count += self.forward[self.slot_of(key)] & KIND_MASK != FOLLOWS
+        cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
+        cdef int64_t *stops = <int64_t *>result.data
+        for key in range(self.first, self.end):
+            if self.forward[self.slot_of(key)] & KIND_MASK != FOLLOWS:
+                stops[0] = key
+                stops += 1
+        return result
+
+    def find_whole_runs(self, cnp.ndarray run_lengths, int64_t start, int64_t stop, int32_t length, int kinds):
+        cdef int32_t *lengths = <int32_t *>array_data(run_lengths, cnp.NPY_INT32, self.capacity, True)
+        if not self.first <= start <= stop <= self.end:
+            raise ValueError(f"keys {start} to {stop} are not all in the ring")
+        cdef cnp.ndarray result = new_vector(stop - start, cnp.NPY_INT64)
+        cdef int64_t *starts = <int64_t *>result.data
+        cdef int64_t new_key, key, later, count = 0
+        cdef int32_t rows
+        for new_key in range(stop - 1, start - 1, -1):
+            key, later = new_key, self.key_after(new_key, kinds)
+            rows = 0 if later == NO_ROW or later >= stop else lengths[self.slot_of(later)]
+            while True:  # the first new row of a chain also lengthens the runs of the older rows before it
+                rows += rows < length
+                lengths[self.slot_of(key)] = rows
+                if rows == length and count < stop - start:
+                    starts[count] = key
+                    count += 1
+                key = self.key_before(key, kinds)
+                if key == NO_ROW or key >= start or lengths[self.slot_of(key)] == length:
+                    break
+        return result[:count]
+
+    cdef inline int64_t slot_of(self, int64_t key) noexcept:
+        """`key % capacity` with no division, for a key of the ring."""
+        cdef int64_t offset = key - self.lap_start
+        return offset - self.capacity if offset >= self.capacity else offset
+
+    cdef inline int64_t key_after(self, int64_t key, int kinds) noexcept:
+        cdef uint32_t link = 0 if key == NO_ROW else self.forward[self.slot_of(key)]
+        return key + (link >> KIND_BITS) if link and kinds >> (link & KIND_MASK) & 1 else NO_ROW
+
+    cdef inline int64_t key_before(self, int64_t key, int kinds) noexcept:
+        cdef uint32_t link = 0 if key == NO_ROW else self.backward[self.slot_of(key)]
+        key -= link >> KIND_BITS
+        return key if link and kinds >> (link & KIND_MASK) & 1 and key >= self.first else NO_ROW
+
+    cdef int64_t *checked(self, cnp.ndarray keys, Py_ssize_t count) except NULL:
+        cdef int64_t *given = <int64_t *>array_data(keys, cnp.NPY_INT64, count, False)
+        cdef Py_ssize_t at
+        for at in range(count):
+            if not self.first <= given[at] < self.end:
+                raise ValueError(f"key {given[at]} is not in the ring, which has {self.first} to {self.end - 1}")
+        return given
+
+    cdef int64_t end_of_episode_before(self, Steps steps, Py_ssize_t row, Step *step) noexcept:
+        """The last row of the env's episode before this row's, if that has no successor yet."""
+        # A stepper counts each env's ids up, which tells it from another writer's env of the same env_id.
+        cdef Entry *entry = self.episodes.find(step.env_id, plus(step.episode_id, -1))
+        if not (steps.has_env_id and entry.number and entry.key >= self.first):
+            entry = self.streams.find(step.env_id, integer_at(steps.stream, row))
+        if entry.number and entry.key >= self.first and not self.forward[self.slot_of(entry.key)]:
+            return entry.key
+        return NO_ROW
+
+    cdef inline void join(self, int64_t earlier, int64_t later, Kind kind) noexcept:
+        cdef uint32_t *link = self.forward + self.slot_of(earlier)
+        if link[0]:  # another episode had been taken for its successor
+            self.backward[self.slot_of(earlier + (link[0] >> KIND_BITS))] = NO_LINK
+            link[0] = NO_LINK
+        if later - earlier <= LONGEST_LINK:
+            link[0] = self.backward[self.slot_of(later)] = (later - earlier) << KIND_BITS | kind
+        if kind == SLIDES or kind == OVERLAP:
+            self.newest_overlap = max(self.newest_overlap, earlier)
+
+
+cdef struct Stretch:
+    int64_t *keys
+    int64_t offset, room  # `keys` has room for so many positions, from `offset` on
+    int64_t first, end  # the positions of the rows that are still in the ring
+
+
+cdef struct Member:
+    Stretch *stretch
+    int64_t position
+
+
+@cython.final
+cdef class Stretches:
+    cdef RingLinks links
+    cdef Member *members  # by slot
+    cdef int64_t capacity, first, end
+
+    def __cinit__(self, RingLinks links not None):
+        self.links, self.capacity = links, links.capacity
+        self.members = <Member *>PyMem_Calloc(self.capacity, sizeof(Member))
+        if self.members is NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        self.evict(self.end)
+        PyMem_Free(self.members)
+
+    def reach(self, cnp.ndarray keys not None):
+        cdef Py_ssize_t at, count = cnp.PyArray_SIZE(keys)
+        cdef cnp.ndarray back = new_vector(count, cnp.NPY_INT64), ahead = new_vector(count, cnp.NPY_INT64)
+        cdef int64_t *given = self.prepare(keys, count)
+        cdef Member member
+        for at in range(count):
+            member = self.members[self.links.slot_of(given[at])]
+            (<int64_t *>back.data)[at] = member.stretch.first - member.position
+            (<int64_t *>ahead.data)[at] = member.stretch.end - 1 - member.position
+        return back, ahead
+
+    def move(self, cnp.ndarray keys not None, cnp.ndarray steps):
+        cdef Py_ssize_t at, count = cnp.PyArray_SIZE(keys)
+        cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
+        cdef int64_t *wanted = <int64_t *>array_data(steps, cnp.NPY_INT64, count, False)
+        cdef int64_t *given = self.prepare(keys, count)
+        cdef Member member
+        cdef int64_t moved
+        for at in range(count):
+            member = self.members[self.links.slot_of(given[at])]
+            moved = max(wanted[at], member.stretch.first - member.position)
+            moved = min(moved, member.stretch.end - 1 - member.position)
+            (<int64_t *>result.data)[at] = member.stretch.keys[member.position + moved - member.stretch.offset]
+        return result
+
+    cdef int64_t *prepare(self, cnp.ndarray keys, Py_ssize_t count) except NULL:
+        """Catch up with the links, and check the keys."""
+        self.evict(self.links.first)
+        while self.end < self.links.end:
+            self.append()
+        return self.links.checked(keys, count)
+
+    cdef void evict(self, int64_t first) noexcept:
+        cdef Stretch *stretch
+        cdef int64_t key
+        for key in range(self.first, min(first, self.end)):
+            stretch = self.members[key % self.capacity].stretch
+            stretch.first += 1
+            if stretch.first == stretch.end:
+                PyMem_Free(stretch.keys)
+                PyMem_Free(stretch)
+        self.first, self.end = first, max(first, self.end)
+
+    cdef int append(self) except -1:
+        cdef int64_t earlier = self.links.key_before(self.end, 1 << FOLLOWS | 1 << PAST_END)
+        cdef Stretch *stretch
+        if earlier == NO_ROW:
+            stretch = <Stretch *>PyMem_Calloc(1, sizeof(Stretch))
+        else:
+            stretch = self.members[self.links.slot_of(earlier)].stretch
+        if stretch is NULL or (stretch.end == stretch.offset + stretch.room and not make_room(stretch)):
+            if earlier == NO_ROW:
+                PyMem_Free(stretch)
+            raise MemoryError
+        stretch.keys[stretch.end - stretch.offset] = self.end
+        self.members[self.links.slot_of(self.end)] = Member(stretch, stretch.end)
+        stretch.end += 1
+        self.end += 1
+        return 0
+
+
+cdef bint make_room(Stretch *stretch) noexcept:
+    """Move the keys that are still in the ring to a larger array. False if there is no memory for it."""
+    cdef int64_t count = stretch.end - stretch.first, room = count + count // 2 + 4
+    cdef int64_t *keys = <int64_t *>PyMem_Malloc(room * sizeof(int64_t))
+    if keys is NULL:
+        return False
+    if count:
+        memcpy(keys, stretch.keys + stretch.first - stretch.offset, count * sizeof(int64_t))
+    PyMem_Free(stretch.keys)
+    stretch.keys, stretch.offset, stretch.room = keys, stretch.first, room
+    return True

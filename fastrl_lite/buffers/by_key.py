@@ -13,8 +13,8 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import column_array, fit_leaf
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
+from fastrl_lite.episodes.index import LINKED_FIELDS
 from fastrl_lite.errors import StorageError
-from fastrl_lite.samplers.episode_columns import LINKED_FIELDS
 from fastrl_lite.samplers.ring_view import PADDING
 
 _NOT_IN_VIEW = -2

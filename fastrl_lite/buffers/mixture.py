@@ -44,8 +44,7 @@ class Mixture:
         self._shared_leaves()
         samplers = [buffer.sampler for buffer in self.buffers if type(buffer.sampler) in BUILT_IN.values()]
         _check_same_axes(
-            (sampler.rows_before + sampler.length,) if isinstance(sampler, SequenceSampler) else ()
-            for sampler in samplers
+            (sampler.before + sampler.length,) if isinstance(sampler, SequenceSampler) else () for sampler in samplers
         )
 
     @property

@@ -14,9 +14,9 @@ from fastrl_lite.buffers.indexing import RowIndex, is_one_position, keys_at
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.tree import Tree, tree_map
+from fastrl_lite.episodes.index import episode_index
 from fastrl_lite.errors import StorageError
 from fastrl_lite.samplers import RingView
-from fastrl_lite.samplers.episode_index import episode_index
 
 
 class Reading(RingHandle):

@@ -28,7 +28,6 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.episodes.rules import digest_states, follows, has_states, is_terminal
 from fastrl_lite.interop.reading import numeric_leaves
-from fastrl_lite.samplers.episode_index import LARGEST_SMALL_RING
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -177,7 +176,7 @@ def _read_stops(buffer: ReplayBuffer) -> StepBatch | None:
     """The fast path, for rows as steppers make them: the index of episodes knows the few that can be the latest."""
     schema = buffer.row_schema()
     numbers = set() if schema is None else {leaf.name for leaf in schema.leaves if not leaf.shape}
-    is_standard = numbers >= set(FIELDS) and buffer.capacity < LARGEST_SMALL_RING
+    is_standard = numbers >= set(FIELDS)
     return buffer.read_stops(FIELDS) if is_standard else None
 
 

@@ -2,106 +2,89 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.values import as_tensor
-from fastrl_lite.samplers.base import Sampler
-from fastrl_lite.samplers.episode_index import EpisodeIndex, episode_index
+from fastrl_lite.episodes.index import EpisodeIndex, episode_index
+from fastrl_lite.samplers.base import Sampler, UniformSampler
 from fastrl_lite.samplers.epoch import EpochSampler
 from fastrl_lite.samplers.prioritized import PrioritizedSampler
 from fastrl_lite.samplers.ring_view import RingView, check_keys
-from fastrl_lite.samplers.uniform import UniformSampler
 
 BASES = (UniformSampler, PrioritizedSampler, EpochSampler)  # ours, whose keys are trusted
 
 Anchors = tuple[np.ndarray, dict[str, np.ndarray]]  # keys, and the base's columns for them
 
 
-class Alias:
-    """Reads another attribute. Unlike a property, it gives way to a subclass that has its own use for the name."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, sampler: Sampler | None, owner: type) -> Any:
-        return self if sampler is None else getattr(sampler, self._name)
-
-
 class AnchoredSampler(Sampler):
     """Its only state is its base's."""
 
-    base = Alias("base_sampler")
     _has_changed = False
 
     def __init__(self, base: Sampler | None) -> None:
         if not isinstance(base, Sampler | None) or isinstance(base, AnchoredSampler):
             raise TypeError(f"base must be a sampler of single rows, such as PrioritizedSampler(), not {base!r}")
-        self.base_sampler = UniformSampler() if base is None else base
+        self.base = UniformSampler() if base is None else base
         self._has_base = base is not None
 
     @property
     def changed(self) -> bool:
-        return self._has_changed or self.base_sampler.changed
+        return self._has_changed or self.base.changed
 
     @changed.setter
     def changed(self, value: bool) -> None:
         self._has_changed = value
         if not value:
-            self.base_sampler.changed = False
+            self.base.changed = False
 
     def start(self, capacity: int) -> None:
-        self.base_sampler.start(capacity)
+        self.base.start(capacity)
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
         if not has_priorities(self):
             raise TypeError(f"this {type(self).__name__} has no priorities; give it base=PrioritizedSampler()")
-        self.base_sampler.update_priorities(rows, keys, priorities)
+        self.base.update_priorities(rows, keys, priorities)
 
     def settings(self) -> dict[str, object]:
         if not self._has_base:
             return {}
-        return {"base": {"kind": type(self.base_sampler).__name__, "settings": self.base_sampler.settings()}}
+        return {"base": {"kind": type(self.base).__name__, "settings": self.base.settings()}}
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        return self.base_sampler.state_dict()
+        return self.base.state_dict()
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
-        self.base_sampler.load_state_dict(state)
+        self.base.load_state_dict(state)
 
     def __copy__(self) -> Self:
         """For a second buffer, which needs a base of its own too."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), base_sampler=copy.copy(self.base_sampler))
+        vars(twin).update(vars(self), base=copy.copy(self.base))
         return twin
 
     def __repr__(self) -> str:
-        settings = dict(self.settings()) | ({"base": self.base_sampler} if self._has_base else {})
+        settings = dict(self.settings()) | ({"base": self.base} if self._has_base else {})
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
 
 
 class RowBuilder(AnchoredSampler):
-    """An anchored sampler that makes other rows than the stored ones, out of single steps."""
+    """An anchored sampler that makes new rows out of the stored ones."""
 
     def build(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> StepBatch:
         """A whole sample, in place of `draw`."""
         index = episode_index(rows)
-        if index.has_merged_rows(rows):
-            raise ValueError(
-                f"{type(self).__name__} needs single steps, but this buffer has merged rows, as "
-                ".nstep(n).firstlast() makes: store the steps as they come"
-            )
-        self._check_fields(rows)
-        anchors, columns = draw_anchors(self.base_sampler, rows, batch_size, rng)
+        self._check_rows(rows, index)
+        anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
         batch = self._build_around(rows, index, anchors, rng)
         for name, column in {"sample_key": anchors, **columns}.items():
             batch.unpacked_fields[name] = torch.from_numpy(column)
         return batch
 
-    def _check_fields(self, rows: RingView) -> None:
+    def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:
         """Raise before the base has drawn, which would change its state."""
         raise NotImplementedError
 
@@ -113,7 +96,7 @@ class RowBuilder(AnchoredSampler):
 
 def base_of(sampler: Sampler) -> Sampler:
     """The sampler that chooses the rows, and so has the state."""
-    return sampler.base_sampler if isinstance(sampler, AnchoredSampler) else sampler
+    return sampler.base if isinstance(sampler, AnchoredSampler) else sampler
 
 
 def has_priorities(sampler: Sampler) -> bool:

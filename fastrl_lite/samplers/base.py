@@ -1,9 +1,10 @@
-"""The interface between a buffer and whatever chooses its rows."""
+"""The interface between a buffer and whatever chooses its rows, and uniform replay."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from fastrl_lite._core.sampling import uniform_keys
 from fastrl_lite.samplers.ring_view import RingView
 
 KeysAndColumns = tuple[np.ndarray, Mapping[str, np.ndarray]]
@@ -45,6 +46,13 @@ class Sampler:
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
         return f"{type(self).__name__}({arguments})"
+
+
+class UniformSampler(Sampler):
+    """Every row is as likely as any other, with replacement."""
+
+    def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+        return uniform_keys(rng, batch_size, rows.first, rows.end)
 
 
 class Restrictable(Sampler):

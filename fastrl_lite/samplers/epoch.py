@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from fastrl_lite._core.sampling import SumTree
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import Restrictable
-from fastrl_lite.samplers.ring_view import RingView, added_and_evicted
-from fastrl_lite.samplers.sum_tree import SumTree
+from fastrl_lite.samplers.ring_view import RingView, added_and_evicted, fill_slots
 
 _SCATTER = 0x9E3779B97F4A7C15 >> 1  # so that a worker's share does not line up with envs or episodes
 
@@ -105,7 +105,7 @@ class EpochSampler(Restrictable):
         return np.concatenate(parts)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        is_drawn = self._is_drawn[self._left.slots_of(range(*self._seen))]
+        is_drawn = self._is_drawn[np.arange(*self._seen) % len(self._is_drawn)]
         return {"first": np.array(self._seen[0]), "epoch": np.array(self._epoch), "is_drawn": is_drawn}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
@@ -131,7 +131,7 @@ class EpochSampler(Restrictable):
         if 2 * most > left:  # random draws would mostly meet each other
             keys = np.arange(*self._seen)
             return rng.choice(keys[self._are_left(keys)], most, replace=False)
-        keys, _ = self._left.draw(rng.random(most), self._seen[0])
+        keys, _ = self._left.draw(rng, most, self._seen[0])
         return keys[np.sort(np.unique(keys, return_index=True)[1])]  # each once, in the order drawn
 
     def _are_left(self, keys: np.ndarray) -> np.ndarray:
@@ -144,7 +144,7 @@ class EpochSampler(Restrictable):
         return are_left if self._is_admitted is None else are_left & self._is_admitted[slots]
 
     def _count_left(self, keys: np.ndarray) -> None:
-        self._left.set(keys % len(self._is_drawn), self._are_left(keys).astype(float))
+        self._left.set(keys, self._are_left(keys).astype(float))
 
     def _end_round(self) -> None:
         self._epoch += 1
@@ -156,10 +156,9 @@ class EpochSampler(Restrictable):
         if self._seen == (rows.first, rows.end):
             return
         added, evicted = added_and_evicted(*self._seen, rows)
-        slots = self._left.slots_of(evicted)
-        self._left.fill(slots, 0.0)
-        self._is_drawn[slots] = False
+        self._left.fill(evicted.start, evicted.stop, 0.0)
+        fill_slots(self._is_drawn, evicted, False)
         if self._is_admitted is not None:
-            self._is_admitted[slots] = False
+            fill_slots(self._is_admitted, evicted, False)
         self._count_left(np.arange(added.start, added.stop))
         self._seen = rows.first, rows.end

@@ -10,14 +10,13 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.values import cast
+from fastrl_lite.episodes.index import EpisodeIndex
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
-from fastrl_lite.samplers.episode_index import EpisodeIndex
 from fastrl_lite.samplers.goal_functions import GoalFunction, OfGoals
 from fastrl_lite.samplers.ring_view import ReadableRing, RingView
 
 _STATES = ("state", "next_state")
-_ALL_THE_WAY = 2**62  # steps
 
 
 class HindsightSampler(RowBuilder):
@@ -53,7 +52,13 @@ class HindsightSampler(RowBuilder):
         own = {"ratio": self._ratio, "strategy": self._strategy, "achieved": self._achieved, "desired": self._desired}
         return own | super().settings()
 
-    def _check_fields(self, rows: RingView) -> None:
+    def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:
+        index.check_spans_are_known(rows, "HindsightSampler")
+        if index.links.newest_merged >= rows.first:
+            raise ValueError(
+                f"HindsightSampler needs single steps, but the next_step_n of row {index.links.newest_merged} is not "
+                "its step_n + 1. Store the steps as they come, without firstlast or nskip"
+            )
         schema = rows.ring.schema
         assert schema is not None
         for path in [*self._goal_paths, ("reward",)]:
@@ -80,7 +85,7 @@ class HindsightSampler(RowBuilder):
         if _leaf(steps, "reward").dtype.kind != "f":
             steps = steps.replace(reward=_leaf(steps, "reward").astype(np.float32))
         if count:
-            later_steps = self._read(ring, self._choose_goals(rows, index, anchors[chosen], rng))
+            later_steps = self._read(ring, self._choose_goals(index, anchors[chosen], rng))
             self._relabel(steps, chosen, _leaf(later_steps, "next_state", self._achieved))
         batch = ring.unpack(steps, anchors) if self._stores_goals_plainly(ring) else StepBatch.from_rows(steps)
         is_relabelled = np.zeros(len(anchors), bool)
@@ -101,15 +106,11 @@ class HindsightSampler(RowBuilder):
             return ring.stored_rows(keys)
         return ring.read(keys).to_rows(ring.schema)
 
-    def _choose_goals(
-        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        all_the_way = np.full(len(anchors), _ALL_THE_WAY)
-        last, latest = index.move(rows, anchors, all_the_way)
-        if self._strategy == "final":
-            return last
-        earliest = index.move(rows, anchors, -all_the_way)[1] if self._strategy == "episode" else 0
-        return index.move(rows, anchors, rng.integers(earliest, latest + 1))[0]
+    def _choose_goals(self, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        back, steps = index.stretches.reach(anchors)
+        if self._strategy != "final":
+            steps = rng.integers(back if self._strategy == "episode" else 0, steps + 1)
+        return index.stretches.move(anchors, steps)
 
     def _relabel(self, steps: Rows, chosen: np.ndarray, goals: np.ndarray) -> None:
         """These records are its own copies, so it changes them in place."""

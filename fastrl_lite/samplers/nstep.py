@@ -3,21 +3,27 @@
 import numpy as np
 
 from fastrl_lite._arguments import check_float, check_int
+from fastrl_lite._core.linking import Kind
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.kernels import kernel
 from fastrl_lite.episodes.folding import fold_windows, layout_of
 from fastrl_lite.episodes.foreign import missing_fields_error
+from fastrl_lite.episodes.index import EpisodeIndex
 from fastrl_lite.episodes.window_batch import WindowBatch
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
-from fastrl_lite.samplers.episode_index import FOLLOWS, EpisodeIndex
 from fastrl_lite.samplers.ring_view import PADDING, RingView
 
 
 class NStepSampler(RowBuilder):
-    """From single steps, the rows that `.nstep(n).firstlast(gamma)` would have stored.
+    """Merges n-step rows as it draws them: those that `.nstep(n).firstlast(gamma)` would have stored.
 
-    They are shorter where later steps are not there yet. `n` and `gamma` may be set at any time.
+    A row is shorter at an episode's end, at a gap, and where later steps are not there yet; its `discount` says so.
+    Rows that overlap, or that were merged with another gamma, are refused.
+
+    Args:
+        n: The most rows to merge into one. It may be set at any time.
+        gamma: The discount of later rewards. It may be set at any time.
+        base: The sampler that chooses each first row. The default is uniform.
     """
 
     def __init__(self, n: int, gamma: float = 0.99, *, base: Sampler | None = None) -> None:
@@ -43,7 +49,13 @@ class NStepSampler(RowBuilder):
     def settings(self) -> dict[str, object]:
         return {"n": self.n, "gamma": self.gamma} | super().settings()
 
-    def _check_fields(self, rows: RingView) -> None:
+    def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:
+        index.check_spans_are_known(rows, "NStepSampler")
+        if index.links.newest_overlap >= rows.first:
+            raise ValueError(
+                f"NStepSampler would count rewards twice, since row {index.links.newest_overlap} overlaps the next of "
+                "its episode, whose step_n is below its next_step_n. Store the steps without nstep and firstlast"
+            )
         schema = rows.ring.stored_schema
         if not layout_of(schema).can_merge:
             raise missing_fields_error(schema)
@@ -52,21 +64,10 @@ class NStepSampler(RowBuilder):
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
     ) -> StepBatch:
         ring = rows.ring
-        keys = index.walk(rows, anchors, 0, self._n, 1 << FOLLOWS)
-        following, (firsts, lengths) = np.empty(keys.size, np.int32), np.empty((2, len(keys)), np.int32)
-        _list_windows(keys, following, firsts, lengths)
+        keys = index.links.walk(anchors, 0, self._n, 1 << Kind.FOLLOWS)
+        following = np.arange(1, keys.size + 1, dtype=np.int32)
+        firsts, lengths = following[:: self._n] - 1, (keys != PADDING).sum(1, np.int32)
         # Records are merged as they are stored, so that only the frames of the result are read.
         steps = ring.stored_rows(keys.reshape(-1))
         windows = WindowBatch([steps[:0], steps], following, firsts, lengths)
         return ring.unpack(fold_windows(windows, self._gamma), anchors)
-
-
-@kernel
-def _list_windows(keys: np.ndarray, following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> None:
-    """Describe the runs of `keys`, laid end to end, as a `WindowBatch` has them."""
-    n = keys.shape[1]
-    for window in range(len(keys)):
-        firsts[window], lengths[window] = window * n, 0
-        for step in range(n):
-            following[window * n + step] = window * n + step + 1
-            lengths[window] += keys[window, step] != PADDING

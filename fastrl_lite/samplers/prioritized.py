@@ -3,21 +3,20 @@
 import numpy as np
 
 from fastrl_lite._arguments import check_float
-from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.raw_memory import prefetch
+from fastrl_lite._core.sampling import SumTree, importance_weights, store_priorities
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import KeysAndColumns, Restrictable
-from fastrl_lite.samplers.ring_view import RingView, added_and_evicted
-from fastrl_lite.samplers.sum_tree import SumTree
-
-_LARGEST_WEIGHT = 1e280  # so that no sum overflows
-_SMALLEST_FLOAT32_RATIO = 1e-30
+from fastrl_lite.samplers.ring_view import PADDING, RingView, added_and_evicted, fill_slots
 
 
 class PrioritizedSampler(Restrictable):
-    """Draws in proportion to priority^`alpha`, and adds `sample_weight`: (len·P)^-`beta` over the batch's largest.
+    """Prioritized experience replay. Set priorities with `buffer.update_priorities`.
 
-    New rows get the highest priority seen so far, at first 1. `beta` may be set at any time.
+    New rows get the highest priority seen so far, at first 1. Samples have `sample_weight`, the importance weights.
+
+    Args:
+        alpha: Rows are drawn in proportion to priority^alpha.
+        beta: A row's weight is (len·P)^-beta, divided by the batch's largest. It may be set at any time.
     """
 
     _is_admitted: np.ndarray | None = None  # by slot, unless all are
@@ -25,7 +24,6 @@ class PrioritizedSampler(Restrictable):
     def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
         self._alpha = check_float("alpha", alpha)
         self._beta = check_float("beta", beta)
-        self._limit = _LARGEST_WEIGHT ** (1 / max(1.0, self._alpha))
 
     @property
     def alpha(self) -> float:
@@ -65,20 +63,12 @@ class PrioritizedSampler(Restrictable):
         self._catch_up(rows)
         if not self._tree.total:
             raise NothingToSample("every row has priority zero, so none can be drawn")
-        keys, weights = self._tree.draw(rng.random(batch_size), rows.first)
-        importance = np.empty(batch_size, np.float32)
-        _importance_weights(weights, self._beta, importance)
-        return keys, {"sample_weight": importance}
+        keys, weights = self._tree.draw(rng, batch_size, rows.first)
+        return keys, {"sample_weight": importance_weights(weights, self._beta)}
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
-        invalid = _first_invalid(priorities, self._limit)
-        if invalid >= 0:
-            raise ValueError(
-                f"priorities must be finite, not negative and at most {self._limit:.0e}, not {priorities[invalid]}"
-            )
         self._catch_up(rows)
-        highest = self._set_priorities(keys, priorities)
-        self._max_priority = max(self._max_priority, highest)
+        self._max_priority = max(self._max_priority, self._set_priorities(keys, priorities))
         self.changed = True
 
     def state_dict(self) -> dict[str, np.ndarray]:
@@ -92,8 +82,7 @@ class PrioritizedSampler(Restrictable):
         priorities = state["priorities"].astype(float)
         if first < 0 or priorities.ndim != 1 or len(priorities) > len(self._priorities):
             raise ValueError("the priorities do not fit the ring")
-        if _first_invalid(np.append(priorities, max_priority), self._limit) >= 0:
-            raise ValueError("a priority is negative or too large")
+        self._set_priorities(np.array([PADDING]), np.array([max_priority]))  # which only checks it
         end = first + len(priorities)
         self._seen = first, end
         self._max_priority = max_priority
@@ -101,82 +90,20 @@ class PrioritizedSampler(Restrictable):
 
     def _set_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> float:
         """Returns the highest priority among the keys that are in the ring."""
+        keys, priorities = np.ascontiguousarray(keys, np.int64), np.ascontiguousarray(priorities, np.float64)
         first, end = self._seen
-        slots = np.empty(len(keys), np.int64)
-        weights = np.empty(len(keys))
-        count, highest = _store_priorities(self._priorities, keys, priorities, first, end, self._alpha, slots, weights)
-        slots, weights = slots[:count], weights[:count]
-        self._tree.set(slots, weights if self._is_admitted is None else weights * self._is_admitted[slots])
-        return highest
+        return store_priorities(
+            self._tree, self._priorities, self._is_admitted, keys, priorities, first, end, self._alpha
+        )
 
     def _catch_up(self, rows: RingView) -> None:
         if self._seen == (rows.first, rows.end):
             return
         added, evicted = added_and_evicted(*self._seen, rows)
-        if evicted:
-            self._tree.fill(self._tree.slots_of(evicted), 0.0)
-        slots = self._tree.slots_of(added)
+        self._tree.fill(evicted.start, evicted.stop, 0.0)
         if self._is_admitted is None:
-            self._tree.fill(slots, self._max_priority**self._alpha)
+            self._tree.fill(added.start, added.stop, self._max_priority**self._alpha)
         else:
-            self._is_admitted[slots] = False
-        self._priorities[slots] = self._max_priority
+            fill_slots(self._is_admitted, added, False)
+        fill_slots(self._priorities, added, self._max_priority)
         self._seen = rows.first, rows.end
-
-
-@kernel
-def _first_invalid(priorities: np.ndarray, limit: float) -> int:
-    """The position of the first priority that is negative, NaN or past `limit`, or -1."""
-    for at in range(len(priorities)):
-        if not 0 <= priorities[at] <= limit:
-            return at
-    return -1
-
-
-@kernel
-def _store_priorities(
-    stored: np.ndarray,
-    keys: np.ndarray,
-    priorities: np.ndarray,
-    first: int,
-    end: int,
-    alpha: float,
-    slots: np.ndarray,
-    weights: np.ndarray,
-) -> tuple[int, float]:
-    """Store the priorities of keys in the ring, and fill in their slots and weights. Returns count and highest."""
-    count = 0
-    for at in range(len(keys)):
-        if first <= keys[at] < end:
-            slots[count] = keys[at] % len(stored)
-            weights[count] = priorities[at]
-            prefetch(stored, slots[count] * stored.itemsize)
-            count += 1
-    # Of a key that is given twice, the larger priority wins.
-    for at in range(count):
-        stored[slots[at]] = 0.0
-    highest = 0.0
-    for at in range(count):
-        if weights[at] > stored[slots[at]]:
-            stored[slots[at]] = weights[at]
-        if weights[at] > highest:
-            highest = weights[at]
-    for at in range(count):
-        priority = stored[slots[at]]
-        weights[at] = priority**alpha if priority else 0.0  # zero is never drawn, even when alpha is 0
-    return count, highest
-
-
-@kernel
-def _importance_weights(weights: np.ndarray, beta: float, out: np.ndarray) -> None:
-    """(len·P)^-beta over its largest value, which comes to (least weight / weight)^beta."""
-    least = weights[0]
-    for at in range(len(weights)):
-        if weights[at] < least:
-            least = weights[at]
-    for at in range(len(weights)):
-        ratio = least / weights[at]
-        if ratio > _SMALLEST_FLOAT32_RATIO:
-            out[at] = np.float32(ratio) ** np.float32(beta)  # twice as quick as in double precision
-        else:
-            out[at] = ratio**beta

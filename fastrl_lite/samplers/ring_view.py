@@ -1,7 +1,7 @@
 """What a sampler sees of a ring."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,33 +10,21 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.episodes.rules import has_states, starts_at_next_state
+from fastrl_lite.episodes.index import IndexedRing
 
 PADDING = -1  # the key that stands for no row, and reads as zeros
 
 
-class ReadableRing(Protocol):
-    capacity: int
+class ReadableRing(IndexedRing, Protocol):
     schema: Schema | None
-    rewinds: int
-    episode_index: Any  # made and kept by the samplers
-
-    @property
-    def stored_schema(self) -> Schema: ...
-
-    def count_regroupings(self, edits: int) -> int: ...
 
     def stored_rows(self, keys: np.ndarray) -> Rows: ...
-
-    def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows: ...
 
     def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch: ...
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch: ...
 
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch: ...
-
-    def chunks(self, first: int, end: int) -> Iterator[np.ndarray]: ...
 
 
 class KeySpan(Protocol):
@@ -84,15 +72,6 @@ class RingView:
         """For our own samplers, whose keys need no check."""
         return self._ring
 
-    def start_at_next_states(self, earlier: np.ndarray, later: np.ndarray) -> np.ndarray | bool:
-        """Whether each `later` row's `state` is the `earlier` one's `next_state`. False if the rows have none."""
-        schema = self._ring.schema
-        if schema is None or not has_states(schema):
-            return False
-        before = self._ring.columns(check_keys(earlier, self), ["next_state"])
-        after = self._ring.columns(check_keys(later, self), ["state"])
-        return starts_at_next_state(before.to_arrays(), after.to_arrays())
-
     def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
         """The keys of a range, few enough at a time to bound memory."""
         return self._ring.chunks(first, end)
@@ -115,6 +94,12 @@ def added_and_evicted(first: int, end: int, rows: RingView) -> tuple[range, rang
     """The keys that have come and those that have gone, since the ring held the keys from `first` up to `end`."""
     if end > rows.end or first > rows.first:  # the sampler's state is from a later time than the rows
         return range(rows.first, rows.end), range(first, end)
-    added = range(max(end, rows.first), rows.end)
-    evicted = range(first, min(end, rows.first))
-    return added, evicted
+    return range(max(end, rows.first), rows.end), range(first, min(end, rows.first))
+
+
+def fill_slots(by_slot: np.ndarray, keys: range, value: float) -> None:
+    """Set `by_slot[key % capacity]` for a range of keys."""
+    start = keys.start % len(by_slot)
+    by_slot[start : start + len(keys)] = value
+    if start + len(keys) > len(by_slot):
+        by_slot[: start + len(keys) - len(by_slot)] = value

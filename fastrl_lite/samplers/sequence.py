@@ -1,35 +1,36 @@
 """Runs of successive rows around each anchor."""
 
-import warnings
-
 import numpy as np
 
 from fastrl_lite._arguments import check_choice, check_int
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite._core.linking import Kind
+from fastrl_lite._core.sampling import SumTree, reduce_runs
+from fastrl_lite.episodes.index import EpisodeIndex, episode_index
 from fastrl_lite.errors import NothingToSample
-from fastrl_lite.samplers.anchored import Alias, AnchoredSampler, Anchors, draw_anchors
-from fastrl_lite.samplers.base import KeysAndColumns, Restrictable, Sampler
-from fastrl_lite.samplers.episode_index import GAP, NEXT_EPISODE, WITHIN_STRETCH, EpisodeIndex, episode_index
+from fastrl_lite.samplers.anchored import AnchoredSampler, Anchors, draw_anchors
+from fastrl_lite.samplers.base import KeysAndColumns, Restrictable, Sampler, UniformSampler
 from fastrl_lite.samplers.ring_view import PADDING, RingView
-from fastrl_lite.samplers.uniform import UniformSampler
-from fastrl_lite.samplers.whole_runs import UniformAmongAdmitted, WholeRuns
 
+_WITHIN_EPISODE = 1 << Kind.FOLLOWS | 1 << Kind.PAST_END | 1 << Kind.SLIDES  # the links that a run goes along
 _WEIGHT_OF_LARGEST = 0.9  # in a run's priority, beside the mean's, as R2D2 has it
 _FRUITLESS_DRAWS = 50  # times the draws that one whole run should take; then a base is taken to have none
+_ROWS_AT_ONCE = 1 << 16
 
 
 class SequenceSampler(AnchoredSampler):
-    """Gives columns of shape `[batch, before + length, ...]`: `before` rows ahead of an anchor, then `length` from it.
+    """Samples runs of successive rows, as columns of shape `[batch, before + length, ...]`.
 
-    Missing rows ahead are padded. Only with `pad` may rows be missing after the anchor too. Padding is zeros, or with
-    `edge="repeat"` the nearest real row, and `sample_mask` marks the real ones. With `cross_episodes`, a run follows
-    its env into the next episode, and `sample_first` marks each row that does not follow the one before it.
+    A run goes on to the row of its episode whose `step_n` is one higher, or equals its `next_step_n`. It stops at a
+    gap. With any argument but `length`, samples have `sample_mask`, which marks the rows that are not padding.
 
-    A run stops at a gap in its episode. With none of the keyword arguments, it goes on, and the first gets a warning.
+    Args:
+        length: The rows from the anchor on.
+        pad: Whether any row may be an anchor, with padding after it. Otherwise only rows that start a whole run are.
+        before: The rows ahead of the anchor, as for a burn-in. Missing ones are always padded.
+        edge: Padding is `"zero"`, or `"repeat"` for the nearest real row.
+        cross_episodes: Whether a run follows its env into the next episode. `sample_first` then marks the starts.
+        base: The sampler that chooses the anchors. The default is uniform.
     """
-
-    before = Alias("rows_before")
-    _has_warned = False
 
     def __init__(
         self,
@@ -44,15 +45,11 @@ class SequenceSampler(AnchoredSampler):
         super().__init__(base)
         self._length = check_int("length", length)
         self._pad = bool(pad)
-        self.rows_before = check_int("before", before, 0)
+        self._before = check_int("before", before, 0)
         self._edge = check_choice("edge", edge, ("zero", "repeat"))
         self._cross_episodes = bool(cross_episodes)
-        self._is_plain = not (before or edge != "zero" or cross_episodes or base is not None)
-        self._link_kinds = WITHIN_STRETCH
-        if self._is_plain:  # as release 0.1.0 had it
-            self._link_kinds |= 1 << GAP
-        if cross_episodes:
-            self._link_kinds |= 1 << NEXT_EPISODE
+        self._gives_mask = bool(pad or before or edge != "zero" or cross_episodes or base is not None)
+        self._link_kinds = _WITHIN_EPISODE | self._cross_episodes << Kind.NEXT_EPISODE
 
     @property
     def length(self) -> int:
@@ -62,42 +59,36 @@ class SequenceSampler(AnchoredSampler):
     def pad(self) -> bool:
         return self._pad
 
+    @property
+    def before(self) -> int:
+        return self._before
+
     def settings(self) -> dict[str, object]:
-        settings: dict[str, object] = {"length": self.length, "pad": self.pad}
-        if self._is_plain:  # as release 0.1.0 reads them
-            return settings
-        settings |= {"before": self.rows_before, "edge": self._edge, "cross_episodes": self._cross_episodes}
-        return settings | super().settings()
+        options = {"before": self._before, "edge": self._edge, "cross_episodes": self._cross_episodes}
+        return {"length": self._length, "pad": self._pad} | options | super().settings()
 
     def start(self, capacity: int) -> None:
         super().start(capacity)
-        self._starts = UniformAmongAdmitted()  # of whole runs
-        self._whole_runs: WholeRuns | None = None
-        if not self._pad:
-            self._starts.start(capacity)
-            samplers = [sampler for sampler in (self._starts, self.base_sampler) if isinstance(sampler, Restrictable)]
-            self._whole_runs = WholeRuns(capacity, self._length, self._link_kinds, samplers)
+        self._whole_runs = None if self._pad else WholeRuns(capacity, self._length, self._link_kinds, self.base)
 
     def catch_up(self, rows: RingView) -> EpisodeIndex:
         index = episode_index(rows)
         if self._whole_runs is not None:
             self._whole_runs.catch_up(rows, index)
-        if self._is_plain and index.newest_gap >= rows.first and self._length > 1 and not self._has_warned:
-            self._warn_of_gap(rows, index)
         return index
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray | KeysAndColumns:
         index = self.catch_up(rows)
-        if self._pad:
-            anchors, columns = draw_anchors(self.base_sampler, rows, batch_size, rng)
-            keys = self._walk(rows, index, anchors)
+        if self._whole_runs is None:
+            anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
+            keys = index.links.walk(anchors, self._before, self._length, self._link_kinds)
         else:
-            keys, columns = self._draw_whole_runs(rows, index, batch_size, rng)
-        if self._is_plain and not self._pad:
+            keys, columns = self._draw_whole_runs(rows, index, self._whole_runs.starts, batch_size, rng)
+        if not self._gives_mask:
             return keys
         is_real = columns["sample_mask"] = keys != PADDING
         if self._cross_episodes:
-            is_first = index.kinds_before(keys) == NEXT_EPISODE
+            is_first = index.links.starts_episode(keys)
             is_first[:, 0] = True
             is_first[:, 1:] |= ~is_real[:, :-1]
             columns["sample_first"] = is_first & is_real
@@ -110,9 +101,9 @@ class SequenceSampler(AnchoredSampler):
     def reduce_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From the keys of a sample, and a priority for each run or each step: the anchors, and one for each."""
         runs, width = keys.shape
-        if width != self.rows_before + self._length:
-            raise ValueError(f"keys must be a sample's, with {self.rows_before + self._length} a run, not {keys.shape}")
-        anchors = np.ascontiguousarray(keys[:, self.rows_before])
+        if width != self._before + self._length:
+            raise ValueError(f"keys must be a sample's, with {self._before + self._length} a run, not {keys.shape}")
+        anchors = np.ascontiguousarray(keys[:, self._before])
         if not priorities.ndim or priorities.size == runs:
             return anchors, np.full(runs, priorities.reshape(-1))
         if priorities.shape[:2] != keys.shape or priorities.size != keys.size:
@@ -120,76 +111,68 @@ class SequenceSampler(AnchoredSampler):
                 f"priorities must have one value for each run, ({runs},), or for each step, {keys.shape}, "
                 f"not the shape {priorities.shape}"
             )
-        reduced = np.empty(runs)
-        _reduce(
-            np.ascontiguousarray(keys), np.ascontiguousarray(priorities).reshape(keys.shape), self.rows_before, reduced
-        )
-        return anchors, reduced
+        by_step = np.ascontiguousarray(priorities).reshape(keys.shape)
+        return anchors, reduce_runs(np.ascontiguousarray(keys), by_step, self._before, _WEIGHT_OF_LARGEST)
 
-    def _draw_whole_runs(self, rows: RingView, index: EpisodeIndex, count: int, rng: np.random.Generator) -> Anchors:
-        """A base of the user's knows nothing of runs, so it is asked again for each anchor that starts none."""
-        whole_runs = self._starts.count_admitted(rows)
-        if not whole_runs:
+    def _draw_whole_runs(
+        self, rows: RingView, index: EpisodeIndex, starts: SumTree, count: int, rng: np.random.Generator
+    ) -> Anchors:
+        """Draws again for each anchor that starts no whole run.
+
+        A base of the user's knows nothing of runs, and a link between episodes is undone if the first of them goes on.
+        """
+        if not starts.total:
             raise NothingToSample(f"no episode in the buffer has {self._length} successive rows; try pad=True")
-        # Each of these starts is sure to be whole. Only a link between episodes can be taken back.
-        if type(self.base_sampler) is UniformSampler and not self._cross_episodes:
-            return self._walk(rows, index, self._starts.draw(rows, count, rng)), {}
         parts: list[Anchors] = []
         missing, fruitless = count, 0
         while missing:
-            anchors, columns = self._draw_starts(rows, missing, rng)
-            keys = self._walk(rows, index, anchors)
+            if type(self.base) is UniformSampler:
+                anchors, columns = starts.draw(rng, missing, rows.first)[0], dict[str, np.ndarray]()
+            else:
+                anchors, columns = draw_anchors(self.base, rows, missing, rng)
+            keys = index.links.walk(anchors, self._before, self._length, self._link_kinds)
             is_whole = keys[:, -1] != PADDING
             found = int(np.count_nonzero(is_whole))
             if found == count:
                 return keys, columns
             parts.append((keys[is_whole], {name: column[is_whole] for name, column in columns.items()}))
             missing, fruitless = missing - found, 0 if found else fruitless + missing
-            if fruitless > _FRUITLESS_DRAWS * (20 + len(rows) / whole_runs):
+            if fruitless > _FRUITLESS_DRAWS * (20 + len(rows) / starts.total):
                 raise NothingToSample(f"the base chose no row that starts {self._length} successive rows; try pad=True")
         joined = {name: np.concatenate([columns[name] for _, columns in parts]) for name in parts[0][1]}
         return np.concatenate([keys for keys, _ in parts]), joined
 
-    def _walk(self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray) -> np.ndarray:
-        return index.walk(rows, anchors, self.rows_before, self._length, self._link_kinds)
 
-    def _draw_starts(self, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:
-        if type(self.base_sampler) is UniformSampler:
-            return self._starts.draw(rows, count, rng), {}
-        return draw_anchors(self.base_sampler, rows, count, rng)
+class WholeRuns:
+    """Tracks the rows from which a run of `length` rows starts, and admits only those to a base that can be told."""
 
-    def _warn_of_gap(self, rows: RingView, index: EpisodeIndex) -> None:
-        pair = np.array([index.key_before(index.newest_gap), index.newest_gap])
-        if pair[0] < rows.first:
+    def __init__(self, capacity: int, length: int, link_kinds: int, base: Sampler) -> None:
+        self._length, self._link_kinds = length, link_kinds
+        self._base = base if isinstance(base, Restrictable) else None
+        self.starts = SumTree(capacity)  # 1 for each such row
+        self._run_lengths = np.empty(capacity, np.int32)
+        self._index: EpisodeIndex | None = None
+        self._first = self._end = 0
+
+    def catch_up(self, rows: RingView, index: EpisodeIndex) -> None:
+        if self._index is not index:
+            self.starts, self._first, self._end = SumTree(rows.capacity), 0, 0
+            if self._base is not None:
+                self._base.admit_none()
+        elif self._first == rows.first and self._end == rows.end:
             return
-        (step_before, step_n), (episode_id, _) = rows.columns(pair, "step_n", "episode_id")
-        self._has_warned = True
-        warnings.warn(
-            f"episode {episode_id} goes from step {step_before} to step {step_n}, and SequenceSampler's runs cross "
-            "such gaps. To stop them there, pass base=UniformSampler(). Or store every step, or skip with "
-            "accumulate=True; a sample's step_n shows where steps are missing.",
-            stacklevel=2,
-        )
+        self._index = None  # so that an interruption makes the next call start again
+        self.starts.fill(self._first, min(self._end, rows.first), 0.0)
+        for start in range(max(self._end, rows.first), rows.end, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, rows.end)
+            keys = index.links.find_whole_runs(self._run_lengths, start, stop, self._length, self._link_kinds)
+            self.starts.set(keys, np.ones(len(keys)))
+            if self._base is not None:
+                self._base.admit(rows, keys)
+        self._index, self._first, self._end = index, rows.first, rows.end
 
 
 def _real_bounds(is_real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first and the last real position of each run, as columns."""
     first = is_real.argmax(axis=1, keepdims=True)
     return first, first + is_real.sum(axis=1, keepdims=True) - 1
-
-
-@kernel
-def _reduce(keys: np.ndarray, priorities: np.ndarray, before: int, reduced: np.ndarray) -> None:
-    for run in range(len(keys)):
-        largest, total, count = 0.0, 0.0, 0
-        for step in range(before, keys.shape[1]):
-            priority = priorities[run, step]
-            if keys[run, step] == PADDING:
-                continue
-            if not priority >= 0:  # it must reach the base, which refuses it
-                largest, total, count = priority, priority, 1
-                break
-            largest = priority if priority > largest else largest
-            total += priority
-            count += 1
-        reduced[run] = _WEIGHT_OF_LARGEST * largest + (1 - _WEIGHT_OF_LARGEST) * total / count if count else 0.0

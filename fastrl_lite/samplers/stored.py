@@ -13,12 +13,11 @@ from fastrl_lite.data.arrays import row_arrays
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.samplers.anchored import base_of
-from fastrl_lite.samplers.base import Sampler
+from fastrl_lite.samplers.base import Sampler, UniformSampler
 from fastrl_lite.samplers.epoch import EpochSampler
 from fastrl_lite.samplers.nstep import NStepSampler
 from fastrl_lite.samplers.prioritized import PrioritizedSampler
 from fastrl_lite.samplers.sequence import SequenceSampler
-from fastrl_lite.samplers.uniform import UniformSampler
 
 # These are rebuilt from their stored names, and their keys are trusted. A subclass gets neither.
 BUILT_IN: dict[str, type[Sampler]] = {

@@ -162,30 +162,34 @@ def test_padding(make_buffer):
     assert set(sample.sample_key[~sample.sample_mask].tolist()) == {-1}
 
 
-@pytest.mark.parametrize("pad", [False, True])
-def test_sequences_cross_a_gap_with_one_warning(make_buffer, pad):
-    rows = collect(vector_stepper([count(5)], 10))
-    buffer = make_buffer(9, sampler=SequenceSampler(4, pad), seed=0)
-    with pytest.warns(UserWarning, match="from step 2 to step 4") as caught:
-        for half in (rows[:5], rows[5:]):
-            buffer.extend(half[half.step_n != 3])
-            assert (0, 1, 3, 4) in runs(buffer)
-        buffer[0] = buffer[0]
+@pytest.mark.parametrize("options", [{}, {"pad": True}, {"cross_episodes": True}, {"base": PrioritizedSampler()}])
+def test_sequences_stop_at_a_gap(make_buffer, options):
+    rows, buffer = collect(vector_stepper([count(9)], 9)), make_buffer(9, sampler=SequenceSampler(4, **options), seed=0)
+    buffer.extend(rows[rows.step_n != 6])
+    expected = {(1, 2, 3, 4), (2, 3, 4, 5)}
+    if "pad" in options:
+        expected |= {(3, 4, 5, 0), (4, 5, 0, 0), (5, 0, 0, 0), (7, 8, 9, 0), (8, 9, 0, 0), (9, 0, 0, 0)}
+    sample = buffer.sample(500)
+    assert set(map(tuple, sample.step_n.tolist())) == expected and ("sample_mask" in sample) == bool(options)
+
+
+def test_sequences_go_along_n_step_rows_but_not_along_thinned_ones(make_buffer):
+    rows = collect(vector_stepper([count(5)], 5).nstep(3).firstlast())
+    buffer = make_buffer(9, sampler=SequenceSampler(3), seed=0)
+    buffer.extend(rows[::2])
+    with pytest.raises(NothingToSample):
         buffer.sample(1)
-    assert len(caught) == 1
+    buffer.clear()
+    buffer.extend(rows)
+    assert set(runs(buffer)) == {(0, 1, 2), (1, 2, 3), (2, 3, 4)}
 
 
-@pytest.mark.filterwarnings("error:.*gaps")
 def test_merged_rows_that_follow_each_other_are_no_gap(make_buffer):
     buffer = make_buffer(9, sampler=SequenceSampler(3), seed=0)
     vector_stepper([count(9)], 9).nskip(4, accumulate=True).sink(buffer).run()
     assert set(runs(buffer)) == {(0, 1, 4), (1, 4, 8)}
-    rows, nested = buffer[:], ReplayBuffer(9, sampler=SequenceSampler(3))
-    nested.extend(rows.replace(state={"a": rows.state}, next_state={"a": rows.next_state}))
-    nested.sample(1)
 
 
-@pytest.mark.filterwarnings("ignore:.*gaps")
 @pytest.mark.parametrize("seed", range(8))
 def test_sequences_are_exactly_the_runs_that_a_naive_search_finds(seed):
     rng = np.random.default_rng(seed)
@@ -204,7 +208,7 @@ def test_sequences_are_exactly_the_runs_that_a_naive_search_finds(seed):
             expected |= {
                 tuple((run + buffer.total_added - len(buffer)).tolist())
                 for run in windows
-                if (rows.step_n[run].diff() > 0).all()
+                if (rows.step_n[run].diff() == 1).all()
             }
         if expected:
             assert set(map(tuple, buffer.sample(1500).sample_key.tolist())) == expected

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fastrl_lite import StepBatch
-from fastrl_lite._core.linking import Kind, Steps, link_batch, place_in_runs
+from fastrl_lite._core.linking import Kind, RingLinks, Steps, Stretches, link_batch, place_in_runs
 from fastrl_lite.episodes.links import NO_ROW, link
 
 EXTREMES = [-(2**63), -1, 0, 1, 2, 2**31, 2**63 - 1]
@@ -97,3 +97,66 @@ def test_hostile_arguments_for_a_batch_are_refused_or_harmless():
     ):
         with pytest.raises((ValueError, TypeError)):
             call()
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 500])
+def test_a_ring_links_its_rows_as_a_batch_does(capacity):
+    rng, ring = np.random.default_rng(capacity), RingLinks(capacity)
+    stretches, episode_id = Stretches(ring), rng.integers(3, size=4000) + np.arange(4000) // rng.choice([5, 900], 4000)
+    step_n = np.empty(4000, np.int64)
+    for episode in np.unique(episode_id):
+        is_own = episode_id == episode
+        step_n[is_own] = rng.choice([1] * 30 + [2, -1], is_own.sum()).cumsum()
+    rows = StepBatch({"episode_id": episode_id, "step_n": step_n}).to_rows()
+    while ring.end < 3000:
+        end = ring.end + int(rng.integers(1, min(capacity, 80) + 1))
+        ring.evict(max(ring.first, end - capacity))
+        ring.extend(Steps(end - ring.end, episode_id=episode_id[ring.end : end], step_n=step_n[ring.end : end]))
+        keys, following = np.arange(ring.first, end), link(rows[ring.first : end], sort=False).following
+        expected = np.where(following == NO_ROW, NO_ROW, following + ring.first)
+        assert (ring.walk(keys, 0, 2, 1 << Kind.FOLLOWS)[:, 1] == expected).all()
+        assert (ring.list_stops() == keys[following == NO_ROW]).all()
+        for key in rng.choice(keys, 3)[:, None]:
+            run = ring.walk(key, capacity, capacity, 1 << Kind.FOLLOWS)[0]
+            steps = np.flatnonzero(run != NO_ROW) - capacity
+            assert [found.item() for found in stretches.reach(key)] == [steps[0], steps[-1]]
+            moved = stretches.move(key.repeat(len(steps) + 2), np.array([-(2**63), *steps, 2**63 - 1]))
+            assert (moved == run[capacity + np.array([steps[0], *steps, steps[-1]])]).all()
+
+
+def test_hostile_arguments_for_a_ring_are_refused_or_harmless():
+    rng, walked = np.random.default_rng(0), []
+
+    def number():
+        return int(rng.choice([-(2**63), -1, 0, 1, 1, 2, 2, 3, 255, 2**63 - 1]))
+
+    def key(ring):
+        return number() if rng.random() < 0.1 else int(rng.integers(ring.first - 1, ring.end + 2))
+
+    def keys(ring):
+        return np.array([key(ring), key(ring)]) if rng.random() < 0.8 else hostile_array(rng, 2, np.int64)
+
+    def walk(ring, stretches):
+        found = ring.walk(keys(ring), number(), number(), number())
+        assert ((found == NO_ROW) | ((found >= ring.first) & (found < ring.end))).all()
+        walked.append(found)
+
+    calls = [
+        walk,
+        walk,
+        lambda ring, _: ring.evict(ring.first + 1 if rng.random() < 0.9 else key(ring)),
+        lambda ring, _: ring.extend(hostile_steps(rng, int(rng.integers(9))) if rng.random() < 0.9 else None),
+        lambda ring, _: (ring.list_stops(), ring.starts_episode(keys(ring))),
+        lambda ring, _: ring.find_whole_runs(
+            hostile_array(rng, 20, np.int32), key(ring), key(ring), number(), number()
+        ),
+        lambda ring, stretches: stretches.reach(keys(ring)),
+        lambda ring, stretches: stretches.move(keys(ring), hostile_array(rng, 2, np.int64)),
+        lambda ring, _: Stretches(RingLinks(number()) if rng.random() < 0.9 else None),
+    ]
+    ring = RingLinks(20)
+    stretches = Stretches(ring)
+    for call in rng.choice(calls, 10_000):
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            call(ring, stretches)
+    assert len(walked) > 100 and ring.first > 100

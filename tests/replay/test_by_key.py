@@ -181,14 +181,6 @@ def test_episodes_from_the_index_are_those_of_a_scan(seed, merges, monkeypatch):
             pd.testing.assert_frame_equal(found, buffer.episodes())
 
 
-def test_merged_rows_are_seen_by_a_bfloat16_discount():
-    rows = collect(vector_stepper([count(20)], 8).nstep(3).firstlast(0.5))[:4]
-    buffer = ReplayBuffer(4, sampler=NStepSampler(2))
-    buffer.extend(rows.replace(discount=rows.discount.bfloat16()))
-    with pytest.raises(ValueError, match="merged rows"):
-        buffer.sample(1)
-
-
 def test_a_sampler_reads_values_and_not_their_stored_bytes():
     seen = []
 

@@ -1,12 +1,15 @@
 """`EpochSampler`, `SampleReader`, and the saved state of every sampler."""
 
+import copy
 import itertools
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
+import released_samplers
 import torch
+from released_samplers import near
 from replay_parts import At, counted, mixed_rows, states
 from toy_envs import assert_same_rows, collect, count
 
@@ -53,10 +56,6 @@ def test_each_row_is_as_likely_to_come_first():
     torch.testing.assert_close(rounds.float().mean(0), torch.full((8,), 3.5), atol=0.4, rtol=0)
 
 
-def near(achieved, desired, info):
-    return -np.abs(achieved - desired).sum(-1)
-
-
 SAMPLERS = {
     "epoch": EpochSampler,
     "n-step": lambda: NStepSampler(3, 0.5, base=PrioritizedSampler(0.7)),
@@ -93,9 +92,9 @@ def test_a_saved_sampler_resumes_exactly(make_buffer, name, tmp_path):
     copies.append(ReplayBuffer.from_state_dict(buffer.state_dict(), **given))
     copies.append(pickle.loads(pickle.dumps(copies[-1])))
     expected = train(buffer, rows[60:])
-    for copy in copies:
-        assert repr(copy.sampler) == repr(buffer.sampler)
-        assert_same_rows(train(copy, rows[60:]), expected)
+    for twin in copies:
+        assert repr(twin.sampler) == repr(buffer.sampler)
+        assert_same_rows(train(twin, rows[60:]), expected)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -106,6 +105,28 @@ def test_a_stored_fixture_goes_on_as_an_unbroken_run(name):
     state = buffer.state_dict() | {"sampler": torch.load(path, weights_only=True)[name]}
     stored = ReplayBuffer.from_state_dict(state, sampler=SAMPLERS[name]() if name == "hindsight" else None)
     assert_same_rows(train(stored, rows[60:]), train(buffer, rows[60:]))
+
+
+@pytest.mark.parametrize(("kind", "base"), released_samplers.CASES)
+def test_a_released_state_draws_what_the_released_code_drew(kind, base):
+    path = Path(__file__).parents[1] / "fixtures" / "samplers_v2.pt"
+    stored, expected = torch.load(path, weights_only=True)[f"{kind} {base}"]
+    buffer, sampler = ReplayBuffer(24), released_samplers.make_sampler(kind, base)
+    buffer.extend(released_samplers.rows_between(0, 40))
+    given = sampler if kind == "hindsight" else None
+    buffer = ReplayBuffer.from_state_dict(buffer.state_dict() | {"sampler": stored}, sampler=given)
+    assert repr(buffer.sampler) == repr(sampler)
+    assert released_samplers.train(buffer, 40, 70).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))])
+@pytest.mark.parametrize(("kind", "base"), released_samplers.CASES)
+def test_a_copy_of_a_sampler_in_use_goes_on_alike(kind, base, duplicate):
+    buffer = ReplayBuffer(24, sampler=released_samplers.make_sampler(kind, base), seed=0)
+    released_samplers.train(buffer, 0, 40)
+    twin = duplicate(buffer)
+    assert repr(duplicate(buffer.sampler)) == repr(buffer.sampler)
+    assert released_samplers.train(twin, 40, 70).equal(released_samplers.train(buffer, 40, 70))
 
 
 def test_priorities_pass_between_samplers_and_a_reader_of_epochs_leaves_them_alone(tmp_path):

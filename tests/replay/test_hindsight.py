@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from replay_parts import At, counted, mixed_rows
-from toy_envs import assert_same_rows, count, table
+from replay_parts import At, counted, mixed_rows, stacked
+from toy_envs import assert_same_rows, collect, count, table, vector_stepper
 
 from fastrl_lite import HindsightSampler, PrioritizedSampler, ReplayBuffer, VectorStepper
 
@@ -78,6 +78,22 @@ def test_future_goals_are_equally_likely_and_anchors_follow_the_base():
     buffer.update_priorities(range(5), [0, 1, 0, 0, 0])
     found = collections.Counter(goals(buffer.sample(8000)))
     assert [found[goal] for goal in (2, 3, 4, 5)] == pytest.approx([2000] * 4, rel=0.08)
+
+
+@pytest.mark.parametrize("omit", [(), ("next_step_n",)])
+@pytest.mark.parametrize("gamma", [0.5, 1])
+def test_one_row_that_spans_several_steps_is_refused(holding, gamma, omit):
+    rows = stacked(collect(vector_stepper([count(9)], 9).nstep(3).firstlast(gamma)))[:1]
+    with pytest.raises(ValueError, match="next_step_n"):
+        holding(with_goals(rows.drop(*omit)), HindsightSampler(reward)).sample(1)
+
+
+def test_goals_keep_up_with_an_episode_that_outlasts_the_ring():
+    rows = with_goals(counted([count(999)], 90))
+    buffer = ReplayBuffer(8, sampler=HindsightSampler(reward, ratio=1, strategy="episode"), seed=0)
+    for end in range(3, 91, 3):
+        buffer.extend(rows[end - 3 : end])
+        assert set(goals(buffer.sample(200))) == set(range(max(1, end - 7), end + 1))
 
 
 FUNCTIONS = [

@@ -142,29 +142,72 @@ def test_beside_workers_that_write(make_buffer):
 
 @pytest.mark.parametrize("env", [count(3, "terminated"), count(7)])
 @pytest.mark.parametrize("gamma", [0.5, 1])
-def test_merged_rows_are_refused(holding, env, gamma):
+def test_overlapping_rows_are_refused(holding, env, gamma):
     base = EpochSampler()
-    buffer = holding(stacked(collect(vector_stepper([env], 7).nstep(3).firstlast(gamma))), NStepSampler(1, base=base))
-    with pytest.raises(ValueError, match="has merged rows"):
+    buffer = holding(
+        stacked(collect(vector_stepper([env], 7).nstep(3).firstlast(gamma))), NStepSampler(3, gamma, base=base)
+    )
+    with pytest.raises(ValueError, match="next_step_n"):
         buffer.sample(1)
     assert not base.changed
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_merged_rows_are_refused_though_states_often_repeat(seed):
-    buffer = ReplayBuffer(200, sampler=NStepSampler(3))
-    VectorStepper("FrozenLake-v1", seed=seed, n=200).nstep(3).firstlast().sink(buffer).run()
-    with pytest.raises(ValueError, match="has merged rows"):
+def skipped(gamma):
+    return stacked(collect(vector_stepper([count(9)], 9).nskip(3, accumulate=True, gamma=gamma)))
+
+
+def test_rows_merged_with_the_same_gamma_merge_further_and_with_another_are_refused(holding):
+    buffer = holding(skipped(0.5), NStepSampler(9, 0.5, base=At(0)))
+    batch = buffer.sample(1)
+    assert batch.reward.item() == sum(0.5**step * (step + 1) for step in range(9))
+    assert (batch.discount.item(), batch.next_step_n.item(), batch.merged_gamma) == (0.5**8, 10, 0.5)
+    buffer.sampler.gamma = 0.8
+    with pytest.raises(ValueError, match="gamma"):
         buffer.sample(1)
 
 
-def test_skips_that_merge_are_refused_and_an_envs_own_discounts_are_not():
-    buffer = ReplayBuffer(3, sampler=NStepSampler(2, 1, base=At(0)))
-    vector_stepper([count(9)], 5).nskip(3, accumulate=True).sink(buffer).run()
-    with pytest.raises(ValueError, match="has merged rows"):
+def test_a_sample_carries_its_gamma(holding):
+    buffer = holding(counted([count(3)], 3), NStepSampler(2, 0.5))
+    assert buffer.sample(2).merged_gamma == 0.5 and buffer[:].merged_gamma is None
+    buffer.sampler.n = 1
+    assert buffer.sample(2).merged_gamma is None
+
+
+def test_an_n_step_row_stops_at_a_gap(holding):
+    rows = counted([count(9)], 4)
+    assert table(holding(rows[[0, 1, 3]], NStepSampler(4, 1, base=At(0))).sample(1)) == [([0], 3, [2], 1)]
+
+
+def test_rows_without_next_step_n_are_single_steps_unless_they_may_be_merged():
+    rows = counted([count(9)], 3)
+    discounted = rows.replace(discount=torch.tensor([1, 1, 0.5]))
+    for given, reward in [
+        (rows.drop("next_step_n"), 3),
+        (discounted, 3),
+        (discounted.drop("next_step_n"), None),
+        (discounted.replace(discount=discounted.discount.bfloat16()).drop("next_step_n"), None),
+        (skipped(1).drop("next_step_n"), None),
+    ]:
+        buffer = ReplayBuffer(9, sampler=NStepSampler(2, 1, base=At(0)))
+        buffer.extend(given)
+        if reward is None:
+            with pytest.raises(ValueError, match="next_step_n"):
+                buffer.sample(1)
+        else:
+            assert buffer.sample(1).reward.item() == reward
+
+
+def test_an_update_of_next_step_n_and_an_eviction_are_seen():
+    buffer, rows = ReplayBuffer(3, sampler=NStepSampler(3, 1, base=At(0))), counted([count(9)], 5)
+    buffer.extend(rows[[0, 2, 3]])
+    assert buffer.sample(1).reward.item() == 1
+    buffer.update([0], next_step_n=[3])
+    assert buffer.sample(1).reward.item() == 1 + 3 + 4
+    buffer.update([0], next_step_n=[4])
+    with pytest.raises(ValueError, match="next_step_n"):
         buffer.sample(1)
-    buffer.extend(collect(vector_stepper([count(9)], 3)).replace(discount=[0.5] * 3))
-    assert table(buffer.sample(1)) == [(0, 2, 2, 0.25)]
+    buffer.add(rows[4])
+    assert buffer.sample(1).reward.item() == 3 + 4 + 5
 
 
 def test_missing_fields_and_wrong_arguments():
