@@ -1,16 +1,17 @@
 """Rows as bytes, and the checks that every stored format shares. Nothing here trusts its input.
 
 An encoded batch is `FRLB`, the version and the header's length as little-endian uint32, a JSON header, and the
-packed records. Stores that keep rows apart keep the header once, and a packed record for each row.
+packed records. With text or ragged fields, it has its number of rows as a uint64 before the records, and all cells
+after them, row by row.
 
-With text or ragged fields, a batch has its number of rows as a uint64 before
-the records, and all cells after them, row by row. A record that is kept apart is followed by its own cells.
+Redis and SQL keep the header once, and each row apart, *sealed*: its record, the record's checksums, and its cells.
+The record holds the checksum of each cell.
 """
 
 import functools
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -71,17 +72,41 @@ def with_cells(rows: Rows, data: bytes, start: int, place: str) -> Rows:
     return check_cells(Rows(rows.schema, rows.records, cells), place)
 
 
-def decode_rows(schema: Schema, records: Sequence[bytes], place: str) -> Rows:
-    """Records that were kept apart."""
+def seal(rows: Rows) -> list[bytes]:
+    """Each row with its checksums, to be stored apart."""
+    slots = rows.schema.sections.seal(rows.records)
+    sealed: list[bytes] = slots.view(f"V{slots.shape[1]}")[:, 0].tolist()
+    if rows.cells is None:
+        return sealed
+    return [b"".join([slot, *cells]) for slot, cells in zip(sealed, rows.cells.tolist())]
+
+
+def unseal(schema: Schema, sealed: Sequence[bytes], keys: Iterable[int], place: str) -> Rows:
+    """The inverse of `seal`. A damaged row is a `StorageError` that gives its entry of `keys`."""
+    rows = _sound_rows(schema, sealed)
+    if rows is None:
+        key = next(key for key, row in zip(keys, sealed) if _sound_rows(schema, [row]) is None)
+        raise StorageError(f"{place} is damaged: row {key} does not match its checksum")
+    return rows
+
+
+def _sound_rows(schema: Schema, sealed: Sequence[bytes]) -> Rows | None:
+    """None if any is damaged."""
+    width = schema.sections.slot_bytes
+    data = bytearray().join([row[:width] for row in sealed] if schema.cell_count else sealed)
+    if len(data) != len(sealed) * width:
+        return None
+    slots = np.ndarray((len(sealed), width), np.uint8, data)
+    if schema.sections.first_damaged(slots) is not None:
+        return None
+    records = slots[:, : schema.row_bytes].copy()
     if not schema.cell_count:
-        data = bytearray().join(records)
-        if len(data) == len(records) * schema.row_bytes:
-            return Rows(schema, np.ndarray((len(records), schema.row_bytes), np.uint8, data))
-    elif min(sizes := list(map(len, records)), default=schema.row_bytes) >= schema.row_bytes:
-        rows = Rows.from_records(schema, records)
-        if sizes == rows.row_sizes().tolist():
-            return check_cells(rows, place)
-    raise StorageError(f"{place} is damaged: a row has the wrong size")
+        return Rows(schema, records)
+    sizes = sizes_in(schema.stubs(records))
+    if (width + sizes.sum(axis=1)).tolist() != list(map(len, sealed)):
+        return None
+    cells = cell_array(split_cells(b"".join([memoryview(row)[width:] for row in sealed]), sizes), sizes.shape)
+    return Rows(schema, records, cells) if (stubs_of(cells) == schema.stubs(records)).all() else None
 
 
 def check_cells(rows: Rows, place: str) -> Rows:

@@ -16,12 +16,14 @@ from typing import Any, Self
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.convert import RowsLike, to_rows
+from fastrl_lite.data.step import gamma_of
 from fastrl_lite.distributed.connection import connected_ray
 from fastrl_lite.distributed.store_host import Answer, HostClient, StoreHost
 from fastrl_lite.errors import StoreClosed
 from fastrl_lite.places import Reach, Tasks
 from fastrl_lite.stores import SQLStorage, SQLTaskStorage, Storage
 from fastrl_lite.stores.base import deadline_of
+from fastrl_lite.stores.fields import gammas_differ
 
 ReadResult = StepBatch | Tasks
 
@@ -129,7 +131,7 @@ class HostedStorage:
                 batch, has_stopped = self._leftovers.popleft(), False
             except IndexError:  # not tested beforehand, since threads may share a proxy
                 batch, has_stopped = self._call_read(wanted, deadline, ask)
-            if len(batch) and parts and not _have_same_fields(batch, parts[0]):
+            if len(batch) and parts and not _can_follow(batch, parts):
                 self._leftovers.appendleft(batch)
                 return
             if len(batch) > wanted:
@@ -169,9 +171,11 @@ class HostedStorage:
                 self._client.send(StoreHost.end_scan, number)
 
 
-def _have_same_fields(one: ReadResult, other: ReadResult) -> bool:
-    if isinstance(one, StepBatch) and isinstance(other, StepBatch):
-        return set(one.list_leaves()) == set(other.list_leaves())
+def _can_follow(batch: ReadResult, parts: list[ReadResult]) -> bool:
+    if isinstance(batch, StepBatch) and isinstance(parts[0], StepBatch):
+        if any(gammas_differ(batch.merged_gamma, gamma_of(part)) for part in parts):
+            return False
+        return set(batch.list_leaves()) == set(parts[0].list_leaves())
     return True  # tasks need not be alike
 
 

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from fastrl_lite._arguments import check_int
+from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.values import cast
 
 INT64_MIN = -(2**63)
@@ -33,6 +35,22 @@ def lowest_version(rows: Rows) -> float:
         return 0
     lowest = versions.min().item()
     return lowest if math.isfinite(lowest) else 0
+
+
+def fit_next_step_n(rows: Rows, stored: Schema | None) -> Rows:
+    """If the rows have the fields of those before them but for `next_step_n`, add it or leave it out to match."""
+    own = rows.schema
+    if stored is None or (NEXT_STEP_N in own.fields) == (NEXT_STEP_N in stored.fields) or "step_n" not in own.fields:
+        return rows
+    if own.positions.keys() ^ stored.positions.keys() != {(NEXT_STEP_N,)}:
+        return rows
+    leaves = {leaf.path: leaf for leaf in own.leaves}  # they keep their own dtypes and shapes
+    return rows.repack(Schema.of(leaves.get(leaf.path, leaf) for leaf in stored.leaves))
+
+
+def gammas_differ(one: float | None, other: float | None) -> bool:
+    """Whether rows with these gammas cannot share a batch. Single steps have none, and go with any."""
+    return one is not None and other is not None and one != other
 
 
 def check_min_version(min_model_version: object) -> int:

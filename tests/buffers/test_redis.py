@@ -1,9 +1,7 @@
-import json
 import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import redis
@@ -197,22 +195,6 @@ def test_foreign_newer_and_damaged_keys(redis_server):
     server.hdel(f"{name}:rows", "1")
     with pytest.raises(StorageError, match="rows are missing"):
         ReplayBuffer.open(url)[:]
-    server.hset(f"{name}:meta", "version", 3)
+    server.hset(f"{name}:meta", "version", 4)
     with pytest.raises(StorageError, match="newer"):
         ReplayBuffer.open(url)
-
-
-def test_version_1_opens_and_is_continued(redis_server):
-    saved = json.loads((Path(__file__).parents[1] / "fixtures" / "redis_v1.json").read_text())
-    client(redis_server).hset("v1:meta", mapping=saved["meta"])
-    client(redis_server).hset("v1:rows", mapping={slot: bytes.fromhex(row) for slot, row in saved["rows"].items()})
-    client(redis_server).hset("v1:writers", "0123456789abcdef", 1)
-    buffer = ReplayBuffer.open(f"redis://127.0.0.1:{redis_server.port}?name=v1", read_only=False)
-    assert_same_rows(buffer[:], rows(2, 5))
-    buffer.extend(rows(5, 6))
-    buffer[:1] = rows(9, 10)
-    assert buffer["i"].tolist() == [9, 4, 5]
-    meta = client(redis_server).hmget("v1:meta", "version", "first", "end", "edits")
-    assert meta == [b"1", b"3", b"6", b"1"] and client(redis_server).hget("v1:rows", "1").hex() == saved["rows"]["1"]
-    buffer.delete()
-    assert not client(redis_server).keys("v1:*")

@@ -23,7 +23,7 @@ from fastrl_lite.buffers.rings.redis import writer as redis_writer
 def small_batches(monkeypatch):
     """A write of more than four rows is then a large one."""
     monkeypatch.setattr(redis_journal, "BATCH_ROWS", 4)
-    monkeypatch.setattr(redis_journal, "_BLOCK_BYTES", 80)
+    monkeypatch.setattr(redis_journal, "_BLOCK_BYTES", 88)
     monkeypatch.setattr(redis_writer, "BATCH_ROWS", 4)
 
 
@@ -149,14 +149,11 @@ def test_a_writer_killed_after_each_script(server, small_batches, tmp_path, writ
     assert found.count(before) and found.count(after) > 1  # so at least one died after its commit
 
 
-def test_an_open_journal_is_safe_from_release_0_1_0(server, small_batches):
-    """That release reads `first` and `end`, and its writers wait for the lease."""
+def test_an_open_journal_is_read_and_its_loss_is_noticed(server, small_batches):
     url, admin = server.url(), client(server)
     buffer = filled(url)
     with around_scripts(lambda send, script: send(script if script != redis_scripts.FINISH else "error('no')")):
         buffer.extend(rows(15, 24))
-    assert admin.hmget(f"{name_of(url)}:meta", "version", "first", "end") == [b"1", b"12", b"15"]
-    assert admin.ttl(f"{name_of(url)}:lease") == -1
     assert_same_rows(buffer[:], rows(12, 24))
     admin.delete(f"{name_of(url)}:journal")
     for use in (lambda: buffer[:], lambda: buffer.extend(rows(0, 1))):

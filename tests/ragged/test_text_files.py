@@ -15,7 +15,7 @@ TASKS = [{"question": text, "answer": "12"} for text in TEXTS]
 def test_json_lines_hold_plain_strings_and_lists(tmp_path):
     FileStorage(path := tmp_path / "rows.jsonl").write(three_rows())
     header, *rows = map(json.loads, path.read_text().splitlines())
-    assert header["fastrl_lite"] == 2 and rows[1:] == [
+    assert header["fastrl_lite"] == 3 and rows[1:] == [
         {"tokens": [], "text": "é\n"},
         {"tokens": [2, 3, 4], "text": "a\0b"},
     ]

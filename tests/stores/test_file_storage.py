@@ -117,7 +117,7 @@ def test_null_among_floats_is_nan(path):
         ('{"y": [0.5, 9007199254740993]}', "'y'.*9007199254740993"),
         ('{"y": [-1, 18446744073709551615]}', "'y'.*-1"),
         ('{"y": ' + "[" * 5000 + "]" * 5000 + "}", "too deep"),
-        ('{"fastrl_lite": 3}', "newer"),
+        ('{"fastrl_lite": 4}', "newer"),
     ],
     ids=lambda value: value[:24],
 )
@@ -189,7 +189,7 @@ def test_an_array_that_is_cut_short_gives_its_rows_before_the_error(path):
         store.read(1)
 
 
-@pytest.mark.parametrize("content", [b"a,b\n1,2\n", bytes(64), b'{"fastrl_lite": 3}\n'])
+@pytest.mark.parametrize("content", [b"a,b\n1,2\n", bytes(64), b'{"fastrl_lite": 4}\n'])
 def test_a_foreign_file_is_left_alone(path, content):
     path.write_bytes(content)
     with pytest.raises(StorageError, match=r"rows\.jsonl"):

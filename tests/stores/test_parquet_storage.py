@@ -182,7 +182,7 @@ def test_a_missing_text_or_list_in_a_foreign_file_is_named_by_its_row(path, colu
 def test_a_newer_or_damaged_file_is_an_error_that_names_it(path):
     with pytest.raises(StorageError, match=r"rows\.parquet is missing"):
         stored(path)
-    pq.write_table(pa.table({"n": [1]}).replace_schema_metadata({"fastrl_lite": '{"version": 3}'}), path)
+    pq.write_table(pa.table({"n": [1]}).replace_schema_metadata({"fastrl_lite": '{"version": 4}'}), path)
     with pytest.raises(StorageError, match="upgrade"):
         stored(path)
     path.unlink()

@@ -117,7 +117,7 @@ def test_foreign_newer_and_damaged_tables(url):
     with pytest.raises(StorageError, match="row 2"):
         store.read(3)
     assert numbers([store.read(1)]) == [0]
-    query(url, "UPDATE fastrl_lite_tables SET version = 2")
+    query(url, "UPDATE fastrl_lite_tables SET version = 4")
     with pytest.raises(StorageError, match="newer"):
         SQLExperienceStorage(url)
 

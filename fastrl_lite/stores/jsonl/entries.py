@@ -83,7 +83,7 @@ class EntryCursor:
             return None
         if content.size < self.offset:
             raise StorageError(f"{self._path} has become shorter while it was being read")
-        if _landmark_at(content, self.offset) != self._landmark:
+        if landmark_at(content, self.offset) != self._landmark:
             raise StorageError(f"{self._path} was replaced or edited while it was being read; read it from the start")
         offset = max(self.offset, text_format.start)
         if content.size == offset:
@@ -95,10 +95,10 @@ class EntryCursor:
         else:
             with text_format.open(content, offset) as stream:
                 text, end, held_back = stream.read(), stream.tell(), None
-        return _Chunk(text, text_format, end, _landmark_at(content, end), held_back)
+        return _Chunk(text, text_format, end, landmark_at(content, end), held_back)
 
 
-def _landmark_at(content: Content, offset: int) -> bytes:
+def landmark_at(content: Content, offset: int) -> bytes:
     start = max(0, offset - _LANDMARK_BYTES)
     return content.read(start, offset - start)
 

@@ -17,13 +17,13 @@ from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.fields import gammas_differ
 from fastrl_lite.stores.jsonl import columns as json_columns
 from fastrl_lite.stores.jsonl import values as json_values
 from fastrl_lite.stores.jsonl.dtypes import DtypeSurvey
 from fastrl_lite.stores.jsonl.entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
 
 MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
-VERSION = 3
 
 
 class _DecodedRow(NamedTuple):
@@ -43,7 +43,7 @@ def check_first_entry(path: str) -> None:
     if isinstance(value, Unreadable):
         raise error_at(path, line, value.cause)
     if isinstance(value, dict) and MARK in value:
-        codec.check_version(value[MARK], VERSION, path)
+        codec.check_version(value[MARK], codec.VERSION, path)
     _refuse_columns(path, entries, cursor)
 
 
@@ -89,8 +89,14 @@ class JsonReader:
             return None
         schema = self._rows[0].schema
         candidates = itertools.islice(self._rows, self._count_fitting(size))
-        batch = list(itertools.takewhile(lambda row: row.schema.same_fields(schema), candidates))
-        rows = self._pack_batch(batch, schema)
+        batch, gamma = [], schema.gamma
+        for row in candidates:
+            if row.schema is not schema:
+                if not row.schema.same_fields(schema) or gammas_differ(row.schema.gamma, gamma):  # joined files
+                    break
+                gamma = row.schema.gamma if gamma is None else gamma
+            batch.append(row)
+        rows = self._pack_batch(batch, schema).with_gamma(gamma)
         for _ in range(len(rows)):
             self._rows_bytes -= self._rows.popleft().nbytes
         self.rows_taken += len(rows)
@@ -156,11 +162,11 @@ class JsonReader:
         self._entries.extend(entries)
 
     def _read_marked(self, line: int, marked: JsonObject) -> None:
-        codec.check_version(marked[MARK], VERSION, f"{self._path}, line {line},")
+        codec.check_version(marked[MARK], codec.VERSION, f"{self._path}, line {line},")
         if "cut" in marked:
             self._report_cut(line)
         else:
-            self._header = Schema.from_json(marked.get("fields"))
+            self._header = Schema.from_json(marked.get("fields"), marked.get("gamma"))
 
     def _report_cut(self, line: int) -> None:
         if line != self._last_reported_cut:  # a cut line is met at each read, and again as the note that replaces it

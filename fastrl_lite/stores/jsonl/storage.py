@@ -1,7 +1,8 @@
 """Rows in a JSON Lines file.
 
-A header line, `{"fastrl_lite": 1, "fields": [...]}`, gives the dtypes and shapes of the rows below it. A line that a
-crash cut short becomes `{"fastrl_lite": 1, "cut": "..."}` at the next append. Every other line is a row.
+A header line, `{"fastrl_lite": 3, "fields": [...]}`, gives the dtypes and shapes of the rows below it, and their
+`gamma` if they were merged. A line that a crash cut short becomes `{"fastrl_lite": 3, "cut": "..."}` at the next
+append. Every other line is a row.
 """
 
 import functools

@@ -2,21 +2,28 @@
 
 An append holds the file's lock throughout. It first mends the file's end, which a killed writer may have left cut, and
 repeats its header unless that is already the latest. If it fails, the file is left as it was.
+
+Rows must agree with the headers before them, so a writer first looks for those in whatever it did not write itself.
 """
 
 import json
 import os
+import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from fastrl_lite._files import File, reported
 from fastrl_lite.data import codec
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.fields import fit_next_step_n
 from fastrl_lite.stores.jsonl import values as json_values
-from fastrl_lite.stores.jsonl.entries import MAX_LINE_BYTES
-from fastrl_lite.stores.jsonl.file import Content, Stamp, as_only_writer, replace_end
+from fastrl_lite.stores.jsonl.entries import MAX_LINE_BYTES, landmark_at
+from fastrl_lite.stores.jsonl.file import Content, Stamp, as_only_writer, read_settled, replace_end
 from fastrl_lite.stores.jsonl.reader import MARK, check_first_entry
-from fastrl_lite.stores.jsonl.text import Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.stores.jsonl.text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
 
 _LOOK_BACK_BYTES = 1 << 20  # how far an append looks for the header in force, before it repeats its own
 _KEPT_OF_CUT_LINE = 10_000
@@ -30,22 +37,72 @@ class _LastAppend(NamedTuple):
     stamp: Stamp
 
 
+class _Headers(NamedTuple):
+    """What a file's headers say, up to `offset`."""
+
+    offset: int = 0
+    landmark: bytes = b""  # the bytes just before `offset`, which another file would not have there
+    schema: Schema | None = None  # the latest
+    gammas: frozenset[float] = frozenset()
+
+    def extended(self, content: Content) -> "_Headers":
+        """Up to the last whole line of `content`."""
+        if landmark_at(content, self.offset) != self.landmark:
+            return _Headers().extended(content)
+        if self.offset == content.size:
+            return self
+        headers, text_format = self, TextFormat.of(content)
+        offset = max(self.offset, text_format.start)
+        with text_format.open(content, offset) as stream:
+            while text := stream.read(_LOOK_BACK_BYTES) + stream.readline(MAX_LINE_BYTES):
+                for line in _marked_lines(text):
+                    with suppress(ValueError, RecursionError, LookupError, TypeError):  # a row, or a reader's to report
+                        marked = json.loads(line.strip(BLANKS))
+                        if MARK in marked:
+                            headers = headers.including(Schema.from_json(marked["fields"], marked.get("gamma")))
+                if text.endswith("\n"):
+                    offset = stream.tell()
+        return headers._replace(offset=offset, landmark=landmark_at(content, offset))
+
+    def including(self, schema: Schema) -> "_Headers":
+        return self._replace(
+            schema=schema, gammas=self.gammas if schema.gamma is None else self.gammas | {schema.gamma}
+        )
+
+    def admit(self, rows: Rows, path: str) -> Rows:
+        """Refuse rows that cannot follow those in the file, or make them fit."""
+        if rows.schema.gamma is not None:
+            joint_gamma([*self.gammas, rows.schema.gamma], path)
+        return fit_next_step_n(rows, self.schema)
+
+
 class JsonWriter:
     def __init__(self, path: str) -> None:
         self._path = path
         self._last_append: _LastAppend | None = None
+        self._headers = _Headers()
 
     def append(self, rows: Rows) -> None:
         if MARK in rows.schema.fields:
             raise ValueError(f"field {MARK!r} has the name that marks a file's headers; give it another")
-        header = _dumps({MARK: codec.VERSION, "fields": rows.schema.to_json()})
-        lines = [_dumps(row) for row in json_values.to_objects(rows)]
-        if max(map(len, lines)) >= MAX_LINE_BYTES:
-            raise _too_long(max(enumerate(lines), key=lambda numbered: len(numbered[1])))
         if not self._knows_file():
             check_first_entry(self._path)
-        text = "\n".join(lines) + "\n"
-        as_only_writer(self._path, lambda file: self._append_text(file, header, text))
+            self._headers = read_settled(self._path, _Headers().extended)  # with no lock, since it reads the whole file
+        expected = rows
+        with suppress(ValueError):  # what counts is the check under the lock
+            expected = self._headers.admit(rows, self._path)
+        encoded = _encode(expected)
+
+        def append_in_turn(file: File) -> None:
+            self._headers = self._headers.extended(Content(file, file.size()))
+            admitted = self._headers.admit(rows, self._path)
+            self._append_text(file, *(encoded if admitted.schema is expected.schema else _encode(admitted)))
+            content = Content(file, file.size())
+            self._headers = self._headers.including(admitted.schema)._replace(
+                offset=content.size, landmark=landmark_at(content, content.size)
+            )
+
+        as_only_writer(self._path, append_in_turn)
 
     def _knows_file(self) -> bool:
         """Whether the file at the path is the one that this writer last appended to."""
@@ -71,6 +128,20 @@ class JsonWriter:
             offset, opening = _plan_opening(content, text_format, header)
         replace_end(file, offset, (opening + text).encode(encoding))
         self._last_append = _LastAppend(header, encoding, Stamp.of(file))
+
+
+def _encode(rows: Rows) -> tuple[str, str]:
+    """The header, and the lines below it."""
+    gamma = {} if rows.schema.gamma is None else {"gamma": rows.schema.gamma}
+    lines = [_dumps(row) for row in json_values.to_objects(rows)]
+    if max(map(len, lines)) >= MAX_LINE_BYTES:
+        raise _too_long(max(enumerate(lines), key=lambda numbered: len(numbered[1])))
+    return _dumps({MARK: codec.VERSION, **gamma, "fields": rows.schema.to_json()}), "\n".join(lines) + "\n"
+
+
+def _marked_lines(text: str) -> list[str]:
+    """Those that may be headers."""
+    return [line for line in re.split("[\r\n]", text) if f'"{MARK}"' in line] if f'"{MARK}"' in text else []
 
 
 def _too_long(numbered_line: tuple[int, str]) -> ValueError:

@@ -1,7 +1,8 @@
 """Reading one Parquet file, ours or anyone's, in batches of bounded size.
 
-Ours has `{"version": 1, "fields": [...]}` under the key `fastrl_lite` of its metadata, which gives each column's path,
-dtype and shape. Other programs carry that along when they edit a table, so it counts only while the columns match it.
+Ours has `{"version": 3, "fields": [...], "gamma": ...}` under the key `fastrl_lite` of its metadata. The fields give
+each column's path, dtype and shape. Other programs carry them along when they edit a table, so they count only while
+the columns match.
 """
 
 import functools
@@ -17,6 +18,7 @@ from fastrl_lite._files import reported
 from fastrl_lite._optional import require
 from fastrl_lite.data import codec
 from fastrl_lite.data.arrays import Arrays
+from fastrl_lite.data.merged import stored_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import to_array
@@ -35,7 +37,6 @@ from fastrl_lite.stores.parquet.foreign import find_varying_leaves
 if TYPE_CHECKING:
     import pyarrow as pa
 
-VERSION = 3
 MAX_ROW_VALUES = 1 << 26
 _KEY = b"fastrl_lite"
 _BATCH_VALUES = 1 << 20
@@ -52,8 +53,8 @@ def arrow_schema(schema: Schema | None) -> "pa.Schema":
         while name in types:  # a nested field reads as one with a dot in its name
             name += "_"
         types[name] = column_type(leaf)
-    header = {"version": codec.VERSION, "fields": [] if schema is None else schema.to_json()}
-    return arrow().schema(types, metadata={_KEY: json.dumps(header)})
+    header = json.dumps({"version": codec.VERSION, "fields": []}) if schema is None else codec.encode_schema(schema)
+    return arrow().schema(types, metadata={_KEY: header})
 
 
 def is_unwritten(path: Path) -> bool:
@@ -77,6 +78,7 @@ class ParquetFile:
             )
             self.arrow_schema: pa.Schema = self._file.schema_arrow
             self.schema: Schema | None = None  # of the rows, if we wrote any
+            self.gamma: float | None = None  # that the rows were merged with
             self.is_ours = self._read_header()
 
     def __len__(self) -> int:
@@ -87,9 +89,10 @@ class ParquetFile:
         if text is None:
             return False
         header = codec.parse_json(text, self.path)
-        codec.check_version(header.get("version"), VERSION, self.path)
+        codec.check_version(header.get("version"), codec.VERSION, self.path)
         with codec.damaged(self.path):
-            declared = Schema.from_json(header["fields"]) if header["fields"] else None
+            self.gamma = stored_gamma(header.get("gamma")) if len(self) else None
+            declared = Schema.from_json(header["fields"], self.gamma) if header["fields"] else None
         if not self.arrow_schema.equals(arrow_schema(declared)):
             return False
         self.schema = declared
@@ -112,7 +115,7 @@ class ParquetFile:
         """Every column as it is, with nothing derived."""
         for batch in self.batches(start=first_row):
             with codec.damaged(self.path):
-                rows = Rows.from_arrays(self._arrays(batch, first_row), self.schema)
+                rows = Rows.from_arrays(self._arrays(batch, first_row), self.schema, self.gamma)
             yield rows
             first_row += len(batch)
 

@@ -16,10 +16,12 @@ from fastrl_lite._files import File, LockedFile, reported, sync_path
 from fastrl_lite._optional import require
 from fastrl_lite.data.arrays import check_alike
 from fastrl_lite.data.cells import item_of
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import is_inexact
 from fastrl_lite.errors import StorageError
+from fastrl_lite.stores.fields import fit_next_step_n
 from fastrl_lite.stores.parquet.columns import arrow, to_arrow
 from fastrl_lite.stores.parquet.file import ParquetFile, arrow_schema, is_unwritten
 
@@ -48,6 +50,7 @@ class Draft:
 
     def __init__(self, target: Path, schema: Schema | None) -> None:
         self.schema = schema
+        self._gamma = None if schema is None else schema.gamma  # merged rows may come after the header is written
         self._target = target
         self._path = target.with_name(f".{secrets.token_hex(8)}.draft")
         self._arrow_schema = arrow_schema(schema)
@@ -78,6 +81,7 @@ class Draft:
     def append(self, rows: Rows) -> None:
         assert self.schema is not None
         rows = _in_schema(rows, self.schema)
+        self._gamma = joint_gamma([self._gamma, rows.schema.gamma], str(self._target))
         largest_row = self.schema.row_bytes if rows.cells is None else int(rows.row_sizes().max(initial=1))
         group_size = max(1, _ROW_GROUP_BYTES // largest_row)
         with self._discarding_on_error():
@@ -102,11 +106,13 @@ class Draft:
 
     def _replace_target(self) -> None:
         earlier = _continued_file(self._target)
-        if earlier is None or not len(earlier):
+        files = [earlier] if earlier is not None and len(earlier) else []
+        if not files and (self.schema is None or self.schema.gamma == self._gamma):
             os.replace(self._path, self._target)
         elif self.schema is not None:
-            joined = Draft(self._target, earlier.schema)
-            joined.replace_target_with([earlier, ParquetFile(str(self._path))])
+            gamma = joint_gamma([*(file.gamma for file in files), self._gamma], str(self._target))
+            files.append(ParquetFile(str(self._path)))
+            Draft(self._target, (files[0].schema or self.schema).with_gamma(gamma)).replace_target_with(files)
 
     def replace_target_with(self, files: list[ParquetFile]) -> None:
         with self._discarding_on_error():
@@ -114,7 +120,8 @@ class Draft:
                 for rows in file.rows():
                     self.append(rows)
             self._finish()
-            os.chmod(self._path, self._target.stat().st_mode)
+            if self._target.exists():
+                os.chmod(self._path, self._target.stat().st_mode)
             os.replace(self._path, self._target)
         self.discard()
 
@@ -147,7 +154,8 @@ def _list_depth(leaf: Leaf) -> int:
 
 
 def _in_schema(rows: Rows, schema: Schema) -> Rows:
-    """Their fields must be those of the schema, but for the dtype of ragged arrays that are all empty."""
+    """Their fields must be those of the schema, but for `next_step_n` and the dtype of ragged arrays that are empty."""
+    rows = fit_next_step_n(rows, schema)
     leaves = rows.schema.leaves
     empty = {leaf.path for at, leaf in enumerate(leaves) if leaf.is_ragged and not any(rows.leaf(at).flat)}
     stored = {leaf.path: leaf for leaf in schema.leaves if leaf.is_ragged and leaf.path in empty}
@@ -159,7 +167,8 @@ def start_draft(target: Path, first: Rows) -> Draft:
     """Refuses now what could not be published later."""
     earlier = _continued_file(target)
     if earlier is not None and earlier.schema is not None:
-        first = _in_schema(first, earlier.schema)
+        gamma = joint_gamma([earlier.gamma, first.schema.gamma], str(target))
+        first = _in_schema(first, earlier.schema).with_gamma(gamma)
     return Draft(target, first.schema)
 
 

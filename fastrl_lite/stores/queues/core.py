@@ -18,9 +18,11 @@ from typing import NamedTuple, TypeVar
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data.batch import StepBatch
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StoreClosed
-from fastrl_lite.stores.fields import lowest_version
+from fastrl_lite.stores.fields import fit_next_step_n, gammas_differ, lowest_version
 from fastrl_lite.stores.queues.priority import PriorityLike, Ranker, make_priority_fn
 from fastrl_lite.stores.queues.ranking import Item, Ranking
 
@@ -82,6 +84,8 @@ class QueueCore:
         self._serials = itertools.count()
         self._cooling: deque[_Cooling] = deque()
         self._drops = {"full": 0, "stale": 0, "refused": 0}
+        self._last_schema: Schema | None = None  # of the latest batch
+        self._gamma: float | None = None  # no batch that is held has another
         self._closed = False
         self._is_recording = False  # a batch has been accepted but is not queued yet, so the queue is not drained
 
@@ -89,7 +93,7 @@ class QueueCore:
         """Rows made ready for a put. It takes no lock, since a priority function may be slow."""
         if rows is None:
             return None
-        item = Item(rows, lowest_version(rows))
+        item = Item(fit_next_step_n(rows, self._last_schema), lowest_version(rows))
         if self.policy is not None:
             self.policy.rank(item)
         return item
@@ -119,7 +123,7 @@ class QueueCore:
                 self._wake()
 
     def take_rows(self, count: int, deadline: float, min_model_version: int) -> Rows | None:
-        """Wait until `deadline` for `count` rows, and stop early where the fields change."""
+        """Wait until `deadline` for `count` rows, and stop early where the fields or the gamma change."""
         finished: list[Item] = []
         with self._changed:
             try:
@@ -213,13 +217,16 @@ class QueueCore:
     def _gather(self, count: int, deadline: float, min_model_version: int, finished: list[Item]) -> list[Rows]:
         # Items leave the queue as they are read, so that a read larger than the queue can still be filled.
         parts: list[Rows] = []
+        gamma = None  # the queue may empty during the read, and then take another
         while count:
             self._return_cooled()
             self._discard_older(min_model_version)
             if self._ranking:
                 item = self._ranking.best()
-                if parts and not item.rows.schema.same_fields(parts[0].schema):
+                schema = item.rows.schema
+                if parts and (not schema.same_fields(parts[0].schema) or gammas_differ(schema.gamma, gamma)):
                     break
+                gamma = schema.gamma if gamma is None else gamma
                 part = self._read_from(item, count, finished)
                 parts.append(part)
                 count -= len(part)
@@ -245,15 +252,19 @@ class QueueCore:
         return item.rows[start:] if start else item.rows
 
     def _accepts(self, item: Item | None) -> bool:
-        """Whether a put can go ahead without waiting."""
+        """Whether a put can go ahead without waiting. One that never can is an error."""
         if self._closed:
             raise StoreClosed("the queue is closed, and takes no more batches")
+        if item is not None and item.rows.schema.gamma not in (None, self._gamma):
+            held = [*self._ranking.best_first(), *(cooling.item for cooling in self._cooling), item]
+            self._gamma = joint_gamma((each.rows.schema.gamma for each in held), "a queue")
         return item is None or self.policy is not None or len(self._ranking) < self.capacity
 
     def _insert(self, item: Item) -> None:
         if not item.wanted:
             self._drops["refused"] += 1
             return
+        self._last_schema = item.rows.schema
         item.serial = next(self._serials)
         self._ranking.add(item)
         self._discard_older(self.min_model_version)

@@ -28,7 +28,7 @@ TASK_COLUMNS: dict[str, type] = {"model_version": int, "data": str}
 class Part(NamedTuple):
     """One or more rows that share a layout, ready to insert. A column that is left out is NULL."""
 
-    header: str | None  # the codec's; tasks have none
+    rows: Rows | None  # None for tasks
     columns: Mapping[str, Sequence[object]]
 
 
@@ -38,8 +38,8 @@ def experience_part(rows: Rows) -> Part:
         numbers = _one_number_a_row(rows, name)
         if numbers is not None:
             columns[name] = _to_cells(numbers, kind)
-    columns["data"] = rows.to_records()
-    return Part(codec.encode_schema(rows.schema), columns)
+    columns["data"] = codec.seal(rows)
+    return Part(rows, columns)
 
 
 def _one_number_a_row(rows: Rows, name: str) -> np.ndarray | None:

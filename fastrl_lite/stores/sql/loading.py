@@ -121,10 +121,7 @@ def _pack_row(row: Row, number: int) -> Rows | None:
 
 def spool_tasks(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later."""
-    if isinstance(dataset, str | os.PathLike):
-        tasks = _read_tasks(dataset)
-    else:
-        tasks = rows_of(dataset, drop_missing=True)
+    tasks = _read_tasks(dataset) if isinstance(dataset, str | os.PathLike) else rows_of(dataset, drop_missing=True)
     for chunk in _chunks(tasks):
         spool.write(json.dumps(task_part(chunk).columns).encode() + b"\n")
     spool.seek(0)

@@ -24,7 +24,7 @@ from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach, Tasks
 from fastrl_lite.stores.base import Batch, Storage
-from fastrl_lite.stores.fields import INT64_MAX, check_min_version
+from fastrl_lite.stores.fields import INT64_MAX, check_min_version, fit_next_step_n
 from fastrl_lite.stores.sql import columns as sql_columns
 from fastrl_lite.stores.sql import loading as sql_loading
 from fastrl_lite.stores.sql.columns import Part
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 _MAX_NAME_BYTES = 63  # PostgreSQL's limit
 _MAX_BATCH_SIZE = 2**62  # more than any table holds, and within what LIMIT takes
-_CACHED_SCHEMAS = 256
 _layout_of = operator.itemgetter(1)  # of a RowHead or a StoredRow
 
 
@@ -56,16 +55,19 @@ class SQLStorage(Storage[Batch]):
     def __init__(self, url: str | os.PathLike[str], name: str, *, read_only: bool = False) -> None:
         _check_name(name)
         require("sqlalchemy", "sql")
+        from fastrl_lite.migrations import sql as migrations
         from fastrl_lite.stores.sql.table import StoreTable
 
         super().__init__()
         self._database = _open_database(url, read_only)
         self._table = StoreTable(self._database, name, self._KIND, self._COLUMNS)
+        self._as_sealed = migrations.as_sealed
         self.name = name
         self.location = self._database.location
         self.reach = self._database.reach
         try:
-            self._table.open()
+            if not self._table.open() and not read_only:
+                migrations.upgrade(self._database, self._table)
         except BaseException:
             self._database.close()
             raise
@@ -144,7 +146,18 @@ class SQLStorage(Storage[Batch]):
     def _insert(self, parts: Iterable[Part], write_id: int) -> None:
         with self._database.transaction(writing=True) as connection:
             for part in parts:
-                self._table.insert(connection, part, write_id)
+                self._table.insert(connection, self._admit(connection, part), write_id)
+
+    def _admit(self, connection: "Connection", part: Part) -> Part:
+        """Refuse rows that cannot join those in the table, or make them fit."""
+        if part.rows is None:
+            return part
+        if part.rows.schema.gamma is not None:
+            self._table.claim_gamma(connection, part.rows.schema.gamma)
+        if "step_n" not in part.rows.schema.fields:
+            return part
+        fitted = fit_next_step_n(part.rows, self._table.last_schema(connection))
+        return part if fitted is part.rows else sql_columns.experience_part(fitted)
 
     def _was_committed(self, write_id: int) -> bool:
         with self._database.transaction() as connection:
@@ -244,17 +257,18 @@ def _new_write_id() -> int:
 def _have_same_rows(one: Part | None, other: Part | None) -> bool:
     if one is None or other is None:
         return False
-    return one.header == other.header and one.columns["data"] == other.columns["data"]
+    if one.rows is not None and other.rows is not None and one.rows.schema is not other.rows.schema:
+        return False
+    return one.columns["data"] == other.columns["data"]
 
 
 class SQLExperienceStorage(SQLStorage[StepBatch]):
-    """Rows in a table. `data` holds each row's bytes; the other columns are copies for people to query."""
+    """Rows in a table. `data` holds each row's bytes and checksums; the other columns are copies to query."""
 
     _KIND = "experience"
     _COLUMNS = sql_columns.EXPERIENCE_COLUMNS
 
     def __init__(self, url: str | os.PathLike[str], name: str = "experience", *, read_only: bool = False) -> None:
-        self._schemas: dict[int, Schema] = {}  # by layout
         super().__init__(url, name, read_only=read_only)
 
     @classmethod
@@ -266,39 +280,31 @@ class SQLExperienceStorage(SQLStorage[StepBatch]):
         return None if packed is None else sql_columns.experience_part(packed)
 
     def _count_alike(self, connection: "Connection", rows: "Sequence[RowHead | StoredRow]") -> int:
+        def schema_of(row: "RowHead | StoredRow") -> Schema:
+            return self._table.describe(connection, row[1], row[0])[1]
+
         layouts = list(map(_layout_of, rows))
         for index, layout in enumerate(layouts):
-            if layout != layouts[0]:
-                schema = self._schema_of(connection, layout)
-                if not schema.same_fields(self._schema_of(connection, layouts[0])):
-                    return index
+            if layout != layouts[0] and not schema_of(rows[index]).same_fields(schema_of(rows[0])):
+                return index
         return len(rows)
 
     def _decode(self, connection: "Connection", rows: "Sequence[StoredRow]") -> StepBatch:
         runs = itertools.groupby(rows, key=_layout_of)
-        parts = [self._decode_run(self._schema_of(connection, layout), run) for layout, run in runs]
-        return self._to_batch(Rows.join(parts))
+        return self._to_batch(Rows.join([self._decode_run(connection, list(run)) for _, run in runs]))
 
     def _empty_batch(self) -> StepBatch:
         return self._to_batch(None)
 
-    def _decode_run(self, schema: Schema, rows: "Iterable[StoredRow]") -> Rows:
+    def _decode_run(self, connection: "Connection", rows: "Sequence[StoredRow]") -> Rows:
         """Rows of one layout."""
-        place = self._table.place
-        records: list[bytes] = []
-        for row_id, _, data in rows:
-            if type(data) is not bytes or (len(data) != schema.row_bytes and not schema.cell_count):
-                raise StorageError(f"{place} is damaged: row {row_id} does not hold {schema.row_bytes} bytes")
-            records.append(data)
-        return codec.decode_rows(schema, records, place)
-
-    def _schema_of(self, connection: "Connection", layout: int) -> Schema:
-        if layout not in self._schemas:
-            header = self._table.header_of(connection, layout)
-            if len(self._schemas) >= _CACHED_SCHEMAS:
-                self._schemas.clear()
-            self._schemas[layout] = codec.decode_schema(header, f"a layout of {self._table.place}")
-        return self._schemas[layout]
+        version, schema = self._table.describe(connection, rows[0][1], rows[0][0])
+        stored = [data if type(data) is bytes else b"" for _, _, data in rows]
+        ids = (row_id for row_id, _, _ in rows)
+        try:
+            return codec.unseal(schema, self._as_sealed(version, schema, stored), ids, self._table.place)
+        except StorageError as error:
+            raise StorageError(f"{error}. No row was marked as read: delete the one with this id to go on") from None
 
 
 class SQLTaskStorage(SQLStorage[Tasks]):

@@ -1,8 +1,8 @@
-"""Format version 1 of a store's table, and every statement that is run on it.
+"""A store's table, and every statement that is run on it.
 
 `fastrl_lite_tables` lists our tables, each with its kind and format version. `fastrl_lite_layouts` holds the codec's
-headers; a row's `layout` names the one that describes its `data`. This module imports SQLAlchemy, so it is itself
-imported late.
+headers; a row's `layout` names the one that describes its `data`. `fastrl_lite_gammas` has the gamma of each table's
+merged rows. This module imports SQLAlchemy, so it is itself imported late.
 """
 
 import functools
@@ -14,11 +14,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import sqlalchemy as sa
 
 from fastrl_lite.data import codec
+from fastrl_lite.data.merged import joint_gamma
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.sql.columns import Part
 from fastrl_lite.stores.sql.database import ID_BLOCK, Database
 
-VERSION = 1
+_VERSIONS = {"experience": codec.VERSION, "tasks": 1}  # of each kind of table
+_CACHED_LAYOUTS = 256
 
 RowHead = tuple[int, int]  # a row's id and layout
 StoredRow = tuple[int, int, object]  # with its data, which others may have damaged
@@ -38,6 +41,12 @@ _LAYOUTS = sa.Table(
     sa.Column("header", sa.Text, nullable=False),
     # Not unique: a writer would wait for another's uncommitted copy of the same layout, and copies do no harm.
     sa.Index("fastrl_lite_layouts_id", "id"),
+)
+_GAMMAS = sa.Table(
+    "fastrl_lite_gammas",
+    _CATALOG,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("gamma", sa.DOUBLE_PRECISION),
 )
 _FIND_HEADER = sa.select(_LAYOUTS.c.header).where(_LAYOUTS.c.id == sa.bindparam("layout")).limit(1)
 
@@ -67,8 +76,9 @@ class StoreTable:
         self._name = name
         self._kind = kind
         self._column_types = own_columns
-        self._table = table = _define_table(name, own_columns)
+        self.definition = table = _define_table(name, own_columns)
         self._inserts: dict[tuple[tuple[str, ...], int], str] = {}  # compiled, by their columns and rows
+        self._layouts: dict[int, tuple[int, Schema]] = {}
 
         # The statements of a read are built once, since building one takes longer than running it.
         column = table.c
@@ -79,26 +89,62 @@ class StoreTable:
         self._mark_consumed = sa.update(table).where(is_chosen).values(consumed=sa.true())
         self._page = select_rows.where(column.id.between(sa.bindparam("first"), sa.bindparam("last"))).limit(_COUNT)
         self._page_sizes = self._page.with_only_columns(sa.func.coalesce(sa.func.length(column.data), 0))
+        self._last_row = sa.select(column.id, column.layout).order_by(column.id.desc()).limit(1)
+        self._find_gamma = sa.select(_GAMMAS.c.gamma).where(_GAMMAS.c.name == name)
+        self._share_gamma = self._find_gamma.where(_GAMMAS.c.gamma == sa.bindparam("gamma")).with_for_update(read=True)
 
-    def open(self) -> None:
-        """Check that the table is ours and of this kind, or create it if there is none."""
+    def open(self) -> bool:
+        """Check that the table is ours and of this kind, or create it if there is none. False if it is outdated."""
         with self._database.transaction() as connection:
-            if self._exists(connection):
-                return
-        if self._database.read_only:
-            raise StorageError(f"{self.place} does not exist")
-        with self._database.transaction(writing=True) as connection:
-            self._database.lock_for_creation(connection)
-            if not self._exists(connection):
-                self._create(connection)
+            version = self._stored_version(connection)
+        if version is None:
+            if self._database.read_only:
+                raise StorageError(f"{self.place} does not exist")
+            with self._database.transaction(writing=True) as connection:
+                self._database.lock_for_creation(connection)
+                version = self._stored_version(connection)
+                if version is None:
+                    self.definition.create(connection)
+                    self.register(connection)
+        return version in (None, _VERSIONS[self._kind])
+
+    def register(self, connection: sa.Connection) -> None:
+        """List the table with the current version. The caller holds `lock_for_creation`."""
+        _CATALOG.create_all(connection)
+        connection.execute(sa.delete(_TABLES).where(_TABLES.c.name == self._name))
+        connection.execute(sa.insert(_TABLES).values(name=self._name, kind=self._kind, version=_VERSIONS[self._kind]))
+        if connection.execute(self._find_gamma).first() is None:
+            connection.execute(sa.insert(_GAMMAS).values(name=self._name))
+
+    def claim_gamma(self, connection: sa.Connection, gamma: float) -> None:
+        """Refuse a gamma that differs from that of the stored rows. Otherwise it is the table's, and stays so at least
+        until this transaction ends: its writers share a lock, and a change waits for them.
+        """
+        if connection.execute(self._share_gamma, {"gamma": gamma}).first() is not None:
+            return
+        for query in (self._find_gamma, self._find_gamma.with_for_update()):  # most refusals need not wait
+            noted = connection.execute(query).first()
+            if noted is None:
+                raise StorageError(f"{self.place} is damaged: it is not in fastrl_lite_gammas")
+            if noted.gamma not in (None, gamma) and self._has_merged_rows(connection):  # people may delete rows
+                joint_gamma([noted.gamma, gamma], self.place)
+        connection.execute(sa.update(_GAMMAS).where(_GAMMAS.c.name == self._name).values(gamma=gamma))
+
+    def last_schema(self, connection: sa.Connection) -> Schema | None:
+        """That of the newest row, unless there is none or its layout is damaged."""
+        row = connection.execute(self._last_row).first()
+        try:
+            return None if row is None else self.describe(connection, row.layout, row.id)[1]
+        except StorageError:
+            return None
 
     def insert(self, connection: sa.Connection, part: Part, write_id: int) -> None:
         count = len(part.columns["data"])
         columns: dict[str, Iterable[object]] = {"write_id": itertools.repeat(write_id, count)}
         for name, cells in part.columns.items():
             columns[name] = self._database.bindable(cells, self._column_types[name])
-        if part.header is not None:
-            columns["layout"] = itertools.repeat(_store_header(connection, part.header), count)
+        if part.rows is not None:
+            columns["layout"] = itertools.repeat(store_header(connection, part.rows.schema), count)
         ids = self._database.reserve_ids(connection, self._name, count)
         if ids is not None:
             columns["id"] = ids
@@ -112,12 +158,12 @@ class StoreTable:
             connection.exec_driver_sql(self._compiled_insert(tuple(columns), 1), rows[grouped:])
 
     def has_write(self, connection: sa.Connection, write_id: int) -> bool:
-        query = sa.select(self._table.c.id).where(self._table.c.write_id == write_id).limit(1)
+        query = sa.select(self.definition.c.id).where(self.definition.c.write_id == write_id).limit(1)
         return connection.execute(query).first() is not None
 
     def find_unread(self, connection: sa.Connection, count: int, min_version: int, lock: bool) -> Sequence[RowHead]:
         """The oldest unread rows. With `lock`, they are kept from other readers, and theirs are passed over."""
-        query = _select_unread(self._table, by_version=min_version > 0, lock=lock)
+        query = _select_unread(self.definition, by_version=min_version > 0, lock=lock)
         return connection.execute(query, {"count": count, "min_version": min_version}).all()
 
     def fetch(self, connection: sa.Connection, ids: Sequence[int]) -> Sequence[StoredRow]:
@@ -128,8 +174,8 @@ class StoreTable:
 
     def id_range(self, connection: sa.Connection) -> range:
         # Two queries: SQLite answers each from the key, but would scan the table for both at once.
-        first = connection.scalar(sa.select(sa.func.min(self._table.c.id)))
-        last = connection.scalar(sa.select(sa.func.max(self._table.c.id)))
+        first = connection.scalar(sa.select(sa.func.min(self.definition.c.id)))
+        last = connection.scalar(sa.select(sa.func.max(self.definition.c.id)))
         if first is None or last is None:
             return range(0)
         return range(first, last + 1)
@@ -145,36 +191,44 @@ class StoreTable:
             raise StorageError(f"{self.place} is damaged: its rows are out of order")
         return rows
 
-    def header_of(self, connection: sa.Connection, layout: int) -> str:
-        header = connection.scalar(_FIND_HEADER, {"layout": layout})
-        if not isinstance(header, str):
-            raise StorageError(f"{self.place} is damaged: layout {layout!r:.40} is not in fastrl_lite_layouts")
-        return header
+    def describe(self, connection: sa.Connection, layout: int, row_id: int) -> tuple[int, Schema]:
+        """The codec's version and the schema of a row's layout."""
+        if layout not in self._layouts:
+            header = connection.scalar(_FIND_HEADER, {"layout": layout})
+            if not isinstance(header, str) or _layout_id(header) != layout:
+                cause = "is not in fastrl_lite_layouts, or was changed there"
+                raise StorageError(f"{self.place} is damaged: the layout of row {row_id} {cause}")
+            if len(self._layouts) >= _CACHED_LAYOUTS:
+                self._layouts.clear()
+            place = f"a layout of {self.place}"
+            schema = codec.decode_schema(header, place)
+            self._layouts[layout] = codec.parse_json(header, place)["version"], schema
+        return self._layouts[layout]
 
-    def _exists(self, connection: sa.Connection) -> bool:
-        """Whether there is a table of this name. One that this store cannot use is an error."""
+    def _has_merged_rows(self, connection: sa.Connection) -> bool:
+        headers = connection.execute(sa.select(_LAYOUTS))
+        merged = [layout for layout, header in headers if codec.parse_json(header, self.place).get("gamma") is not None]
+        column = self.definition.c
+        return connection.execute(sa.select(column.id).where(column.layout.in_(merged)).limit(1)).first() is not None
+
+    def _stored_version(self, connection: sa.Connection) -> int | None:
+        """None if there is no table of this name. One that this store cannot use is an error."""
         inspector = sa.inspect(connection)
         if not inspector.has_table(self._name):
-            return False
+            return None
         foreign = StorageError(f"{self.place} was not made by fastrl_lite: choose another name")
         if not inspector.has_table(_TABLES.name):
             raise foreign
         listed = connection.execute(sa.select(_TABLES).where(_TABLES.c.name == self._name)).first()
         if listed is None:
             raise foreign
-        codec.check_version(listed.version, VERSION, self.place)
         if listed.kind != self._kind:
             raise StorageError(f"{self.place} holds {listed.kind}, not {self._kind}")
+        codec.check_version(listed.version, _VERSIONS[self._kind], self.place)
         found_columns = {column["name"] for column in inspector.get_columns(self._name)}
-        if not found_columns.issuperset(self._table.c.keys()):
+        if not found_columns.issuperset(self.definition.c.keys()):
             raise foreign
-        return True
-
-    def _create(self, connection: sa.Connection) -> None:
-        _CATALOG.create_all(connection)
-        self._table.create(connection)
-        connection.execute(sa.delete(_TABLES).where(_TABLES.c.name == self._name))  # left by a table that was dropped
-        connection.execute(sa.insert(_TABLES).values(name=self._name, kind=self._kind, version=VERSION))
+        return int(listed.version)
 
     def _compiled_insert(self, names: tuple[str, ...], rows: int) -> str:
         """An INSERT of so many rows that takes tuples, which a driver binds much sooner than SQLAlchemy's dicts."""
@@ -185,7 +239,7 @@ class StoreTable:
             statement = str(sa.insert(stand_in).compile(dialect=dialect))
             placeholders = statement.rpartition(" VALUES ")[2]
             statement += f", {placeholders}" * (rows - 1)
-            quoted_name = dialect.identifier_preparer.format_table(self._table)
+            quoted_name = dialect.identifier_preparer.format_table(self.definition)
             self._inserts[names, rows] = statement.replace(_STAND_IN_NAME, quoted_name)
         return self._inserts[names, rows]
 
@@ -215,9 +269,14 @@ def _select_unread(table: sa.Table, by_version: bool, lock: bool) -> sa.Select:
     return query
 
 
-def _store_header(connection: sa.Connection, header: str) -> int:
+def _layout_id(header: str) -> int:
+    return int.from_bytes(hashlib.sha256(header.encode()).digest()[:8]) >> 1
+
+
+def store_header(connection: sa.Connection, schema: Schema) -> int:
     """The id of a layout, which is 63 bits of its header's hash."""
-    layout = int.from_bytes(hashlib.sha256(header.encode()).digest()[:8]) >> 1
+    header = codec.encode_schema(schema)
+    layout = _layout_id(header)
     if connection.scalar(_FIND_HEADER, {"layout": layout}) is None:
         connection.execute(sa.insert(_LAYOUTS), {"id": layout, "header": header})
     return layout

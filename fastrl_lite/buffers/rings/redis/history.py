@@ -14,7 +14,7 @@ from fastrl_lite.buffers.rings.redis.server import RedisServer
 
 
 class Mark(NamedTuple):
-    """One change to a ring. Those by release 0.1.0 count for the run before them, which at first has no name."""
+    """One change to a ring. Before the first, the run has no name."""
 
     run: str = ""
     position: int = 0

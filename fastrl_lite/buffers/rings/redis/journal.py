@@ -1,4 +1,4 @@
-"""Records as the blocks of a journal on a Redis server, and back. `redis_scripts` says what the journal is for."""
+"""Records as the blocks of a journal on a Redis server, and back. `scripts` says what the journal is for."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import numpy as np
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.rings.journal import Journal
 from fastrl_lite.buffers.rings.redis.server import Argument
+from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 
 BATCH_ROWS = 16_384  # in one script, during which the server answers nobody
@@ -15,7 +16,7 @@ _BLOCK_BYTES = 16 << 10  # a reader fetches a whole block for one row of it
 
 
 class Blocks(NamedTuple):
-    """The records of one change. Each block has `block_rows` of them, but for the last.
+    """The sealed records of one change. Each block has `block_rows` of them, but for the last.
 
     Records with cells differ in size, so each is a block of its own, and `row_bytes` is the size of the largest.
     """
@@ -27,7 +28,7 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def of_append(rows: Rows) -> "Blocks":
-        fitting = min(BATCH_ROWS, _BLOCK_BYTES // rows.schema.row_bytes)
+        fitting = min(BATCH_ROWS, _BLOCK_BYTES // rows.schema.sections.slot_bytes)
         block_rows = max(1, fitting) if rows.cells is None else 1
         return Blocks._of(np.arange(0, len(rows), block_rows), rows, block_rows)
 
@@ -39,11 +40,12 @@ class Blocks(NamedTuple):
     @staticmethod
     def _of(names: np.ndarray, rows: Rows, block_rows: int) -> "Blocks":
         if rows.cells is not None:
-            records = rows.to_records()
+            records = codec.seal(rows)
             return Blocks(names, records, 1, max(map(len, records)))
-        data, size = rows.records.reshape(-1).data, block_rows * rows.schema.row_bytes
+        sections = rows.schema.sections
+        data, size = sections.seal(rows.records).reshape(-1).data, block_rows * sections.slot_bytes
         blocks = [data[start : start + size] for start in range(0, len(data), size)]
-        return Blocks(names, blocks, block_rows, rows.schema.row_bytes)
+        return Blocks(names, blocks, block_rows, sections.slot_bytes)
 
     def batches(self) -> Iterator[list[Argument]]:
         """Names and blocks in turn, as many at a time as one command should carry."""

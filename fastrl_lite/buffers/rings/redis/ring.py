@@ -24,9 +24,10 @@ from fastrl_lite.buffers.rings.redis.history import History, Mark
 from fastrl_lite.buffers.rings.redis.journal import OpenJournal
 from fastrl_lite.buffers.rings.redis.scripts import RingKeys
 from fastrl_lite.buffers.rings.redis.server import Argument, RedisServer
-from fastrl_lite.buffers.rings.redis.writer import RedisWriter, gone
+from fastrl_lite.buffers.rings.redis.writer import RedisWriter, gamma_text, gone
 from fastrl_lite.buffers.span import MAX_CAPACITY, UPDATE_EDITS, Span
 from fastrl_lite.data import codec
+from fastrl_lite.data.merged import joint_gamma, stored_gamma
 from fastrl_lite.data.rows import Rows, check_row_sizes
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
@@ -40,7 +41,7 @@ _OVERTAKEN_SECONDS = 30.0  # for which anything else that is overtaken starts ag
 _ROWS_A_READ = 65_536  # in one command, during which the server answers nobody
 _TRIES_A_READ = 20
 _LUA_INTEGER_LIMIT = 2**53
-_STATE_FIELDS = (b"id", b"first", b"end", b"edits", b"run", b"journal", b"closed")
+_STATE_FIELDS = (b"id", b"first", b"end", b"edits", b"run", b"journal", b"closed", b"gamma")
 
 
 class _Overtaken(StorageError):
@@ -96,7 +97,7 @@ class RedisRing(Ring):
         return bool(server.call(lambda client: client.exists(f"{server.name}:meta")))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RedisRing, (self._server, None, 0, self._id, self._history)
+        return type(self), (self._server, None, 0, self._id, self._history)
 
     @property
     def identity(self) -> str:
@@ -111,7 +112,7 @@ class RedisRing(Ring):
     def _create_if_absent(self, capacity: int, first: int) -> None:
         meta: dict[str, Argument] = {
             "format": FORMAT,
-            "version": codec.VERSION,
+            "version": VERSION,
             "id": secrets.token_hex(8),
             "capacity": capacity,
             "first": first,
@@ -142,7 +143,7 @@ class RedisRing(Ring):
         """From the values of `_state_fields`. False if the ring has gone back, and they must be read again."""
         if reply == self._state_reply:
             return True
-        stored_id, first, end, edits, run, journal_text, closed, reached, forgotten, *schema = reply
+        stored_id, first, end, edits, run, journal_text, closed, gamma_field, reached, forgotten, *schema = reply
         if stored_id != self._id:
             raise gone(self._server)
         if schema and schema[0] is not None:
@@ -153,6 +154,11 @@ class RedisRing(Ring):
             most_rows = 0 if self.schema is None else self.capacity
             if not 0 <= span.first <= span.end <= span.first + most_rows < _LUA_INTEGER_LIMIT:
                 raise ValueError("its span does not fit its capacity")
+            gamma = stored_gamma(float(gamma_field)) if gamma_field else None
+            if gamma_text(gamma).encode() != (gamma_field or b""):
+                raise ValueError("its gamma is malformed")
+            if self.schema is not None:
+                self.schema = self.schema.with_gamma(gamma if span.first < span.end else None)
             latest = Mark((run or b"").decode(), span.end + span.edits)
             has_gone_back = self._history.has_gone_back(latest, reached, forgotten)
         if has_gone_back:
@@ -201,17 +207,16 @@ class RedisRing(Ring):
         return rows.records, trusted_from
 
     def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
-        schema = self.stored_schema
-        rows = Rows.zeros(schema, keys.size).reshape(keys.shape)
+        rows = Rows.zeros(self.stored_schema, keys.size).reshape(keys.shape)
         is_real = keys >= 0
         real_keys = keys[is_real]
         if not len(real_keys):
             return rows, 0
-        size = min(_ROWS_A_READ, rows_in_chunk(schema.likely_bytes))
+        size = min(_ROWS_A_READ, rows_in_chunk(rows.schema.likely_bytes))
         chunks = (self._fetch(real_keys[start : start + size]) for start in range(0, len(real_keys), size))
         parts, trusted_from = zip(*chunks)
-        rows.fill_rows(is_real, Rows.join(parts))
-        return rows, max(trusted_from)
+        rows.fill_rows(is_real, Rows.join([part.with_gamma(None) for part in parts]))
+        return rows.with_gamma(parts[-1].schema.gamma), max(trusted_from)
 
     def _fetch(self, keys: np.ndarray) -> tuple[Rows, int]:
         self._writer.renew_lease()
@@ -251,17 +256,17 @@ class RedisRing(Ring):
             if seal is None:
                 raise self._rows_missing()
             journal.overlay(keys, records, dict(zip(names, blocks)))
-        try:
-            return codec.decode_rows(self.stored_schema, records, self.name)
-        except TypeError:  # one is None
-            return codec.decode_rows(self.stored_schema, self._with_evicted_as_zeros(keys, records), self.name)
-
-    def _with_evicted_as_zeros(self, keys: np.ndarray, records: list[bytes | None]) -> list[bytes]:
-        """A row that was only ever in the journal has no slot."""
-        assert self.schema is not None
-        if any(record is None for record, key in zip(records, keys.tolist()) if key >= self._state.span.first):
+        evicted = np.flatnonzero(keys < self._state.span.first).tolist()  # their slots may hold anything, or nothing
+        if evicted:
+            (zeros,) = codec.seal(Rows.zeros(self.stored_schema, 1))
+            for position in evicted:
+                records[position] = zeros
+        if None in records:
             raise self._rows_missing()
-        return [record or bytes(self.schema.row_bytes) for record in records]
+        return self._unseal(keys, records)
+
+    def _unseal(self, keys: np.ndarray, records: list[bytes]) -> Rows:
+        return codec.unseal(self.stored_schema, records, keys, self.name)
 
     def _rows_missing(self) -> StorageError:
         return StorageError(f"{self.name} is damaged: rows are missing, as when the server evicts keys")
@@ -289,32 +294,39 @@ class RedisRing(Ring):
             if not is_retry:
                 self._serial += 1
             try:
-                while self._writer.append(rows, self._serial) == scripts.OTHER_SCHEMA:
-                    rows = self._in_stored_schema(rows)
+                while (outcome := self._writer.append(rows, self._serial)) != scripts.DONE:
+                    rows = self._refit(rows, outcome)
             except BaseException:
                 self._unconfirmed = _digest(rows)
                 raise
             self._unconfirmed = None
-            self.schema = rows.schema
+            if self.schema is None or rows.schema.gamma is not None:
+                self.schema, self._state_reply = rows.schema, ()
 
-    def _in_stored_schema(self, rows: Rows) -> Rows:
-        """For when another writer made the first write, with another layout."""
-        self.schema = None
-        self._state_reply = ()
+    def _refit(self, rows: Rows, outcome: int) -> Rows:
+        """For rows that the server turned away: repack them in the stored layout, or refuse their gamma."""
+        self.schema, self._state_reply = None, ()
         self._read_span()
-        if self.schema is None or self.schema == rows.schema:
+        stored = self.schema or rows.schema
+        joint_gamma([stored.gamma, rows.schema.gamma], self.name)
+        if outcome == scripts.OTHER_SCHEMA and stored.plain is rows.schema.plain:
             raise StorageError(f"{self.name} is damaged: its schema is not as it was written")
-        return rows.repack(self.schema)
+        return rows.repack(stored)
 
     def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
         check_row_sizes(rows, MAX_ROW_BYTES, "Redis's limit here")
         seen_edits = self._state.span.edits if self._edits_read is None else self._edits_read
         edits = seen_edits, 1 if regroups else UPDATE_EDITS
-        if self._writer.assign(keys, rows, *edits, self._history.seen) != scripts.DONE:
+        outcome = self._writer.assign(keys, rows, *edits, self._history.seen)
+        if rows.schema.gamma not in (None, self.stored_schema.gamma):
+            self._read_span()
+        if outcome != scripts.DONE:
+            joint_gamma([self.stored_schema.gamma, rows.schema.gamma], self.name)
             raise _Overtaken(f"other writers changed the rows of {self.name} while they were being assigned")
 
     def clear(self) -> None:
         self.hold(lambda span: self._writer.clear(span.end))
+        self.hold(lambda span: None)  # which finds that the gamma has gone with the rows
 
     def read_notes(self) -> dict[str, object]:
         (stored,) = self._read_meta("notes")
@@ -347,4 +359,4 @@ class RedisRing(Ring):
 
 
 def _digest(rows: Rows) -> bytes:
-    return hashlib.blake2b(rows.records.data if rows.cells is None else codec.encode(rows)).digest()
+    return hashlib.blake2b(codec.encode(rows)).digest()

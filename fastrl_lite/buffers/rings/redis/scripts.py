@@ -13,7 +13,7 @@ The journal is a hash of blocks. The block named `n` holds the records of succes
 from typing import NamedTuple
 
 # What a script returns, unless it says otherwise.
-DONE, WAIT, GONE, OTHER_SCHEMA, OUTDATED, UNFINISHED, RUN_BROKEN = range(-1, -8, -1)
+DONE, WAIT, GONE, OTHER_SCHEMA, OUTDATED, UNFINISHED, RUN_BROKEN, OTHER_GAMMA = range(-1, -9, -1)
 
 SEAL = "seal"  # a field that stays in the journal to the last, so that an empty journal is not taken for a lost one
 REMEMBERED_FIELDS = 4096  # of writers and their runs; past this, the older half is forgotten
@@ -21,8 +21,7 @@ REMEMBERED_FIELDS = 4096  # of writers and their runs; past this, the older half
 
 class RingKeys(NamedTuple):
     meta: str  # a hash with the manifest, the span and the history
-    rows: str  # a hash from slot to record
-    writers: str  # a hash that only release 0.1.0 writes
+    rows: str  # a hash from slot to sealed record
     sampler: str  # a list of pieces
     sampler_draft: str
     lease: str
@@ -31,7 +30,7 @@ class RingKeys(NamedTuple):
 
     @staticmethod
     def of(name: str, change: str = "") -> "RingKeys":
-        endings = ("meta", "rows", "writers", "sampler", "sampler-draft", "lease", "journal", f"staged-{change}")
+        endings = ("meta", "rows", "sampler", "sampler-draft", "lease", "journal", f"staged-{change}")
         return RingKeys(*(f"{name}:{ending}" for ending in endings))
 
 
@@ -42,7 +41,7 @@ if redis.call('EXISTS', unpack(KEYS)) == 0 then redis.call('HSET', KEYS[1], unpa
 
 # Every other script starts with this. The keys are a `RingKeys`, and a script's own arguments start at 3.
 _GUARD = f"""
-local meta_key, rows_key, _, sampler_key, draft_key, lease_key, journal_key, staged_key = unpack(KEYS)
+local meta_key, rows_key, sampler_key, draft_key, lease_key, journal_key, staged_key = unpack(KEYS)
 local id, writer = ARGV[1], ARGV[2]
 local meta = redis.call('HMGET', meta_key, 'id', 'capacity', 'first', 'end', 'edits', 'schema', 'run', 'journal')
 if meta[1] ~= id then return {GONE} end
@@ -57,7 +56,7 @@ end
 local function integer(number) return string.format('%d', number) end
 """
 
-# See `redis_history`.
+# See `history`.
 _HISTORY = """
 local function has_happened(run, position)
   local reached = run == current_run and next_key + edits or redis.call('HGET', meta_key, 'run:' .. run)
@@ -65,10 +64,9 @@ local function has_happened(run, position)
 end
 """
 
-# Release 0.1.0 knows of no journal. A lease in the journal's name, which does not expire, makes its writers wait.
 _LEASE = """
 local lease_holder = redis.call('GET', lease_key)
-local must_wait = lease_holder and lease_holder ~= writer and lease_holder ~= 'journal'
+local must_wait = lease_holder and lease_holder ~= writer
 """
 
 _JOURNAL = """
@@ -93,7 +91,7 @@ end
 
 local function close_journal(...)
   redis.call('HSET', meta_key, 'end', integer(next_key), 'edits', integer(edits), 'journal', '', ...)
-  redis.call('DEL', lease_key, journal_key)
+  redis.call('DEL', journal_key)
 end
 """
 
@@ -125,10 +123,12 @@ if tonumber(stored_serial) >= tonumber(serial) then return {DONE} end
 if journal then return {UNFINISHED} end
 if must_wait then return {WAIT} end
 if not has_happened(run, run_position) then return {RUN_BROKEN} end
-local staged_blocks, schema, position_before = tonumber(ARGV[7]), ARGV[10], next_key + edits
+local staged_blocks, schema, gamma, position_before = tonumber(ARGV[7]), ARGV[10], ARGV[11], next_key + edits
 block_rows, row_bytes = tonumber(ARGV[8]), tonumber(ARGV[9])
 if stored_schema and stored_schema ~= schema then return {OTHER_SCHEMA} end
-local shown_end = next_key  -- to release 0.1.0, which must see only rows that are in their slots
+local stored_gamma = first < next_key and redis.call('HGET', meta_key, 'gamma') or ''
+if gamma == '' then gamma = stored_gamma end  -- single steps go with any
+if stored_gamma ~= '' and stored_gamma ~= gamma then return {OTHER_GAMMA} end
 """
 
 # Goes after them. From `first_block` on, the arguments are the names and records of the blocks that were not staged.
@@ -138,7 +138,7 @@ if staged_blocks > 0 and redis.call('HLEN', staged_key) ~= staged_blocks then
   return redis.error_reply('a large write was lost before it was whole, so send it again')
 end
 local position = integer(next_key + edits)
-redis.call('SET', lease_key, 'journal')  -- comes first, since a full Redis refuses only a script's first write
+redis.call('HSET', meta_key, 'journal', '')  -- changes nothing, but a full Redis refuses only a script's first write
 local is_committed, failure = pcall(function()
   if redis.call('HLEN', meta_key) > {REMEMBERED_FIELDS + 32} then forget_older_half() end
   if staged_blocks > 0 then
@@ -150,14 +150,12 @@ local is_committed, failure = pcall(function()
   call_with_all('HSET', journal_key, ARGV, first_block)
   redis.call('HSET', journal_key, '{SEAL}', '')
   redis.call(
-    'HSET', meta_key, 'schema', schema, 'version', string.match(schema, '%d+'),  -- a schema starts with its version
-    'first', integer(first), 'end', integer(shown_end),
+    'HSET', meta_key, 'schema', schema, 'gamma', gamma, 'first', integer(first), 'end', integer(next_key),
     'journal', string.format('%d %d %d %d %d', next_key, edits, base, block_rows, row_bytes),
     receipt, serial .. ' ' .. position, 'run:' .. current_run, integer(position_before), 'run', run
   )
 end)
 if not is_committed then
-  redis.pcall('DEL', lease_key)
   redis.pcall('UNLINK', journal_key)
   error(failure, 0)
 end
@@ -174,19 +172,18 @@ _START_OF_CHANGE = _GUARD + _HISTORY + _LEASE + _JOURNAL + _FORGET + _BEFORE_COM
 
 # Of more rows than the ring holds, only the last are sent.
 _APPEND = """
-local skipped_rows, sent_rows, first_block = tonumber(ARGV[11]), tonumber(ARGV[12]), 13
+local skipped_rows, sent_rows, first_block = tonumber(ARGV[12]), tonumber(ARGV[13]), 14
 base = next_key + skipped_rows
 next_key = base + sent_rows
 first = math.max(first, next_key - capacity)
-shown_end = math.max(shown_end, first)
 """
 APPEND = _START_OF_CHANGE + _APPEND + _COMMIT
 
 # The lease may have run out since the writer read the ring, so what it relied on is checked.
 _ASSIGN = f"""
-local lowest_key, seen_edits, first_block = tonumber(ARGV[11]), tonumber(ARGV[12]), 16
-if lowest_key < first or seen_edits ~= edits or not has_happened(ARGV[13], ARGV[14]) then return {OUTDATED} end
-base, edits = 0, edits + tonumber(ARGV[15])
+local lowest_key, seen_edits, first_block = tonumber(ARGV[12]), tonumber(ARGV[13]), 17
+if lowest_key < first or seen_edits ~= edits or not has_happened(ARGV[14], ARGV[15]) then return {OUTDATED} end
+base, edits = 0, edits + tonumber(ARGV[16])
 """
 ASSIGN = _START_OF_CHANGE + _ASSIGN + _COMMIT
 

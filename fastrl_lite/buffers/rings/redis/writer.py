@@ -22,6 +22,7 @@ from fastrl_lite.buffers.rings.redis.scripts import RingKeys
 from fastrl_lite.buffers.rings.redis.server import Argument, RedisServer
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 
 LEASE_SECONDS = 3.0
@@ -31,6 +32,15 @@ _RETRY_SECONDS = 0.002
 
 def gone(server: RedisServer) -> StorageError:
     return StorageError(f"the buffer at {server.location} is gone: deleted, or lost by the server")
+
+
+def gamma_text(gamma: float | None) -> str:
+    """The field `gamma` of the meta hash, which scripts compare as text."""
+    return "" if gamma is None else repr(abs(gamma))
+
+
+def _describe(schema: Schema) -> tuple[str, str]:
+    return codec.encode_schema(schema.plain), gamma_text(schema.gamma)
 
 
 class RedisWriter:
@@ -47,16 +57,16 @@ class RedisWriter:
         self._leased_at: float | None = None
 
     def append(self, rows: Rows, serial: int) -> int:
-        """Returns DONE or OTHER_SCHEMA."""
+        """Returns DONE, OTHER_SCHEMA or OTHER_GAMMA."""
         kept = rows[-self._capacity :]
-        details = codec.encode_schema(rows.schema), len(rows) - len(kept), len(kept)
+        details = *_describe(rows.schema), len(rows) - len(kept), len(kept)
         return self._change(scripts.APPEND, f"append:{self._name}", serial, Blocks.of_append(kept), details)
 
     def assign(self, keys: np.ndarray, rows: Rows, seen_edits: int, more_edits: int, seen: Mark) -> int:
-        """Returns DONE, unless the ring is no longer as it was seen."""
+        """Returns DONE, unless the ring is no longer as it was seen, or has another gamma."""
         self._assignments += 1
         blocks = Blocks.of_assignment(keys, rows)
-        details = codec.encode_schema(rows.schema), int(keys.min()), seen_edits, *seen, more_edits
+        details = *_describe(rows.schema), int(keys.min()), seen_edits, *seen, more_edits
         return self._change(scripts.ASSIGN, f"assign:{self._name}", self._assignments, blocks, details)
 
     def clear(self, end: int) -> None:
@@ -114,7 +124,7 @@ class RedisWriter:
                     self._server.call(lambda client: client.unlink(keys.staged))
         if staged_blocks and outcome == scripts.DONE:
             with suppress(StorageError):
-                self._finish_journal(lambda: None)
+                self.finish_journal()
         return outcome
 
     def _stage(self, key: str, batch: list[Argument]) -> None:
@@ -150,7 +160,7 @@ class RedisWriter:
         while (outcome := attempt()) in (scripts.WAIT, scripts.UNFINISHED):
             heed_interrupt()
             if outcome == scripts.UNFINISHED:
-                self._finish_journal(heed_interrupt)
+                self.finish_journal(heed_interrupt)
                 continue
             if time.monotonic() - started > LONG_WAIT_SECONDS and not has_warned:
                 has_warned = True
@@ -158,7 +168,8 @@ class RedisWriter:
             time.sleep(_RETRY_SECONDS)
         return outcome
 
-    def _finish_journal(self, between_batches: Callable[[], None]) -> None:
+    def finish_journal(self, between_batches: Callable[[], None] = lambda: None) -> None:
+        """Move the records of an open journal to their slots."""
         cursor = b"0"
         while (cursor := self.run(scripts.FINISH, cursor, BATCH_ROWS, CHUNK_BYTES)) != scripts.DONE:
             between_batches()
