@@ -1,28 +1,24 @@
-"""The pipelines of the loader fixtures. Running this file writes those that the present format version lacks."""
+"""The pipelines of the loader fixtures.
+
+Run with a release on `PYTHONPATH`, and `tests` after it, this file writes the fixtures that its format version lacks.
+"""
 
 import functools
 import itertools
+import tempfile
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import torch
 from toy_envs import Count, count, single_stepper, vector_stepper
 
 import fastrl_lite as fl
 import fastrl_lite.datapipes as dp
-from fastrl_lite.pipes.stage import Logic, Stage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+SCRATCH = tempfile.TemporaryDirectory()
 ENVS = [count(4), count([3, 7], "terminated"), count(9)]
-
-
-class Numbering(Logic):
-    def __init__(self):
-        self.count = 0
-
-    def push(self, batch):
-        start, self.count = self.count, self.count + len(batch)
-        return [batch.replace(row_n=list(range(start, self.count)))]
 
 
 class Tagging(dp.iter.IterDataPipe):
@@ -62,6 +58,21 @@ def plain_steps():
     return [step.replace(episode_id=step.episode_n) for step in single_stepper([count(5)], 20, seed=0)]
 
 
+def block(**options):
+    return fl.GymTransformBlock(None, 0, bs=4, n=30, **options)(ENVS)
+
+
+def stored_steps():
+    store = fl.FileStorage(tempfile.mkstemp(".jsonl", dir=SCRATCH.name)[1])
+    for step in plain_steps():
+        store.write(step)
+    return store
+
+
+def skipped(stepper):
+    return stepper(ENVS, 24, seed=0).nskip(3, True, 0.5)
+
+
 # name -> (the pipeline, its workers, the items taken before the state was)
 CASES = {
     "list": (lambda: vector_stepper(ENVS, 12, exploring(), seed=0, info_keys=["mask"]), 0, 2),
@@ -73,11 +84,23 @@ CASES = {
     "two_workers": (lambda: vector_stepper(ENVS, 20, seed=0).nstep(3).firstlast(0.5).batch_steps(3), 2, 3),
     "torch_pipes": (lambda: Tagging(single_stepper(ENVS, seed=0).map(doubled).filter(has_rows)).header(30), 0, 11),
     "block": (lambda: fl.GymTransformBlock(exploring(), 0, nsteps=3, firstlast=True, bs=4, n=40)(ENVS), 2, 3),
-    "logic": (lambda: Stage(vector_stepper(ENVS, 8, seed=0), Numbering()), 0, 2),
     "plain_source": (lambda: dp.iter.IterableWrapper(plain_steps()).nstep(3).firstlast(), 0, 6),
     "between_passes": (lambda: single_stepper(ENVS, 5, seed=0).nstep(3).firstlast(), 0, 99),
     "concat": (lambda: vector_stepper(ENVS, 3, seed=0).concat(vector_stepper(ENVS, 8, seed=1)), 0, 3),
     "nested_loader": (lambda: fl.NStepper(fl.data_loader(single_stepper(ENVS, 9, seed=0), 2), 2).firstlast(), 0, 7),
+    "skip_steps": (lambda: skipped(single_stepper).batch_steps(7), 0, 1),
+    "skip_batches": (lambda: skipped(vector_stepper).batch_steps(7), 0, 1),
+    "skip_nstep_batches": (lambda: skipped(vector_stepper).nstep(3).firstlast(0.5).batch_steps(5), 0, 2),
+    "skip_workers": (lambda: skipped(vector_stepper).nstep(2).firstlast(0.5).batch_steps(3), 2, 3),
+    "thin_steps": (lambda: single_stepper(ENVS, 24, seed=0).nskip(2, False).batch_steps(4), 0, 2),
+    "thin_batches": (lambda: vector_stepper(ENVS, 24, seed=0).nskip(2, False).batch_steps(4), 0, 2),
+    "flattened": (lambda: single_stepper(ENVS, 12, seed=0).nstep(3).flatten_nstep(), 0, 7),
+    "windows_in_flight": (lambda: single_stepper(ENVS, 12, seed=0).nstep(3), 0, 5),
+    "block_skips": (lambda: block(nsteps=2, nskips=2, firstlast=True, accumulate=True), 0, 2),
+    "block_thin": (lambda: block(nskips=2, accumulate=False), 0, 2),
+    "block_flat": (lambda: block(nsteps=2, firstlast=False), 0, 2),
+    "block_plain": (block, 0, 2),
+    "store_reader": (lambda: fl.StoreReader(stored_steps(), 3).nstep(3).firstlast(0.5), 0, 2),
 }
 
 
@@ -96,12 +119,33 @@ def sampled():
     return fl.SampleReader(fl.Mixture([buffer, view], [1, 2]), 4, count=9)
 
 
+def dataset():
+    numbers = np.arange(20, dtype=np.float32)
+    columns = {"observations": numbers, "actions": -numbers, "rewards": numbers, "terminals": numbers % 5 == 4}
+    return fl.DatasetReader(columns, 3)
+
+
+def half_episode(stepper):
+    return stepper(ENVS, 18, seed=0).on_episode(id).scale_rewards()
+
+
 # Of pipes that came after version 1.
 LATER_CASES = {
     "sampled": (sampled, 0, 2),
     "on_policy": (lambda: on_policy(vector_stepper(ENVS, None, recurrent, seed=0, memory=0.0)), 0, 2),
     "on_policy_steps": (lambda: on_policy(single_stepper(ENVS, None, recurrent, seed=0, memory=0.0)), 0, 2),
+    "dataset_reader": (lambda: dataset().nstep(3).firstlast(0.5).batch_steps(4), 0, 2),
+    "mid_episode": (lambda: half_episode(vector_stepper), 0, 3),
+    "mid_episode_steps": (lambda: half_episode(single_stepper), 0, 8),
+    "returns": (lambda: vector_stepper(ENVS[::2], 36, seed=0).returns_to_go(0.5), 0, 1),
+    "returns_steps": (lambda: single_stepper(ENVS[::2], 36, seed=0).returns_to_go(0.5), 0, 2),
 }
+
+
+def saved_items():
+    """A step and a batch, of single steps and of merged ones."""
+    single, merged = (next(iter(vector_stepper(ENVS, 4, seed=0).nstep(n).firstlast(0.5))) for n in (1, 2))
+    return {"step": single[0], "batch": single, "merged_step": merged[0], "merged_batch": merged}
 
 
 def fixture_path(name, version):
@@ -109,7 +153,8 @@ def fixture_path(name, version):
 
 
 def write_fixtures():
-    for name, (build, workers, taken) in (CASES | LATER_CASES).items():
+    cases = CASES | LATER_CASES if hasattr(fl, "SampleReader") else CASES
+    for name, (build, workers, taken) in cases.items():
         loader = fl.data_loader(build(), workers)
         list(itertools.islice(loader, taken))
         state = loader.state_dict()
@@ -118,6 +163,8 @@ def write_fixtures():
             path.parent.mkdir(exist_ok=True)
             torch.save(state, path)
         loader.close()
+    if not (path := fixture_path("items", state["version"])).exists():
+        torch.save(saved_items(), path)
 
 
 if __name__ == "__main__":
