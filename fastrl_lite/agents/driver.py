@@ -19,6 +19,9 @@ from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, cast, is_inexact, to_array
 from fastrl_lite.datapipes.iter import IterDataPipe
 
+# What `torch.no_grad` calls. Its context manager takes as long as the rest of `Driver.act`.
+_set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
+
 
 def check_agent(agent: Agent | None) -> Agent | None:
     if isinstance(agent, IterDataPipe) and not isinstance(agent, AgentHead):
@@ -83,8 +86,12 @@ class Driver:
             self._head.act_for(self._spaces, self._seed)
             if step is not None and recalled is not None:  # an agent's pipes take all that they know from the step
                 step, recalled = step.replace(memory=recalled), None
-        with torch.set_grad_enabled(False):  # which `no_grad` would call twice
+        had_gradients = torch.is_grad_enabled()
+        try:
+            _set_grad_enabled(False)
             answer = call(self.agent, self._position, tensors, step, recalled)
+        finally:
+            _set_grad_enabled(had_gradients)
         envs = len(observation[0])
         if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():
             # The fast path: a tensor that is just what the space needs. Any other answer gets the checks below.

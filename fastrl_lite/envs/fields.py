@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium import Space, spaces
 
+from fastrl_lite._core.stepping import Encoder
 from fastrl_lite.data.cells import (
     TEXT,
     as_shown,
@@ -38,6 +39,7 @@ class Spaces:
         self.nested_sequences = [
             path for path, space in sequences.items() if isinstance(space.feature_space, spaces.Dict | spaces.Tuple)
         ]
+        self.has_plain_actions = plain_dtype(self.action) is not None
         self._has_cells_in_actions = any(leaf.varies for leaf in self.action)
 
     def action_for_env(self, arrays: Iterable[np.ndarray]) -> Tree:
@@ -45,6 +47,10 @@ class Spaces:
         if self._has_cells_in_actions:
             arrays = [self._as_in_space(*pair) if pair[1].varies else pair[0] for pair in zip(arrays, self.action)]
         return nested(arrays, self.action)
+
+    def action_of_one_env(self, arrays: list[np.ndarray], env: int) -> Tree:
+        """The same for one row of arrays that have an env axis."""
+        return arrays[0][env] if self.has_plain_actions else self.action_for_env(array[env] for array in arrays)
 
     def _as_in_space(self, cells: np.ndarray | bytes, leaf: Leaf) -> Tree:
         if isinstance(cells, np.ndarray):
@@ -143,18 +149,9 @@ def plain_dtype(leaves: list[Leaf]) -> np.dtype | None:
 
 def encoder(leaves: list[Leaf]) -> Callable[[Tree], list[Raw]]:
     """A function like `fitted`, which gives the `raw_bytes` of each leaf."""
-    dtype, shape = plain_dtype(leaves), leaves[0].shape
-    scalar_type = dtype.type if dtype is not None and not shape else None
-
-    def encode(value: Tree) -> list[Raw]:
-        kind = type(value)
-        if kind is scalar_type:
-            return [b"".join((value,))]  # several times quicker than a scalar's `tobytes`
-        if kind is np.ndarray and value.dtype is dtype and value.shape == shape:
-            return [value.tobytes()]
-        return [raw_bytes(array) for array in fitted(value, leaves)]
-
-    return encode
+    dtype = plain_dtype(leaves)
+    example = None if dtype is None else np.zeros(leaves[0].shape, dtype)
+    return Encoder(example, lambda value: [raw_bytes(array) for array in fitted(value, leaves)]).encode
 
 
 def from_bytes(raw: list[Raw], leaves: list[Leaf]) -> list[np.ndarray]:

@@ -10,6 +10,7 @@ from typing import cast
 
 import numpy as np
 
+from fastrl_lite._core.stepping import as_reward
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
@@ -37,7 +38,6 @@ class GameGroup:
             if spaces.action != first.action or not self.spaces.fit(Spaces(*spaces)):
                 raise ValueError(f"games must all have like spaces, but {game} differs from {self._games[0]}")
         self._dtype, self._shape = plain_dtype(self.spaces.state), self.spaces.state[0].shape
-        self._has_plain_actions = plain_dtype(self.spaces.action) is not None
         self._seats: list[dict[Hashable, int]] = []  # for each game, by agent
         self._spans: list[slice] = []  # the same seats, side by side
         self.game_of_seat: list[int] = []
@@ -71,9 +71,9 @@ class GameGroup:
         if actions is None:
             actions = self.draw_actions(seats)
         put(rollout.actions, (call, seats if len(seats) < self.size else slice(None)), actions)
-        if self._has_plain_actions:
+        if self.spaces.has_plain_actions:
             return dict(zip(seats, actions[0]))
-        return {seat: self.spaces.action_for_env(array[row] for array in actions) for row, seat in enumerate(seats)}
+        return {seat: self.spaces.action_of_one_env(actions, row) for row, seat in enumerate(seats)}
 
     def _step_game(self, rollout: Rollout, call: int, position: int, actions: dict[int, Tree]) -> None:
         game, seats, span = self._games[position], self._seats[position], self._spans[position]
@@ -91,7 +91,7 @@ class GameGroup:
                 reward, terminated, truncated = rewards[agent], terminations[agent], truncations[agent]
             except KeyError:
                 raise ValueError(f"the step of {game} gave no reward, or no end flag, for {agent!r}") from None
-            rollout.reward[call, seat] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            rollout.reward[call, seat] = as_reward(reward)
             if terminated or truncated or agent in gone:
                 _end_life(rollout, call, seat, bool(terminated), bool(truncated))
                 if agent not in gone:

@@ -30,7 +30,7 @@ from fastrl_lite.envs.env_spaces import EnvSpaces, spaces_of
 from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs, make_env
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
-from fastrl_lite.envs.ledger import Ledger, first_episode_id
+from fastrl_lite.envs.ledger import draw_new_ids, new_ledgers
 from fastrl_lite.envs.slot import Slot, StepOptions, check_single
 from fastrl_lite.envs.stepper import Stepper
 from fastrl_lite.envs.warm_up import WarmUp
@@ -251,7 +251,7 @@ class GymStepper(Stepper):
             return None
         reseeds = self.seed_mode == "repeat"
         seed = self.seed if reseeds or self.seed is None else env_seed(self.seed, env_id)
-        slot = self._run.slots[env_id] = Slot(EnvHandle(EnvState(seed, reseeds)), Ledger(env_id))
+        slot = self._run.slots[env_id] = Slot(EnvHandle(EnvState(seed, reseeds)), new_ledgers([env_id]))
         return slot
 
     def _owed_env(self) -> object:
@@ -314,7 +314,7 @@ class GymStepper(Stepper):
 
     def _adopt_copy(self) -> None:
         for slot in self._run.slots.values():
-            slot.ledger.next_id = first_episode_id()
+            draw_new_ids(slot.ledger)
 
     def _place(self) -> State:
         run = self._run

@@ -6,6 +6,7 @@ from typing import cast
 import gymnasium as gym
 import numpy as np
 
+from fastrl_lite._core.stepping import put_step
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
@@ -30,8 +31,7 @@ class ListGroup:
         for env in others:
             if not self.spaces.fit(Spaces(*spaces_of(env, state_keys))):
                 raise ValueError(f"envs must all have the same shapes and dtypes, but {env} differs from {first}")
-        self._dtype, self._shape = plain_dtype(self.spaces.state), self.spaces.state[0].shape
-        self._has_plain_actions = plain_dtype(self.spaces.action) is not None
+        self._has_plain_states = plain_dtype(self.spaces.state) is not None
 
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
         for env in positions:
@@ -42,8 +42,8 @@ class ListGroup:
         return stacked([self.handles[env].actions.sample() for env in columns], self.spaces.action)
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
-        envs, dtype, shape, keys = self.envs, self._dtype, self._shape, rollout.info_keys.keys
-        next_states, rewards = rollout.next_states[0][call], rollout.reward[call]
+        envs, keys, rewards = self.envs, rollout.info_keys.keys, rollout.reward
+        states, next_states = (rollout.states[0], rollout.next_states[0]) if self._has_plain_states else (None, None)
         ended = []
         for env, action in enumerate(self._take_actions(rollout, call, actions, count)):
             try:
@@ -51,42 +51,37 @@ class ListGroup:
             except ValueError as error:
                 explain_old_step(envs[env], error)
                 raise
-            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
-                next_states[env] = observation
-            else:
-                put(rollout.next_states, (call, env), fitted(observation, self.spaces.state))
-            rewards[env] = reward if isinstance(reward, float) else np.asarray(reward).item()
+            if not put_step(states, next_states, rewards, call, env, observation, reward):
+                parts = fitted(observation, self.spaces.state)
+                put(rollout.next_states, (call, env), parts)
+                put(rollout.states, (call + 1, env), parts)
             if keys:
                 rollout.put_info(call, env, info)
             if terminated or truncated:
                 rollout.terminated[call, env], rollout.truncated[call, env] = bool(terminated), bool(truncated)
                 ended.append(env)
-        self._start_next_call(rollout, call, count, ended)
+        if count < self.size:
+            rollout.is_filler[call, count:] = True
+            for array in rollout.states:
+                array[call + 1, count:] = array[call, count:]
+        for env in ended:
+            self._reset_one(rollout, call + 1, env)
 
     def _take_actions(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> list[Tree]:
         """An action for each env that steps. They are recorded first, since an env may change its action in place."""
         if actions is not None:
-            if self._has_plain_actions:
+            if self.spaces.has_plain_actions:
                 (array,) = actions
                 rollout.actions[0][call] = array
                 return list(map(array.__getitem__, range(count)))  # iterating an array ends in a slow IndexError
             put(rollout.actions, call, actions)
-            return [self.spaces.action_for_env(array[env] for array in actions) for env in range(count)]
+            return [self.spaces.action_of_one_env(actions, env) for env in range(count)]
         drawn = [handle.actions.sample() for handle in self.handles[:count]]
-        if self._has_plain_actions:
+        if self.spaces.has_plain_actions:
             rollout.actions[0][call, :count] = drawn
         else:
             put(rollout.actions, (call, slice(count)), stacked(drawn, self.spaces.action))
         return drawn
-
-    def _start_next_call(self, rollout: Rollout, call: int, count: int, ended: list[int]) -> None:
-        for states, next_states in zip(rollout.states, rollout.next_states):
-            states[call + 1] = next_states[call]
-            if count < self.size:
-                states[call + 1, count:] = states[call, count:]
-                rollout.is_filler[call, count:] = True
-        for env in ended:
-            self._reset_one(rollout, call + 1, env)
 
     def _reset_one(self, rollout: Rollout, call: int, env: int) -> None:
         observation, info = self.handles[env].reset()

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from fastrl_lite._core.stepping import Packer
 from fastrl_lite.agents.memory import Memory
-from fastrl_lite.data.cells import blank
+from fastrl_lite.data.cells import TEXT, blank
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Spaces, action_for_agent
 from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
-from fastrl_lite.envs.ledger import LEDGERS, first_episode_id
-from fastrl_lite.envs.packing import IS_FILLER, TERMINATED, TRUNCATED, PackingPlan
+from fastrl_lite.envs.ledger import make_packer, new_ledgers
 from fastrl_lite.runtime.node import State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -45,7 +45,7 @@ class Rollout:
         self._agent_ids = np.array(agent_ids, np.int64)
         self._own_extras = {AGENT_ID: np.tile(self._agent_ids, (calls, 1))} if self.has_agents else {}
         self._extras: dict[Leaf, np.ndarray] = dict(self._own_extras)
-        self._plan: PackingPlan | None = None
+        self._packer: Packer | None = None  # made when it is first needed
         self._choose_schema()
         calls = self.calls
         self.resets_by_stepping = resets_by_stepping
@@ -57,12 +57,10 @@ class Rollout:
         self.actions = [self._array(leaf, calls) for leaf in spaces.action]
         self.reward = np.zeros((calls, self.size))
         self._flags = np.zeros((3, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
-        self.terminated, self.truncated = self._flags[TERMINATED], self._flags[TRUNCATED]
-        self.is_filler = self._flags[IS_FILLER]  # the call only reset this env, or did not step it
+        # A filler is a call that only reset this env, or did not step it.
+        self.terminated, self.truncated, self.is_filler = self._flags
         self.infos: list[Info] = [{} for _ in env_ids]
-        self.ledgers = np.zeros(self.size, LEDGERS)
-        self.ledgers["env_id"] = env_ids
-        self.draw_new_ids()
+        self.ledgers = new_ledgers(env_ids)
         self.has_huge_reward = False  # in the rows last finished: one that float32 turned into infinity
         # What an agent is told of the last call.
         self.is_first = np.ones(self.size, bool)
@@ -78,15 +76,17 @@ class Rollout:
         if self._most_bytes is not None:
             self.calls = min(self.calls, max(1, self._most_bytes // (self._schema.likely_bytes * self.size)))
 
-    def _plan_packing(self) -> PackingPlan:
+    def _make_packer(self) -> Packer:
         spaces = self.spaces
         leaves = [*spaces.state, *spaces.action, *spaces.next_state, *self._extras]
-        arrays = [*self.states, *self.actions, *self.next_states, *self._extras.values()]
-        self._plan = PackingPlan(self._schema, dict(zip(leaves, arrays)), self.reward, self._flags, self.ledgers)
-        return self._plan
+        arrays = dict(zip(leaves, [*self.states, *self.actions, *self.next_states, *self._extras.values()]))
+        self._cells = {leaf: arrays.pop(leaf) for leaf in leaves if leaf.varies}  # which are objects, and not packed
+        self._packed = tuple(arrays.values()), sum(not leaf.varies for leaf in spaces.state), self.reward, self._flags
+        self._packer = make_packer(self._schema, arrays, self.ledgers)
+        return self._packer
 
     def _set_extras(self, extras: dict[Leaf, np.ndarray]) -> None:
-        self._plan = None
+        self._packer = None
         self._extras = extras
         self._choose_schema()
 
@@ -119,9 +119,6 @@ class Rollout:
         values = self.info_keys.extras(before, self.infos[env])
         for leaf in self.info_keys.extra_leaves():
             self.put_extra(leaf, (call, env), values[leaf.name])
-
-    def draw_new_ids(self) -> None:
-        self.ledgers["next_id"] = [first_episode_id() for _ in range(self.size)]
 
     def restart(self, envs: list[int]) -> None:
         """Note that these envs have been reset, wherever they were."""
@@ -168,7 +165,7 @@ class Rollout:
     def save_carried(self) -> State:
         """A copy of all that one rollout hands to the next, with an entry for each env."""
         return {
-            "ledger": {name: self.ledgers[name].copy() for name in LEDGERS.names or ()},
+            "ledger": {name: self.ledgers[name].copy() for name in self.ledgers.dtype.names or ()},
             "infos": list(self.infos),
             "arrays": [array.copy() for array in self._carried_arrays()],
             "memories": [array.copy() for array in self.memories],
@@ -185,9 +182,23 @@ class Rollout:
 
     def finish(self, calls: int, terminate_on_truncation: bool) -> Rows:
         """The rows of the first `calls` calls. The next rollout starts where these end, with its flags clear."""
-        plan = self._plan or self._plan_packing()
-        rows, self.has_huge_reward = plan.pack(calls, terminate_on_truncation)
+        packer = self._packer or self._make_packer()
+        is_row = ~self.is_filler[:calls] if self._cells else None
+        arrays, state_leaves, reward, flags = self._packed
+        records = packer.pack_rollout(arrays, state_leaves, reward, flags, calls, terminate_on_truncation)
+        rows, self.has_huge_reward = Rows(self._schema, records), packer.has_overflowed
+        if is_row is not None:
+            self._move_cells(rows, is_row)
         return rows
+
+    def _move_cells(self, rows: Rows, is_row: np.ndarray) -> None:
+        calls = len(is_row)
+        rows.cells = blank((len(rows), self._schema.cell_count), TEXT)
+        for leaf, array in self._cells.items():
+            rows.fill_leaf(self._schema.positions[leaf.path], array[:calls][is_row])
+        for leaf, array in self._cells.items():
+            if leaf.path[0] == "state":
+                array[0] = array[calls]
 
 
 def select_carried(carried: State, shard: Shard) -> State:

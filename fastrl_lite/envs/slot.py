@@ -1,15 +1,15 @@
 """One env of a `GymStepper`, stepped into one packed record at a time."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import cast
 
 import gymnasium as gym
 import numpy as np
 
+from fastrl_lite._core.stepping import LEDGER, Packer, as_reward
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.agents.memory import Memory
-from fastrl_lite.data.cells import blank, raw_bytes
+from fastrl_lite.data.cells import blank, raw_bytes, stubs_as_bytes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
@@ -18,7 +18,7 @@ from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, encoder, fitt
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
 from fastrl_lite.envs.kinds import is_game
-from fastrl_lite.envs.ledger import SCALARS, Ledger, record_step
+from fastrl_lite.envs.ledger import SCALARS, make_packer
 from fastrl_lite.envs.old_api import explain_old_step
 from fastrl_lite.envs.simulators import as_vector_env
 from fastrl_lite.envs.warm_up import refuse_log_prob
@@ -45,9 +45,11 @@ class Slot:
 
     env: gym.Env
     _spaces: Spaces
+    _info_keys: InfoKeys
 
-    def __init__(self, handle: EnvHandle, ledger: Ledger) -> None:
-        self.handle, self.ledger = handle, ledger
+    def __init__(self, handle: EnvHandle, ledger: np.ndarray) -> None:
+        self.handle = handle
+        self.ledger = ledger  # a vector of one entry
         self.is_open = False
         self.is_running = False  # in an episode
         self.is_waiting = False  # finished, and waiting for the others
@@ -60,7 +62,7 @@ class Slot:
         self._memory: list[np.ndarray] = []  # empty until the agent has answered in this episode
         self._driver: Driver | None = None
         self._image_shape: tuple[int, ...] = ()
-        self._pack: Callable[[Sequence[object]], bytes] | None = None  # None when the schema has to be made again
+        self._packer: Packer | None = None  # None when the schema has to be made again
 
     def open(self, source: object, options: StepOptions) -> None:
         was_restored = self.handle.open(source)
@@ -78,7 +80,7 @@ class Slot:
         self._info = options.info_keys.copy(info)
         self._memory = []
         self._image = _render(self.env) if options.include_images else None
-        self.ledger.step_n = 0
+        self.ledger["step_n"] = 0
         self.is_running = True
 
     def step(self, options: StepOptions, is_random: bool) -> PackedStep:
@@ -97,23 +99,22 @@ class Slot:
             explain_old_step(self.env, error)
             raise
         self._state = self._encode_state(observation)
-        self._reward = reward if type(reward) is float else np.asarray(reward, np.float64).item()
+        self._reward = as_reward(reward)
         self.is_running = not (terminated or truncated)
         if options.info_keys.keys:
             before, self._info = self._info, options.info_keys.copy(info)
             extras += map(raw_bytes, options.info_keys.extras(before, self._info).values())
         if options.include_images:
             extras.append(self._take_image())
-        scalars = record_step(
-            self.ledger, self._reward, terminated, truncated, options.terminate_on_truncation, options.process
-        )
-        pack = self._pack or self._make_schema(options)
-        try:
-            record = pack([*state, *self._action, *self._state, *scalars, *extras])
-        except OverflowError:
-            record = pack([*state, *self._action, *self._state, *_with_infinite_rewards(scalars), *extras])
-        assert self.schema is not None
-        return self.schema, record
+        packer = self._packer or self._make_packer(options)
+        schema = self.schema
+        assert schema is not None
+        values = [*state, *self._action, *self._state, *extras]
+        cells = _swap_cells_for_stubs(values) if schema.cell_count else None
+        record = packer.pack_step(values, self._reward, terminated, truncated, options.terminate_on_truncation)
+        if packer.has_overflowed:
+            warn_of_huge_reward()
+        return schema, record if cells is None else record + cells
 
     def _draw_in_place_of_agent(self) -> Tree:
         assert self._driver is not None
@@ -121,50 +122,55 @@ class Slot:
         return self.handle.actions.sample()
 
     def forget_agent(self) -> None:
-        self._driver = self._pack = None
+        self._driver = self._packer = None
 
     def _take_image(self) -> bytes:
         image = self._image
         assert image is not None
         self._image = _render(self.env) if self.is_running else None
         if self._image_shape != image.shape:
-            self._image_shape, self._pack = image.shape, None
+            self._image_shape, self._packer = image.shape, None
         return image.tobytes()
 
-    def _make_schema(self, options: StepOptions) -> Callable[[Sequence[object]], bytes]:
+    def _make_packer(self, options: StepOptions) -> Packer:
         extras = list(self._driver.extras or ()) if self._driver else []
         extras += options.info_keys.extra_leaves()
         if options.include_images:
             extras.append(Leaf(("image",), "uint8", self._image_shape))
         schema = self.schema = self._spaces.schema(extras)
-        self._pack = schema.writer([schema.positions[leaf.path] for leaf in SCALARS])
-        return self._pack
+        self._packer = make_packer(schema, (leaf for leaf in schema.leaves if leaf not in SCALARS), self.ledger)
+        return self._packer
 
     def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[Raw]]:
-        spaces, info_keys, memory = self._spaces, options.info_keys, options.memory
+        spaces, memory = self._spaces, options.memory
         if self._driver is None:
-            self._driver = Driver(agent, [self.handle.actions.space], info_keys.taken, options.seed, memory)
-            self._pack = None
-
-        def context() -> dict[str, Tree]:
-            return {
-                "env_id": [self.ledger.env_id],
-                "first": [self.ledger.step_n == 0],
-                "action": action_for_agent(from_bytes(self._action, spaces.action), spaces.action),
-                "reward": [self._reward],
-                **info_keys.for_agent([self._info]),
-            }
+            self._info_keys = options.info_keys
+            self._driver = Driver(agent, [self.handle.actions.space], self._info_keys.taken, options.seed, memory)
+            self._packer = None
 
         recalled = [] if memory is None else self._memory or memory.start(1)
-        actions, extras = self._driver.act(spaces.state, from_bytes(self._state, spaces.state), context, recalled)
+        observation = from_bytes(self._state, spaces.state)
+        actions, extras = self._driver.act(spaces.state, observation, self._context, recalled)
         if memory is not None:
             self._memory = [extras[leaf.path][0] for leaf in memory.next_leaves]
-        return spaces.action_for_env(part[0] for part in actions), [raw_bytes(array) for array, _ in extras.values()]
+        raw_extras = [raw_bytes(array) for array, _ in extras.values()] if extras else []
+        return spaces.action_of_one_env(actions, 0), raw_extras
+
+    def _context(self) -> dict[str, Tree]:
+        """What an agent is told of the last step."""
+        leaves = self._spaces.action
+        return {
+            "env_id": self.ledger["env_id"].copy(),
+            "first": self.ledger["step_n"] == 0,
+            "action": action_for_agent(from_bytes(self._action, leaves), leaves),
+            "reward": [self._reward],
+            **self._info_keys.for_agent([self._info]),
+        }
 
     def save(self) -> State:
         return {
             "env": dataclasses.asdict(self.handle.save()),
-            "ledger": dataclasses.asdict(self.ledger),
+            "ledger": dict(zip(LEDGER.names or (), self.ledger.item())),
             "is_running": self.is_running,
             "is_waiting": self.is_waiting,
             "state": self._state,
@@ -177,7 +183,8 @@ class Slot:
 
     @classmethod
     def load(cls, state: State) -> "Slot":
-        slot = cls(EnvHandle(EnvState(**state["env"])), Ledger(**state["ledger"]))
+        ledger = np.array([tuple(state["ledger"][name] for name in LEDGER.names or ())], LEDGER)
+        slot = cls(EnvHandle(EnvState(**state["env"])), ledger)
         slot.is_running, slot.is_waiting = state["is_running"], state["is_waiting"]
         slot._state, slot._action, slot._reward = state["state"], state["action"], state["reward"]
         slot._image, slot._info = state["image"], state["info"]
@@ -191,12 +198,14 @@ def check_single(env: object) -> gym.Env:
     return cast(gym.Env, env)
 
 
-def _with_infinite_rewards(scalars: tuple[float, ...]) -> list[float]:
-    """The values of `SCALARS`, with the rewards as float32 holds them. `struct` refuses those that overflow."""
-    warn_of_huge_reward()
-    reward, total_reward, *others = scalars
-    with np.errstate(over="ignore"):
-        return [float(np.float32(reward)), float(np.float32(total_reward)), *others]
+def _swap_cells_for_stubs(values: list[Raw]) -> bytes:
+    """Returns the cells, which follow the record."""
+    cells: list[bytes] = []
+    for position, value in enumerate(values):
+        if isinstance(value, list):
+            cells += value
+            values[position] = stubs_as_bytes(value)
+    return b"".join(cells)
 
 
 def _render(env: gym.Env) -> np.ndarray:

@@ -64,7 +64,6 @@ class VectorGroup:
         self.resets_by_stepping = self.mode is AutoresetMode.NEXT_STEP
         self._info_keys = info_keys
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
-        self._has_plain_actions = plain_dtype(self.spaces.action) is not None
         self._sub_envs = SubEnvs(env, info_keys, state_keys) if can_be_watched(env) else None
         self._infos = VectorInfos(env, info_keys, self._sub_envs, repeats_final)
         self._lives = atari.LifeWatcher() if atari.is_atari_vector(inner) else None
@@ -88,7 +87,7 @@ class VectorGroup:
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         action = self.handle.actions.sample() if actions is None else self.spaces.action_for_env(actions)
-        if self._has_plain_actions:
+        if self.spaces.has_plain_actions:
             rollout.actions[0][call] = action
         else:
             put(rollout.actions, call, actions or fitted(action, self.spaces.action, (self.size,)))

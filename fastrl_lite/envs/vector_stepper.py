@@ -29,6 +29,7 @@ from fastrl_lite.envs.groups import EnvGroup
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.kinds import is_game
+from fastrl_lite.envs.ledger import draw_new_ids
 from fastrl_lite.envs.list_group import ListGroup
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
 from fastrl_lite.envs.rollout import Rollout, select_carried
@@ -255,7 +256,7 @@ class VectorStepper(Stepper):
         if run.carried is not None:
             rollout.load_carried(run.carried)
         if run.needs_new_ids:
-            rollout.draw_new_ids()
+            draw_new_ids(rollout.ledgers)
         group.reset(rollout, to_reset)
         run.carried, run.needs_new_ids = None, False
         return _Stepping(group, rollout, self.rollout_len)
