@@ -6,7 +6,7 @@ from fastrl_lite._arguments import check_int
 from fastrl_lite.agents.driver import Agent
 from fastrl_lite.data import StepBatch
 from fastrl_lite.envs import VectorStepper
-from fastrl_lite.interop.episodes import EPISODE_DTYPES
+from fastrl_lite.episodes.statistics import EPISODE_DTYPES
 from fastrl_lite.pipes.episode_hook import Episode, EpisodeHook
 
 if TYPE_CHECKING:

@@ -262,9 +262,9 @@ class ReplayBuffer(Writing, Drawing, Reading):
 
     def episodes(self) -> "pd.DataFrame":
         """A DataFrame with a row for each episode: its env, length and return, and how it ended."""
-        from fastrl_lite.interop.episodes import episodes
+        from fastrl_lite.episodes.statistics import list_episodes
 
-        return episodes(self)
+        return list_episodes(self)
 
     def plot(self, path: PathOrUrl | None = None) -> "Figure":
         """A figure of returns over time, episode lengths and actions, also saved to `path` if one is given."""

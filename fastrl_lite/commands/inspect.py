@@ -15,7 +15,8 @@ from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.datasets.dataset import Summary
 from fastrl_lite.datasets.store import DatasetStorage
 from fastrl_lite.datasets.tables.opening import list_files
-from fastrl_lite.interop import episodes, plots
+from fastrl_lite.episodes.statistics import FIELDS, Episodes, Statistics
+from fastrl_lite.interop import plots
 from fastrl_lite.interop.sources import scan
 from fastrl_lite.locations import parse_location
 
@@ -31,7 +32,7 @@ class _BufferFacts(NamedTuple):
 
 class _Report(NamedTuple):
     location: str
-    statistics: episodes.Statistics
+    statistics: Statistics
     fields: dict[str, Leaf]
     bytes_on_disk: int | None
     buffer: _BufferFacts | None
@@ -68,15 +69,15 @@ def _report(source: Place) -> _Report:
     return _Report(location, statistics, fields, _bytes_on_disk(location, dataset is not None), buffer, dataset)
 
 
-def _survey_buffer(buffer: ReplayBuffer) -> tuple[episodes.Statistics, Sequence[Leaf]]:
+def _survey_buffer(buffer: ReplayBuffer) -> tuple[Statistics, Sequence[Leaf]]:
     schema = buffer.row_schema()
     rows = len(buffer)
-    statistics = episodes.statistics(scan(buffer, episodes.FIELDS))
+    statistics = Episodes(scan(buffer, FIELDS)).statistics()
     statistics["rows"] = rows  # the scan counts none if the rows have none of those fields
     return statistics, () if schema is None else schema.leaves
 
 
-def _survey_store(store: Place) -> tuple[episodes.Statistics, Sequence[Leaf]]:
+def _survey_store(store: Place) -> tuple[Statistics, Sequence[Leaf]]:
     """A store's rows may differ in their fields, so these are gathered in the same pass as the statistics."""
     leaves: dict[Leaf, None] = {}  # an ordered set
 
@@ -86,7 +87,7 @@ def _survey_store(store: Place) -> tuple[episodes.Statistics, Sequence[Leaf]]:
                 leaves.update(dict.fromkeys(batch.list_leaves()))
             yield batch
 
-    statistics = episodes.statistics(batches())
+    statistics = Episodes(batches()).statistics()
     return statistics, list(leaves)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastrl_lite.data.kernels import kernel
+from fastrl_lite._core.stepping import sum_in_episodes
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.datasets.dataset import Dataset
 from fastrl_lite.datasets.window import Columns, Window
@@ -79,14 +79,15 @@ class _RowBuilder:
         episodes = np.repeat(runs["episode"], counts)
         terminated, truncated = np.zeros((2, len(numbers)), bool)
         terminated[last_rows], truncated[last_rows] = ended["terminated"], ended["truncated"]
-        zeros = np.zeros(len(numbers), np.int64)
+        zeros, step_n = np.zeros(len(numbers), np.int64), count_from("step_n")
         derived: Columns = {
             ("terminated",): terminated,
             ("truncated",): truncated,
             ("discount",): (~terminated).astype(np.float32),
             ("env_id",): zeros,
             ("proc_id",): zeros,
-            ("step_n",): count_from("step_n"),
+            ("step_n",): step_n,
+            ("next_step_n",): step_n + np.repeat(runs["span"], counts),
             ("episode_n",): episodes + 1,
             ("episode_id",): episodes + self._first_id,
         }
@@ -95,21 +96,13 @@ class _RowBuilder:
         columns = derived | columns
         schema = self._dataset.schema
         arrays = {leaf.path: (columns[leaf.path], leaf.dtype) for leaf in schema.leaves}
-        return Rows.from_arrays(arrays, schema), count_from("position")
+        return Rows.from_arrays(arrays, schema, schema.gamma), count_from("position")
 
     def _add_up(self, rewards: np.ndarray, episodes: np.ndarray) -> np.ndarray:
         totals = rewards.astype(np.float64)
-        _accumulate(totals, episodes, self._episode, self._total_reward)
+        if episodes[0] == self._episode:
+            totals[0] += self._total_reward
+        sum_in_episodes(totals, episodes)  # differences of one long sum would carry a NaN into every later episode
         self._episode, self._total_reward = int(episodes[-1]), float(totals[-1])
         with np.errstate(over="ignore"):
             return totals.astype(np.float32)
-
-
-@kernel
-def _accumulate(rewards: np.ndarray, episodes: np.ndarray, episode: int, total: float) -> None:
-    """In place. Differences of one long sum would carry a NaN or a huge reward into every later episode."""
-    for row in range(len(rewards)):
-        if episodes[row] != episode:
-            episode, total = episodes[row], 0.0
-        total += rewards[row]
-        rewards[row] = total

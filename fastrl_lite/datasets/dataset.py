@@ -13,11 +13,12 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from fastrl_lite import _interrupts
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.display import counted, printable
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.datasets.doubts import doubt_ends
 from fastrl_lite.datasets.episodes import Rules, derive_episodes
@@ -39,6 +40,7 @@ from fastrl_lite.envs.ledger import SCALARS
 
 _COLUMNS_SHOWN = 8
 _OF_REWARDS = ("reward", "total_reward", "discount")
+_CHECKSUMMED = ["start", "length", "position", "episode", "step_n", "successor", "terminated", "truncated"]
 _SAYS_ALL_ENDS = ("terminated", "truncated", "step_n", "episode_id")
 
 
@@ -67,10 +69,16 @@ class Dataset:
         with naming_file(self.label):
             marks, survey = Marks(match), FieldSurvey(match)
         self._bounds = [0]  # where each table starts, and the last ends
-        marked = self._survey(marks, survey, on_rows)
+        finder = self._survey(marks, survey, on_rows)
+        marked = finder.list_runs()
         with naming_file(self.label):
             self.fields = survey.list_fields()
-            self.schema = _standard_schema([field.leaf for field in self.fields])
+            gamma = joint_gamma((table.gamma for table in self._tables), "one dataset")
+            self.schema = _standard_schema([field.leaf for field in self.fields]).with_gamma(gamma)
+            if marks.next_step is None and (gamma is not None or finder.has_unknown_spans):
+                self.schema = self.schema.without([NEXT_STEP_N])
+            if (marked["span"] > 1).any():
+                _check_merged_rows(match)
         rules = _choose_rules(match)
         self.derives_next_state = rules.derives_next_state
         self.runs = derive_episodes(marked, marks, rules, self._describe_row)
@@ -78,7 +86,7 @@ class Dataset:
         self.summary = self._summarize(match, survey)
         self._doubts = doubt_ends(marks, marked, self.runs) + survey.list_doubts()
 
-    def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> np.ndarray:
+    def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> RunFinder:
         finder = RunFinder(marks)
         ids = [marks.episode_id] if marks.episode_id else []
         for number, table in enumerate(self._tables):
@@ -96,7 +104,7 @@ class Dataset:
             self._bounds.append(finder.row_count)
         if not finder.row_count:
             raise DatasetError(f"{self.label} has no rows")
-        return finder.list_runs()
+        return finder
 
     def _describe_row(self, row: int) -> str:
         number = bisect.bisect_right(self._bounds, row) - 1
@@ -104,7 +112,7 @@ class Dataset:
 
     def _summarize(self, match: Match, survey: FieldSurvey) -> Summary:
         copied = {field.leaf.path[0] for field in self.fields}
-        marked = {"terminated", "truncated", "step_n"}.intersection(match.fields)
+        marked = {"terminated", "truncated", "step_n", NEXT_STEP_N}.intersection(match.fields)
         derived = [name for name in self.schema.fields if name not in copied | marked]
         is_known = match.layout is not OURS or match.columns("state")[0].lower().startswith("state")
         layout = match.layout.name if is_known else "by names"
@@ -126,7 +134,8 @@ class Dataset:
     @functools.cached_property
     def checksum(self) -> int:
         """Of where the episodes lie, which another dataset of as many rows seldom shares."""
-        return zlib.crc32(self.runs[self.runs["terminated"] | self.runs["truncated"]].tobytes())
+        ends = self.runs[self.runs["terminated"] | self.runs["truncated"]]
+        return zlib.crc32(repack_fields(ends[_CHECKSUMMED]).tobytes())
 
     def read_pieces(self, first_row: int) -> Iterator[Piece]:
         """The copied fields of the source's rows, from `first_row` or a little before."""
@@ -180,6 +189,15 @@ def _check_same_fields(first_table: Table, first: Match, table: Table, match: Ma
                 f"{has.label} has column {name!r} for {field!r}, and {lacks.label} has not. "
                 "Read files of different layouts each with a reader of its own"
             )
+
+
+def _check_merged_rows(match: Match) -> None:
+    lacking = [field for field in ("next_state", "discount", "total_reward") if field not in match.fields]
+    if lacking and "reward" in match.fields:
+        raise ValueError(
+            f"by column {match.column(NEXT_STEP_N)!r}, some rows span several steps, so {lacking[0]!r} cannot be "
+            "derived. Give its column in names="
+        )
 
 
 def _choose_rules(match: Match) -> Rules:

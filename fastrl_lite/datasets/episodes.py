@@ -21,6 +21,7 @@ RUN = np.dtype(
         ("successor", np.int64),  # the source's row whose state is the next state of its last row
         ("terminated", np.bool_),
         ("truncated", np.bool_),
+        ("span", np.int64),  # of each of its rows
     ]
 )
 
@@ -41,7 +42,7 @@ def derive_episodes(marked: np.ndarray, marks: Marks, rules: Rules, describe_row
     runs, episodes = _by_first_row(runs, opens)
 
     derived = np.zeros(len(runs), RUN)
-    for name in ("start", "length", "terminated", "truncated"):
+    for name in ("start", "length", "terminated", "truncated", "span"):
         derived[name] = runs[name]
     derived["episode"] = episodes
     derived["step_n"] = _count_steps(runs, episodes, marks, rules)

@@ -21,7 +21,7 @@ from fastrl_lite.datasets.tables.base import MAX_ROW_BYTES, Chunk, Table, Unread
 
 _NAMES_SHOWN = 8
 # Marks of episodes are not copied, but derived anew.
-_MARKS = ("terminated", "truncated", "step_n", "episode_id", "episode_start")
+_MARKS = ("terminated", "truncated", "step_n", "next_step_n", "episode_id", "episode_start")
 _FLOATS = ("reward", "total_reward", "discount")
 _COUNTERS = ("env_id", "proc_id", "episode_n")  # derived, if the columns of these names hold something else
 

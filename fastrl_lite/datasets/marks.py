@@ -1,7 +1,8 @@
 """Reading the columns that mark episodes, into runs.
 
 A run is a stretch of rows that lie side by side in the source and follow each other in one episode. Only its last row
-can have an end flag. A file in episode order has about one run an episode, so what is kept of it is small.
+can have an end flag, and all its rows span as many steps.
+A file in episode order has about one run an episode, so what is kept of it is small.
 """
 
 from collections.abc import Hashable
@@ -20,6 +21,7 @@ MARKED_RUN = np.dtype(
         ("length", np.int64),
         ("group", np.int64),  # one number for each env and id
         ("step", np.int64),  # of its first row, as the source counts
+        ("span", np.int64),  # the steps that each of its rows stands for
         ("table", np.int32),
         ("terminated", np.bool_),
         ("truncated", np.bool_),
@@ -37,6 +39,8 @@ class Marks:
         self.episode_id = match.column("episode_id")
         self.episode = self.episode_id or match.column("episode_n")
         self.step = match.column("step_n")
+        self.next_step = match.column("next_step_n")
+        self.discount = None if self.next_step else match.column("discount")  # which may show that spans are unknown
         self.terminated = match.column("terminated")
         self.truncated = match.column("truncated")
         self.time_limit = match.layout.time_limit
@@ -56,10 +60,12 @@ class Marks:
 
     def list_columns(self, table: Table) -> list[str]:
         time_limit = self.time_limit if self.time_limit in table.names else None
-        flags = (self.step, self.terminated, self.truncated, self.start, time_limit)
+        flags = (self.step, self.next_step, self.discount, self.terminated, self.truncated, self.start, time_limit)
         return [*self.keys, *filter(None, flags), *(name for pair in self.states for name in pair)]
 
     def _check(self) -> None:
+        if self.next_step and not self.step:
+            raise ValueError(f"column {self.next_step!r} needs a 'step_n' beside it. Give one in names=, or drop= it")
         if self.episode or self.step or self.flags_every_end:
             return
         if unused := self._unused_ids + self.unused_ends:
@@ -93,6 +99,7 @@ class RunFinder:
 
     def __init__(self, marks: Marks) -> None:
         self.row_count = 0
+        self.has_unknown_spans = False  # rows are discounted as merged ones are, and have no `next_step_n`
         self._marks = marks
         self._parts: list[np.ndarray] = []
         self._groups: dict[tuple[Hashable, ...], int] = {}
@@ -105,6 +112,7 @@ class RunFinder:
         marks = self._marks
         groups = self._number_groups(table, chunk)
         steps = np.arange(chunk.size) if marks.step is None else _read_steps(table, chunk, marks.step)
+        spans = self._read_spans(table, chunk, steps)
         terminated = _read_flags(table, chunk, marks.terminated)
         truncated = _read_flags(table, chunk, marks.truncated)
         if marks.time_limit in chunk.columns:
@@ -115,6 +123,7 @@ class RunFinder:
         is_first = opens.copy()
         is_first[0] = True
         is_first[1:] |= (terminated | truncated)[:-1] | (groups[1:] != groups[:-1]) | (steps[1:] != steps[:-1] + 1)
+        is_first[1:] |= spans[1:] != spans[:-1]
         firsts = np.flatnonzero(is_first)
         lengths = np.diff(firsts, append=chunk.size)
         lasts = firsts + lengths - 1
@@ -123,8 +132,20 @@ class RunFinder:
         runs["start"], runs["length"], runs["table"] = self.row_count + firsts, lengths, table_number
         runs["group"], runs["step"], runs["opens"] = groups[firsts], steps[firsts], opens[firsts]
         runs["terminated"], runs["truncated"] = terminated[lasts], truncated[lasts]
+        runs["span"] = spans[firsts]
         self._parts.append(runs)
         self.row_count += chunk.size
+
+    def _read_spans(self, table: Table, chunk: Chunk, steps: np.ndarray) -> np.ndarray:
+        name, discount_name = self._marks.next_step, self._marks.discount
+        if name is not None:
+            next_steps = _read_steps(table, chunk, name)
+            _refuse_any(table, chunk, name, next_steps, next_steps <= steps, "it must be above the row's 'step_n'")
+            return next_steps - steps
+        if discount_name is not None:
+            discount = _read_numbers(table, chunk, discount_name).real
+            self.has_unknown_spans |= bool(((discount > 0) & (discount < 1)).any())
+        return np.ones(chunk.size, np.int64)
 
     def _number_groups(self, table: Table, chunk: Chunk) -> np.ndarray:
         """Groups are numbered in the order of their first rows."""

@@ -102,6 +102,7 @@ def _derived_fields(episode: Episode, episode_n: int, episode_id: int) -> NumpyL
         "env_id": np.zeros(steps, np.int64),
         "proc_id": np.zeros(steps, np.int64),
         "step_n": np.arange(1, steps + 1, dtype=np.int64),
+        "next_step_n": np.arange(2, steps + 2, dtype=np.int64),
         "episode_n": np.full(steps, episode_n, np.int64),
         "episode_id": np.full(steps, episode_id, np.int64),
     }

@@ -16,10 +16,10 @@ from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath
 
 KEY = "fastrl_lite"
-VERSION = 1
+VERSION = 2
 DATA_FILE = "main_data.hdf5"
 TUPLE_PREFIX = "_index_"  # of the names that Minari gives the parts of a tuple
-COUNTERS = ("env_id", "proc_id", "step_n", "episode_n", "episode_id")
+COUNTERS = ("env_id", "proc_id", "step_n", "next_step_n", "episode_n", "episode_id")
 OUTCOMES = ("total_reward", "terminated", "truncated", "discount")
 _ARRAYS = {"state": "observations", "next_state": "observations", "action": "actions", "reward": "rewards"}
 

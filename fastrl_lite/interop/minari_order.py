@@ -1,7 +1,7 @@
 """A buffer's rows in Minari's order: episode by episode, each from its first step to its last.
 
-Minari keeps one observation between two steps. So within an episode, each row must have the next `step_n` and start
-from the `next_state` of the row before it. Anything else is refused, with the step that shows it.
+Minari keeps one observation between two steps. So each row must be a single step that follows the one before it, and
+whose `state` is that row's `next_state`, or one of the two would be lost. Anything else is refused, with its step.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
-from fastrl_lite.episodes.rules import follows
+from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
 from fastrl_lite.interop.reading import next_path, numpy_leaves, read_in_pieces
 
 SCALAR_FIELDS = ("episode_id", "step_n", "reward", "terminated", "truncated", "discount")
@@ -21,7 +21,7 @@ class EpisodeOrder:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer = buffer
-        self._first_key, batch = buffer.read_columns(SCALAR_FIELDS)
+        self._first_key, batch = buffer.read_columns((*SCALAR_FIELDS, NEXT_STEP_N))
         stored = {path[0]: column for path, column in numpy_leaves(batch).items()}
 
         # Episodes come in the order of their first rows.
@@ -34,6 +34,10 @@ class EpisodeOrder:
         self.has_next = np.append(self._ids[1:] == self._ids[:-1], False)  # whether its episode has a later row
         is_end = (stored["terminated"] != 0) | (stored["truncated"] != 0) | (stored["discount"] == 0)
         is_end = is_end[self.positions]
+        if NEXT_STEP_N in stored:
+            self._refuse(stored[NEXT_STEP_N][self.positions] != self._step_n + 1, "spans several steps")
+        else:
+            check_single_steps(batch.merged_gamma, stored["discount"], "Minari")
         self._check_steps(stored["discount"][self.positions], is_end)
 
         lasts = np.flatnonzero(~self.has_next)
@@ -54,11 +58,10 @@ class EpisodeOrder:
 
     def _check_steps(self, discount: np.ndarray, is_end: np.ndarray) -> None:
         later_step = np.roll(self._step_n, -1)
-        is_followed = follows(self._step_n, later_step, starts_at_next_state=False)  # Minari has no room for a skip
-        self._refuse((discount != 0) & (discount != 1), "has a discount that is neither 0 nor 1, as after merging")
-        self._refuse(self.has_next & (later_step == self._step_n), "is there twice, as after flattening windows")
-        self._refuse(self.has_next & np.logical_not(is_followed), "is not followed by the next, as after skipping")
-        self._refuse(self.has_next & is_end, "ends it before its last step, as after merging")
+        self._refuse((discount != 0) & (discount != 1), "has a discount that is neither 0 nor 1")
+        self._refuse(self.has_next & (later_step == self._step_n), "is there twice")
+        self._refuse(self.has_next & (later_step != self._step_n + 1), "is not followed by the next")
+        self._refuse(self.has_next & is_end, "ends it before its last step")
 
     def _check_observations(self, batch: StepBatch, start: int) -> None:
         leaves = numpy_leaves(batch)
@@ -67,8 +70,7 @@ class EpisodeOrder:
             if path[0] != "state":
                 continue
             differs = (_bytes(leaves[next_path(path)])[:-1] != _bytes(states)[1:]).any(axis=1)
-            reason = "has a next_state that is not the next step's state, as after merging"
-            self._refuse(has_next & differs, reason, start)
+            self._refuse(has_next & differs, "has a next_state that is not the next step's state", start)
 
     def _refuse(self, is_wrong: np.ndarray, reason: str, start: int = 0) -> None:
         """Raise for the first wrong row, if there is one. `is_wrong` covers the rows from `start` on."""

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sqlite3
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,7 @@ from fastrl_lite._optional import require
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.tree import label
-from fastrl_lite.interop.episodes import FIELDS, episode_database, is_summable
+from fastrl_lite.episodes.statistics import FIELDS, Episodes
 from fastrl_lite.interop.reading import numeric_leaves
 from fastrl_lite.interop.sources import BatchSource, scan
 
@@ -26,31 +25,16 @@ _ACTION_PANELS = 7
 _ACTIONS_KEPT = 100_000  # for each panel
 _LARGEST_DRAWN = 1e300  # leaves room to add and subtract without overflow
 
-_WITH_A_RETURN = f'FROM episodes WHERE finished AND ABS("return") < {_LARGEST_DRAWN}'
-_UNDRAWN_RETURNS = f"""
-SELECT COUNT(*) - COUNT("return"), COUNT(NULLIF(ABS("return") < {_LARGEST_DRAWN}, 1))
-FROM episodes WHERE finished AND knows_return
-"""
-_RETURN_CURVE = f"""
-WITH ranked AS (
-    SELECT position + 1 AS row_n, "return", ROW_NUMBER() OVER (ORDER BY position) - 1 AS rank {_WITH_A_RETURN}
-)
-SELECT AVG(row_n), AVG("return"), MIN("return"), MAX("return")
-FROM ranked GROUP BY rank / :episodes_a_point ORDER BY 1
-"""
-_LENGTH_COUNTS = "SELECT length, COUNT(*) FROM episodes WHERE finished AND length GROUP BY length"
-
 
 def plot(source: BatchSource, path: str | os.PathLike | None = None) -> "Figure":
-    """A matplotlib figure of a buffer or a store, from one pass in bounded memory. It is saved to `path` if given."""
+    """A matplotlib figure of a buffer or a store, from one pass over its rows. It is saved to `path` if given."""
     require("matplotlib.figure", "plot")
     actions = _Actions()
-    batches = actions.watch(scan(source, (*FIELDS, "action")))
-    with episode_database(batches) as (database, _):
-        figure = _new_figure(panels=2 + max(1, len(actions.samples)))
-        return_axes, length_axes, *action_axes = figure.axes
-        _draw_returns(return_axes, database)
-        _draw_lengths(length_axes, database)
+    episodes = Episodes(actions.watch(scan(source, (*FIELDS, "action"))))
+    figure = _new_figure(panels=2 + max(1, len(actions.samples)))
+    return_axes, length_axes, *action_axes = figure.axes
+    _draw_returns(return_axes, episodes)
+    _draw_lengths(length_axes, episodes)
     _draw_actions(action_axes, actions)
     if path is not None:
         figure.savefig(os.path.expanduser(path))
@@ -112,22 +96,26 @@ def _new_figure(panels: int) -> "Figure":
     return figure
 
 
-def _draw_returns(axes: "Axes", database: sqlite3.Connection) -> None:
+def _draw_returns(axes: "Axes", episodes: Episodes) -> None:
     from matplotlib.ticker import EngFormatter
 
-    (count,) = database.execute(f"SELECT COUNT(*) {_WITH_A_RETURN}").fetchone()
-    nans, infinite = database.execute(_UNDRAWN_RETURNS).fetchone()
+    has_return = episodes.finished & episodes.knows_return
+    is_drawn = has_return & (np.abs(episodes.returns) < _LARGEST_DRAWN)
+    count, nans = int(is_drawn.sum()), int(np.isnan(episodes.returns[has_return]).sum())
+    infinite = int(has_return.sum()) - count - nans
     undrawn = " and ".join(f"{number:,} {kind}" for number, kind in ((nans, "NaN"), (infinite, "infinite")) if number)
     note = f"\n(not drawn: {undrawn})" if undrawn else ""
     if not count:
         reason = "no finished episode with a return"
-        if not is_summable(database):
+        if not episodes.is_summable:
             reason = "no total_reward, and rows\nare merged or have gaps"
         _draw_nothing(axes, f"Return{note}", reason)
         return
     episodes_a_point = math.ceil(count / _CURVE_POINTS)
-    points = database.execute(_RETURN_CURVE, {"episodes_a_point": episodes_a_point}).fetchall()
-    rows, means, lowest, highest = np.array(points).T
+    starts, returns = np.arange(0, count, episodes_a_point), episodes.returns[is_drawn]
+    sizes = np.diff(starts, append=count)
+    rows, means = (np.add.reduceat(values, starts) / sizes for values in (episodes.positions[is_drawn] + 1, returns))
+    lowest, highest = np.minimum.reduceat(returns, starts), np.maximum.reduceat(returns, starts)
     axes.set(title=f"Return of {counted(count, 'episode')}{note}", xlabel="row", ylabel="return")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     style = ".-" if episodes_a_point == 1 else "-"
@@ -137,12 +125,11 @@ def _draw_returns(axes: "Axes", database: sqlite3.Connection) -> None:
         axes.legend(ncols=2, fontsize="small")
 
 
-def _draw_lengths(axes: "Axes", database: sqlite3.Connection) -> None:
-    found = database.execute(_LENGTH_COUNTS).fetchall()
-    if not found:
+def _draw_lengths(axes: "Axes", episodes: Episodes) -> None:
+    lengths, counts = np.unique(episodes.lengths[episodes.finished & (episodes.lengths > 0)], return_counts=True)
+    if not len(lengths):
         _draw_nothing(axes, "Episode length", "no finished episode with a length")
         return
-    lengths, counts = np.array(found).T
     _draw_histogram(axes, lengths, counts)
     axes.locator_params("y", integer=True)
     axes.set(title="Episode length", xlabel="steps", ylabel="episodes")

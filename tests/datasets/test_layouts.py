@@ -80,7 +80,7 @@ def test_rllib_batches_may_cut_an_episode(flags, tmp_path):
         lines.append(json.dumps(batch))
     (tmp_path / "output.json").write_text("\n".join(lines))
     rows = StepBatch.cat(DatasetReader(tmp_path / "output.json"))
-    assert episodes_of(rows) == naive(ROWS, has_next=True) and rows.fields[13:] == ("action_prob",)
+    assert episodes_of(rows) == naive(ROWS, has_next=True) and rows.fields[14:] == ("action_prob",)
 
 
 def test_rllib_agents_that_share_an_id_are_apart():
@@ -166,7 +166,7 @@ def test_names_stack_in_the_files_order_and_other_columns_are_extras(kind, tmp_p
         rows = StepBatch.cat(DatasetReader(source, names=names))
     assert rows.state[:3].tolist() == [[0, 0], [1, 1], [1000, 0]] and rows.next_state[2].tolist() == [1001, 1]
     assert (
-        rows.fields[13:] == ("log_prob", "note", "clock")
+        rows.fields[14:] == ("log_prob", "note", "clock")
         and rows.note[0] == "run 0"
         and rows.clock[1].item() == 1.7e9 + 1.25
     )

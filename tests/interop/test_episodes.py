@@ -1,13 +1,12 @@
 import math
 import random
-import warnings
 
 import pytest
 import torch
 from toy_envs import collect, count, vector_stepper
 
-from fastrl_lite import ReplayBuffer, StepBatch
-from fastrl_lite.interop.episodes import statistics
+from fastrl_lite import ReplayBuffer, StepBatch, VectorStepper
+from fastrl_lite.episodes.statistics import Episodes
 
 ENVS = [count(3, "terminated"), count(4, "truncated"), count(5, "both")]
 # Seven steps of each, as (env_id, length, return, end).
@@ -16,6 +15,10 @@ EXPECTED = [
     *[(1, 3, 6, "unfinished"), (1, 4, 10, "truncated")],
     *[(2, 2, 3, "unfinished"), (2, 5, 15, "terminated")],
 ]
+
+
+def statistics(batches):
+    return Episodes(batches).statistics()
 
 
 def episodes_of(rows, capacity=1000):
@@ -63,9 +66,21 @@ def test_evicted_steps_still_count():
 
 
 def test_skipping_keeps_the_return_and_the_ending():
-    assert lines(episodes_of(collect(vector_stepper([count(6)], 6).nskip(4)))) == [(0, 6, 21, "truncated")]
+    assert lines(episodes_of(collect(vector_stepper([count(6)], 6).nskip(4, accumulate=False)))) == [
+        (0, 6, 21, "truncated")
+    ]
     merged = episodes_of(collect(vector_stepper([count(6)], 6).nskip(4, accumulate=True, gamma=0.0)))
-    assert lines(merged) == [(0, 5, 21, "truncated")]  # the last row starts at step 5
+    assert lines(merged) == [(0, 6, 21, "truncated")]
+
+
+@pytest.mark.parametrize("nsteps", [1, 3])
+@pytest.mark.parametrize("nskips", [1, 10])
+def test_a_length_counts_steps_and_not_rows(nskips, nsteps):
+    steps = VectorStepper(["Pendulum-v1"], seed=3, n=200)
+    rows = collect(steps.nskip(nskips, accumulate=True).nstep(nsteps).firstlast())
+    assert episodes_of(rows).length.tolist() == [200] and in_pieces(rows)["mean_length"] == 200
+    if nskips == 1:  # as a place of an earlier release holds them
+        assert episodes_of(without(rows, "next_step_n")).length.tolist() == [200]
 
 
 def test_rows_made_by_hand_are_counted_and_summed():
@@ -93,7 +108,11 @@ def test_an_empty_buffer_has_the_columns():
 
 
 def without(rows, *names):
-    return StepBatch({name: rows[name] for name in rows.fields if name not in names})
+    return rows.drop(*names)
+
+
+def from_0(rows):
+    return rows.replace(step_n=rows.step_n - 1, next_step_n=rows.step_n)
 
 
 def in_pieces(rows):
@@ -122,7 +141,7 @@ def test_a_nan_total_is_not_replaced_by_a_sum_and_infinities_cancel_to_nan():
         lambda pipe: pipe.nstep(3).firstlast(0.5),
         lambda pipe: pipe.nstep(3).firstlast(1),
         lambda pipe: pipe.nstep(2).flatten_nstep(),
-        lambda pipe: pipe.nskip(3),
+        lambda pipe: pipe.nskip(3, accumulate=False),
         lambda pipe: pipe.nskip(3, accumulate=True, gamma=0.5),
         lambda pipe: pipe.map(lambda rows: rows[rows.step_n != 2]),
     ],
@@ -147,7 +166,7 @@ def test_single_steps_with_no_total_are_summed_unless_the_first_are_gone():
 
 def test_steps_that_count_from_0():
     from_1 = collect(vector_stepper(ENVS, 7))
-    rows = from_1.replace(step_n=from_1.step_n - 1)
+    rows = from_0(from_1)
     assert sorted(lines(episodes_of(rows))) == sorted(lines(episodes_of(without(rows, "total_reward")))) == EXPECTED
     assert in_pieces(without(rows, "episode_id"))["mean_length"] == 3.75
     for evicted in (3, 6):  # one and two steps of each env
@@ -159,35 +178,40 @@ def test_steps_that_count_from_0():
 @pytest.mark.parametrize("steps_from_1", [6, 12])
 def test_steps_from_1_before_steps_from_0_keep_their_length(steps_from_1):
     from_1, later = (collect(vector_stepper([count(6)], n)) for n in (steps_from_1, 12))
-    rows = StepBatch.cat([from_1, later.replace(step_n=later.step_n - 1)])
+    rows = StepBatch.cat([from_1, from_0(later)])
     assert set(episodes_of(rows).length) == {6}
     if steps_from_1 == 12:  # a stream does not say whether rows were evicted, but the second episode starts at 1
         assert in_pieces(rows)["mean_length"] == 6
 
 
-@pytest.mark.parametrize("dropped", [(), ("state", "next_state"), ("step_n",)], ids=str)
 @pytest.mark.parametrize(("steps", "returns"), [(12, [21, 21]), (4, [10])])
-def test_discounts_of_their_own_keep_no_rows_from_being_summed(dropped, steps, returns):
-    rows = without(collect(vector_stepper([count(6)], steps)), "total_reward", *dropped)
-    for discount in (torch.linspace(0.9, 0.99, steps), torch.full((steps,), 0.99)):
-        with warnings.catch_warnings(action="error"):
-            assert episodes_of(rows.replace(discount=discount))["return"].tolist() == returns
+def test_discounts_of_their_own_keep_only_rows_of_unknown_span_from_being_summed(steps, returns):
+    rows = without(collect(vector_stepper([count(6)], steps)), "total_reward")
+    rows = rows.replace(discount=torch.linspace(0.9, 0.99, steps))
+    assert episodes_of(rows)["return"].tolist() == returns
+    with pytest.raises(ValueError, match="next_step_n"):
+        episodes_of(without(rows, "next_step_n"))
 
 
-def test_rows_are_summed_if_their_states_join_and_with_a_warning_if_that_does_not_show(monkeypatch):
-    monkeypatch.setattr("fastrl_lite.interop.episodes._STEPS_AT_ONCE", 1)
+def test_rows_are_summed_if_they_cover_each_step_once_whatever_their_states():
     steps = without(collect(vector_stepper([count(6)], 12)), "total_reward")
     rows = without(collect(vector_stepper([count(6)], 12).nskip(2, accumulate=True, gamma=1)), "total_reward")
-    with warnings.catch_warnings(action="error"):
-        assert episodes_of(rows)["return"].tolist() == [21, 21]
-        assert in_pieces(rows[list(range(len(rows)))[::-1]])["mean_return"] == 21
-    for doubtful in (without(rows, "next_state"), steps.replace(state=steps.state + 0.01)):
-        with pytest.warns(UserWarning, match="rewards are summed"):
-            assert episodes_of(doubtful)["return"].tolist() == [21, 21]
+    for summable in (rows, without(rows, "next_state"), steps.replace(state=steps.state + 0.01)):
+        assert episodes_of(summable)["return"].tolist() == [21, 21]
+    assert in_pieces(rows[list(range(len(rows)))[::-1]])["mean_return"] == 21
+    with pytest.raises(ValueError, match="total_reward"):
+        episodes_of(steps[[0, 1, 1, 3, 4, 5]])  # as many rows as steps
 
 
-@pytest.mark.parametrize("dropped", [(), ("step_n",)], ids=str)
+@pytest.mark.parametrize("dropped", [(), ("step_n", "next_step_n"), ("next_step_n",)], ids=str)
 def test_unfinished_rows_that_were_merged_with_gamma_1_are_not_summed(dropped):
     rows = collect(vector_stepper([count(6)], 5).nstep(3).firstlast(1))
     with pytest.raises(ValueError, match="are merged"):
         episodes_of(without(rows, "total_reward", *dropped))
+
+
+def test_many_episodes_in_many_batches_are_each_counted_once():
+    ids = torch.arange(200_000) % 100_000
+    rows = StepBatch({"episode_id": ids, "reward": ids.float(), "terminated": torch.arange(200_000) >= 100_000})
+    found = statistics(rows[at : at + 7000] for at in range(0, len(rows), 7000))
+    assert (found["episodes"], found["mean_length"], found["mean_return"]) == (100_000, 2, 99_999)

@@ -361,13 +361,13 @@ def test_version_1_still_opens(root):
     shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
     rows = imported("count-v1")
     expected = collect(vector_stepper([count(2), count(3, "terminated")], 3, lambda state: 1, info_keys=["mask"]))
-    assert_same_rows(rows, expected, ignore=("proc_id", "episode_id"))
+    assert_same_rows(rows, expected.drop("next_step_n"), ignore=("proc_id", "episode_id"))
 
 
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("metadata.json", lambda text: text.replace(b'"version": 1', b'"version": 2'), "version 2, newer"),
+        ("metadata.json", lambda text: text.replace(b'"version": 2', b'"version": 3'), "version 3, newer"),
         ("metadata.json", lambda text: text[:-9], "damaged"),
         ("metadata.json", lambda text: text.replace(b'"total_episodes": 3', b'"total_episodes": 2'), "holds 5 steps"),
         ("metadata.json", lambda text: text.replace(b'"total_episodes": 3', b'"total_episodes": 4'), "damaged"),

@@ -105,7 +105,7 @@ def test_a_missing_library_gives_the_install_command(module, extra, use, monkeyp
 
 
 def test_importing_loads_no_optional_library():
-    modules = "dataframes, episodes, gifs, minari_export, minari_import, plots, tensordicts"
+    modules = "dataframes, gifs, minari_export, minari_import, plots, tensordicts"
     optional = "{'matplotlib', 'PIL', 'tensordict', 'minari', 'h5py', 'envpool'}"
     code = f"import sys; from fastrl_lite.interop import {modules}; print({optional} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -19,7 +19,6 @@ from fastrl_lite import (
     StorageError,
 )
 from fastrl_lite.buffers.rings.base import Ring
-from fastrl_lite.interop import episodes
 
 writable = pytest.mark.parametrize("holding", ["memory", "memmap", "redis", "dedupe"], indirect=True)
 
@@ -177,7 +176,7 @@ def test_episodes_from_the_index_are_those_of_a_scan(seed, merges, monkeypatch):
         assert buffer.read_stops(["step_n"]) is not None
         found = buffer.episodes()
         with monkeypatch.context() as patch:
-            patch.setattr(episodes, "_read_stops", lambda buffer: None)
+            patch.setattr(ReplayBuffer, "read_stops", lambda buffer, fields: None)
             pd.testing.assert_frame_equal(found, buffer.episodes())
 
 

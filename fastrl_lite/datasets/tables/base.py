@@ -35,6 +35,7 @@ class Table(ABC):
     is_text = False  # so it has no dtypes, and only all rows together show them
     keeps_numbers_as_written = False  # whether they can still be read as `texts`, should their column be text
     nests_by_slash = False
+    gamma: float | None = None  # that its rows were merged with, if it is ours and says so
 
     def __init__(self, label: str, names: Sequence[str]) -> None:
         self.label = label

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
+from fastrl_lite.data.merged import joint_gamma
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import label
 from fastrl_lite.datasets.tables.base import (
     CHUNK_BYTES,
@@ -126,7 +128,10 @@ class OwnJsonTable(Table):
 
     def __init__(self, path: str) -> None:
         self._file = StampedFile(path)
-        leaves = {leaf.name: leaf for batch in self._scan() for leaf in batch.list_leaves()}
+        leaves: dict[str, Leaf] = {}
+        for batch in self._scan():
+            leaves |= {leaf.name: leaf for leaf in batch.list_leaves()}
+            self.gamma = joint_gamma([self.gamma, batch.merged_gamma], "one dataset")
         super().__init__(path, list(leaves))
         self.declared = {name: leaf.dtype for name, leaf in leaves.items() if leaf.varies}
 

@@ -52,7 +52,9 @@ def open_tables(source: DataSource) -> Iterator[Table]:
     elif is_arrow(source):
         yield ArrowTable(source)
     elif isinstance(source, Mapping | StepBatch):
-        yield mapping_table(dict(source))
+        table: Table = mapping_table(dict(source))
+        table.gamma = source.merged_gamma if isinstance(source, StepBatch) else None
+        yield table
     else:
         for path in _list_paths(source):
             opener = next(opener for suffix, opener in _OPENERS.items() if path.name.lower().endswith(suffix))
