@@ -1,9 +1,12 @@
 """Rows and processes that the tests of stores share."""
 
+import contextlib
 import multiprocessing
+import sqlite3
 from pathlib import Path
 
 import numpy as np
+import psycopg
 import torch
 
 from fastrl_lite.data import StepBatch
@@ -62,6 +65,19 @@ def drain(store, size=1000, **options):
     while len(batch := store.read(size, **options)):
         batches.append(batch)
     return batches
+
+
+def query(url, sql, *parameters):
+    """Run a statement on a connection of the test's own. Each `%s` in it stands for a parameter."""
+    if url.startswith("sqlite"):
+        connection, sql = sqlite3.connect(url.removeprefix("sqlite:///")), sql.replace("%s", "?")
+    else:
+        connection = psycopg.connect(url)
+    with contextlib.closing(connection):
+        cursor = connection.execute(sql, parameters) if parameters else connection.execute(sql)
+        rows = cursor.fetchall() if cursor.description else None
+        connection.commit()
+        return rows
 
 
 def forked(function, *args):

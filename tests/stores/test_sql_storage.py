@@ -1,7 +1,6 @@
 import contextlib
 import multiprocessing
 import shutil
-import sqlite3
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import sqlalchemy
 import torch
 from postgres_server import PostgresServer
 from servers import wait_until
-from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numbers, same
+from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numbers, query, same
 
 from fastrl_lite import StepBatch, StorageError, open_store
 from fastrl_lite.locations import parse_location
@@ -28,15 +27,6 @@ def url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path}/rows.db"
     return request.getfixturevalue("postgres_server").url()
-
-
-def query(url, sql):
-    connection = sqlite3.connect(url.removeprefix("sqlite:///")) if url.startswith("sqlite") else psycopg.connect(url)
-    with contextlib.closing(connection):
-        cursor = connection.execute(sql)
-        rows = cursor.fetchall() if cursor.description else None
-        connection.commit()
-        return rows
 
 
 def before_commit(store, action):
