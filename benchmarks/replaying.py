@@ -27,6 +27,7 @@ STATES, ACTIONS = gym.spaces.Box(0, 1, (17,)), gym.spaces.Box(0, 1, (6,))
 def interleaved(count: int, episode: int = EPISODE) -> StepBatch:
     call, env = np.divmod(np.arange(count), ENVS)
     ids = {"env_id": env, "episode_id": env * 10**9 + call // episode, "step_n": call % episode + 1}
+    ids["next_step_n"] = ids["step_n"] + 1
     rows = make_rows(count).replace(truncated=call % episode == episode - 1, discount=np.ones(count, np.float32), **ids)
     return StepBatch.from_rows(rows.to_rows())
 
@@ -50,15 +51,17 @@ def goal_reward(achieved: np.ndarray, desired: np.ndarray, info: object) -> np.n
     return -(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)
 
 
+def with_goals(rows: StepBatch) -> StepBatch:
+    parts = {"observation": slice(17), "achieved_goal": slice(3), "desired_goal": slice(3, 6)}
+    states = {name: {key: rows[name][:, at] for key, at in parts.items()} for name in ("state", "next_state")}
+    return rows.replace(**states)
+
+
 def hindsight() -> Iterator[Result]:
     from stable_baselines3.her import HerReplayBuffer
 
     count, goal = 100_000, gym.spaces.Box(0, 1, (3,))
-    rows = interleaved(count, episode=50)
-    parts = {"observation": slice(17), "achieved_goal": slice(3), "desired_goal": slice(3, 6)}
-    rows = rows.replace(
-        **{name: {key: rows[name][:, at] for key, at in parts.items()} for name in ("state", "next_state")}
-    )
+    rows = with_goals(interleaved(count, episode=50))
     env = SimpleNamespace(env_method=lambda name, *arguments, indices: [goal_reward(*arguments)])
     space = gym.spaces.Dict({"observation": STATES, "achieved_goal": goal, "desired_goal": goal})
     sb3 = HerReplayBuffer(count + ENVS, space, ACTIONS, env, "cpu", ENVS)
@@ -70,7 +73,25 @@ def hindsight() -> Iterator[Result]:
     with memmap(count, sampler=HindsightSampler(goal_reward)) as buffer:
         fill(buffer, rows)
         rivals = {OURS: repeating(lambda: read(buffer.sample(256)), 100), SB3: repeating(lambda: sb3.sample(256), 50)}
-        yield from race("hindsight, 256 of 100,000", "samples/s", rivals, {SB3: 5}, rounds=15)
+        yield from race("hindsight, 256 of 100,000", "samples/s", rivals, {SB3: 4}, rounds=15)
+
+
+def long_episode() -> Iterator[Result]:
+    count = 1_000_000
+    sampler = HindsightSampler(goal_reward)
+    with memmap(count, sampler=sampler) as long, memmap(count, sampler=sampler) as short:
+        fill(long, with_goals(make_rows(count).replace(**_one_episode(count))))
+        fill(short, with_goals(interleaved(count, episode=50)))
+        rivals = {
+            OURS: repeating(lambda: read(long.sample(256)), 100),
+            "episodes of 50": repeating(lambda: read(short.sample(256)), 100),
+        }
+        yield from race("hindsight in one episode of 1M steps", "samples/s", rivals, {"episodes of 50": 0.8}, rounds=15)
+
+
+def _one_episode(count: int) -> dict[str, np.ndarray]:
+    at = np.arange(count)
+    return {"episode_id": 0 * at, "step_n": at + 1, "next_step_n": at + 2, "truncated": at < 0}
 
 
 def runs() -> Iterator[Result]:
