@@ -150,27 +150,34 @@ def link_batch(Steps steps not None):
     cdef int32_t *next_rows = <int32_t *>next_array.data
     cdef int32_t *episodes = <int32_t *>episode_array.data
     cdef uint8_t *kinds = <uint8_t *>kind_array.data
-    cdef Table table = Table()
-    cdef Entry *entry
-    cdef Step step
+    cdef Py_ssize_t later, episode_count = number_episodes(steps, episodes)
+    cdef cnp.ndarray seen_array = new_vector(episode_count, cnp.NPY_INT32)
+    cdef int32_t *last_seen = <int32_t *>seen_array.data  # of each episode, going backward
+    cdef Step step, later_step
     cdef Kind kind
     cdef int kinds_found = 0
-    for row in range(count):
-        step = steps.at(row)
-        entry = table.claim(step.env_id, step.episode_id, 0)
-        if not steps.has_step_n:
-            step.step_n, step.next_step_n = entry.step.next_step_n, entry.step.next_step_n + 1
-        if entry.key != NO_ROW:
-            kind = kind_between(&entry.step, &step)
+    seen_array.fill(NO_ROW)
+    for row in range(count - 1, -1, -1):
+        step, later, kind = steps.at(row), last_seen[episodes[row]], NO_LINK
+        last_seen[episodes[row]] = row
+        if later != NO_ROW:
+            later_step.step_n = integer_at(steps.step_n, later) if steps.has_step_n else step.next_step_n
+            kind = kind_between(&step, &later_step)
             kinds_found |= 1 << kind
-            kinds[entry.key], next_rows[entry.key] = kind, row
-            if kind == FOLLOWS:
-                following[entry.key] = row
-        if step.next_step_n != plus(step.step_n, 1) and merged_row == NO_ROW:
+        if step.next_step_n != plus(step.step_n, 1):
             merged_row = row
-        following[row], next_rows[row], kinds[row], episodes[row] = NO_ROW, NO_ROW, NO_LINK, entry.number - 1
-        entry.step, entry.key = step, row
-    return following_array, next_array, kind_array, episode_array, table.used, kinds_found, merged_row
+        following[row], next_rows[row], kinds[row] = later if kind == FOLLOWS else NO_ROW, later, kind
+    return following_array, next_array, kind_array, episode_array, episode_count, kinds_found, merged_row
+
+
+cdef Py_ssize_t number_episodes(Steps steps, int32_t *episodes) except -1:
+    cdef Table table = Table()
+    cdef Entry *entry
+    cdef Py_ssize_t row
+    for row in range(steps.count):
+        entry = table.claim(integer_at(steps.env_id, row), integer_at(steps.episode_id, row), NO_ROW)
+        episodes[row] = entry.number - 1
+    return table.used
 
 
 def place_in_runs(cnp.ndarray order not None, cnp.ndarray following, Py_ssize_t length):
