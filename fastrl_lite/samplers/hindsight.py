@@ -8,7 +8,9 @@ import torch
 from fastrl_lite._arguments import check_choice, check_float
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
+from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.values import cast
 from fastrl_lite.episodes.index import EpisodeIndex
 from fastrl_lite.samplers.anchored import RowBuilder
@@ -20,11 +22,20 @@ _STATES = ("state", "next_state")
 
 
 class HindsightSampler(RowBuilder):
-    """Gives a share `ratio` of its rows a goal that was achieved after a step of the same episode.
+    """Hindsight experience replay: some sampled rows get a goal that was in fact achieved in their episode.
 
-    That is this step or a later one (`"future"`), the last that is stored (`"final"`), or any (`"episode"`), up to
-    any gap. Their `reward` is computed again, and with `compute_terminated` so are `terminated` and `discount`. Both
-    functions take `(achieved, desired, info)`, for one row or for many. `sample_relabelled` marks the rows.
+    Their `reward` is computed again, `sample_relabelled` marks them, and the stored rows never change. No goal comes
+    from beyond a gap. A buffer with a row that spans several steps is refused.
+
+    Args:
+        compute_reward: A function of `(achieved, desired, info)` as NumPy arrays, for one row or for many.
+        compute_terminated: The same, if reaching a goal ends an episode. It sets `terminated` and `discount`.
+        ratio: The share of rows to relabel.
+        strategy: The step whose achievement is the goal: this or a later one (`"future"`), the last that is stored
+            (`"final"`), or any (`"episode"`).
+        achieved: The key of the achieved goal in `next_state`.
+        desired: The key of the goal in `state` and `next_state`.
+        base: The sampler that chooses the rows. The default is uniform.
     """
 
     def __init__(
@@ -47,6 +58,7 @@ class HindsightSampler(RowBuilder):
         self._strategy = check_choice("strategy", strategy, ("future", "final", "episode"))
         self._achieved, self._desired = achieved, desired
         self._goal_paths = [("next_state", achieved), ("state", desired), ("next_state", desired)]
+        self._checked_schema: Schema | None = None
 
     def settings(self) -> dict[str, object]:
         own = {"ratio": self._ratio, "strategy": self._strategy, "achieved": self._achieved, "desired": self._desired}
@@ -61,6 +73,13 @@ class HindsightSampler(RowBuilder):
             )
         schema = rows.ring.schema
         assert schema is not None
+        if schema is not self._checked_schema:
+            self._check_fields(schema)
+            names = (name for name in schema.fields if name.startswith("next_") and name != NEXT_STEP_N)
+            self._info_fields = [name for name in names if (name,) in schema.positions]
+            self._checked_schema = schema
+
+    def _check_fields(self, schema: Schema) -> None:
         for path in [*self._goal_paths, ("reward",)]:
             if path not in schema.positions:
                 raise ValueError(
@@ -86,7 +105,7 @@ class HindsightSampler(RowBuilder):
             steps = steps.replace(reward=_leaf(steps, "reward").astype(np.float32))
         if count:
             later_steps = self._read(ring, self._choose_goals(index, anchors[chosen], rng))
-            self._relabel(steps, chosen, _leaf(later_steps, "next_state", self._achieved))
+            self._relabel(steps, chosen, self._read_achieved(later_steps))
         batch = ring.unpack(steps, anchors) if self._stores_goals_plainly(ring) else StepBatch.from_rows(steps)
         is_relabelled = np.zeros(len(anchors), bool)
         is_relabelled[chosen] = True
@@ -106,6 +125,9 @@ class HindsightSampler(RowBuilder):
             return ring.stored_rows(keys)
         return ring.read(keys).to_rows(ring.schema)
 
+    def _read_achieved(self, steps: Rows) -> np.ndarray:
+        return steps.schema.compiled_fields[steps.schema.positions["next_state", self._achieved]].column(steps.records)
+
     def _choose_goals(self, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         back, steps = index.stretches.reach(anchors)
         if self._strategy != "final":
@@ -115,14 +137,9 @@ class HindsightSampler(RowBuilder):
     def _relabel(self, steps: Rows, chosen: np.ndarray, goals: np.ndarray) -> None:
         """These records are its own copies, so it changes them in place."""
         for name in _STATES:
-            desired = _leaf(steps, name, self._desired)
-            if goals.dtype == desired.dtype:
-                desired[chosen] = goals
-            else:
-                desired[chosen] = cast(goals, goals.dtype.name, desired.dtype.name, (name, self._desired))
-        achieved = _leaf(steps, "next_state", self._achieved)[chosen]
-        names = [name for name in steps.schema.fields if name.startswith("next_") and (name,) in steps.schema.positions]
-        info = {name.removeprefix("next_"): _info_column(steps, name, chosen) for name in names}
+            _put(steps, (name, self._desired), chosen, goals)
+        achieved = self._read_achieved(steps).take(chosen, 0)
+        info = {name.removeprefix("next_"): _info_column(steps, name, chosen) for name in self._info_fields}
 
         changes = {"reward": self._compute_reward(achieved, goals, info)}
         if self._compute_terminated is not None:
@@ -140,6 +157,16 @@ def _info_column(rows: Rows, name: str, chosen: np.ndarray) -> np.ndarray:
     position = rows.schema.positions[name,]
     leaf, column = rows.schema.leaves[position], rows.leaf(position)[chosen]
     return as_numpy(column, leaf.dtype)
+
+
+def _put(rows: Rows, path: tuple[str, str], chosen: np.ndarray, values: np.ndarray) -> None:
+    """Overwrite one array of the chosen rows, each as one opaque item, which NumPy copies sooner than a short axis."""
+    schema = rows.schema
+    leaf, field = schema.leaves[schema.positions[path]], schema.compiled_fields[schema.positions[path]]
+    if values.dtype != leaf.packed_dtype:
+        values = cast(values, values.dtype.name, leaf.dtype, path)
+    items = np.ndarray(len(rows), f"V{field.size}", rows.records, field.offset, (schema.row_bytes,))
+    items[chosen] = np.ndarray(len(chosen), items.dtype, values)
 
 
 def _leaf(rows: Rows, *path: str) -> np.ndarray:

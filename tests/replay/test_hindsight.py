@@ -154,6 +154,15 @@ def test_bad_input(options, error, message):
         buffer.sample(5)
 
 
+def test_info_has_only_the_steps_own_extras_and_goals_take_the_desired_dtype():
+    rows, seen = with_goals(counted([count(3)], 3)), set()
+    states = {name: rows[name] | {"desired_goal": torch.zeros(3, 1).double()} for name in ("state", "next_state")}
+    sampler = HindsightSampler(lambda a, d, info: seen.update(info) or reward(a, d, info), ratio=1, strategy="final")
+    buffer = ReplayBuffer(3, sampler=sampler)
+    buffer.extend(rows.replace(**states, next_cost=rows.reward))
+    assert goals(buffer.sample(4)) == [3] * 4 and seen == {"cost"}
+
+
 def test_bfloat16_in_info_and_in_the_discount():
     rows = with_goals(counted([count(3)], 3))
     sampler = HindsightSampler(lambda a, d, info: info["cost"], is_reached, ratio=1, strategy="final", base=At(0, 1, 2))
