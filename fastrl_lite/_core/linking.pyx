@@ -6,7 +6,7 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from fastrl_lite._core.arrays cimport array_data, new_vector
+from fastrl_lite._core.arrays cimport array_data, new_records, new_vector
 
 cnp.import_array()
 
@@ -375,20 +375,20 @@ cdef struct Member:
 
 
 @cython.final
+@cython.no_gc  # so that `memory` is still there when the stretches are freed
 cdef class Stretches:
     cdef RingLinks links
+    cdef cnp.ndarray memory
     cdef Member *members  # by slot
     cdef int64_t capacity, first, end
 
     def __cinit__(self, RingLinks links not None):
         self.links, self.capacity = links, links.capacity
-        self.members = <Member *>PyMem_Calloc(self.capacity, sizeof(Member))
-        if self.members is NULL:
-            raise MemoryError
+        self.memory = new_records(self.capacity, sizeof(Member))
+        self.members = <Member *>self.memory.data
 
     def __dealloc__(self):
         self.evict(self.end)
-        PyMem_Free(self.members)
 
     def reach(self, cnp.ndarray keys not None):
         cdef Py_ssize_t at, count = cnp.PyArray_SIZE(keys)

@@ -70,6 +70,16 @@ def test_runs_stay_within_an_episode_and_stop_at_a_gap(rows, is_shuffled):
     assert not (runs.reward[~mask].any() or runs.state["at"][~mask].any() or runs.terminated[~mask].any())
 
 
+def test_runs_go_along_merged_rows_by_their_step_numbers():
+    def steps(rows):
+        return sorted(collect(rows.minibatches(9, length=4)).step_n.tolist())
+
+    skipped = collect(vector_stepper([count(9)], 9).nskip(4, accumulate=True))
+    assert steps(skipped) == [[1, 2, 5, 9]]
+    assert steps(skipped.drop("next_step_n")) == [[1, 2, 0, 0], [5, 0, 0, 0], [9, 0, 0, 0]]
+    assert steps(collect(vector_stepper([count(4)], 4).nstep(3).firstlast())) == [[1, 2, 3, 4]]
+
+
 def test_bad_arguments_fail_at_the_call(rows):
     for options in ({"size": 0}, {"epochs": 0}, {"length": 0}, {"seed": -1}):
         with pytest.raises(ValueError, match=next(iter(options))):
