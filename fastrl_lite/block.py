@@ -26,6 +26,9 @@ class GymTransformBlock:
     The chain is `type_tfms` and the env factory, `GymStepper`, skip, n-step, first-last (or flatten), a limit of
     `n` rows over all workers, `item_tfms`, the batcher, `batch_tfms`, and then each of `dp_augmentation_fns`,
     which is given the pipe and returns a pipe or `None`.
+
+    With `nsteps > 1` each window is merged into one row, unless `firstlast=False` asks for its steps in turn. With
+    `nskips > 1` skipped steps are merged into the kept ones, unless `accumulate=False`. Both use `gamma`.
     """
 
     def __init__(
@@ -34,7 +37,7 @@ class GymTransformBlock:
         seed: int | None = None,
         nsteps: int = 1,
         nskips: int = 1,
-        firstlast: bool = False,
+        firstlast: bool | None = None,
         type_tfms: Functions = None,
         item_tfms: Functions = None,
         batch_tfms: Functions = None,
@@ -46,7 +49,7 @@ class GymTransformBlock:
         dp_augmentation_fns: Functions = None,
         *,
         gamma: float = 0.99,
-        accumulate: bool = False,
+        accumulate: bool = True,
         seed_mode: str = "distinct",
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
@@ -74,7 +77,8 @@ class GymTransformBlock:
         envs = self._listed(source)
         pipe: IterDataPipe = self._stepper(envs)
         pipe = NStepper(NSkipper(pipe, self.nskips, self.accumulate, self.gamma), self.nsteps)
-        pipe = FirstLastMerger(pipe, self.gamma) if self.firstlast else NStepFlattener(pipe)
+        merges = self.nsteps > 1 if self.firstlast is None else self.firstlast
+        pipe = FirstLastMerger(pipe, self.gamma) if merges else NStepFlattener(pipe)
         if self.n is not None:
             pipe = RowLimit(pipe, self.n, len(envs))
         if self.item_tfms:

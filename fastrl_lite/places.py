@@ -1,7 +1,7 @@
 """What pipes and commands may assume of a place that holds rows: a buffer, a store, or a user's own."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
 from fastrl_lite.data import StepBatch
@@ -94,23 +94,6 @@ class PositionedStream(RowStream, Protocol):
     def tell(self) -> int: ...
 
     def rewind(self) -> None: ...
-
-
-@runtime_checkable
-class NotedPlace(Protocol):
-    """A place that keeps a small JSON object about its rows."""
-
-    def read_notes(self) -> Mapping[str, object]: ...
-
-
-@runtime_checkable
-class NotedBuffer(NotedPlace, Protocol):
-    location: str | None
-    read_only: bool
-
-    def write_notes(self, changes: Mapping[str, object]) -> None: ...
-
-    def __len__(self) -> int: ...
 
 
 def reach_of(place: object) -> Reach:

@@ -16,7 +16,6 @@ from fastrl_lite.data.display import printable
 from fastrl_lite.interop.minari_export import export
 from fastrl_lite.interop.sources import frames_of, notes_of, scan
 from fastrl_lite.locations import Backend, parse_location
-from fastrl_lite.pipes.gammas import note_gamma, noted_gamma, warn_of_two_gammas
 from fastrl_lite.stores.parts import PartsStorage
 
 
@@ -91,12 +90,8 @@ def _identity(place: Place) -> str:
 
 def _copy(reader: Place, writer: Target, total: int, bar: tqdm) -> int:
     """Copy the first `total` rows, since the source may have grown after it was counted."""
-    gamma = noted_gamma(reader)
     if isinstance(writer, ReplayBuffer) and not writer.total_added:
         writer.write_notes(notes_of(reader))
-    elif gamma is not None and total:
-        warn_of_two_gammas(writer, [gamma])
-        note_gamma(writer, gamma)
     write = writer.extend if isinstance(writer, ReplayBuffer) else writer.write
     written = 0
     for batch in scan(reader):

@@ -5,6 +5,7 @@ long episode. But if such a field is there under another name, windows would ove
 An episode id under another name shows exactly when that happens, so only such a window is refused.
 """
 
+import functools
 import re
 
 from fastrl_lite.data.schema import Schema
@@ -26,6 +27,7 @@ def is_observation(name: str) -> bool:
     return re.fullmatch(_OBSERVATION, name, re.I) is not None
 
 
+@functools.lru_cache(maxsize=64)
 def foreign_episode_id(schema: Schema) -> str | None:
     """The field that stands for a missing `episode_id`."""
     if "episode_id" in schema.fields:
@@ -34,6 +36,7 @@ def foreign_episode_id(schema: Schema) -> str | None:
     return next(filter(_EPISODE_ID.fullmatch, numbers), None)
 
 
+@functools.lru_cache(maxsize=64)
 def mixes_episodes(schema: Schema) -> bool:
     """Whether windows would run from one episode into the next, though the rows do tell them apart."""
     return bool(_episode_needs(schema))

@@ -1,48 +1,24 @@
-"""Advantages and value targets, for the rows of a batch in any order.
-
-Both estimators sum TD errors backward along the links of `data/links.py`. A row with no follower bootstraps from its
-own `next_state`, so a terminal state, a time limit, a gap and the end of a batch need no rules of their own.
-"""
+"""Advantages and value targets, for the rows of a batch in any order. `episodes/returns.py` does the sums."""
 
 import warnings
 from collections.abc import Iterable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from fastrl_lite._arguments import check_float
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.arrays import Arrays, number_column, require_fields
+from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.columns import device_of
-from fastrl_lite.data.kernels import kernel
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, Links, link_rows
+from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW
+from fastrl_lite.episodes.returns import ValuedSteps
 from fastrl_lite.pipes.critics import Critic, RowFunction
 from fastrl_lite.pipes.items import as_batch
-from fastrl_lite.pipes.single_steps import SummingStage
+from fastrl_lite.pipes.returns import SummingStage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
-
-
-class _Steps(NamedTuple):
-    """A batch, and what both estimators need of it."""
-
-    batch: StepBatch
-    arrays: Arrays
-    links: Links
-    rewards: np.ndarray
-    discounts: np.ndarray
-    values: np.ndarray
-    end_values: np.ndarray  # of `next_state`; set only for the rows that bootstrap
-
-    def correct_values(self, gamma: float, rho: np.ndarray | float, c: np.ndarray | float) -> np.ndarray:
-        """How far each value is from its target: `rho` times its TD error, and `c` times the next row's share."""
-        corrections = np.empty_like(self.values)
-        weights = (np.broadcast_to(np.asarray(weight, np.float64), len(corrections)) for weight in (rho, c))
-        columns = self.rewards, self.discounts, self.values, self.end_values
-        _sum_td_errors(self.links.order, self.links.following, *columns, gamma, *weights, corrections)
-        return corrections
 
 
 class _Estimator(SummingStage):
@@ -52,7 +28,7 @@ class _Estimator(SummingStage):
         super().__init__(pipe, gamma)
         self._value = Critic("value", value)
 
-    def _estimate(self, steps: _Steps) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, batch: StepBatch, steps: ValuedSteps) -> tuple[np.ndarray, np.ndarray]:
         """The advantages and the value targets, as float32."""
         raise NotImplementedError
 
@@ -70,27 +46,23 @@ class _Estimator(SummingStage):
         batch = as_batch(item)
         if not len(batch):
             return []
-        steps = self._prepare(batch)
-        columns = dict(zip(("advantage", "value_target"), self._estimate(steps)))
+        steps = self._evaluate(batch)
+        columns = dict(zip(("advantage", "value_target"), self._estimate(batch, steps)))
         if "value" not in batch:
             columns["value"] = steps.values
         device = device_of(batch.unpacked_fields)
         tensors = {name: torch.from_numpy(column).to(device) for name, column in columns.items()}
         return [batch.replace(**tensors)]
 
-    def _prepare(self, batch: StepBatch) -> _Steps:
-        arrays = batch.to_arrays()
-        require_fields(arrays, self.needed_fields, pipe_name(self))
+    def _evaluate(self, batch: StepBatch) -> ValuedSteps:
+        arrays, links = self.link_steps(batch, self.needed_fields)
         rewards, discounts = (number_column(arrays, name, np.float32) for name in ("reward", "discount"))
-        links = link_rows(arrays)
-        self.check_single_steps(batch, arrays, links)
-
         values = self._value(batch, ["state"], "memory")
         ends = np.flatnonzero(links.following == NO_ROW)
         ends = ends[discounts[ends] != 0]  # at a terminal state a critic may give anything, even NaN
         end_values = np.empty_like(values)
         end_values[ends] = self._value(batch[ends], ["next_state"], "next_memory")
-        return _Steps(batch, arrays, links, rewards, discounts, values, end_values)
+        return ValuedSteps(links, rewards, discounts, values, end_values)
 
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
@@ -111,9 +83,8 @@ class GAE(_Estimator):
         super().__init__(pipe, value, gamma)
         self.lam = check_float("lam", lam, 0, 1)
 
-    def _estimate(self, steps: _Steps) -> tuple[np.ndarray, np.ndarray]:
-        advantages = steps.correct_values(self.gamma, rho=1, c=self.lam)
-        return advantages, steps.values + advantages
+    def _estimate(self, batch: StepBatch, steps: ValuedSteps) -> tuple[np.ndarray, np.ndarray]:
+        return steps.gae(self.gamma, self.lam)
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma, "lam": self.lam}
@@ -143,47 +114,14 @@ class VTrace(_Estimator):
         self.rho_max = check_float("rho_max", rho_max)
         self.c_max = check_float("c_max", c_max)
 
-    def _estimate(self, steps: _Steps) -> tuple[np.ndarray, np.ndarray]:
-        actors = _actors_log_probs(steps.arrays)
+    def _estimate(self, batch: StepBatch, steps: ValuedSteps) -> tuple[np.ndarray, np.ndarray]:
+        actors = _actors_log_probs(batch.to_arrays())
         with np.errstate(over="ignore"):  # it is cut off next
-            ratios = np.exp(self._log_prob(steps.batch, ["state", "action"], "memory") - actors)
-        rho, c = np.minimum(ratios, self.rho_max), np.minimum(ratios, self.c_max)
-        corrections = steps.correct_values(self.gamma, rho, c)
-        # An advantage weighs the next row's correction by rho, where this row's correction weighs it by c.
-        following = steps.links.following
-        has_next = (following != NO_ROW) & (steps.discounts != 0)
-        next_corrections = np.where(has_next, corrections[following], 0)
-        advantages = corrections + (rho - c) * self.gamma * steps.discounts * next_corrections
-        return advantages.astype(np.float32), steps.values + corrections
+            ratios = np.exp(self._log_prob(batch, ["state", "action"], "memory") - actors)
+        return steps.vtrace(self.gamma, np.minimum(ratios, self.rho_max), np.minimum(ratios, self.c_max))
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma, "rho_max": self.rho_max, "c_max": self.c_max}
-
-
-@kernel
-def _sum_td_errors(
-    order: np.ndarray,
-    following: np.ndarray,
-    rewards: np.ndarray,
-    discounts: np.ndarray,
-    values: np.ndarray,
-    end_values: np.ndarray,
-    gamma: float,
-    rho: np.ndarray,
-    c: np.ndarray,
-    sums: np.ndarray,
-) -> None:
-    """`links.sum_backward`, with each TD error made in the same pass. It reads nothing past a discount of zero."""
-    for position in range(len(order) - 1, -1, -1):
-        row = np.uint32(order[position])  # an unsigned index spares each read its test for a negative one
-        next_value = next_sum = 0.0
-        if discounts[row] != 0 and following[row] != NO_ROW:
-            later = np.uint32(following[row])
-            next_value, next_sum = values[later], sums[later]
-        elif discounts[row] != 0:
-            next_value = end_values[row]
-        decay = gamma * discounts[row]
-        sums[row] = rho[row] * (rewards[row] + decay * next_value - values[row]) + c[row] * decay * next_sum
 
 
 def _actors_log_probs(arrays: Arrays) -> np.ndarray:

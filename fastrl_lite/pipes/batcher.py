@@ -5,13 +5,10 @@ from collections.abc import Iterable
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.pipes.lane import Lane
 from fastrl_lite.pipes.pile import Pile
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
-
-_WORTH_A_LANE = 4  # rows; finding it costs about as much as one or two
 
 
 class PilingStage(Stage):
@@ -48,18 +45,6 @@ class StepBatcher(PilingStage):
         super().__init__(pipe)
         self.bs = check_int("bs", bs)
         self.drop_last = bool(drop_last)
-
-    def next_item(self) -> object:
-        pile = self._pile
-        wanted = self.bs - pile.rows - 1  # the last row comes the long way, which releases the batch
-        lane = Lane.into(self, StepBatcher) if wanted >= _WORTH_A_LANE else None
-        if lane is not None:
-            before = len(pile.parts)
-            try:
-                lane.run(pile.parts.append, wanted, passes_on=False)
-            finally:
-                pile.rows += len(pile.parts) - before
-        return super().next_item()
 
     def push(self, item: object) -> list[StepBatch]:
         pile = self._pile

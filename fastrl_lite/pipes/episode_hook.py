@@ -1,8 +1,8 @@
 """Hearing of each episode as it ends.
 
-Single steps end an episode once, and it is reported as that row passes. Each n-step row over its last step ends it
-too, and only the latest has its length. So unless the rows are known to be single, an ending waits until its env has
-gone on to another episode, or the source has ended.
+An episode is reported as the first row that ends it passes, whose `next_step_n` gives its length. Rows without that
+field may be n-step rows, of which several end one episode and only the latest has its length. So their ending waits
+until its env has gone on to another episode, or the source has ended.
 """
 
 import warnings
@@ -15,13 +15,11 @@ import numpy as np
 from fastrl_lite._holders import Portable
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
+from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, ends_episode
-from fastrl_lite.episodes.rules import is_terminal
+from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, ends_episode, is_terminal
+from fastrl_lite.episodes.windows import step_fields
 from fastrl_lite.pipes.items import as_batch
-from fastrl_lite.pipes.marks import marks_of
-from fastrl_lite.pipes.nstep import NStepper
-from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
@@ -37,6 +35,7 @@ class EpisodeHook(Stage):
     """Passes items on, and calls `fn` once for each finished episode.
 
     It gets a dict of the columns of `buffer.episodes()`: `episode_id`, `env_id`, `length`, `return` and `end`.
+    The length counts steps, also where rows are merged or skipped.
     """
 
     retries_failed_item = True  # an error in `fn` costs no row
@@ -48,12 +47,6 @@ class EpisodeHook(Stage):
         self._fn = Portable(fn)
         self._waiting: dict[EpisodeKey, Episode] = {}
         self._reported: dict[EpisodeKey, None] = {}  # oldest first
-        self._episodes_end_once = False
-
-    def check_chain(self) -> None:
-        super().check_chain()
-        has_windows = any(isinstance(pipe, NStepper) and pipe.joins_rows() for pipe in upstream(self))
-        self._episodes_end_once = is_fed_by_steppers(self) and not has_windows
 
     def check_workers(self, workers: int) -> None:
         if isinstance(getattr(self._fn.value, "__self__", None), list | deque):
@@ -84,7 +77,7 @@ class EpisodeHook(Stage):
             if key not in self._reported and episode["length"] >= self._waiting.get(key, episode)["length"]:
                 self._waiting[key] = episode
         due = list(self._waiting)
-        if due and not self._episodes_end_once:
+        if due and (NEXT_STEP_N,) not in arrays:
             latest = dict(zip(*(number_column(arrays, name, np.int64).tolist() for name in ("env_id", "episode_id"))))
             due = [(env_id, episode_id) for env_id, episode_id in due if latest.get(env_id, episode_id) != episode_id]
         self._report(due)
@@ -117,8 +110,8 @@ def _is_in_mid_episode(item: object) -> bool:
     if type(item) is not SimpleStep or item.is_collated or "terminated" not in item:
         return False
     schema, record = item.to_record()
-    _, _, _, terminated, truncated = marks_of(schema).read(record)
-    return not (terminated or truncated)
+    _, _, ends = step_fields(schema).read(record)
+    return not ends
 
 
 def _list_endings(arrays: Arrays) -> list[Episode]:
@@ -134,7 +127,7 @@ def _list_endings(arrays: Arrays) -> list[Episode]:
     columns = (
         column("episode_id", np.int64),
         column("env_id", np.int64),
-        column("step_n", np.int64),
+        column(NEXT_STEP_N, np.int64) - 1 if (NEXT_STEP_N,) in arrays else column("step_n", np.int64),
         column("total_reward", np.float64),
         np.where(terminal, "terminated", "truncated"),
     )

@@ -10,7 +10,7 @@ from fastrl_lite.data.dataframe import is_dataframe
 from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import Tree, flatten
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind
 

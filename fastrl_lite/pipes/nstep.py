@@ -1,23 +1,22 @@
-"""Skipping, windows and first-last merging."""
+"""Skipping, n-step windows and merging. `episodes/windows.py` does the work."""
 
-import itertools
-import math
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.step import gamma_of
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.episodes.rules import follows
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import (
+    WindowBatch,
+    Windower,
+    check_gamma,
+    fold_steps,
+    fold_windows,
+    keeps_rows,
+    keeps_step,
+)
 from fastrl_lite.pipes.items import as_batch
-from fastrl_lite.pipes.marks import ends_of, marks_of
-from fastrl_lite.pipes.merging import merge, merge_steps
-from fastrl_lite.pipes.overlap import MERGED_AGAIN, OverlapAlarm
-from fastrl_lite.pipes.skips import ANY_STRIDE, Skips, is_kept
-from fastrl_lite.pipes.upstream import gathers_stored_rows, has_foreign_pipe, is_fed_by_steppers, upstream
-from fastrl_lite.pipes.windows import Windower, follows_over_jump
+from fastrl_lite.pipes.upstream import gathers_stored_rows, upstream
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
@@ -33,20 +32,26 @@ class _WindowStage(Stage):
 
     def check_chain(self) -> None:
         super().check_chain()
-        self._windower.n = self.n
-        self._windower.skips = _skips_before(self)
-        self._windower.envs_keep_order = not gathers_stored_rows(self)  # an env's episodes then overtake each other
-
-    @property
-    def windower(self) -> Windower:
-        return self._windower
-
-    def needs_whole_episodes(self) -> bool:
-        return self.joins_rows()
+        _, is_sliding, _ = self._windower.settings
+        settings = self.n, is_sliding, not gathers_stored_rows(self)  # there an env's episodes overtake each other
+        if settings != self._windower.settings:
+            self._windower = Windower(*settings, self._windower.held())
 
     def joins_rows(self) -> bool:
         """Whether a window can have more than one row."""
         return self.n > 1
+
+    def needs_whole_episodes(self) -> bool:
+        return self.joins_rows()
+
+    def push(self, item: object) -> Sequence[object]:
+        if type(item) is SimpleStep and not item.is_collated:
+            return self._windower.push_step(item)
+        batch = as_batch(item)
+        return self._windower.push_rows(batch.to_rows()) if len(batch) else ()
+
+    def flush(self) -> Sequence[object]:
+        return self._windower.flush()
 
     def after_gap(self) -> Iterable[object]:
         return self.flush()
@@ -66,14 +71,17 @@ class _WindowStage(Stage):
 
 @method("nskip")
 class NSkipper(_WindowStage):
-    """Keeps an episode's first step, its last, and those whose `step_n` is a multiple of `n`.
+    """Keep an episode's first step, its last, and those whose `step_n` is a multiple of `n`.
 
-    With `accumulate`, a kept step is merged with those dropped just before it. Without, their rewards are lost.
+    Args:
+        pipe: Steps or batches.
+        n: The stride. The agent still acts at every step.
+        accumulate: Whether a kept step is merged with those dropped just before it. If not, their rewards are lost,
+            and they leave gaps that no window crosses.
+        gamma: The discount factor for merging. The rows carry it, and later pipes must use the same.
     """
 
-    _alarm: OverlapAlarm | None = None
-
-    def __init__(self, pipe: Iterable[object], n: int = 1, accumulate: bool = False, gamma: float = 0.99) -> None:
+    def __init__(self, pipe: Iterable[object], n: int = 1, accumulate: bool = True, gamma: float = 0.99) -> None:
         super().__init__(pipe, n, is_sliding=False)
         self.accumulate = bool(accumulate)
         self.gamma = check_float("gamma", gamma, 0, 1)
@@ -83,54 +91,45 @@ class NSkipper(_WindowStage):
         super().check_chain()
         if any(isinstance(pipe, NStepper) for pipe in upstream(self)):
             raise ValueError("NSkipper cannot come after NStepper: skip first, as in pipe.nskip(...).nstep(...)")
-        if self.accumulate:
-            _check_gamma(self)
-        self._alarm = overlap_alarm(self)
+        if self.joins_rows():
+            _check_one_gamma(self)
 
     def joins_rows(self) -> bool:
         return self.accumulate and self.n > 1
 
     def push(self, item: object) -> Sequence[object]:
-        if self.accumulate:
-            return [merge(window, self.gamma, self._alarm) for window in self._windower.push(item)]
+        n = self.n
+        if n > 1 and self.accumulate:
+            return self._merged(super().push(item))
         if type(item) is SimpleStep and not item.is_collated:
-            return (item,) if _keeps_step(item, self.n) else ()
+            return (item,) if n == 1 or keeps_step(item, n) else ()
         batch = as_batch(item)
-        kept = batch[_kept_rows(batch, self.n)] if len(batch) else batch
+        kept = batch[keeps_rows(batch.to_rows(), n)] if len(batch) and n > 1 else batch
         return (kept,) if len(kept) else ()
 
     def flush(self) -> Sequence[object]:
-        return [merge(window, self.gamma, self._alarm) for window in self._windower.flush()]
+        return self._merged(super().flush())
+
+    def _merged(self, windows: Sequence[object]) -> list[object]:
+        return [_fold(window, self.gamma, merges=True) for window in windows]
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
 
     def describe_settings(self) -> dict[str, Setting]:
-        return {"n": self.n, "accumulate": self.accumulate, "gamma": self.gamma}
-
-
-def _keeps_step(step: SimpleStep, n: int) -> bool:
-    if n == 1 and "step_n" in step:
-        return True
-    schema, record = step.to_record()
-    marks = marks_of(schema)
-    marks.check_can_skip()
-    _, step_n, _, terminated, truncated = marks.read(record)
-    return bool(is_kept(step_n, bool(terminated or truncated), n))
-
-
-def _kept_rows(batch: StepBatch, n: int) -> np.ndarray:
-    rows = batch.to_rows()
-    marks_of(rows.schema).check_can_skip()
-    return np.asarray(is_kept(rows.numbers("step_n", np.int64), ends_of(rows), n))
+        return {"n": self.n, "accumulate": self.joins_rows(), "gamma": self.gamma}
 
 
 @method("nstep")
 class NStepper(_WindowStage):
-    """One window starting at every step, of up to `n` steps of one episode.
+    """Group steps into sliding windows, for n-step returns.
 
-    Single steps give tuples, and batches a `WindowBatch`. An episode's end, a gap in it, or the source's end releases
-    shorter ones.
+    Every step starts one window of up to `n` consecutive rows of its episode. Single steps give tuples, and batches a
+    `WindowBatch`. Follow it with `firstlast` to merge each window into one transition.
+
+    Args:
+        pipe: Steps or batches.
+        n: The longest window. An episode's end, a gap in it, or the source's end releases shorter ones.
     """
 
     def __init__(self, pipe: Iterable[object], n: int = 1) -> None:
@@ -139,14 +138,8 @@ class NStepper(_WindowStage):
 
     def check_chain(self) -> None:
         super().check_chain()
-        if self.n > 1 and any(isinstance(pipe, NStepper) and pipe.n > 1 for pipe in upstream(self)):
+        if self.n > 1 and any(isinstance(pipe, NStepper) for pipe in joining_pipes(self)):
             raise ValueError("NStepper cannot come after another NStepper: overlapping rows would count rewards twice")
-
-    def push(self, item: object) -> Sequence[object]:
-        return self._windower.push(item)
-
-    def flush(self) -> Sequence[object]:
-        return self._windower.flush()
 
     def item_kind(self) -> ItemKind:
         kind = self.source_kind()
@@ -169,13 +162,16 @@ class _WindowReader(Stage):
 
 @method("firstlast")
 class FirstLastMerger(_WindowReader):
-    """One row a window, with its discounted reward and the `discount` that bootstrapping from its end needs.
+    """Merge each window into one row, with its discounted reward and the `discount` that bootstrapping needs.
 
     Every `next_*` field, the end flags and `total_reward` come from the last step, and all else from the first.
+
+    Args:
+        pipe: The windows of `nstep`.
+        gamma: The discount factor. The rows carry it, except after `nstep(1)`, which merges nothing.
     """
 
-    _alarm: OverlapAlarm | None = None
-    _skips = Skips()
+    _merges = True
 
     def __init__(self, pipe: Iterable[object], gamma: float = 0.99) -> None:
         super().__init__(pipe)
@@ -183,19 +179,13 @@ class FirstLastMerger(_WindowReader):
         self.check_chain()
 
     def check_chain(self) -> None:
-        _check_gamma(self)
-        self._alarm = overlap_alarm(self)
-        self._skips = _skips_before(self)
+        self._merges = next((pipe.n > 1 for pipe in upstream(self) if isinstance(pipe, NStepper)), True)
+        _check_one_gamma(self)
 
     def push(self, item: object) -> Sequence[object]:
-        if type(item) is tuple and item and type(item[0]) is SimpleStep:  # once a step, so it takes the short way
-            return (merge_steps(item, self.gamma, self._alarm),)
-        window = _as_window(item)
-        if window is None:
-            return (item,)
-        if isinstance(window, list):  # from a DataLoader, or from `.batch` by mistake
-            _check_is_window(window, self._skips)
-        return (merge(window, self.gamma, self._alarm),)
+        if type(item) is tuple and item and type(item[0]) is SimpleStep:  # once a step, so it is tried first
+            return (fold_steps(item, self.gamma, self._merges),)
+        return (_fold(item, self.gamma, self._merges),)
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}
@@ -203,7 +193,7 @@ class FirstLastMerger(_WindowReader):
 
 @method("flatten_nstep")
 class NStepFlattener(_WindowReader):
-    """The steps of each window in turn."""
+    """Give the steps of each window in turn, so a step comes once for each window that it is in."""
 
     def __init__(self, pipe: Iterable[object]) -> None:
         super().__init__(pipe)
@@ -215,63 +205,33 @@ class NStepFlattener(_WindowReader):
         return (item,) if window is None else window
 
 
-def merging_gammas(stage: Stage) -> list[float]:
-    """The gamma of each pipe before `stage` that merges several steps into a row."""
-    gammas = []
-    for pipe in upstream(stage):
-        if isinstance(pipe, NSkipper) and pipe.joins_rows():
-            gammas.append(pipe.gamma)
-        elif isinstance(pipe, FirstLastMerger):
-            steppers = [part for part in upstream(pipe) if isinstance(part, NStepper)]
-            if not steppers or any(stepper.joins_rows() for stepper in steppers):
-                gammas.append(pipe.gamma)
-    return gammas
+def joining_pipes(stage: Stage) -> list[NStepper | NSkipper]:
+    """The pipes before `stage` that are set to join rows, so that a wrong chain can fail as it is built."""
+    return [pipe for pipe in upstream(stage) if isinstance(pipe, NStepper | NSkipper) and pipe.joins_rows()]
 
 
-def _skips_before(stage: Stage) -> Skips:
-    skippers = [pipe for pipe in upstream(stage) if isinstance(pipe, NSkipper) and pipe.n > 1]
-    if not any(skipper.accumulate for skipper in skippers):
-        return Skips(math.lcm(*(skipper.n for skipper in skippers)))
-    if len(skippers) > 1:
-        return Skips(ANY_STRIDE)  # no simple pattern is left
-    (skipper,) = skippers
-    if skipper.gamma == 1 and is_fed_by_steppers(skipper) and not has_foreign_pipe(stage, since=skipper):
-        return Skips()  # no discount shows a row that a gap cut short, but an env's states do
-    return Skips(skipper.n, True, float(skipper.gamma))
+def _check_one_gamma(stage: NSkipper | FirstLastMerger) -> None:
+    for pipe in joining_pipes(stage):
+        if isinstance(pipe, NSkipper) and pipe.gamma != stage.gamma:
+            raise ValueError(f"gamma is {stage.gamma} here but {pipe.gamma} in the NSkipper before it")
 
 
-def overlap_alarm(stage: Stage, explanation: str = MERGED_AGAIN) -> OverlapAlarm | None:
-    """None if the chain shows all that has happened to its rows."""
-    return None if is_fed_by_steppers(stage) else OverlapAlarm(not has_foreign_pipe(stage), explanation)
-
-
-def _check_gamma(stage: NSkipper | FirstLastMerger) -> None:
-    for pipe in upstream(stage):
-        if isinstance(pipe, FirstLastMerger) or (isinstance(pipe, NSkipper) and pipe.accumulate):
-            if pipe.gamma == stage.gamma:
-                continue
-            raise ValueError(f"gamma is {stage.gamma} here but {pipe.gamma} in the {type(pipe).__name__} before it")
+def _fold(item: object, gamma: float, merges: bool) -> object:
+    window = _as_window(item)
+    if isinstance(window, WindowBatch):
+        return StepBatch.from_rows(fold_windows(window, gamma, merges))
+    if window is not None:
+        return fold_steps(window, gamma, merges)
+    check_gamma(gamma_of(item), gamma)
+    return item
 
 
 def _as_window(item: object) -> Sequence[SimpleStep] | WindowBatch | None:
-    """None for a step or a batch that is in no window, and so stands for itself."""
-    if isinstance(item, (tuple, list)) and item and type(item[0]) is SimpleStep:
+    """None for a step or a batch that is in no window, and so stands for itself. A DataLoader makes tuples lists."""
+    if isinstance(item, tuple | list) and item and type(item[0]) is SimpleStep:
         return item
     if isinstance(item, WindowBatch):
         return item
     if isinstance(item, SimpleStep | StepBatch):
         return None
     raise TypeError(f"this pipe takes the windows of NStepper, not a {type(item).__name__}")
-
-
-def _check_is_window(steps: list[SimpleStep], skips: Skips) -> None:
-    for earlier, later in itertools.pairwise(map(SimpleStep.to_record, steps)):
-        env_before, step_before, episode_before, *ends_before = marks_of(earlier[0]).read(earlier[1])
-        marks = marks_of(later[0])
-        env, step_n, episode_id, _, _ = marks.read(later[1])
-        if (env, episode_id) != (env_before, episode_before) or any(ends_before):
-            raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")
-        if marks.has_step_n and not (follows(step_before, step_n, False) or follows_over_jump(earlier, later, skips)):
-            raise ValueError(
-                f"step {step_n} does not follow step {step_before}, so they cannot be merged: make windows with nstep"
-            )

@@ -1,91 +1,199 @@
-"""The return that follows each step."""
+"""Pipes that add up the rewards of an episode: returns to go, and reward scaling."""
 
+import warnings
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import numpy as np
+from torch.utils.data import DataLoader
 
+from fastrl_lite._arguments import check_choice, check_float
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.data.arrays import number_column, require_fields
+from fastrl_lite.data.arrays import Arrays, require_fields
+from fastrl_lite.data.display import counted
+from fastrl_lite.data.merged import NEXT_STEP_N
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
-from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, Episodes, ends_episode, link_rows, sum_backward
+from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, Links
+from fastrl_lite.episodes.returns import LEAST_VARIANCE, OpenEpisodes, ReturnScale, link_single_steps, returns_to_go
+from fastrl_lite.episodes.windows import join_steps, step_fields
 from fastrl_lite.pipes.items import as_batch, like
-from fastrl_lite.pipes.marks import marks_of
-from fastrl_lite.pipes.single_steps import SummingStage
+from fastrl_lite.pipes.nstep import joining_pipes
+from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
+from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
-_NEEDED = ("reward", *LINK_FIELDS)
+
+class SummingStage(Stage):
+    """A pipe that adds up the rewards of single steps, discounted by `gamma`."""
+
+    def __init__(self, pipe: Iterable[object], gamma: float) -> None:
+        super().__init__(pipe)
+        self.gamma = check_float("gamma", gamma, 0, 1)
+        self.check_chain()
+
+    def check_chain(self) -> None:
+        super().check_chain()
+        for pipe in joining_pipes(self):
+            raise ValueError(
+                f"{pipe_name(self)} needs single steps, not the merged rows or windows of {pipe_name(pipe)}: "
+                "put it first"
+            )
+
+    def link_steps(self, batch: StepBatch, needed: Sequence[str]) -> tuple[Arrays, Links]:
+        """The batch's columns and links. It must have the `needed` fields, and only single steps."""
+        arrays, name = batch.to_arrays(), pipe_name(self)
+        require_fields(arrays, needed, name)
+        return arrays, link_single_steps(arrays, batch.merged_gamma, self.gamma, name)
 
 
 @method("returns_to_go")
 class ReturnsToGo(SummingStage):
-    """Adds `return_to_go`: the discounted rewards from each step to its episode's end, or to a gap.
+    """Add `return_to_go`: the discounted sum of the rewards from each step to its episode's end.
 
-    It holds rows until their episode ends, and gives them episode by episode. The source's end releases the rest, with
-    the rewards that there are.
+    Rows are held until their episode ends, and come episode by episode.
+
+    Args:
+        pipe: Single steps, one by one or in batches.
+        gamma: The discount factor.
+        unfinished: What becomes of rows whose return is unknown. With "drop", an episode that a stepper has not
+            finished waits for the next pass, and rows before a gap or at a store's end are left out, with a warning
+            that counts them. With "partial", a pass gives all its rows, with the sum of the rewards that there are.
     """
 
-    def __init__(self, pipe: Iterable[object], gamma: float = 1) -> None:
+    def __init__(
+        self, pipe: Iterable[object], gamma: float = 1, *, unfinished: Literal["drop", "partial"] = "drop"
+    ) -> None:
         super().__init__(pipe, gamma)
-        self._episodes: dict[EpisodeKey, list[SimpleStep | StepBatch]] = {}
+        self.unfinished = check_choice("unfinished", unfinished, ("drop", "partial"))
+        self._open = OpenEpisodes()
+        self._gives_steps = False
+        self._checked_schema: Schema | None = None  # that of the latest rows, if they have `next_step_n`
+
+    def check_chain(self) -> None:
+        super().check_chain()
+        restarts = any(
+            isinstance(part, DataLoader) and part.num_workers and not part.persistent_workers for part in upstream(self)
+        )
+        self._envs_go_on = is_fed_by_steppers(self) and not restarts
 
     def needs_whole_episodes(self) -> bool:
         return True
 
     def push(self, item: object) -> Sequence[object]:
-        return self._release_episodes(self._hold(item))
+        begun, ended = self._hold(item)
+        if self._envs_go_on:  # an env that begins an episode will never finish the one before
+            ended = [(env_id, episode_id - 1) for env_id, episode_id in begun] + ended
+        return self._release_episodes(ended) if ended else ()
 
     def flush(self) -> Sequence[object]:
-        return self._release_episodes(list(self._episodes))
+        waits = self._envs_go_on and self.unfinished == "drop"
+        return () if waits else self._release_episodes(list(self._open.steps))
 
-    def after_gap(self) -> Sequence[object]:
-        return self.flush()
+    def discard_items(self) -> None:
+        self._open = OpenEpisodes()
+        super().discard_items()
 
-    def _hold(self, item: object) -> list[EpisodeKey]:
-        """Keep a packed copy. Returns the episodes that end in it."""
-        if type(item) is SimpleStep and not item.is_collated and all(name in item for name in _NEEDED):
+    def _hold(self, item: object) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
+        """Returns the episodes that begin in this item, and those that end in it."""
+        self._gives_steps = type(item) is SimpleStep and not item.is_collated
+        if self._gives_steps and isinstance(item, SimpleStep):
             schema, record = item.to_record()
-            env_id, _, episode_id, terminated, truncated = marks_of(schema).read(record)
-            self._episodes.setdefault((env_id, episode_id), []).append(SimpleStep.from_record(schema, record))
-            return [(env_id, episode_id)] if terminated or truncated else []
+            if schema is self._checked_schema:
+                key, span, ends = step_fields(schema).read(record)
+                if span == 1:
+                    return self._open.add([key], [(schema, record)]), [key] if ends else []
         batch = as_batch(item)
         if not len(batch):
-            return []
+            return [], []
+        self.link_steps(batch, ("reward", *LINK_FIELDS))
         rows = batch.to_rows()
-        arrays = rows.arrays()
-        require_fields(arrays, _NEEDED, "ReturnsToGo")
-        episodes = Episodes(arrays)
-        keys = episodes.list_keys()
-        for key, positions in zip(keys, episodes.list_rows()):
-            self._episodes.setdefault(key, []).append(StepBatch.from_rows(rows[positions]))
-        return [keys[episode] for episode in dict.fromkeys(episodes.of_row[ends_episode(arrays)].tolist())]
+        self._checked_schema = rows.schema if NEXT_STEP_N in batch else None
+        return self._open.add_rows(rows)
 
     def _release_episodes(self, keys: list[EpisodeKey]) -> Sequence[object]:
-        parts = [part for key in keys for part in self._episodes.pop(key)]
-        if not parts:
-            return []
-        batch = StepBatch.cat(StepBatch.from_rows(part.to_rows()) for part in parts)
-        arrays = batch.to_arrays()
-        links = link_rows(arrays)
-        self.check_single_steps(batch, arrays, links)
-        discounts = number_column(arrays, "discount", np.float64) if "discount" in batch else np.ones(len(batch))
-        returns = sum_backward(links, number_column(arrays, "reward", np.float64), self.gamma * discounts)
-        return like(parts[-1], batch.to_rows().replace(return_to_go=returns.astype(np.float32)))
+        rows = self._open.take(keys)
+        if rows is None:
+            return ()
+        returns, is_whole = returns_to_go(rows, self.gamma)
+        rows = rows.replace(return_to_go=returns)
+        if self.unfinished == "drop" and not is_whole.all():
+            warnings.warn(
+                f"{pipe_name(self)} left out {counted(int((~is_whole).sum()), 'row')} whose return is unknown, since "
+                'the episode has a gap or no end. unfinished="partial" keeps them, with the rewards that there are',
+                stacklevel=2,
+            )
+            rows = rows[is_whole]
+        batch = StepBatch.from_rows(rows)
+        return list(batch) if self._gives_steps or not len(batch) else [batch]
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
 
     def held_items(self) -> list[object]:
-        return [part for parts in self._episodes.values() for part in parts]
+        return [item for items in self.state_dict()["episodes"].values() for item in items]
 
     def keep_share(self, shard: Shard) -> None:
-        self._episodes = {key: parts for key, parts in self._episodes.items() if shard.owns(key[0])}
+        self._open.steps = {key: steps for key, steps in self._open.steps.items() if shard.owns(key[0])}
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}
 
     def state_dict(self) -> State:
-        return {"episodes": self._episodes}
+        held = {key: StepBatch.from_rows(join_steps(steps)) for key, steps in self._open.steps.items()}
+        return {"episodes": {key: list(batch) if self._gives_steps else [batch] for key, batch in held.items()}}
 
     def load_state_dict(self, state: State) -> None:
-        self._episodes = {key: list(parts) for key, parts in state["episodes"].items()}
+        self._open = OpenEpisodes()
+        for items in state["episodes"].values():
+            for item in items:
+                self._gives_steps = isinstance(item, SimpleStep)
+                self._open.add_rows(item.to_rows())
+
+
+@method("scale_rewards")
+class RewardScaler(SummingStage):
+    """Divide `reward` by the running deviation of the discounted return. `total_reward` stays raw.
+
+    The deviation moves with each row, so it does not matter where batches are cut.
+
+    Args:
+        pipe: Single steps, one by one or in batches.
+        gamma: The discount factor of the return.
+        clip: The largest size of a scaled reward, or None for no limit.
+    """
+
+    def __init__(self, pipe: Iterable[object], gamma: float = 0.99, clip: float | None = 10) -> None:
+        super().__init__(pipe, gamma)
+        self.clip = None if clip is None else check_float("clip", clip, LEAST_VARIANCE)
+        self._scale = ReturnScale()
+
+    def needs_whole_episodes(self) -> bool:
+        return True
+
+    def push(self, item: object) -> Sequence[object]:
+        batch = as_batch(item)
+        if not len(batch):
+            return [item]
+        arrays, _ = self.link_steps(batch, ("reward", "episode_id"))
+        rewards = self._scale.divide(arrays, self.gamma)
+        if self.clip is not None:
+            rewards = rewards.clip(-self.clip, self.clip)
+        return like(item, batch.to_rows().replace(reward=rewards.astype(np.float32)))
+
+    def item_kind(self) -> ItemKind:
+        return self.source_kind()
+
+    def keep_share(self, shard: Shard) -> None:
+        self._scale.returns = {key: value for key, value in self._scale.returns.items() if shard.owns(key[0])}
+
+    def describe_settings(self) -> dict[str, Setting]:
+        return {"gamma": self.gamma, "clip": self.clip}
+
+    def state_dict(self) -> State:
+        return {"moments": self._scale.moments.tolist(), "returns": dict(self._scale.returns)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._scale = ReturnScale(state["moments"], state["returns"])

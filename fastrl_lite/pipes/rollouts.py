@@ -112,7 +112,7 @@ class Rollouts(PilingStage):
 
 def _why_it_holds_rows(pipe: object) -> str | None:
     if isinstance(pipe, NStepper | NSkipper) and pipe.joins_rows():
-        return "to be merged with later steps"
+        return "to be merged with later steps" + (" (unless accumulate=False)" if isinstance(pipe, NSkipper) else "")
     if isinstance(pipe, RowGrouper) and pipe.size > 1:
         return "until their group is full"
     return "until their episode ends" if isinstance(pipe, ReturnsToGo) else None

@@ -2,14 +2,9 @@
 
 from collections.abc import Iterator
 
-from torch.utils.data import DataLoader
-
-from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node_pipe import Source
 from fastrl_lite.runtime.whole_episodes import RowDivider, count_copies, row_dividers, row_feeders, walk_rows
-
-_LEAVE_ROWS_ALONE = (list, tuple, DataLoader, pipes.IterableWrapper, pipes.Filter, pipes.Concater, pipes.Multiplexer)
 
 
 def upstream(stage: Stage) -> Iterator[object]:
@@ -26,9 +21,3 @@ def is_fed_by_steppers(stage: Stage) -> bool:
 def gathers_stored_rows(stage: Stage) -> bool:
     """Whether it gets rows that several workers have shared out among them."""
     return any(count_copies(part) > 1 and row_dividers(part) for part in upstream(stage))
-
-
-def has_foreign_pipe(stage: Stage, since: Stage | None = None) -> bool:
-    """Whether a pipe that may have changed any field lies before it, and after `since` if that is given."""
-    kinds = {type(part) for part in walk_rows(stage.source_datapipe, stop_at=since) if part is not since}
-    return any(kind not in _LEAVE_ROWS_ALONE and not kind.__module__.startswith("fastrl_lite.") for kind in kinds)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.tree import MAX_DEPTH
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import WindowBatch
 
 CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 

@@ -1,10 +1,9 @@
 """Pipes that are nodes themselves, and how a `for` loop runs one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from fastrl_lite._interrupts import deferred
-from fastrl_lite.data.step import PackedStep
 from fastrl_lite.datapipes.pipe import Pipe
 from fastrl_lite.runtime.connect import prepare
 from fastrl_lite.runtime.node import END, Node
@@ -74,8 +73,4 @@ class Source(NodePipe):
 
     def rows_per_pass(self) -> int | None:
         """Over all workers, if that is known."""
-        return None
-
-    def packed_steps(self) -> Callable[[], PackedStep | None] | None:
-        """If its next items are single steps that it makes packed: a quicker `next_item`, with None for `END`."""
         return None

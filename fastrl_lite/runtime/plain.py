@@ -21,7 +21,7 @@ from fastrl_lite.data import SimpleStep, StepBatch, codec
 from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import MAX_DEPTH
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime.held import CONTAINERS
 from fastrl_lite.runtime.node import Setting
 

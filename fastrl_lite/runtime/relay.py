@@ -12,7 +12,7 @@ from fastrl_lite._interrupts import permission
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime.held import count_steps
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Node, State
 from fastrl_lite.runtime.sharding import Shard
@@ -33,21 +33,6 @@ class Flow:
     has_poll: bool = False
     is_flushed: bool = True  # nothing has been pushed since the last flush
     has_gap: bool = False  # an exception may have cost an item
-
-    def is_clear(self) -> bool:
-        """Whether the next item may be pushed with nothing to be done first."""
-        return not (self.unpushed or self.has_gap)
-
-    def room(self) -> int:
-        """The items that this pass may still give, if it has a limit."""
-        assert self.most is not None
-        return self.most - self.given.used
-
-    def count(self, taken: int, given: int) -> None:
-        """Note items that a fast path has moved for this pipe."""
-        self.taken += taken
-        self.given.total += given
-        self.is_flushed &= not taken
 
 
 class Relay(Node):
@@ -230,15 +215,8 @@ class Relay(Node):
 
 
 def flow_of(relay: Relay) -> Flow:
-    """For a fast path that does the relay's work, and keeps its books."""
+    """The items in flight on a pipe."""
     return relay._flow  # noqa: SLF001 - a method would be offered to every user's `Stage`
-
-
-def only_passes_on(relay: Relay) -> bool:
-    """Whether it gives each item as it comes, and runs no code of its own for it."""
-    kind = type(relay)
-    has_no_hooks = kind.push is Relay.push and kind.poll is Relay.poll and kind.next_item is Relay.next_item
-    return has_no_hooks and "push" not in vars(relay)
 
 
 class HoldingRelay(Relay):

@@ -8,7 +8,7 @@ import numpy as np
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.iter import ShardingFilter
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import WindowBatch
 
 
 class Shard(NamedTuple):

@@ -20,7 +20,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.graph import RunsPipeline, walk_through_loaders
 from fastrl_lite.datapipes.pipe import Pipe
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime import junctions, stand_ins
 from fastrl_lite.runtime.adapter import Adapter, Stateful
 from fastrl_lite.runtime.node import Node, State, walk_nodes

@@ -5,10 +5,8 @@ import numpy as np
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite._core.linking import Kind
 from fastrl_lite.data import StepBatch
-from fastrl_lite.episodes.folding import fold_windows, layout_of
-from fastrl_lite.episodes.foreign import missing_fields_error
 from fastrl_lite.episodes.index import EpisodeIndex
-from fastrl_lite.episodes.window_batch import WindowBatch
+from fastrl_lite.episodes.windows import check_can_fold, fold_positions
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
 from fastrl_lite.samplers.ring_view import PADDING, RingView
@@ -56,18 +54,13 @@ class NStepSampler(RowBuilder):
                 f"NStepSampler would count rewards twice, since row {index.links.newest_overlap} overlaps the next of "
                 "its episode, whose step_n is below its next_step_n. Store the steps without nstep and firstlast"
             )
-        schema = rows.ring.stored_schema
-        if not layout_of(schema).can_merge:
-            raise missing_fields_error(schema)
+        check_can_fold(rows.ring.stored_schema, self._gamma)
 
     def _build_around(
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
     ) -> StepBatch:
         ring = rows.ring
         keys = index.links.walk(anchors, 0, self._n, 1 << Kind.FOLLOWS)
-        following = np.arange(1, keys.size + 1, dtype=np.int32)
-        firsts, lengths = following[:: self._n] - 1, (keys != PADDING).sum(1, np.int32)
+        positions = np.where(keys == PADDING, -1, np.arange(keys.size).reshape(keys.shape))
         # Records are merged as they are stored, so that only the frames of the result are read.
-        steps = ring.stored_rows(keys.reshape(-1))
-        windows = WindowBatch([steps[:0], steps], following, firsts, lengths)
-        return ring.unpack(fold_windows(windows, self._gamma), anchors)
+        return ring.unpack(fold_positions(ring.stored_rows(keys.reshape(-1)), positions, self._gamma), anchors)

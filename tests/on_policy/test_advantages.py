@@ -6,7 +6,7 @@ import torch
 from stepping import KINDS, make_stepper, nested
 from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
 
-from fastrl_lite import GAE, ReplayBuffer, StepBatch, StoreReader, VectorStepper, VTrace, data_loader
+from fastrl_lite import GAE, Stage, StepBatch, StoreReader, VectorStepper, VTrace, data_loader
 from fastrl_lite.pipes import critics
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastrl_lite")
@@ -164,10 +164,10 @@ def test_gae_and_vtrace_match_a_naive_loop_and_torchrl(seed):
     assert_columns(rollout[back], naive, theirs)
 
 
-def test_a_later_step_follows_only_if_it_starts_at_the_next_state():
+def test_a_trace_stops_at_a_gap_whatever_the_states_are():
     rows = collect(vector_stepper([count(3)], 3))
-    (renumbered,) = GAE([rows.replace(step_n=[1, 5, 9])], identity, 0.5, 0.5)
-    assert renumbered.advantage.tolist() == [2.15625, 2.625, 2.5]
+    (renumbered,) = GAE([rows.replace(step_n=[1, 5, 9], next_step_n=[2, 6, 10])], identity, 0.5, 0.5)
+    assert renumbered.advantage.tolist() == [1.5, 2, 2.5]
     (with_gap,) = GAE([rows[[0, 2]]], identity, 0.5, 0.5)
     assert with_gap.advantage.tolist() == [1.5, 2.5]
 
@@ -266,7 +266,7 @@ def test_a_missing_field(field):
 def test_single_steps_and_sequences_are_no_batch():
     with pytest.raises(TypeError, match=r"put \.rollouts\(size\) before it"):
         list(single_stepper([count(3)], 3).gae(identity))
-    with pytest.raises(ValueError, match="'reward' must be one number a row"):
+    with pytest.raises(ValueError, match="must be one number a row"):
         list(GAE(list(collect(vector_stepper([count(3)], 3)).minibatches(1, length=3)), identity))
 
 
@@ -290,11 +290,21 @@ def test_merged_rows_are_refused(summing, merging, env):
     merged = MERGING[merging](vector_stepper([env], 7, lambda state: (0, {"log_prob": 0.0})))
     with pytest.raises(ValueError, match="merged rows"):
         SUMMING[summing](merged)
-    buffer = ReplayBuffer(9)
-    merged.sink(buffer).run()
-    if (merging, env.args) != ("skip", (3, "terminated")):  # no row follows the merged one, so it shows no sign
-        with pytest.raises(ValueError, match="these rows are merged"):
-            list(SUMMING[summing](StoreReader(buffer, 9)))
+    rows = collect(merged)
+    for source in ([rows], list(rows) if summing in ("returns_to_go", "scale_rewards") else [rows[1:]]):
+        with pytest.raises(ValueError, match=r"merged"):
+            list(SUMMING[summing](Stage(source)))
+    with pytest.raises(ValueError, match="next_step_n"):
+        list(SUMMING[summing](Stage([rows.drop("next_step_n")])))
+
+
+@pytest.mark.parametrize("summing", SUMMING)
+def test_discounted_rows_are_summed_only_if_they_record_their_span(summing):
+    rows = collect(vector_stepper([count(3)], 3)).replace(log_prob=[0.0] * 3, discount=[0.5] * 3)
+    assert len(collect(SUMMING[summing](Stage([rows])))) == 3
+    with pytest.raises(ValueError, match="next_step_n"):
+        list(SUMMING[summing](Stage([rows.drop("next_step_n")])))
+    assert len(collect(SUMMING[summing](Stage([rows.replace(discount=[1.0] * 3).drop("next_step_n")])))) == 3
 
 
 def test_stored_single_steps_pass(make_buffer):

@@ -46,24 +46,58 @@ def test_return_to_go(kind):
 
 @pytest.mark.parametrize("place", ["alone", "in workers", "after workers", "in workers that took over"])
 @pytest.mark.parametrize("stepper", STEPPERS)
-def test_returns_match_a_naive_sum_and_the_end_of_the_source_releases_the_rest(stepper, place):
+def test_returns_match_a_naive_sum_and_partial_ones_come_at_the_end_of_the_source(stepper, place):
     steps = stepper(ENVS, 11)
-    pipe = ReturnsToGo(data_loader(steps, 2) if place == "after workers" else steps, 0.5)
+    pipe = ReturnsToGo(data_loader(steps, 2) if place == "after workers" else steps, 0.5, unfinished="partial")
     before = list(itertools.islice(pipe, 1)) if place == "in workers that took over" else []
     rows = collect([*before, *(data_loader(pipe, 2) if place.startswith("in") else pipe)])
     assert len(set(table(rows, "env_id", "state"))) == len(rows) >= 33
     assert rows.return_to_go.tolist() == naive_returns(rows, 0.5)
 
 
-def test_a_return_stops_at_a_gap():
-    rows = collect(vector_stepper([count(4)], 4))
-    assert table(ReturnsToGo([rows[[0]], rows[[1, 3]]]), "return_to_go") == [(3,), (2,), (4,)]
+@pytest.mark.parametrize("place", ["alone", "in workers", "after workers", "resumed"])
+def test_an_unfinished_episode_waits_for_the_next_pass(place):
+    def build():
+        steps = vector_stepper([count(15, reward=1)] * 2, 5)
+        pipe = ReturnsToGo(data_loader(steps, 2) if place == "after workers" else steps)
+        return pipe if place == "alone" else data_loader(pipe, 2 * (place == "in workers"))
+
+    pipe = build()
+    assert not [*pipe, *pipe]
+    if place == "resumed":
+        state, pipe = pipe.state_dict(), build()
+        pipe.load_state_dict(state)
+        assert not list(pipe)  # the rest of the pass that had ended
+    assert by_env(pipe, "return_to_go") == {env: [(left,) for left in range(15, 0, -1)] for env in (0, 1)}
+
+
+def test_single_steps_wait_too():
+    pipe = single_stepper([count(15, reward=1)]).header(5).returns_to_go()
+    assert not [*pipe, *pipe] and [step.return_to_go for step in pipe] == list(range(15, 0, -1))
+
+
+@pytest.mark.parametrize("form", [list, lambda rows: [rows[:1], rows[1:]]])
+@pytest.mark.parametrize(
+    ("kept", "whole", "partial"),
+    [([0, 1, 3], [4], [3, 2, 4]), ([0, 1, 2, 3, 4, 5], [10, 9, 7, 4], [10, 9, 7, 4, 3, 2])],
+)
+def test_rows_before_a_gap_or_at_the_end_of_a_store_are_left_out(form, kept, whole, partial):
+    source = form(collect(vector_stepper([count(4)], 6))[kept])
+    with pytest.warns(UserWarning, match="2 rows.*unfinished="):
+        assert collect(ReturnsToGo(source)).return_to_go.tolist() == whole
+    assert collect(ReturnsToGo(source, unfinished="partial")).return_to_go.tolist() == partial
+
+
+def test_an_episode_whose_end_was_filtered_out_is_not_held_for_ever():
+    pipe = single_stepper([count(3)], 6).filter(lambda step: bool(step.state != 2)).returns_to_go()
+    with pytest.warns(UserWarning, match="2 rows"):
+        assert table(pipe, "state", "return_to_go") == [(100, 6), (101, 5), (102, 3)]
 
 
 def test_workers_get_whole_stored_episodes(tmp_path):
     buffer = ReplayBuffer(99, tmp_path / "buffer")
     vector_stepper(ENVS, 12).sink(buffer).run()
-    rows = collect(data_loader(StoreReader(buffer, 4).returns_to_go(), 2))
+    rows = collect(data_loader(StoreReader(buffer, 4).returns_to_go(unfinished="partial"), 2))
     assert len(rows) == 36 and rows.return_to_go.tolist() == naive_returns(rows, 1)
 
 
@@ -110,6 +144,7 @@ AFTER = {
     "n-step, cut": lambda pipe: pipe.nstep(3).firstlast().batch_steps(2),
     "flattened": lambda pipe: pipe.nstep(2).flatten_nstep(),
     "workers": lambda pipe: data_loader(pipe.nstep(3).firstlast(), 2),
+    "skipped": lambda pipe: pipe.nskip(3),
     "a list": list,
 }
 
@@ -162,7 +197,13 @@ def test_a_missing_field_is_named(build, field):
 
 
 def test_wrong_arguments():
-    for build, name in [(ReturnsToGo, "gamma"), (RewardScaler, "gamma"), (RewardScaler, "clip"), (EpisodeHook, "fn")]:
+    for build, name in [
+        (ReturnsToGo, "gamma"),
+        (ReturnsToGo, "unfinished"),
+        (RewardScaler, "gamma"),
+        (RewardScaler, "clip"),
+        (EpisodeHook, "fn"),
+    ]:
         with pytest.raises((TypeError, ValueError), match=name):
             build([], **{name: -1})
 

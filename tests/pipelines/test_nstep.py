@@ -61,10 +61,91 @@ def test_two_steppers_that_share_an_env_id_do_not_mix(stepper):
 
 
 def test_skipping(stepper):
-    assert collect(stepper([count(6, "terminated")], 18).nskip(4)).step_n.tolist() == [1, 4, 6] * 3
+    assert collect(stepper([count(6, "terminated")], 18).nskip(4, accumulate=False)).step_n.tolist() == [1, 4, 6] * 3
     rows = stepper([count(6, "terminated")], 6).nskip(4, accumulate=True, gamma=0.5)
     assert table(rows) == [(0, 1, 1, 1), (1, 4.5, 4, 0.25), (4, 8, 6, 0)]
     assert table(stepper([count(6)], 3).nskip(4, accumulate=True, gamma=0.5)) == [(0, 1, 1, 1), (1, 3.5, 3, 0.5)]
+
+
+CASES = {  # the env, the pipes, the same as the block's arguments, and (state, reward, next_state, discount, steps)
+    "span": (
+        count(4),
+        lambda pipe: pipe.nstep(3).firstlast(0.5),
+        {"nsteps": 3},
+        [(0, 2.75, 3, 0.25, 1, 4), (1, 4.5, 4, 0.25, 2, 5), (2, 5, 4, 0.5, 3, 5), (3, 4, 4, 1, 4, 5)],
+    ),
+    "skip": (
+        count(4, "terminated"),
+        lambda pipe: pipe.nskip(2, gamma=0.5),
+        {"nskips": 2},
+        [(0, 1, 1, 1, 1, 2), (1, 2, 2, 1, 2, 3), (2, 5, 4, 0, 3, 5)],
+    ),
+    "thinning": (
+        count(5),
+        lambda pipe: pipe.nskip(2, accumulate=False).nstep(2).firstlast(0.5),
+        {"nskips": 2, "accumulate": False, "nsteps": 2},
+        [(0, 2, 2, 0.5, 1, 3), (1, 2, 2, 1, 2, 3), (3, 6.5, 5, 0.5, 4, 6), (4, 5, 5, 1, 5, 6)],
+    ),
+}
+
+
+@pytest.mark.parametrize("source", [single_stepper, vector_stepper, GymTransformBlock])
+@pytest.mark.parametrize("case", CASES)
+def test_rows_record_their_span_and_gamma(case, source, make_buffer):
+    env, pipes, options, expected = CASES[case]
+    length, heard, buffer = env.args[0], [], make_buffer(9)
+    if source is GymTransformBlock:
+        pipe = GymTransformBlock(None, gamma=0.5, n=len(expected), terminate_on_truncation=False, **options)([env])
+    else:
+        pipe = pipes(source([env], length))
+    pipe.on_episode(heard.append).sink(buffer).run()
+    assert table(buffer[:], "state", "reward", "next_state", "discount", "step_n", "next_step_n") == expected
+    assert buffer[:].merged_gamma == 0.5
+    assert [episode["length"] for episode in heard] == buffer.episodes().length.tolist() == [length]
+
+
+def test_a_skip_keeps_every_reward_by_default(stepper):
+    block = GymTransformBlock(None, nskips=3, nsteps=4, gamma=1, n=4)([count(9, reward=1)])
+    for pipe in (stepper([count(9, reward=1)], 9).nskip(3, gamma=1).nstep(4).firstlast(1), block):
+        assert collect(pipe).reward.tolist() == [9, 8, 6, 3]
+
+
+def test_a_second_skip_goes_by_the_last_step_of_each_row(stepper):
+    assert table(stepper([count(7)], 7).nskip(2).nskip(3), "step_n", "next_step_n") == [(1, 2), (2, 7), (7, 8)]
+
+
+def test_the_block_merges_unless_told_not_to():
+    def step_n(**options):
+        return collect(GymTransformBlock(None, nsteps=2, n=5, **options)([count(9)])).step_n.tolist()
+
+    assert step_n() == [1, 2, 3, 4, 5] and step_n(firstlast=False) == [1, 2, 2, 3, 3]
+
+
+def test_only_pipes_that_merge_give_rows_a_gamma(stepper):
+    def gammas(pipes):
+        return {rows.merged_gamma for rows in pipes(stepper([count([1, 4])], 6))}
+
+    assert gammas(lambda pipe: pipe.nstep(3).firstlast(0.5)) == gammas(lambda pipe: pipe.nskip(3, gamma=0.5)) == {0.5}
+    assert gammas(lambda pipe: pipe.nskip(2, gamma=0.5).nstep(1).firstlast(0.5).batch_steps(2)) == {0.5}
+    assert gammas(lambda pipe: pipe.nskip(1).nstep(1).firstlast(0.5)) == {None}
+    assert gammas(lambda pipe: pipe.nskip(3, accumulate=False).nstep(2).flatten_nstep()) == {None}
+
+
+@pytest.mark.parametrize("n", [1, 4])
+def test_a_sink_refuses_windows(stepper, n):
+    buffer = ReplayBuffer(99)
+
+    def windows():
+        return stepper([count(10)], 10).nstep(n)
+
+    for known in (windows(), windows().header(3), data_loader(windows()), torch.utils.data.DataLoader(windows(), None)):
+        with pytest.raises(ValueError, match=r"firstlast.*flatten_nstep"):
+            StorageSink(known, buffer)
+    for hidden in (windows().map(lambda window: window), windows().batch(2), list(windows())):
+        with pytest.raises(ValueError, match=r"firstlast.*flatten_nstep"):
+            StorageSink(hidden, buffer).run()
+    assert not len(buffer)
+    assert windows().flatten_nstep().sink(buffer).run() == (10 if n == 1 else 34)
 
 
 def test_info_keys_follow_their_states(stepper):
@@ -89,6 +170,7 @@ def random_stream(rng):
             "truncated": truncated,
             "env_id": env_id,
             "step_n": env["step_n"],
+            "next_step_n": env["step_n"] + 1,
             "episode_id": env["episode"],
             "extra": state,
             "next_extra": -state,
@@ -99,7 +181,7 @@ def random_stream(rng):
 
 def naive_merge(window, gamma):
     weights = [gamma**k * np.prod([step["discount"] for step in window[:k]]) for k in range(len(window))]
-    from_last = ("next_state", "next_extra", "terminated", "truncated", "total_reward")
+    from_last = ("next_state", "next_step_n", "next_extra", "terminated", "truncated", "total_reward")
     return (
         window[0]
         | {name: window[-1][name] for name in from_last}
@@ -119,7 +201,10 @@ def naive(steps, skip, accumulate, n, merge, gamma):
                 dropped = []
         kept += [naive_merge(dropped, gamma)] if accumulate and dropped else []
         for start in range(len(kept)):
-            rows += [naive_merge(kept[start : start + n], gamma)] if merge else kept[start : start + n]
+            window = kept[start : start + 1]
+            for row in kept[start + 1 : start + n]:
+                window += [row] if row["step_n"] == window[-1]["next_step_n"] else []
+            rows += [naive_merge(window, gamma)] if merge else window
     return rows
 
 

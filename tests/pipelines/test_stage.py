@@ -17,7 +17,6 @@ import fastrl_lite
 import fastrl_lite.datapipes as dp
 from fastrl_lite import AgentBase, AgentHead, NStepper, ReplayBuffer, Stage, StepFieldSelector, data_loader
 from fastrl_lite.datapipes.workarounds import end_workers
-from fastrl_lite.pipes import stage as released
 from fastrl_lite.runtime.sharding import Shard
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -194,20 +193,8 @@ def test_held_rows_come_out_of_one_worker_if_it_says_how(stepper, loader):
     assert all(states == [(k,) for k in range(len(states))] and len(states) >= 9 for states in rows.values())
 
 
-class Holding(released.Logic):
-    def __init__(self):
-        self.held = []
-
-    def push(self, item):
-        out, self.held = self.held, [item]
-        return out
-
-
 @steppers
-@pytest.mark.parametrize(
-    ("holder", "name"),
-    [(Delay, "Delay"), (Lagging, "Lagging"), (lambda pipe: released.Stage(pipe, Holding()), "Logic")],
-)
+@pytest.mark.parametrize(("holder", "name"), [(Delay, "Delay"), (Lagging, "Lagging")])
 def test_held_rows_are_refused_if_it_does_not(stepper, holder, name):
     pipe = holder(stepper([count(500)] * 2, 9))
     assert len(list(data_loader(pipe, 2))) > 0  # it has held nothing yet

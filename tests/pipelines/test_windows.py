@@ -159,7 +159,7 @@ def test_readers_that_compete_are_refused_before_a_window(tmp_path):
     ):
         with pytest.raises(ValueError, match=r"compete for the rows of this SQLExperienceStorage.*consume=False"):
             build(StoreReader(store, 4))
-    data_loader(StoreReader(store, 4).nskip(2).nstep(1).firstlast(), 2)
+    data_loader(StoreReader(store, 4).nskip(2, accumulate=False).nstep(1).firstlast(), 2)
     assert table(data_loader(merged(StoreReader(store, 4)), 1, **FORK)) == table(merged([rows]))
 
 
@@ -285,19 +285,12 @@ def test_shuffled_steps_are_merged_only_where_they_follow(feed, seed):
         assert reward == sum(paid * 0.5**at for at, paid in enumerate(rewards))
 
 
-def test_a_skip_excuses_only_its_own_gaps(stepper):
-    def source():
-        return stepper([count(7)], 7)
+def test_no_window_crosses_the_gaps_of_thinning(stepper):
+    def thinned():
+        return stepper([count(7)], 7).nskip(2, accumulate=False)
 
-    whole = [(0, 2), (1, 4), (3, 6), (5, 7), (6, 7)]
-    assert spans(merged(source().nskip(2), 2)) == whole
-    assert spans(merged(data_loader(source().nskip(2), 1, **FORK), 2)) == whole
-    assert spans(merged(dropping(source(), 3).nskip(2), 2)) == whole
-    for pipe in (dropping(source(), 4).nskip(2), dropping(source().nskip(2), 4)):
-        assert spans(merged(pipe, 2)) == [(0, 2), (1, 2), (5, 7), (6, 7)]
-    assert spans(merged(source().nskip(2).nskip(3), 2)) == [(0, 6), (5, 7), (6, 7)]
-    stored = StoreReader(buffer_of(collect(source().nskip(2))), 9)
-    assert spans(merged(stored, 2)) == [(0, 2), (1, 2), (3, 4), (5, 7), (6, 7)]
+    for source in (thinned(), data_loader(thinned(), 1, **FORK), StoreReader(buffer_of(collect(thinned())), 9)):
+        assert spans(merged(source, 2)) == [(0, 2), (1, 2), (3, 4), (5, 7), (6, 7)]
 
 
 @pytest.mark.parametrize("gamma", [0.5, 1])
@@ -370,9 +363,10 @@ def test_stored_windows_are_not_merged_again(feed, gamma, env):
     stored = collect(NStepper([steps], 2).firstlast(gamma))
     with pytest.raises(ValueError, match="merged already"):
         list(NStepper(feed(stored), 3).firstlast(gamma))
-    if gamma < 1:
-        with pytest.raises(ValueError, match="merged already"):
-            list(NSkipper(feed(stored), 4, accumulate=True, gamma=gamma))
+    with pytest.raises(ValueError, match="merged already"):
+        list(NSkipper(feed(stored), 4, gamma=gamma))
+    with pytest.raises(ValueError, match="merged already"):
+        list(feed(stored).map(lambda rows: rows).nstep(3).flatten_nstep())
 
 
 def test_a_sparse_reward_is_not_counted_twice(feed):
@@ -400,32 +394,43 @@ def test_rows_that_only_look_merged_are_merged(feed):
     assert table(merged(feed(every_third), 2))[0] == table(merged([steps], 6))[0]
 
 
-@pytest.mark.parametrize("change", ["half", "bfloat16", "obs", "pixels", "none"])
-def test_merged_rows_are_noticed_by_any_twins_or_by_their_discount(feed, change):
-    def changed(rows):
-        if change in ("half", "bfloat16"):
-            return rows.replace(state=rows.state + 0.1, next_state=(rows.next_state + 0.1).to(getattr(torch, change)))
-        twins = {} if change == "none" else {change: rows.state, f"next_{change}": rows.next_state}
-        return without(rows, "state", "next_state").replace(**twins, mask=rows.env_id, next_mask=rows.env_id)
-
-    steps = episodes([9], 9)
-    stored = changed(collect(merged([steps])))
-    if change == "none":
-        stored = without(stored, "mask", "next_mask")
-    is_sure = change not in ("pixels", "none")
-    with pytest.raises(ValueError, match="merged already") if is_sure else pytest.warns(match="merged already"):
-        list(merged(feed(stored)))
-    with warnings.catch_warnings(action="error"):
-        assert len(collect(merged(feed(changed(steps.replace(discount=steps.discount / 2)))))) == 9
+def test_rows_of_another_gamma_are_not_merged(feed):
+    skipped = collect(NSkipper([episodes([9], 9)], 3, gamma=1))
+    for pipe in (merged(feed(skipped)), merged(feed(skipped), 1), feed(skipped).firstlast(0.5), feed(skipped).nskip(6)):
+        with pytest.raises(ValueError, match="merged with gamma 1"):
+            list(pipe)
+    assert collect(feed(skipped).nstep(4).firstlast(1)).reward[0] == 45
 
 
-@pytest.mark.parametrize("discount", [1, 0.99])
-def test_behind_a_map_the_signs_of_merging_only_warn(feed, discount):
-    steps = episodes([6], 6).replace(discount=torch.full((6,), float(discount)))
-    noisy = feed(steps).map(lambda rows: rows.replace(state=rows.state + 0.01, reward=rows.reward.clamp(-1, 1)))
-    with pytest.warns(UserWarning, match="unless they are single steps") as caught:
-        found = collect(merged(noisy, 2))
-    assert len(caught) == 1 and found.reward[0] == pytest.approx(1 + discount / 2)
+# Rows with no next_step_n
+
+
+def test_they_count_as_single_steps_and_get_the_field_when_merged(feed):
+    steps = episodes([6], 6)
+    assert list(collect(merged(feed(steps.drop("next_step_n")))).select(*steps.fields)) == list(
+        collect(merged([steps]))
+    )
+
+
+def test_they_may_meet_rows_that_have_it(feed):
+    steps = episodes([6], 6)
+    pipe = merged(feed(steps[:3].drop("next_step_n")).concat(feed(steps[3:])))
+    assert table(pipe, "reward", "next_step_n") == table(merged([steps]), "reward", "next_step_n")
+
+
+def test_they_are_refused_if_they_may_be_merged(feed):
+    steps = episodes([6], 6)
+    undiscounted = collect(NStepper([steps], 2).firstlast(1)).drop("next_step_n")
+    discounted = StepBatch(dict(collect(merged([steps])))).drop("next_step_n")
+    for pipe in (feed(undiscounted).nstep(2).firstlast(1), merged(feed(discounted)), feed(discounted).nskip(2)):
+        with pytest.raises(ValueError, match="next_step_n"):
+            list(pipe)
+    assert table(feed(discounted).nstep(1).firstlast()) == table(discounted)
+
+
+def test_with_no_episode_id_a_step_n_that_starts_again_begins_an_episode(feed):
+    rows = StepBatch({"step_n": [1, 1, 2, 1], "reward": [1.0] * 4, "discount": [1.0] * 4})
+    assert collect(merged(feed(rows))).reward.tolist() == [1, 1.5, 1, 1]
 
 
 # Other libraries' names
@@ -503,59 +508,22 @@ def filling(buffer, gamma, n=3):
     return vector_stepper([count(4), count(5)], 4).nstep(n).firstlast(gamma).sink(buffer)
 
 
-def warnings_of(action):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        action()
-    return [str(warning.message) for warning in caught if "gamma" in str(warning.message)]
-
-
-@pytest.mark.parametrize("place", ["memory", "directory", "redis"])
-def test_a_second_gamma_in_one_buffer_warns_once(place, tmp_path, request):
-    location = request.getfixturevalue("redis_server").url() if place == "redis" else tmp_path / "buffer"
-    buffer = ReplayBuffer(99, None if place == "memory" else location)
-    first, second = filling(buffer, 0.99), filling(buffer, 0.5)
-    assert warnings_of(lambda: [first.run(), filling(buffer, 0.99).run(), filling(buffer, 0.7, n=1).run()]) == []
-    (message,) = warnings_of(lambda: [second.run(), second.run()])
-    assert "gamma 0.99 and with gamma 0.5" in message
-    reopened = buffer if place == "memory" else ReplayBuffer(99, location)
-    assert len(warnings_of(single_stepper([count(4)], 4).nskip(2, True, 0.9).sink(reopened).run)) == 1
-
-
-def test_workers_note_the_gamma_and_their_parent_warns(tmp_path):
-    list(data_loader(filling(ReplayBuffer(99, tmp_path / "a"), 0.99), 2, **FORK))
-    assert len(warnings_of(lambda: list(data_loader(filling(ReplayBuffer(99, tmp_path / "a"), 0.5), 2, **FORK)))) == 1
-    assert ReplayBuffer.open(tmp_path / "a").read_notes() == {"gamma": 0.5}
-
-
-def test_a_read_only_buffer_gets_no_note(tmp_path):
-    ReplayBuffer(9, tmp_path).close()
-    with pytest.raises(StorageError, match="read-only"):
-        filling(ReplayBuffer.open(tmp_path), 0.5).run()
-    assert ReplayBuffer.open(tmp_path).read_notes() == {}
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_second_gamma_in_one_buffer_is_refused(workers, tmp_path):
+    buffer = ReplayBuffer(99, tmp_path / "buffer")
+    list(data_loader(filling(buffer, 0.9), workers))
+    assert filling(buffer, 0.7, n=1).run() == 8
+    with pytest.raises((ValueError, StorageError), match="gamma"):
+        list(data_loader(filling(buffer, 0.8), workers))
+    assert len(buffer) == 16
 
 
 def test_a_copy_of_merged_rows_keeps_their_gamma():
     source, copy = ReplayBuffer(9), ReplayBuffer(99)
     filling(source, 0.99).run()
     StoreReader(source, 4).sink(copy).run()
-    assert len(warnings_of(filling(copy, 0.5).run)) == 1
-
-
-def test_the_gamma_is_noted_once_and_read_from_older_notes():
-    class Counting(ReplayBuffer):
-        writes = 0
-
-        def write_notes(self, changes):
-            self.writes += 1
-            super().write_notes(changes)
-
-    buffer = Counting(99)
-    pipe = filling(buffer, 0.5)
-    assert (pipe.run(), pipe.run(), buffer.writes) == (8, 8, 1)
-    buffer.write_notes({"gamma": None, "runs": [{"gamma": 0.9, "nsteps": 3}, {"gamma": 0.5, "nsteps": 1}, "other"]})
-    (message,) = warnings_of(filling(buffer, 0.5).run)
-    assert "gamma 0.9 and" in message
+    with pytest.raises((ValueError, StorageError), match="gamma"):
+        filling(copy, 0.5).run()
 
 
 @pytest.mark.parametrize("dtypes", [("int64", "bool"), ("int32", "uint8"), ("float64", "float32")])

@@ -1,0 +1,131 @@
+"""Sums of rewards along episodes: advantages, returns to go, and the running scale of returns.
+
+All need single steps. The loops are in `_core/returns.pyx`.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrl_lite._core.returns import scale_rewards, sum_returns, sum_td_errors
+from fastrl_lite.data.arrays import Arrays, number_column
+from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
+from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.step import PackedStep
+from fastrl_lite.episodes.links import NO_ROW, EpisodeKey, Episodes, Links, ends_episode, link
+from fastrl_lite.episodes.windows import check_gamma, join_steps
+
+LEAST_VARIANCE = 1e-8
+_PRIOR = (1e-4, 0.0, 1.0)  # count, mean, variance: a sliver of a row, so that the first has a deviation to divide by
+
+
+def link_single_steps(arrays: Arrays, merged_gamma: float | None, gamma: float, needed_by: str) -> Links:
+    """The links of rows whose rewards are about to be summed with `gamma`. Merged rows are refused."""
+    links = link(arrays)
+    if (NEXT_STEP_N,) not in arrays:
+        check_single_steps(merged_gamma, number_column(arrays, "discount", np.float32), needed_by)
+    elif links.merged_row != NO_ROW:
+        step_n, next_step_n = (number_column(arrays, name, np.int64) for name in ("step_n", NEXT_STEP_N))
+        raise ValueError(
+            f"{needed_by} needs single steps, but these rows are merged: one has step_n {step_n[links.merged_row]} and "
+            f"next_step_n {next_step_n[links.merged_row]}. Put it before nstep and nskip, or store single steps"
+        )
+    check_gamma(merged_gamma, gamma)
+    return links
+
+
+class ValuedSteps(NamedTuple):
+    """A batch with its critic's values, as float32.
+
+    A row with no follower bootstraps from its own `next_state`, so a terminal state, a time limit, a gap and the end of
+    a batch need no rules of their own.
+    """
+
+    links: Links
+    rewards: np.ndarray
+    discounts: np.ndarray
+    values: np.ndarray
+    end_values: np.ndarray  # of `next_state`; set only for the rows that bootstrap
+
+    def gae(self, gamma: float, lam: float) -> tuple[np.ndarray, np.ndarray]:
+        """The advantages and the value targets."""
+        advantages = self._sum_td_errors(gamma, rho=1, c=lam)
+        return advantages, self.values + advantages
+
+    def vtrace(self, gamma: float, rho: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same for rows of an older policy, given the clipped ratios of probabilities."""
+        corrections = self._sum_td_errors(gamma, rho, c)
+        # An advantage weighs the next row's correction by rho, where this row's correction weighs it by c.
+        following = self.links.following
+        next_corrections = np.where((following != NO_ROW) & (self.discounts != 0), corrections[following], 0)
+        advantages = corrections + (rho - c) * gamma * self.discounts * next_corrections
+        return advantages.astype(np.float32), self.values + corrections
+
+    def _sum_td_errors(self, gamma: float, rho: np.ndarray | float, c: np.ndarray | float) -> np.ndarray:
+        rho, c = (np.broadcast_to(np.asarray(weight, np.float64), len(self.values)) for weight in (rho, c))
+        columns = self.rewards, self.discounts, self.values, self.end_values
+        return sum_td_errors(self.links.order, self.links.following, *columns, rho, c, gamma)
+
+
+class OpenEpisodes:
+    """Rows that wait for their episode's end. Each row costs the same, however many episodes are open."""
+
+    def __init__(self) -> None:
+        self.steps: dict[EpisodeKey, list[PackedStep]] = {}
+
+    def add(self, keys: Iterable[EpisodeKey], steps: Iterable[PackedStep]) -> list[EpisodeKey]:
+        """Hold these steps under their keys. Returns the episodes that begin with them."""
+        begun, held = [], self.steps
+        for key, step in zip(keys, steps):
+            if key in held:
+                held[key].append(step)
+            else:
+                held[key] = [step]
+                begun.append(key)
+        return begun
+
+    def add_rows(self, rows: Rows) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
+        """The same for a batch. It also returns the episodes that end in it."""
+        episodes = Episodes(rows)
+        keys = list(map(episodes.list_keys().__getitem__, episodes.of_row.tolist()))
+        ended = [keys[row] for row in np.flatnonzero(ends_episode(rows.arrays())).tolist()]
+        return self.add(keys, zip(itertools.repeat(rows.schema), rows.to_records())), ended
+
+    def take(self, keys: Iterable[EpisodeKey]) -> Rows | None:
+        """Remove those of these episodes that are held, and give their rows in turn."""
+        steps = [step for key in keys for step in self.steps.pop(key, ())]
+        return join_steps(steps) if steps else None
+
+
+def returns_to_go(rows: Rows, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's discounted return, as float32, and whether it is whole: it reaches the episode's end with no gap."""
+    links = link(rows)
+    ends = rows.numbers("terminated", np.bool_) | rows.numbers("truncated", np.bool_)
+    discounts = rows.numbers("discount", np.float64) if "discount" in rows.schema.fields else np.ones(len(rows))
+    rewards = rows.numbers("reward", np.float64)
+    returns, is_whole = sum_returns(links.order, links.following, rewards, discounts, ends.view(np.uint8), gamma)
+    return returns.astype(np.float32), is_whole
+
+
+class ReturnScale:
+    """The running deviation of the discounted return."""
+
+    def __init__(self, moments: Iterable[float] = _PRIOR, returns: dict[EpisodeKey, float] | None = None) -> None:
+        self.moments = np.array(list(moments), np.float64)
+        self.returns = dict(returns or {})  # so far, of the episodes that go on
+
+    def divide(self, arrays: Arrays, gamma: float) -> np.ndarray:
+        """Take in each reward, and give it divided by the deviation at that row."""
+        rewards = number_column(arrays, "reward", np.float64)
+        if not np.isfinite(rewards).all():
+            raise ValueError(f"a reward of {rewards[~np.isfinite(rewards)][0]} would spoil the scale of all later ones")
+        episodes = Episodes(arrays)
+        keys = episodes.list_keys()
+        returns = np.array([self.returns.get(key, 0.0) for key in keys])
+        scaled = scale_rewards(episodes.of_row, rewards, returns, self.moments, gamma, LEAST_VARIANCE)
+        self.returns.update(zip(keys, returns.tolist()))
+        for episode in episodes.of_row[ends_episode(arrays)].tolist():
+            self.returns.pop(keys[episode], None)
+        return scaled
