@@ -21,11 +21,9 @@ LINKED_FIELDS = tuple(_DTYPES)  # an update of any other field leaves the index 
 
 class IndexedRing(Protocol):
     capacity: int
+    schema: Schema | None
     rewinds: int
     episode_index: Any  # made and kept by `episode_index`
-
-    @property
-    def stored_schema(self) -> Schema: ...
 
     def count_regroupings(self, edits: int) -> int: ...
 
@@ -61,7 +59,8 @@ class EpisodeIndex:
     """It holds until rows move between episodes, or the ring goes back in time. Then the ring gets a new one."""
 
     def __init__(self, ring: IndexedRing, history: tuple[int, int]) -> None:
-        numbers = {leaf.path for leaf in ring.stored_schema.leaves if not leaf.shape and not leaf.varies}
+        leaves = () if ring.schema is None else ring.schema.leaves
+        numbers = {leaf.path for leaf in leaves if not leaf.shape and not leaf.varies}
         for name in LINK_FIELDS:
             if (name,) not in numbers:
                 raise ValueError(f"this sampler needs the field {name!r}, of one number a row, which the rows lack")
@@ -90,9 +89,8 @@ class EpisodeIndex:
 
     def check_spans_are_known(self, rows: RingRows, needed_by: str) -> None:
         """Refuse rows that lack `next_step_n`, unless they count as single steps."""
-        ring = rows.ring
-        schema = ring.stored_schema
-        if NEXT_STEP_N in schema.fields:
+        ring, schema = rows.ring, rows.ring.schema
+        if schema is None or NEXT_STEP_N in schema.fields:
             return
         check_single_steps(schema.gamma, 0, needed_by)
         for keys in ring.chunks(max(self._checked_end, rows.first), rows.end) if "discount" in schema.fields else ():

@@ -1,10 +1,12 @@
 """N-step rows that are merged as they are drawn."""
 
 import numpy as np
+import torch
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite._core.linking import Kind
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.episodes.index import EpisodeIndex
 from fastrl_lite.episodes.windows import check_can_fold, fold_positions
 from fastrl_lite.samplers.anchored import RowBuilder
@@ -54,7 +56,8 @@ class NStepSampler(RowBuilder):
                 f"NStepSampler would count rewards twice, since row {index.links.newest_overlap} overlaps the next of "
                 "its episode, whose step_n is below its next_step_n. Store the steps without nstep and firstlast"
             )
-        check_can_fold(rows.ring.stored_schema, self._gamma)
+        assert rows.ring.schema is not None
+        check_can_fold(rows.ring.schema, self._gamma)
 
     def _build_around(
         self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
@@ -63,4 +66,9 @@ class NStepSampler(RowBuilder):
         keys = index.links.walk(anchors, 0, self._n, 1 << Kind.FOLLOWS)
         positions = np.where(keys == PADDING, -1, np.arange(keys.size).reshape(keys.shape))
         # Records are merged as they are stored, so that only the frames of the result are read.
-        return ring.unpack(fold_positions(ring.stored_rows(keys.reshape(-1)), positions, self._gamma), anchors)
+        merged = fold_positions(ring.stored_rows(keys.reshape(-1)), positions, self._gamma)
+        batch = ring.unpack(merged, anchors)
+        if self._n > 1 and NEXT_STEP_N not in merged.schema.fields:  # merged rows record their span
+            next_step_n = merged.numbers("step_n", np.int64) + (keys != PADDING).sum(axis=1)
+            batch.unpacked_fields[NEXT_STEP_N] = torch.from_numpy(next_step_n)
+        return batch

@@ -16,7 +16,8 @@ PADDING = -1  # the key that stands for no row, and reads as zeros
 
 
 class ReadableRing(IndexedRing, Protocol):
-    schema: Schema | None
+    @property
+    def stored_schema(self) -> Schema: ...
 
     def stored_rows(self, keys: np.ndarray) -> Rows: ...
 

@@ -120,6 +120,7 @@ def test_n_step_rows_are_those_that_the_pipes_store(holding, seed):
     rng = np.random.default_rng(seed)
     rows, n = mixed_rows(rng), int(rng.integers(2, 6))
     rows = rows.replace(next_extra=rows.step_n, reward=rows.reward.double() if seed % 2 else rows.reward)
+    rows = rows.drop("next_step_n") if seed < 2 else rows
     drawn = holding(rows, NStepSampler(n, 0.9, base=EpochSampler()), capacity=50).sample(50).drop("sample_key")
     stored = collect(NStepper([rows[-50:]], n).firstlast(0.9))
     assert_same_rows(*(found[found.state[:, 0].argsort()] for found in (drawn, stored)), ignore=())
