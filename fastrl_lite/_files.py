@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import shutil
 import warnings
@@ -17,7 +18,6 @@ from fastrl_lite._waiting import retry_while_busy
 from fastrl_lite.data.display import size_text
 from fastrl_lite.errors import StorageError
 
-Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 Bytes = bytes | bytearray | memoryview  # a view has one axis, and items of one byte
 
@@ -45,7 +45,7 @@ def failure(path: Path | str, error: OSError) -> StorageError:
 
 
 class File:
-    """An open file. Writes go through `pwrite`, which reports a full disk where a mapping would raise SIGBUS."""
+    """An open file. Its errors are `StorageError`s that name it."""
 
     descriptor = -1
 
@@ -60,6 +60,11 @@ class File:
 
     def size(self) -> int:
         return os.lseek(self.descriptor, 0, os.SEEK_END)
+
+    def check_size(self, nbytes: int) -> None:
+        size = self.size()
+        if size < nbytes:
+            raise StorageError(f"{self.path} is cut short: it has {size:,} of {nbytes:,} bytes")
 
     def read(self, offset: int, into: bytearray | np.ndarray) -> None:
         """Fill all of `into`."""
@@ -124,6 +129,8 @@ class File:
         with reported(self.path):
             os.fsync(self.descriptor)
         if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
+            with suppress(OSError, ValueError), mmap.mmap(self.descriptor, 0) as mapping:
+                mapping.flush()  # nor is it promised to cover what was written through mappings
             with suppress(OSError):
                 fcntl.fcntl(self.descriptor, fcntl.F_FULLFSYNC)
 
@@ -173,17 +180,10 @@ class LockedFile:
         return self.file
 
     def hold(self, exclusive: bool, action: Callable[[File], Result]) -> Result:
-        """Call `action(file)` under the lock."""
-        return self.hold_for(exclusive, action, self.open())
-
-    def hold_for(self, exclusive: bool, action: Callable[[Argument], Result], argument: Argument) -> Result:
-        """Call `action(argument)` under the lock.
-
-        A context manager would cost more than the lock does, and Ctrl-C could slip past its exit.
-        """
-        file = self.file or self.open()
+        """Call `action(file)` under the lock. With a context manager, Ctrl-C could slip past the release."""
+        file = self.open()
         if self._is_held:  # further up the stack
-            return action(argument)
+            return action(file)
         try:
             self._is_held = True
             operation = _EXCLUSIVE if exclusive else _SHARED
@@ -191,7 +191,7 @@ class LockedFile:
                 fcntl.flock(file.descriptor, operation)
             except BlockingIOError:
                 _wait_for_lock(file, operation)
-            return action(argument)
+            return action(file)
         finally:
             self._is_held = False
             if file.descriptor >= 0:

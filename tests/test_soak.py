@@ -7,7 +7,7 @@ import pytest
 from soak.run import PLACES, count_wrong, soak, table
 
 from fastrl_lite._files import File
-from fastrl_lite.buffers.rings.directory import DirectoryRing
+from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
 
 
 @pytest.mark.parametrize("place", PLACES)

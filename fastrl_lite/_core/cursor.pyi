@@ -1,16 +1,14 @@
 from types import EllipsisType
-from typing import Generic, TypeVar
 
 from fastrl_lite._core.mapping import Mapping
+from fastrl_lite.buffers.span import Span
 
 CURSOR_BYTES: int
-
-_Span = TypeVar("_Span", bound=tuple[int, int, int, int])
 
 def empty_cursor() -> bytes:
     """The file of a ring that has had no rows."""
 
-class Cursor(Generic[_Span]):
+class Cursor:
     """Private, or in the mapping of a `file`, which must reach one word past `CURSOR_BYTES`.
 
     The attributes are as of the last `read` or `write`. Both raise a `StorageError` if the file is damaged.
@@ -18,7 +16,7 @@ class Cursor(Generic[_Span]):
 
     name: str
     capacity: int
-    span: _Span
+    span: Span
     flushed_end: int
     """The rows below this key have been put on the disk."""
     horizon: int
@@ -29,11 +27,11 @@ class Cursor(Generic[_Span]):
     rewinds: int
     """How often `end` was found to have gone back."""
 
-    def __init__(self, span_type: type[_Span], capacity: int, file: Mapping | None = None, name: str = ...) -> None: ...
-    def read(self) -> _Span:
+    def __init__(self, span_type: type[Span], capacity: int, file: Mapping | None = None, name: str = ...) -> None: ...
+    def read(self) -> Span:
         """`first`, `end`, `edits` and `log_end`. It is the same object for as long as no word changes."""
 
-    def narrow(self, span: _Span) -> None:
+    def narrow(self, span: Span) -> None:
         """Have `read` give this span, for as long as the words stay as it last found them."""
 
     def write(

@@ -12,7 +12,7 @@ class Mapping:
     def read(self, offset: int, size: int) -> bytes | None:
         """None if these bytes lie outside the mapping, or on a page that the file lacks."""
 
-    def write(self, offset: int, data: bytes | memoryview | np.ndarray) -> None:
+    def write(self, offset: int, data: bytes | bytearray | memoryview) -> None:
         """For private memory."""
 
 def read_extents(

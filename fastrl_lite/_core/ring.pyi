@@ -1,4 +1,4 @@
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Slots:
     A file that is cut short, full or broken gives an `OSError`.
     """
 
+    row_bytes: int
     slot_bytes: int
 
     def __init__(
@@ -40,7 +41,7 @@ class Slots:
     def overwrite(self, key: int, records: np.ndarray) -> None:
         """Write the slots of successive keys, whatever the cursor says."""
 
-    def append(self, cursor: Cursor[Any], records: np.ndarray, count: int, log_end: int, gamma: float | None) -> None:
+    def append(self, cursor: Cursor, records: np.ndarray, count: int, log_end: int, gamma: float | None) -> None:
         """Retire the oldest rows, write `count` new ones, and publish them. The caller holds the writers' lock.
 
         `records` may lack the first of those rows, if the ring could not hold them anyway.
@@ -53,7 +54,7 @@ class Appender:
     gamma, a later horizon, or an assignment that has to be finished.
     """
 
-    def __init__(self, slots: Slots, cursor: Cursor[Any], packer: Packer) -> None: ...
+    def __init__(self, slots: Slots, cursor: Cursor, packer: Packer) -> None: ...
     def enable(self, descriptor: int = -1, valid_until: float = ...) -> None:
         """Allow appends under the `flock` of this descriptor, if any, until that time of `CLOCK_MONOTONIC`."""
 

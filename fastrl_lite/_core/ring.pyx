@@ -32,6 +32,8 @@ cdef extern from "<sys/file.h>" nogil:
 
 cnp.import_array()
 
+BUS_ERROR = "the disk is full, or it has failed"
+
 cdef enum:
     ROWS_AHEAD = 16  # that are asked for before they are copied, so that their cache misses overlap
     BYTES_AHEAD = 512  # of each; the hardware fetches the rest of a wide row
@@ -248,6 +250,10 @@ cdef class Slots:
         self.whole = Projection(self, row_bytes, [(0, 0, row_bytes)])
 
     @property
+    def row_bytes(self):
+        return self.layout.row_bytes
+
+    @property
     def slot_bytes(self):
         return self.layout.slot_bytes
 
@@ -276,7 +282,7 @@ cdef class Slots:
         job.slots = <int64_t *>slots.data
         cdef int64_t lowest = self.locate(job.keys, job.count, job.slots)
         if not self.memory.run(gather_rows, &job, job.count * part.out_bytes):
-            raise OSError(error_codes.EIO, os.strerror(error_codes.EIO))
+            raise OSError(error_codes.EIO, BUS_ERROR)
         if self.memory.is_file and job.count * self.layout.slot_bytes >= STREAMED_BYTES:
             self.release_scanned(job.keys, job.count)
         return out, lowest, slots.astype(bool) if job.damaged else None
@@ -324,9 +330,10 @@ cdef class Slots:
         return staged
 
     cdef int finish(self, Write *job, bint has_finished) except -1:
-        if job.error or not has_finished:
-            code = job.error or error_codes.EIO
-            raise OSError(code, os.strerror(code))
+        if job.error:
+            raise OSError(job.error, os.strerror(job.error))
+        if not has_finished:
+            raise OSError(error_codes.EIO, BUS_ERROR)
         return 0
 
     cdef int64_t locate(self, const int64_t *keys, Py_ssize_t count, int64_t *slots) noexcept:

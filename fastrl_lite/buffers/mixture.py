@@ -8,11 +8,13 @@ import torch
 from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_float, check_int
-from fastrl_lite.buffers.indexing import SOURCE_SHIFT, as_keys, as_priorities
+from fastrl_lite.buffers.access import SOURCE_SHIFT, as_keys
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer
+from fastrl_lite.buffers.sampling import as_priorities
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import varies
 from fastrl_lite.data.columns import Column, concatenate, leaf_of, select
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import pick, unflatten
 from fastrl_lite.data.values import TORCH_DTYPES, cast, common_dtype, is_inexact, to_array, to_tensor
@@ -32,6 +34,7 @@ class Mixture:
 
     Shares are exact to a row, and interleaved so that any slice is balanced. An empty buffer's share goes to the
     others. Batches have the fields that all share, in the first buffer's float types, and `sample_source`.
+    Buffers whose rows were merged with different gammas are refused.
     """
 
     def __init__(self, buffers: Iterable[ReplayBuffer], weights: Iterable[float]) -> None:
@@ -42,6 +45,7 @@ class Mixture:
             raise ValueError(f"a mixture takes at most {_MOST_BUFFERS} buffers, not {len(self.buffers)}")
         self.weights = weights
         self._shared_leaves()
+        joint_gamma((buffer.gamma for buffer in self.buffers), "a mixture")
         samplers = [buffer.sampler for buffer in self.buffers if type(buffer.sampler) in BUILT_IN.values()]
         _check_same_axes(
             (sampler.before + sampler.length,) if isinstance(sampler, SequenceSampler) else () for sampler in samplers
@@ -88,6 +92,7 @@ class Mixture:
         sources = np.concatenate([np.full(len(batch), source) for source, batch in parts])
         batches = [batch for _, batch in parts]
         _check_same_axes(tuple(batch.sample_key.shape[1:]) for batch in batches)
+        gamma = joint_gamma((batch.merged_gamma for batch in batches), "a mixture")
         device = batches[0].sample_key.device
         order = torch.from_numpy(_interleaved(sources)).to(device)
 
@@ -104,7 +109,7 @@ class Mixture:
         for name, columns in self._sampler_columns(batches).items():
             fields[name] = joined(columns)
         fields["sample_source"] = torch.from_numpy(sources).to(device)[order]
-        return StepBatch.from_tensors(fields, batch_size)
+        return StepBatch.from_tensors(fields, batch_size, gamma)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         """Hand each buffer that has priorities those of its own rows."""

@@ -1,52 +1,61 @@
 """The replay buffer: one class over every back end and sampler.
 
-This file makes, keeps and shows a buffer. `handle.py` says what one is, and its other methods are in `writing.py`,
-`drawing.py` and `reading.py`.
+It is a handle on a `Ring`, which holds the rows and may be shared with other handles and processes. Its `Sampling` is
+its own. Whatever reads rows runs through `Ring.at_one_moment`, so that it sees them as they were at one time.
 """
 
 import copy
+import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
+from fastrl_lite._files import Result
 from fastrl_lite._optional import require
 from fastrl_lite._process import scratch_directory
-from fastrl_lite.buffers import snapshot, summaries
-from fastrl_lite.buffers.drawing import Drawing
+from fastrl_lite.buffers import access, opening, snapshot, summaries
+from fastrl_lite.buffers.access import RowIndex
 from fastrl_lite.buffers.frames import FRAME_MODES
-from fastrl_lite.buffers.indexing import as_keys
-from fastrl_lite.buffers.reading import Reading
-from fastrl_lite.buffers.rings.base import Ring
-from fastrl_lite.buffers.rings.directory import DirectoryRing
+from fastrl_lite.buffers.rings.base import Ring, Wait
+from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
-from fastrl_lite.buffers.rings.opening import directory_of, open_or_create_ring, open_ring, ring_exists
 from fastrl_lite.buffers.rings.redis.server import RedisServer
 from fastrl_lite.buffers.rings.view import ViewRing, check_has_episodes
+from fastrl_lite.buffers.sampling import Sampling, as_priorities
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
-from fastrl_lite.buffers.writing import Writing
-from fastrl_lite.data import SimpleStep, display
-from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data import SimpleStep, StepBatch, display
+from fastrl_lite.data.convert import Row, RowsLike, to_rows
+from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device
-from fastrl_lite.data.tree import tree_map
+from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import PathOrUrl
 from fastrl_lite.places import Reach
 from fastrl_lite.samplers import Sampler
+from fastrl_lite.samplers.anchored import has_priorities
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 
-class ReplayBuffer(Writing, Drawing, Reading):
-    """A ring of rows with any named fields; the first write fixes their names, shapes and dtypes.
+class ReplayBuffer:
+    """A ring buffer of rows with any named fields. The first write fixes their names, shapes and dtypes.
 
-    `location` is `None` for memory (shared memory with `shared=True`), a directory, or a Redis URL. One that holds
-    a buffer is continued. `frames` is "dedupe" or "compress", for stacked observations. Reads go to `device`.
+    Args:
+        capacity: How many rows it holds. Each further row evicts the oldest.
+        location: None for memory, a directory for memory-mapped files, or a Redis URL. A buffer that is stored there
+            already is continued.
+        sampler: What chooses the rows of `sample`. By default the stored one, or else uniform sampling.
+        seed: For the sampler's random generator.
+        device: Where reads and samples are moved to.
+        shared: Keep the rows in shared memory, so that other processes can write and sample them.
+        frames: "dedupe" stores each frame of stacked observations once, and "compress" also compresses it.
     """
 
     _free_shared_memory: Callable[[], object] | None = None  # only on the handle that made it
@@ -71,15 +80,15 @@ class ReplayBuffer(Writing, Drawing, Reading):
         if shared and location is not None:
             raise ValueError("shared=True is for memory; a buffer with a location is shared already")
         self._configure(sampler, seed, device, read_only=False)
-        ring: Ring
+
         if location is not None:
-            ring = open_or_create_ring(location, capacity, frames)
+            self._attach(*opening.open_or_create_ring(location, capacity, frames), location)
         elif shared:
             directory, self._free_shared_memory = scratch_directory(self)
-            ring = DirectoryRing.open_or_create(directory, capacity, frames, durable=False)
+            DirectoryRing.create_if_absent(directory, capacity, frames, durable=False)
+            self._attach(DirectoryRing.open(directory, read_only=False, durable=False))
         else:
-            ring = MemoryRing(capacity, frames)
-        self._attach(ring, location)
+            self._attach(MemoryRing(capacity, frames))
 
     @classmethod
     def open(
@@ -91,11 +100,13 @@ class ReplayBuffer(Writing, Drawing, Reading):
         seed: int | None = None,
         device: Device | None = None,
     ) -> Self:
-        """Open a stored buffer or a snapshot, with the sampler that was saved there unless one is given."""
+        """Open a stored buffer or a snapshot, with the sampler that was saved there unless one is given.
+
+        A read-only open changes nothing that is stored. A writable one upgrades a buffer of an earlier release.
+        """
         buffer: Self = object.__new__(cls)
         buffer._configure(sampler, seed, device, read_only)
-        ring, stored_sampler = open_ring(location, read_only)
-        buffer._attach(ring, location, stored_sampler)
+        buffer._attach(*opening.open_ring(location, read_only), location)
         return buffer
 
     @classmethod
@@ -107,28 +118,167 @@ class ReplayBuffer(Writing, Drawing, Reading):
         seed: int | None = None,
         device: Device | None = None,
     ) -> Self:
-        """A buffer in memory, equal to the one that gave `state`."""
+        """A buffer in memory, equal to the one whose `state_dict()` gave `state`."""
         buffer: Self = object.__new__(cls)
         buffer._configure(sampler, seed, device, read_only=False)
-        ring, stored_sampler = snapshot.from_state_dict(state)
-        buffer._attach(ring, None, stored_sampler)
+        buffer._attach(*opening.open_state_dict(state))
         return buffer
 
     @staticmethod
     def exists(location: PathOrUrl) -> bool:
-        """Whether a buffer is stored there."""
-        return ring_exists(location)
+        """Whether a buffer is stored at this directory or Redis URL."""
+        return opening.ring_exists(location)
+
+    def _configure(self, sampler: Sampler | None, seed: int | None, device: Device | None, read_only: bool) -> None:
+        """The first half of making a handle. It comes before the ring, so that a bad argument creates nothing."""
+        self._sampling = Sampling(sampler, seed)
+        self.device = _checked_device(device)
+        self.read_only = read_only
+        self._closed = False
+
+    def _attach(self, ring: Ring, stored_sampler: bytes | None = None, location: PathOrUrl | None = None) -> None:
+        self._ring = ring
+        self.location = None if location is None else os.fspath(location)
+        if ring.reach is Reach.NETWORK and location is not None:
+            self.location = ring.name  # which has no password
+        self._sampling.start(ring, stored_sampler)
+
+    # What it holds
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that it holds at a time."""
+        return self._ring.capacity
+
+    @property
+    def total_added(self) -> int:
+        """The number of rows ever added, which is the next row's key."""
+        return self.open_ring().at_one_moment(lambda span: span.end, wait=Wait.NEVER)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The names of the columns; none before the first write."""
+        schema = self.row_schema()
+        return () if schema is None else tuple(schema.fields)
+
+    @property
+    def gamma(self) -> float | None:
+        """The gamma that its merged rows were made with, or None if it has had only single steps since it was empty."""
+        schema = self.open_ring().at_one_moment(lambda span: self._ring.schema, wait=Wait.NEVER)
+        return None if schema is None else schema.gamma
+
+    @property
+    def frames(self) -> str | None:
+        """How stacked observations are stored: "dedupe", "compress", or None for plainly."""
+        return self._ring.frames
+
+    @property
+    def sampler(self) -> Any:
+        """This handle's sampler, for changing its settings."""
+        return self._sampling.sampler
+
+    def __len__(self) -> int:
+        return self.open_ring().at_one_moment(lambda span: span.end - span.first)
+
+    # Writing
+
+    def add(self, row: Row) -> None:
+        """Append one row, given as a step or a mapping from field names to values."""
+        if self._closed or self.read_only:
+            self._check_writable()
+        self._ring.add(row)
+
+    def extend(self, rows: RowsLike) -> None:
+        """Append a batch, a mapping of columns, a DataFrame or a list of rows: all of them, or on an error none."""
+        self._check_writable()
+        packed = to_rows(rows, self._ring.load_schema(), single=False)
+        if packed is not None:
+            self._ring.append(packed)
+
+    def __setitem__(self, index: RowIndex | str, rows: Tree) -> None:
+        """Overwrite a row, rows or a column."""
+        self._check_writable()
+        if self.frames:
+            raise StorageError(f"a buffer with frames={self.frames!r} refuses assignment, since its rows share frames")
+        self._ring.at_one_moment(lambda span: access.assign(self._ring, span, index, rows), write=True)
+
+    def update(self, keys: ArrayLike, **columns: Tree) -> int:
+        """Write some fields of sampled rows, and return how many rows were written: all of them, or on an error none.
+
+        Each column has the axes of `keys` first. Keys that have been evicted are skipped, and so is -1.
+        """
+        self._check_writable()
+        if not columns:
+            raise TypeError("update needs the fields to write, as in update(keys, latent=...)")
+        key_array = access.checked_keys(keys)
+
+        def write(span: Span) -> int:
+            return 0 if self._sampling.restart_if_rewound() else access.update(self._ring, span, key_array, columns)
+
+        return self._ring.at_one_moment(write, write=True)
+
+    def clear(self) -> None:
+        """Evict every row. The fields stay, keys go on growing, and rows of any gamma may follow."""
+        self._check_writable()
+        self._ring.clear()
+
+    # Sampling
+
+    def sample(self, batch_size: int) -> StepBatch:
+        """A batch of rows that the sampler chose, with their keys as the field `sample_key`."""
+        if type(batch_size) is not int or batch_size < 1 or self._closed:
+            self.open_ring()
+            batch_size = check_int("batch_size", batch_size)
+        batch = self._sampling.sample(batch_size)
+        return batch if self.device is None else batch.to(self.device)
+
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
+        """Set the priorities of sampled rows, by their `sample_key`. Keys that have been evicted are ignored.
+
+        For sequences, give a priority for each run or for each step.
+        """
+        self.open_ring()
+        self._sampling.update_priorities(access.as_keys(keys), as_priorities(priorities))
+
+    # Reading
+
+    def __getitem__(self, index: RowIndex | str) -> Any:
+        """A step, a batch or a column, as copies, oldest row first."""
+        if isinstance(index, str):
+            return self._on_device(self._read(access.read_columns, [index]))[index]
+        batch = self._on_device(self._read(access.read_positions, index))
+        return batch[0] if access.is_one_position(index) else batch
+
+    def get(self, keys: ArrayLike, fields: Collection[str] | None = None) -> Any:
+        """The rows of these `sample_key`s, or only some `fields` of them. -1 gives zeros, an evicted key a KeyError."""
+        key_array, names = access.checked_keys(keys), [fields] if isinstance(fields, str) else fields
+        batch = self._on_device(self._read(access.read_keys, np.atleast_1d(key_array), names))
+        return batch if key_array.ndim else batch[0]
+
+    def __iter__(self) -> Iterator[SimpleStep]:
+        return itertools.chain.from_iterable(map(self._on_device, self.scan()))
+
+    def scan(self, batch_size: int | None = None, fields: Collection[str] | None = None) -> Iterator[StepBatch]:
+        """The rows that are there now, oldest first and in bounded memory, less any that are evicted meanwhile."""
+        for batch in access.scan(self.open_ring(), check_optional_int("batch_size", batch_size), fields):
+            yield batch
+            self.open_ring()
+
+    def stats(self, field: str) -> tuple[Tree, Tree]:
+        """The mean and the standard deviation of a field over all rows, each in the shape that it has in one."""
+        self._read(lambda ring, span: access.check_field(ring, field))
+        found = summaries.mean_and_deviation(self.scan(fields=[field]), field)
+        return found if self.device is None else tree_map(lambda tensor: tensor.to(self.device), found)
 
     def view(
         self, episodes: Iterable[int], *, sampler: Sampler | None = None, seed: int | None = None
     ) -> "ReplayBuffer":
         """A read-only buffer over the rows of these `episode_id`s, with no copy. Its rows keep their keys."""
-        check_has_episodes(self._load_schema())
-        ids = np.unique(as_keys(episodes if isinstance(episodes, np.ndarray | torch.Tensor) else list(episodes)))
+        check_has_episodes(self.row_schema())
+        ids = np.unique(access.as_keys(episodes if isinstance(episodes, np.ndarray | torch.Tensor) else list(episodes)))
         view: ReplayBuffer = object.__new__(ReplayBuffer)
         view._configure(sampler, seed, self.device, read_only=True)
-        view._view = ViewRing(self, ids) if self._view is None else self._view.narrowed(ids)
-        view._attach(view._view, None)
+        view._attach(self._ring.narrowed(ids) if isinstance(self._ring, ViewRing) else ViewRing(self, ids))
         return view
 
     def split(self, fraction: float, seed: int | None = None) -> tuple["ReplayBuffer", "ReplayBuffer"]:
@@ -138,7 +288,7 @@ class ReplayBuffer(Writing, Drawing, Reading):
         """
         fraction = check_float("fraction", fraction, 0, 1)
         rng = np.random.default_rng(check_optional_int("seed", seed, 0))
-        check_has_episodes(self._load_schema())
+        check_has_episodes(self.row_schema())
         ids = rng.permutation(summaries.list_episode_ids(self.scan(fields=["episode_id"])))
         second, first = np.split(ids, [round(fraction * len(ids))])
         seeds = [None, None] if seed is None else rng.integers(2**62, size=2).tolist()
@@ -146,31 +296,21 @@ class ReplayBuffer(Writing, Drawing, Reading):
         second_view = self.view(second, sampler=self.sampler, seed=seeds[1])
         return first_view, second_view
 
-    # Keeping and letting go
+    # Saving and closing
 
     def flush(self) -> None:
-        """Put the rows on the disk, and save the sampler's state if this handle has changed it."""
-        self._check_open()
-        if self.read_only:
-            return
-        self._ring.flush()  # first, so that the rows are safe even if the sampler finds no room
-        if self._owner_process == os.getpid() and self._draw_state.may_differ_from_stored():
-            self._held(self._save_changes_to_sampler, write=True)
-
-    def _save_changes_to_sampler(self, span: Span) -> None:
-        self._restart_if_rewound()
-        encoded = self._draw_state.encode_changes(self._ring.load_sampler())
-        if encoded is not None:
-            self._ring.save_sampler(encoded)
-        self._draw_state.mark_saved(encoded)
+        """Put the rows on the disk, so that they outlast a power cut, and save any change to the sampler's state."""
+        ring = self.open_ring()
+        if not self.read_only:
+            ring.flush()  # first, so that the rows are safe even if the sampler finds no room
+            self._sampling.save_changes()
 
     def close(self) -> None:
         """Flush, and let go of the rows. Those in memory, or in shared memory that this handle made, are freed."""
         if self._closed:
             return
-        rows_outlive_handle = self._free_shared_memory is None and self.reach is not Reach.PROCESS
         try:
-            if rows_outlive_handle:
+            if self._free_shared_memory is None and self.reach is not Reach.PROCESS:
                 self.flush()
         finally:
             self._release()
@@ -183,7 +323,7 @@ class ReplayBuffer(Writing, Drawing, Reading):
 
     def _release(self) -> None:
         self._closed = True
-        self._draw_state.release()
+        self._sampling.release()
         self._ring.close()
         if self._free_shared_memory is not None:
             self._free_shared_memory()
@@ -196,21 +336,17 @@ class ReplayBuffer(Writing, Drawing, Reading):
 
     def save(self, directory: PathOrUrl) -> None:
         """Write a snapshot that `open` reads. It replaces an earlier snapshot in one step, and holds no writer up."""
-        self._check_open()
-        path = directory_of(directory)
-        ring = self._ring
-        is_own_directory = isinstance(ring, DirectoryRing) and path.exists() and path.samefile(ring.directory)
-        if is_own_directory:
+        ring, path = self.open_ring(), opening.directory_of(directory)
+        if self.reach is Reach.MACHINE and self.location and path.exists() and os.path.realpath(path) == ring.identity:
             self._check_writable()
             ring.flush()
-            ring.save_sampler(self._held(lambda span: self._encode_sampler(with_rng=True)))
+            ring.save_sampler(ring.at_one_moment(lambda span: self._sampling.encode(with_rng=True)))
         else:
-            snapshot.to_directory(ring, self._encode_sampler, path)
+            snapshot.to_directory(ring, self._sampling.encode, path)
 
     def state_dict(self) -> dict[str, Any]:
-        """The rows, the sampler and its random state, as tensors and plain values."""
-        self._check_open()
-        return snapshot.to_state_dict(self._ring, self._encode_sampler)
+        """The rows, the sampler and its random state, as tensors and plain values, for `from_state_dict`."""
+        return snapshot.to_state_dict(self.open_ring(), self._sampling.encode)
 
     def to_store(
         self,
@@ -225,21 +361,20 @@ class ReplayBuffer(Writing, Drawing, Reading):
         **kwargs: object,
     ) -> Self:
         """Upload in chunks to a fresh name below `prefix`, and return the buffer there. `kwargs` go to redis-py."""
-        self._check_open()
+        ring = self.open_ring()
         uploaded: Self = object.__new__(type(self))
         uploaded._configure(None, None, self.device if device is None else device, read_only=False)
         server = RedisServer.with_unused_name(backend, host, port, db, unix_socket_path, prefix, kwargs)
-        uploaded._attach(snapshot.to_server(self._ring, self._encode_sampler, server), server.location)
+        remote = snapshot.to_server(ring, self._sampling.encode, server)
+        uploaded._attach(remote, remote.load_sampler(), server.location)
         return uploaded
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)  # a shallow one would share this handle's sampler and files
 
     def __getstate__(self) -> dict[str, object]:
-        self._check_open()
         state = vars(self) | {"_free_shared_memory": None}
-        state["_rewinds"] = self._rewinds - self._ring.rewinds  # the copy's ring counts from 0
-        if isinstance(self._ring, MemoryRing):
+        if isinstance(self.open_ring(), MemoryRing):
             state["_ring"] = tree_map(_tensor_to_array, self.state_dict())  # arrays cost a worker no descriptors
         elif self.location is not None:
             state["location"] = self._ring.name  # absolute, since the copy may have another working directory
@@ -247,10 +382,86 @@ class ReplayBuffer(Writing, Drawing, Reading):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._owner_process = os.getpid()
-        self._draw_state.mark_saved(None)  # it is for the handle that changed the sampler to save it
         if isinstance(state["_ring"], dict):
             self._ring, _ = snapshot.from_state_dict(tree_map(_array_to_tensor, state["_ring"]))
+        self._sampling.ring = self._ring
+
+    # For pipes, commands, views and mixtures
+
+    @property
+    def reach(self) -> Reach:
+        return self._ring.reach
+
+    def open_ring(self) -> Ring:
+        if self._closed:
+            raise StorageError(f"{self._ring.name} has been closed")
+        return self._ring
+
+    def row_schema(self) -> Schema | None:
+        """The layout of the rows; None before the first write."""
+        return self.open_ring().load_schema()
+
+    def stored_identity(self) -> str:
+        """Equal for handles of the same stored buffer, however its location was spelled."""
+        return self._ring.identity
+
+    def read_notes(self) -> dict[str, Any]:
+        """A small JSON object that is kept with the rows."""
+        return self._ring.read_notes()
+
+    def write_notes(self, changes: Mapping[str, object]) -> None:
+        """Set these keys of the notes, and keep the others."""
+        self._check_writable()
+        self._ring.write_notes(changes)
+
+    def read_columns(self, fields: Collection[str]) -> tuple[int, StepBatch]:
+        """The key of the oldest row, and these fields of all rows, as they were at one moment."""
+        return self._read(lambda ring, span: (span.first, access.read_columns(ring, span, fields)))
+
+    def read_stops(self, fields: Collection[str]) -> StepBatch | None:
+        return self._read(access.read_stops, fields)
+
+    def read_keys(self, keys: np.ndarray) -> StepBatch:
+        """The rows of keys that were in the ring when they were chosen."""
+
+        def read(ring: Ring, span: Span, rewinds: int) -> StepBatch:
+            access.check_not_rewound(ring, rewinds)
+            if keys.min() < span.first:
+                raise StorageError(f"a writer evicted rows of {ring.name} while they were read; use a snapshot")
+            return ring.read(keys)
+
+        return self._read(read, self._ring.rewinds)
+
+    def has_priorities(self) -> bool:
+        return has_priorities(self.sampler)
+
+    def count_left_in_epoch(self) -> int | None:
+        return self.open_ring().at_one_moment(self._sampling.count_left_in_epoch)
+
+    def draw_share(self) -> float:
+        return self._sampling.draw_share()
+
+    def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None:
+        self._sampling.keep_share(workers, worker, restart_count)
+
+    def save_draws(self) -> dict[str, Any]:
+        return self.open_ring().at_one_moment(lambda span: self._sampling.checkpoint())
+
+    def load_draws(self, saved: dict[str, Any]) -> None:
+        self.open_ring().at_one_moment(lambda span: self._sampling.resume(saved))
+
+    def _read(self, function: Callable[..., Result], *arguments: object) -> Result:
+        ring = self.open_ring()
+        return ring.at_one_moment(lambda span: function(ring, span, *arguments))
+
+    def _on_device(self, batch: StepBatch) -> StepBatch:
+        return batch if self.device is None else batch.to(self.device)
+
+    def _check_writable(self) -> None:
+        if self._closed or self.read_only:
+            if isinstance(ring := self.open_ring(), ViewRing):
+                ring.refuse()
+            raise StorageError(f"{ring.name} is open read-only; pass read_only=False to write to it")
 
     # Seeing
 
@@ -299,12 +510,14 @@ class ReplayBuffer(Writing, Drawing, Reading):
             if schema.cell_count:
                 size += " and values of varying length"
             facts.append(f"frames={self.frames!r}" if self.frames else size)
+        if schema is not None and schema.gamma is not None:
+            facts.append(f"gamma={schema.gamma}")
         facts.append(repr(self.sampler))
         return ", ".join(facts), () if schema is None else schema.leaves, first_rows
 
     def _describe_place(self) -> str:
-        if self._view is not None:
-            return f"as a view of {display.counted(len(self._view.episodes), 'episode')}"
+        if isinstance(self._ring, ViewRing):
+            return f"as a view of {display.counted(len(self._ring.episodes), 'episode')}"
         if self.location:
             return f"at {self.location}"
         return "in memory" if self.reach is Reach.PROCESS else "shared"
@@ -316,3 +529,12 @@ def _tensor_to_array(value: object) -> object:
 
 def _array_to_tensor(value: object) -> object:
     return torch.tensor(value) if isinstance(value, np.ndarray) else value
+
+
+def _checked_device(device: Device | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from None

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,19 +12,20 @@ import numpy as np
 import torch
 
 from fastrl_lite._files import File
-from fastrl_lite.buffers.rings import cursor, housekeeping
 from fastrl_lite.buffers.rings.base import LogPiece, Ring, Wait
-from fastrl_lite.buffers.rings.directory import DirectoryRing
-from fastrl_lite.buffers.rings.manifest import Manifest
+from fastrl_lite.buffers.rings.directory import housekeeping
+from fastrl_lite.buffers.rings.directory.manifest import Manifest
+from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.redis.ring import RedisRing
 from fastrl_lite.buffers.rings.redis.server import RedisServer
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import codec
+from fastrl_lite.data.merged import stored_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 
-_STATE = "this state dict"
+STATE_DICT = "this state dict"
 _NO_ID = "0" * 16  # a state dict has no files to name
 
 
@@ -33,36 +34,38 @@ class EncodeSampler(Protocol):
 
 
 def to_directory(ring: Ring, encode_sampler: EncodeSampler, directory: Path) -> None:
-    housekeeping.claim(directory, lambda: _replace_snapshot(ring, encode_sampler, directory))
+    def replace_snapshot() -> None:
+        old = _manifest_in(directory)
+        if old is None:
+            housekeeping.check_only_leftovers(directory)
+        elif not old.is_snapshot:
+            raise StorageError(f"{directory} holds a buffer that is not a snapshot, and save will not replace it")
+        copy_over(directory, ring, lambda: encode_sampler(with_rng=True), is_snapshot=True)
+
+    housekeeping.with_directory_locked(directory, replace_snapshot)
 
 
-def _replace_snapshot(ring: Ring, encode_sampler: EncodeSampler, directory: Path) -> None:
+def copy_over(directory: Path, ring: Ring, get_sampler: Callable[[], bytes | None], is_snapshot: bool) -> None:
     """Build the new files beside the old ones; replacing the manifest is the one step that switches over."""
-    old = _manifest_in(directory)
-    if old is None:
-        housekeeping.check_only_leftovers(directory)
-    elif not old.is_snapshot:
-        raise StorageError(f"{directory} holds a buffer that is not a snapshot, and save will not replace it")
-    housekeeping.remove_other_data(directory, kept=old)
-
-    manifest = Manifest(ring.capacity, ring.frames, is_snapshot=True, notes=ring.read_notes())
+    housekeeping.remove_other_data(directory, kept=_manifest_in(directory))
+    manifest = Manifest(ring.capacity, ring.frames, is_snapshot=is_snapshot, notes=ring.read_notes())
     marker = directory / manifest.file_name("saving")  # shows the new files to be leftovers, should we be killed
 
-    def copy_rows_and_encode_sampler(draft: DirectoryRing, span: Span) -> bytes:
+    def copy_rows_and_encode_sampler(draft: DirectoryRing, span: Span) -> bytes | None:
         schema = ring.schema
         if schema is not None:
-            ring.keep_frames(span)
+            ring.keep_frames()
             chunks = map(ring.stored_rows, ring.chunks(span.first, span.end))
             draft.hold(lambda _: draft.restore(schema, span, chunks, ring.log_pieces), write=True)
-        return encode_sampler(with_rng=True)
+        return get_sampler()
 
     try:
         File(marker, os.O_WRONLY | os.O_CREAT).close()
-        cursor.create(directory / manifest.file_name("cursor"), sync=False)
+        housekeeping.create_cursor(directory, manifest, sync=False)
         with closing(DirectoryRing(directory, manifest, read_only=False, is_draft=True)) as draft:
-            draft.save_sampler(
-                ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft), wait=Wait.FULLY)
-            )
+            sampler = ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft), wait=Wait.FULLY)
+            if sampler is not None:
+                draft.save_sampler(sampler)
             draft.flush()
             draft.manifest.write(directory)
     finally:
@@ -98,24 +101,26 @@ def to_server(ring: Ring, encode_sampler: EncodeSampler, server: RedisServer) ->
 
 def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object]:
     def gather(span: Span) -> dict[str, object]:
-        manifest = Manifest(ring.capacity, ring.frames, _NO_ID, ring.schema, notes=ring.read_notes())
+        schema = ring.schema
+        manifest = Manifest(ring.capacity, ring.frames, _NO_ID, schema and schema.plain, notes=ring.read_notes())
         records = np.empty(_records_shape(manifest, span), np.uint8)
-        ring.keep_frames(span)
+        ring.keep_frames()
         cells = bytearray()
         for keys in ring.chunks(span.first, span.end):
             rows = ring.stored_rows(keys)
             records[keys - span.first] = rows.records
             if rows.cells is not None:
                 cells += b"".join(rows.cells.flat)
-        pieces = ring.log_pieces([records], span)
+        pieces = ring.log_pieces([records])
         state: dict[str, object] = {
             "manifest": json.dumps(manifest.to_json()),
             "span": list(span),
+            "gamma": schema and schema.gamma,
             "records": torch.from_numpy(records),
             "frames": tuple((piece.segment, piece.start, torch.from_numpy(piece.data)) for piece in pieces),
             "sampler": torch.frombuffer(bytearray(encode_sampler(with_rng=True)), dtype=torch.uint8),
         }
-        if ring.schema is not None and ring.schema.cell_count:
+        if schema is not None and schema.cell_count:
             state["cells"] = torch.from_numpy(np.frombuffer(cells, np.uint8))
         return state
 
@@ -125,31 +130,31 @@ def to_state_dict(ring: Ring, encode_sampler: EncodeSampler) -> dict[str, object
 def from_state_dict(state: Mapping[str, Any]) -> tuple[MemoryRing, bytes]:
     """A ring in memory, and the stored sampler."""
     if not isinstance(state, dict) or not isinstance(state.get("manifest"), str):
-        raise StorageError(f"{_STATE} is not from ReplayBuffer.state_dict()")
-    manifest = Manifest.from_json(codec.parse_json(state["manifest"], _STATE), _STATE)
+        raise StorageError(f"{STATE_DICT} is not from ReplayBuffer.state_dict()")
+    manifest = Manifest.from_json(codec.parse_json(state["manifest"], STATE_DICT), STATE_DICT)
+    manifest.check_is_current(STATE_DICT)
     ring = MemoryRing(manifest.capacity, manifest.frames)
     ring.write_notes(manifest.notes)
-    with codec.damaged(_STATE):
+    with codec.damaged(STATE_DICT):
         span = Span(*map(int, state["span"]))
-        records = _as_bytes(state["records"])
+        records = bytes_of(state["records"])
         most_rows = 0 if manifest.schema is None else manifest.capacity
         if records.shape != _records_shape(manifest, span) or span.first < 0 or len(records) > most_rows:
             raise ValueError("its records do not match its manifest")
-        if manifest.schema is not None and manifest.stored_schema is not None:
-            rows = Rows(manifest.stored_schema, records)
+        if manifest.schema is not None:
+            rows = Rows(manifest.stored_schema(), records)
             if rows.schema.cell_count:
-                rows = codec.with_cells(rows, _as_bytes(state["cells"]).tobytes(), 0, _STATE)
-            pieces = (LogPiece(int(segment), int(start), _as_bytes(data)) for segment, start, data in state["frames"])
-            ring.restore(manifest.schema, span, [rows], lambda chunks, span: pieces)
-        return ring, _as_bytes(state["sampler"]).tobytes()
+                rows = codec.with_cells(rows, bytes_of(state["cells"]).tobytes(), 0, STATE_DICT)
+            pieces = (LogPiece(int(segment), int(start), bytes_of(data)) for segment, start, data in state["frames"])
+            ring.restore(manifest.schema.with_gamma(stored_gamma(state["gamma"])), span, [rows], lambda chunks: pieces)
+        return ring, bytes_of(state["sampler"]).tobytes()
 
 
 def _records_shape(manifest: Manifest, span: Span) -> tuple[int, int]:
-    schema = manifest.stored_schema
-    return span.end - span.first, 0 if schema is None else schema.row_bytes
+    return span.end - span.first, 0 if manifest.schema is None else manifest.stored_schema().row_bytes
 
 
-def _as_bytes(tensor: object) -> np.ndarray:
+def bytes_of(tensor: object) -> np.ndarray:
     if not isinstance(tensor, torch.Tensor) or tensor.dtype != torch.uint8:
         raise ValueError("its arrays must be uint8 tensors")
     return np.ascontiguousarray(tensor.numpy(force=True))

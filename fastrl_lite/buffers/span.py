@@ -1,6 +1,5 @@
 """The state of a ring at one moment."""
 
-import functools
 from typing import NamedTuple
 
 MAX_CAPACITY = 2**48
@@ -17,6 +16,3 @@ class Span(NamedTuple):
     end: int = 0
     edits: int = 0  # it rises with each assignment or update
     log_end: int = 0  # where the next frame goes
-
-
-make_span = functools.partial(tuple.__new__, Span)  # from a tuple of all four, in half the time of `Span(...)`

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._files import File, check_disk, check_memory, replacing, reported
 from fastrl_lite._process import scratch_directory
-from fastrl_lite.buffers.blocks import check_size, map_file, rows_in_chunk
+from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import dense_leaves
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor
@@ -269,7 +269,7 @@ class PytorchTensorStorage:
             return
         if self._growable and self._mutable and os.fstat(self._file.descriptor).st_nlink == 0:
             raise StorageError(f"{self._file.path} has been shrunk or removed by another handle; load it again")
-        check_size(self._file, self._array.nbytes)
+        self._file.check_size(self._array.nbytes)  # touching a mapping past its end would be a bus error
 
     def _check_mutable(self) -> None:
         self._check_open()
@@ -286,7 +286,10 @@ class PytorchTensorStorage:
         self._data = None
 
     def _mapped_array(self, file: File, length: int, access: int) -> np.ndarray:
-        mapping = map_file(file, length * self._leaf.nbytes, access)
+        nbytes = length * self._leaf.nbytes
+        file.check_size(nbytes)
+        with reported(file.path):
+            mapping = mmap.mmap(file.descriptor, nbytes, access=access) if nbytes else None  # none can be empty
         return np.ndarray((length, *self._leaf.shape), NUMPY_DTYPES[self._leaf.dtype], mapping)
 
     def _resize(self, length: int) -> None:

@@ -31,6 +31,8 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
     if single or (single is None and is_single(given)):
         if type(given) is SimpleStep:
             return given.to_rows(schema, _sampler_fields(given))
+        if schema is not None and (record := schema.packer.pack(given)) is not None:
+            return Rows.from_records(schema.plain, [record])
         return Rows.from_arrays(row_arrays([_stored_fields(given)], schema), schema, gamma_of(given))
     if isinstance(given, StepBatch):
         return given.to_rows(schema, _sampler_fields(given)) if len(given) else None

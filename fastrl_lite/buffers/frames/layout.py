@@ -1,41 +1,70 @@
-"""Which leaves of a row are stacks of frames, and where those frames and their references lie."""
+"""Which leaves of a row are stacks of frames, and where those frames, their references and their checksums lie."""
+
+import itertools
 
 import numpy as np
 
+from fastrl_lite.buffers.segments import joint_checksums
 from fastrl_lite.data.schema import Leaf, Schema
 
 _SMALLEST_FRAME = 64  # bytes; a smaller one saves little beside its reference
-REFERENCE_BYTES = 8
 
 
 class FrameLayout:
-    """The arrays have an entry for each frame of a row, stack after stack."""
+    """`sizes`, `row_offsets` and `reference_words` have an entry for each frame of a row, stack after stack."""
 
     def __init__(self, schema: Schema) -> None:
-        self.stored_schema = stored_schema(schema)
         self.stacks = {position: schema.leaves[position] for position in _stack_positions(schema)}
         self.fields = {leaf.path[0] for leaf in self.stacks.values()}
-        sizes, row_offsets, reference_words = [], [], []
+        references = {
+            position: Leaf(leaf.path, "int64", (leaf.shape[0] + 1,)) for position, leaf in self.stacks.items()
+        }
+        self.stored_schema = Schema.of(references.get(position, leaf) for position, leaf in enumerate(schema.leaves))
+
+        sizes, checksum_words = [], []
+        row_offsets: list[int] = []
+        reference_words: list[int] = []
         for position, leaf in self.stacks.items():
-            first_word = self.stored_schema.offsets[position] // REFERENCE_BYTES
-            for frame in range(leaf.shape[0]):
-                sizes.append(_frame_bytes(leaf))
-                row_offsets.append(schema.offsets[position] + frame * _frame_bytes(leaf))
-                reference_words.append(first_word + frame)
+            depth, first_word = leaf.shape[0], self.stored_schema.offsets[position] // 8
+            sizes += [_frame_bytes(leaf)] * depth
+            row_offsets += range(schema.offsets[position], schema.offsets[position] + leaf.nbytes, _frame_bytes(leaf))
+            reference_words += range(first_word, first_word + depth)
+            checksum_words.append(first_word + depth)
         self.sizes = np.array(sizes)
         self.row_offsets = np.array(row_offsets)  # in bytes, within a row as it is given
         self.reference_words = np.array(reference_words)  # within a stored record, seen as int64
-        self.depths = np.array([leaf.shape[0] for leaf in self.stacks.values()])  # of each stack
+        self.checksum_words = np.array(checksum_words)  # the same, for each stack
         self.bytes_a_row = sum(sizes)
 
+        bounds = itertools.accumulate((leaf.shape[0] for leaf in self.stacks.values()), initial=0)
+        self.frames_of_stacks = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        depths = [leaf.shape[0] for leaf in self.stacks.values()]
+        stack_bytes = np.array([leaf.nbytes for leaf in self.stacks.values()])
+        self._stack_bytes = stack_bytes.repeat(depths)
+        self._bytes_before_stack = (stack_bytes.cumsum() - stack_bytes).repeat(depths)
+        self._bytes_before_frame = self.sizes.cumsum() - self.sizes - self._bytes_before_stack  # within its stack
 
-def stored_schema(schema: Schema) -> Schema:
-    """`schema` with an int64 reference in place of each frame."""
-    leaves = list(schema.leaves)
-    for position in _stack_positions(schema):
-        stack = leaves[position]
-        leaves[position] = Leaf(stack.path, "int64", stack.shape[:1])
-    return Schema.of(leaves)
+    def starts_in_columns(self, rows: int) -> np.ndarray:
+        """`[rows, frames]`: where each frame goes, if the column of each stack follows that of the one before."""
+        first_row = rows * self._bytes_before_stack + self._bytes_before_frame
+        return first_row + np.arange(rows)[:, None] * self._stack_bytes
+
+    def checksums(self, crcs: np.ndarray) -> np.ndarray:
+        """`[rows, stacks]`, from the CRC of each frame."""
+        return np.stack([joint_checksums(crcs[:, frames]) for frames in self.frames_of_stacks], axis=1)
+
+    def segment_bytes(self, capacity: int, is_compressed: bool) -> int:
+        """A full ring of ordinary rows comes to about 64 segments. References depend on this, so it is format."""
+        largest_frame = int(self.sizes.max())
+        new_bytes_a_row = max(largest_frame, self.bytes_a_row // 8)
+        share = capacity * new_bytes_a_row // (512 if is_compressed else 64)
+        return max(min(share, 1 << 30), 4096, self.largest_payload)
+
+    @property
+    def largest_payload(self) -> int:
+        """Compression can make a frame larger. This leaves room for its length too."""
+        largest_frame = int(self.sizes.max())
+        return largest_frame + largest_frame // 128 + 64
 
 
 def _stack_positions(schema: Schema) -> list[int]:

@@ -1,40 +1,45 @@
 """Turning rows into records that refer to frames in a log, and back.
 
+A reference is an offset into the whole log. There lie the length of a payload, as a little-endian uint32, and the
+payload: the frame, compressed or not. No payload crosses from one segment into the next.
+
 A write has three steps. `prepare` does the slow work and needs no lock. `write` appends the new frames, under the
 ring's lock. `remember` offers them for reuse, once their rows are published: while a row that refers to a frame is in
 the ring, nobody removes that frame.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
+from fastrl_lite._core.checksum import crc32c
+from fastrl_lite._core.frames import find_distinct
+from fastrl_lite._files import Bytes
 from fastrl_lite._optional import require
-from fastrl_lite.buffers.frames.distinct import find_distinct
-from fastrl_lite.buffers.frames.layout import REFERENCE_BYTES, FrameLayout
-from fastrl_lite.buffers.frames.log import NO_FRAME, FrameLog, LogAppender, segment_index
+from fastrl_lite.buffers.frames.layout import FrameLayout
+from fastrl_lite.buffers.segments import Segments
 from fastrl_lite.buffers.span import Span
-from fastrl_lite.data.kernels import kernel
-from fastrl_lite.data.raw_memory import load_word
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.schema import Leaf, Schema
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import Tree, unflatten
 from fastrl_lite.data.values import to_tensor
 from fastrl_lite.errors import StorageError
 
 FRAME_MODES = ("dedupe", "compress")
 _RECENT_FRAMES = 16_384  # a handle remembers between this many frames and twice as many
+_LENGTH_BYTES = 4
 _NO_ROW = -1
 
-KnownFrames = dict[int, tuple[int, int]]  # fingerprint -> its reference, and the key of a row that refers to it
+KnownFrames = dict[int, tuple[int, int]]  # a payload's CRC -> its reference, and the key of a row that refers to it
 
 
 class PreparedRows(NamedTuple):
     rows: Rows
-    payloads: Sequence[bytes | memoryview]  # the distinct frames, as the log would hold them
-    fingerprints: list[int]
+    payloads: Sequence[Bytes]  # of the distinct frames
+    crcs: list[int]  # of each payload
     indices: np.ndarray  # [row, frame] -> which payload that is
 
 
@@ -44,213 +49,187 @@ class WrittenRows(NamedTuple):
     frames: KnownFrames
 
 
-class _LeafToRead(NamedTuple):
-    position: int
-    leaf: Leaf
-    dtype: np.dtype
-    is_stack: bool
-
-
 class FrameStore:
-    def __init__(self, schema: Schema, mode: str, capacity: int, make_log: Callable[[int], FrameLog]) -> None:
-        self._layout = FrameLayout(schema)
+    def __init__(self, schema: Schema, mode: str, capacity: int, make_segments: Callable[[int], Segments]) -> None:
+        self.schema = schema
+        self.layout = FrameLayout(schema)
         self._capacity = capacity
         self._lz4: ModuleType | None = require("lz4.block", "compress") if mode == "compress" else None
-        self.schema = schema
-        self.stored_schema = self._layout.stored_schema
-        self.fields = self._layout.fields  # those with a stack among their leaves
-        self.log = make_log(_segment_bytes(self._layout, capacity, is_compressed=self._lz4 is not None))
-        self._leaves_of_fields = [
-            _LeafToRead(position, leaf, leaf.packed_dtype, position in self._layout.stacks)
-            for position, leaf in enumerate(schema.leaves)
-            if leaf.path[0] in self.fields
-        ]
+        self.segments = make_segments(self.layout.segment_bytes(capacity, is_compressed=self._lz4 is not None))
         self._recent: KnownFrames = {}
         self._older: KnownFrames = {}
 
+    # Writing
+
     def prepare(self, rows: Rows) -> PreparedRows:
         """Find the distinct frames of these rows, and compress them."""
-        rows = rows.repack(self.schema)
-        frames, fingerprints, indices = find_distinct(rows.records, self._layout)
+        rows, layout = rows.repack(self.schema), self.layout
+        indices, found = find_distinct(rows.records, self.schema.row_bytes, layout.row_offsets, layout.sizes)
+        starts, sizes, crcs = found.T.tolist()
+        data = rows.records.reshape(-1).data
+        payloads = [data[start : start + size] for start, size in zip(starts, sizes)]
         if self._lz4 is not None:
-            frames = [self._lz4.compress(frame, store_size=False) for frame in frames]
-        return PreparedRows(rows, frames, fingerprints, indices)
+            payloads = [self._lz4.compress(frame, store_size=False) for frame in payloads]
+            crcs = list(map(crc32c, payloads))
+        return PreparedRows(rows, payloads, crcs, indices)
 
     def write(self, prepared: PreparedRows, span: Span) -> WrittenRows:
         """Append the frames that the log lacks, for rows that will come after `span`."""
-        rows = prepared.rows[-self._capacity :]
-        indices = prepared.indices[-self._capacity :]
+        rows, indices = prepared.rows[-self._capacity :], prepared.indices[-self._capacity :]
         end = span.end + len(prepared.rows)
         last_keys = np.full(len(prepared.payloads), _NO_ROW)  # the newest row that refers to each frame
         last_keys[indices] = np.arange(end - len(rows), end)[:, None]
 
-        self.log.forget_cut()
-        appender = LogAppender(self.log, span.log_end)
-        oldest_reusable = self._oldest_reusable(span)
+        appender = _LogAppender(self.segments, span.log_end)
+        # Reusing one old frame keeps its whole segment from being removed, so look back only over the newest rows.
+        bytes_a_lap = span.log_end * self._capacity // max(1, span.end)
+        oldest_reusable = span.log_end - max(self.segments.segment_bytes, bytes_a_lap // 16)
         references = []
         known: KnownFrames = {}
-        for fingerprint, payload, last_key in zip(prepared.fingerprints, prepared.payloads, last_keys.tolist()):
-            reference, user_key = self._recent.get(fingerprint) or self._older.get(fingerprint) or (0, _NO_ROW)
+        for crc, payload, last_key in zip(prepared.crcs, prepared.payloads, last_keys.tolist()):
+            reference, user_key = self._recent.get(crc) or self._older.get(crc) or (0, _NO_ROW)
             if last_key != _NO_ROW:
                 is_candidate = user_key >= span.first and oldest_reusable <= reference < span.log_end
-                if not is_candidate or bytes(self.log.frame(reference)) != bytes(payload):
+                if not is_candidate or not self._holds(reference, payload):
                     reference = appender.add(payload)
             references.append(reference)
-            known[fingerprint] = reference, last_key
+            known[crc] = reference, last_key
         appender.write()
-        return WrittenRows(self._with_references(rows, np.array(references)[indices]), appender.end, known)
+        stored = self.with_references(rows, np.array(references)[indices], np.array(prepared.crcs)[indices])
+        return WrittenRows(stored, appender.end, known)
 
     def remember(self, written: WrittenRows) -> None:
         if len(self._recent) > _RECENT_FRAMES:
             self._recent, self._older = {}, self._recent
         self._recent.update(written.frames)
 
+    def with_references(self, rows: Rows, references: np.ndarray, crcs: np.ndarray) -> Rows:
+        """`rows` as they are stored, given the reference and the CRC of each frame."""
+        layout, arrays = self.layout, rows.arrays()
+        for stack, frames, checksums in zip(layout.stacks.values(), layout.frames_of_stacks, layout.checksums(crcs).T):
+            arrays[stack.path] = np.column_stack([references[:, frames], checksums]), "int64"
+        return Rows.from_arrays(arrays, layout.stored_schema, rows.schema.gamma)
+
+    def _holds(self, reference: int, payload: Bytes) -> bool:
+        entry = len(payload).to_bytes(_LENGTH_BYTES, "little") + payload
+        return self.segments.read_bytes(*divmod(reference, self.segments.segment_bytes), len(entry)) == entry
+
+    # Reading
+
     def read(self, rows: Rows, keys: np.ndarray) -> dict[str, Tree]:
         """The fields that hold frames, for these stored rows. Where a key is negative, they are zeros."""
-        frames = self.read_frames(rows.records, keys)
+        frames = self._read_frames(rows.records.reshape(-1, rows.schema.row_bytes), keys.reshape(-1))
         columns = []
         start = 0
-        for position, (path, dtype_name, shape), dtype, is_stack in self._leaves_of_fields:
-            if is_stack:
-                array = np.ndarray(keys.shape + shape, dtype, frames, start)
-                if start % dtype.itemsize:  # torch needs it aligned
-                    array = array.copy()
+        for position, leaf in enumerate(self.schema.leaves):
+            if position in self.layout.stacks:
+                array = np.ndarray(keys.shape + leaf.shape, leaf.packed_dtype, frames, start)
                 start += array.nbytes
-                columns.append((path, to_tensor(array, dtype_name)))
-            else:
-                columns.append((path, rows.schema.leaf_column(rows.records, position, rows.cells)))
-        if self.schema.flat:  # the usual case, which sampling is timed by
-            return {str(path[0]): column for path, column in columns}
+                columns.append((leaf.path, to_tensor(array if array.flags.aligned else array.copy(), leaf.dtype)))
+            elif leaf.path[0] in self.layout.fields:
+                columns.append((leaf.path, rows.schema.leaf_column(rows.records, position, rows.cells)))
         return unflatten(columns)
 
-    def used_segments(self, chunks: Iterable[np.ndarray], log_end: int) -> dict[int, int]:
-        """For each segment that these stored records refer to, how many of its bytes they need."""
-        segment_bytes = self.log.segment_bytes
-        log_starts = np.array(self.log.numbers_at_hand(), np.int64) * segment_bytes
-        highest = np.full(len(log_starts), NO_FRAME)
+    def references(self, records: np.ndarray) -> np.ndarray:
+        """`int64[rows, frames]`."""
+        return records.view(np.int64).take(self.layout.reference_words, axis=1)
+
+    def crcs(self, references: np.ndarray) -> np.ndarray:
+        """That of each payload, or a negative number if it cannot be read."""
+        distinct, indices = np.unique(references, return_inverse=True)
+        numbers, offsets, sizes = self._locate(distinct)
+        return np.where(sizes, self.segments.read(numbers, offsets, sizes), -1)[indices].reshape(references.shape)
+
+    def find_damaged(self, records: np.ndarray, crcs: np.ndarray | None = None) -> np.ndarray:
+        """`bool[rows, stacks]`: those whose frames are missing, or fail their checksum."""
+        crcs = self.crcs(self.references(records)) if crcs is None else crcs
+        return self.layout.checksums(crcs) != records.view(np.int64).take(self.layout.checksum_words, axis=1)
+
+    def used_segments(self, chunks: Iterable[np.ndarray]) -> dict[int, int]:
+        """For each segment that these stored records refer to, how many of its bytes they need. All must be there."""
+        highest: dict[int, int] = {}
         for records in chunks:
-            words = records.view(np.int64), self._layout.reference_words
-            found_all, stray = _find_highest_references(*words, log_starts, segment_bytes, highest)
-            if not found_all:
-                raise StorageError(f"{self.log.segment_name(stray // segment_bytes)} is missing")
-        used = highest[highest != NO_FRAME].tolist()
-        if used and used[-1] >= log_end:
-            raise self.log.damage(used[-1])
-        self.log.forget_cut()
-        return {reference // segment_bytes: self.log.end_in_segment(reference) for reference in used}
+            references = np.sort(self.references(records), axis=None)
+            numbers = references // self.segments.segment_bytes
+            for reference in references[np.diff(numbers, append=-1) != 0].tolist():
+                number = reference // self.segments.segment_bytes
+                highest[number] = max(reference, highest.get(number, reference))
+        numbers, offsets, sizes = self._locate(np.array(sorted(highest.values()), np.int64))
+        used, available = dict(zip(numbers.tolist(), (offsets + sizes).tolist())), self.segments.sizes()
+        for (number, end), size in zip(used.items(), sizes):
+            if not size or available.get(number, 0) < end:
+                raise self.segments.damage(number)
+        return used
 
-    def reference_bounds(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest reference of each stored record."""
-        references = records.view(np.int64)[:, self._layout.reference_words]
-        return references.min(axis=1), references.max(axis=1)
+    def _locate(self, references: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The segment, the offset and the size of each payload. The size is 0 if its length is damaged."""
+        numbers, offsets = np.divmod(references, self.segments.segment_bytes)
+        lengths = np.zeros(len(references), "<u4")
+        starts = np.arange(0, lengths.nbytes, _LENGTH_BYTES)
+        self.segments.read(numbers, offsets, np.full(len(lengths), _LENGTH_BYTES), lengths.view(np.uint8), starts)
+        sizes = lengths.astype(np.int64)
+        sizes[sizes > self.layout.largest_payload] = 0
+        return numbers, offsets + _LENGTH_BYTES, sizes
 
-    def _oldest_reusable(self, span: Span) -> int:
-        """Reusing one old frame keeps its whole segment from being removed, so look back only over the newest rows."""
-        bytes_a_lap = span.log_end * self._capacity // max(1, span.end)
-        return span.log_end - max(self.log.segment_bytes, bytes_a_lap // 16)
-
-    def _with_references(self, rows: Rows, references: np.ndarray) -> Rows:
-        arrays = rows.arrays()
-        start = 0
-        for stack in self._layout.stacks.values():
-            end = start + stack.shape[0]
-            arrays[stack.path] = references[:, start:end], "int64"
-            start = end
-        return Rows.from_arrays(arrays, self.stored_schema)
-
-    def read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """The bytes of one stack's whole column after another."""
-        self.log.forget_cut()
-        layout = self._layout
-        if keys.ndim > 1:
-            records, keys = records.reshape(-1, self.stored_schema.row_bytes), keys.reshape(-1)
-        count = len(keys) * len(layout.sizes)
-        references, starts, sizes = np.empty(count, np.int64), np.empty(count, np.int64), np.empty(count, np.int64)
-        _list_frames(records, keys, layout.reference_words, layout.sizes, layout.depths, references, starts, sizes)
-        frames = np.empty(len(keys) * layout.bytes_a_row, np.uint8)
+    def _read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """The bytes of one stack's whole column after another. They are read row by row, since stacks share frames."""
+        layout = self.layout
+        starts = layout.starts_in_columns(len(keys))
+        is_padded = keys.min(initial=0) < 0
+        frames = (np.zeros if is_padded else np.empty)(len(keys) * layout.bytes_a_row, np.uint8)
+        if is_padded:
+            records, starts, keys = records[keys >= 0], starts[keys >= 0], keys[keys >= 0]
+        references, sizes = self.references(records).reshape(-1), np.tile(layout.sizes, len(keys))
         if self._lz4 is None:
-            self.log.copy_frames(references, starts, sizes, frames)
-        else:
-            self._decompress(self._lz4, references, starts, sizes, frames.data)
+            numbers, offsets = np.divmod(references, self.segments.segment_bytes)
+            self._check(records, keys, self.segments.read(numbers, offsets + _LENGTH_BYTES, sizes, frames, starts))
+            return frames
+        numbers, offsets, lengths = self._locate(references)
+        payloads, ends = np.empty(lengths.sum(), np.uint8), lengths.cumsum()
+        self._check(records, keys, self.segments.read(numbers, offsets, lengths, payloads, ends - lengths))
+        places = zip(*(array.ravel().tolist() for array in (references, starts, sizes, ends - lengths, ends)))
+        self._decompress(self._lz4, payloads.tobytes(), places, frames.data)
         return frames
 
-    def _decompress(
-        self, lz4: ModuleType, references: np.ndarray, starts: np.ndarray, sizes: np.ndarray, out: memoryview
-    ) -> None:
+    def _check(self, records: np.ndarray, keys: np.ndarray, crcs: np.ndarray) -> None:
+        is_damaged = self.find_damaged(records, crcs.reshape(len(keys), len(self.layout.sizes)))
+        if is_damaged.any():
+            row, stack = np.argwhere(is_damaged)[0]
+            references = self.references(records)[row, self.layout.frames_of_stacks[stack]]
+            names = " or ".join(map(self.segments.name, np.unique(references // self.segments.segment_bytes).tolist()))
+            raise StorageError(f"the frames of row {keys[row]} are damaged, missing or cut short in {names}")
+
+    def _decompress(self, lz4: ModuleType, payloads: bytes, places: Iterable[Sequence[int]], out: memoryview) -> None:
         """Each frame goes to its start in `out` at once, while it is still in the cache."""
-        payloads, bounds = self.log.join_frames(references)
-        places = zip(references.tolist(), starts.tolist(), sizes.tolist(), bounds, bounds[1:])
         done: dict[int, memoryview] = {}  # a frame that several refer to is decompressed once
         for reference, start, size, payload_start, payload_end in places:
             target = out[start : start + size]
             try:
-                if reference == NO_FRAME:
-                    target[:] = bytes(size)
-                else:
-                    target[:] = done.get(reference) or lz4.decompress(payloads[payload_start:payload_end], size)
+                target[:] = done.get(reference) or lz4.decompress(payloads[payload_start:payload_end], size)
             except (lz4.LZ4BlockError, ValueError):  # the second for a frame of another size
-                raise self.log.damage(reference) from None
+                raise self.segments.damage(reference // self.segments.segment_bytes) from None
             done[reference] = target
 
 
-def _segment_bytes(layout: FrameLayout, capacity: int, is_compressed: bool) -> int:
-    """A full ring of ordinary rows comes to about 64 segments. References depend on this, so it is format."""
-    largest_frame = int(layout.sizes.max())
-    new_bytes_a_row = max(largest_frame, layout.bytes_a_row // 8)
-    share = capacity * new_bytes_a_row // (512 if is_compressed else 64)
-    room_for_any_frame = largest_frame + largest_frame // 128 + 64  # compression can make one larger
-    return max(min(share, 1 << 30), 4096, room_for_any_frame)
+class _LogAppender:
+    """Gathers payloads for the end of a log, and writes them with one call for each segment."""
 
+    def __init__(self, segments: Segments, end: int) -> None:
+        self.end = self._old_end = end
+        self._segments = segments
+        self._parts: dict[int, list[Bytes]] = defaultdict(list)  # by segment
 
-@kernel
-def _list_frames(
-    records: np.ndarray,
-    keys: np.ndarray,
-    reference_words: np.ndarray,
-    frame_sizes: np.ndarray,
-    depths: np.ndarray,
-    references: np.ndarray,
-    starts: np.ndarray,
-    sizes: np.ndarray,
-) -> None:
-    """Fill in each frame's reference, its start in the columns that are being read, and its size.
+    def add(self, payload: Bytes) -> int:
+        """Returns its reference."""
+        segment_bytes = self._segments.segment_bytes
+        room = segment_bytes - self.end % segment_bytes
+        needed = _LENGTH_BYTES + len(payload)
+        reference = self.end if needed <= room else self.end + room
+        self._parts[reference // segment_bytes] += [len(payload).to_bytes(_LENGTH_BYTES, "little"), payload]
+        self.end = reference + needed
+        return reference
 
-    The list goes row by row, so that a frame of both `state` and `next_state` is still in the cache the second time.
-    """
-    at = 0
-    for row in range(len(keys)):
-        frame = 0
-        column_start = 0
-        for depth in depths:
-            size = frame_sizes[frame]
-            for level in range(depth):
-                offset = row * records.shape[1] + reference_words[frame] * REFERENCE_BYTES
-                references[at] = load_word(records, offset) if keys[row] >= 0 else NO_FRAME
-                starts[at] = column_start + (row * depth + level) * size
-                sizes[at] = size
-                frame += 1
-                at += 1
-            column_start += len(keys) * depth * size
-
-
-@kernel
-def _find_highest_references(
-    words: np.ndarray,
-    reference_words: np.ndarray,
-    log_starts: np.ndarray,
-    segment_bytes: int,
-    highest: np.ndarray,
-) -> tuple[bool, int]:
-    """Fill `highest` for the segments at `log_starts`. Returns false and the reference if one lies in none of them."""
-    index = -1
-    for row in range(len(words)):
-        for word in reference_words:
-            reference = words[row, word]
-            # Successive frames mostly share a segment.
-            if index < 0 or not 0 <= reference - log_starts[index] < segment_bytes:
-                index = segment_index(log_starts, reference)
-                if index < 0 or reference - log_starts[index] >= segment_bytes:
-                    return False, reference
-            if reference > highest[index]:
-                highest[index] = reference
-    return True, 0
+    def write(self) -> None:
+        for number, parts in self._parts.items():
+            start = max(0, self._old_end - number * self._segments.segment_bytes)
+            self._segments.write(number, start, b"".join(parts))

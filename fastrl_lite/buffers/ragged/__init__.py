@@ -1,6 +1,6 @@
-"""Where a ring on this machine keeps the text and ragged values of its rows."""
+"""Where a ring on this machine keeps the text and ragged values of its rows. Each such value is a *cell*."""
 
-from fastrl_lite.buffers.ragged.log import CellLog, slot_bytes
-from fastrl_lite.buffers.ragged.store import CellStore, MemoryCells
+from fastrl_lite.buffers.ragged.compaction import Compactor
+from fastrl_lite.buffers.ragged.log import RaggedLog, RaggedMemory, bytes_with_references
 
-__all__ = ["CellLog", "CellStore", "MemoryCells", "slot_bytes"]
+__all__ = ["Compactor", "RaggedLog", "RaggedMemory", "bytes_with_references"]

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastrl_lite._files import Bytes, Result, check_memory
+from fastrl_lite._files import Result, check_memory
 from fastrl_lite._process import after_fork
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.convert import Row, to_rows
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
@@ -68,7 +69,7 @@ class Ring(abc.ABC):
     capacity: int
     reach: Reach
     name: str  # for messages
-    schema: Schema | None = None  # None until this handle has seen the first write
+    schema: Schema | None = None  # with the gamma of its merged rows; None until this handle has seen the first write
     frames: str | None = None
     rewinds = 0  # how often this handle has found the ring put back to an earlier time, so that keys name other rows
     episode_index: object = None  # for the samplers to keep
@@ -89,24 +90,24 @@ class Ring(abc.ABC):
 
     @abc.abstractmethod
     def append(self, rows: Rows) -> None:
-        """Add all of these rows or none. The first call fixes the schema."""
+        """Add all of these rows or none. The first call fixes the fields. Merged rows of another gamma are refused."""
 
-    def append_records(self, records: Bytes) -> None:
-        """Add rows, at least one, in the ring's schema and with no cells. A back end may have a quicker way."""
-        assert self.schema is not None
-        self.append(Rows(self.schema, np.frombuffer(records, np.uint8).reshape(-1, self.schema.row_bytes)))
+    def add(self, row: Row) -> None:
+        """Append one step or mapping."""
+        rows = to_rows(row, self.load_schema(), single=True)
+        assert rows is not None
+        self.append(rows)
+
+    def load_schema(self) -> Schema | None:
+        """Another handle may have made the first write."""
+        return self.schema or self.at_one_moment(lambda span: self.schema, wait=Wait.NEVER)
 
     @abc.abstractmethod
-    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        """The stored record of each key, or zeros for a negative one.
-
-        If some were evicted meanwhile, the number is the lowest key whose record can be trusted. Otherwise it is 0.
-        """
-
     def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
-        """The same for keys of one axis, with the cells of the rows. A back end overrides it to store cells."""
-        records, trusted_from = self.fetch(keys)
-        return Rows(self.stored_schema, records), trusted_from
+        """The stored row of each key, or zeros for a negative one. The keys have one axis.
+
+        If some were evicted meanwhile, the number is the lowest key whose row can be trusted. Otherwise it is 0.
+        """
 
     @abc.abstractmethod
     def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
@@ -194,7 +195,7 @@ class Ring(abc.ABC):
 
     def _copy_oldest(self, span: Span, count: int) -> _Oldest:
         """Up to `count` rows, less any that go before they have been copied."""
-        self.keep_frames(span)
+        self.keep_frames()
         first, end = span.first, min(span.end, span.first + count)
         parts: list[Rows] = []
         for keys in self.chunks(first, end):
@@ -211,7 +212,7 @@ class Ring(abc.ABC):
         assert self._oldest is not None
         first, rows, edits = self._oldest
         if is_whole:  # even the newest rows may go too soon, so those that have come since are copied too
-            self.keep_frames(span)
+            self.keep_frames()
             start = max(first + len(rows), span.first)
             newer = [self.stored_rows(keys) for keys in self.chunks(start, span.end)]
             kept = rows[max(0, span.first - first) :]
@@ -220,16 +221,10 @@ class Ring(abc.ABC):
 
     def stored_rows(self, keys: np.ndarray) -> Rows:
         """A copy of the stored row of each key, or zeros for a negative one. The keys may have two axes."""
-        schema = self.stored_schema
-        if self._oldest is None and not schema.cell_count:  # the usual case, which sampling is timed by
-            records, trusted_from = self.fetch(keys)
-            rows = Rows(schema, records)
-        else:
-            rows, trusted_from = self._fetch_beside_copy(keys.reshape(-1))
-            rows = rows.reshape(keys.shape) if keys.ndim > 1 else rows
+        rows, trusted_from = self._fetch_beside_copy(keys.reshape(-1))
         if trusted_from:
             raise Evicted(f"writers evicted rows of {self.name} while they were being read")
-        return rows
+        return rows.reshape(keys.shape) if keys.ndim > 1 else rows
 
     def _fetch_beside_copy(self, keys: np.ndarray) -> tuple[Rows, int]:
         oldest = self._oldest
@@ -256,16 +251,16 @@ class Ring(abc.ABC):
     def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
         """Only these fields, which must exist."""
         batch = self.read(keys, fields)
-        return StepBatch.from_tensors({name: batch[name] for name in fields}, len(keys))
+        return StepBatch.from_tensors({name: batch[name] for name in fields}, len(keys), batch.merged_gamma)
 
-    def keep_frames(self, span: Span) -> None:  # noqa: B027
-        """Keep the frames of these rows within reach for the rest of this `hold`, even if writers evict the rows."""
+    def keep_frames(self) -> None:  # noqa: B027
+        """Keep all frames within reach for the rest of this `hold`, even if writers evict the rows."""
 
-    def log_pieces(self, chunks: Iterable[np.ndarray], span: Span) -> Iterator[LogPiece]:
-        """The frames that these records of `span` refer to."""
+    def log_pieces(self, chunks: Iterable[np.ndarray]) -> Iterator[LogPiece]:
+        """The frames that these stored records refer to."""
         return iter(())
 
-    def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
-        """The keys of a range, few enough at a time to bound memory."""
-        size = rows_in_chunk(1 if self.schema is None else self.schema.likely_bytes)
+    def chunks(self, first: int, end: int, row_bytes: int | None = None) -> Iterator[np.ndarray]:
+        """The keys of a range, few enough at a time to bound the memory of whole rows, or of `row_bytes` for each."""
+        size = rows_in_chunk(row_bytes or (1 if self.schema is None else self.schema.likely_bytes))
         return (np.arange(start, min(end, start + size)) for start in range(first, end, size))

@@ -35,11 +35,12 @@ class Journal(NamedTuple):
         rising, from_the_end = np.unique(keys[::-1], return_index=True)
         return Journal(rising, records[::-1][from_the_end])
 
-    def apply_to(self, keys: np.ndarray, records: np.ndarray) -> None:
-        """Replace those of `records` that the journal has."""
+    def apply_to(self, keys: np.ndarray, records: np.ndarray) -> np.ndarray:
+        """Replace those of `records` that the journal has, and return a mask of them."""
         positions = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         is_assigned = self.keys[positions] == keys
         records[is_assigned] = self.records[positions[is_assigned]]
+        return is_assigned
 
 
 class JournalFile:
@@ -65,7 +66,7 @@ class JournalFile:
             raise
 
     def read(self, edits: int, row_bytes: int) -> Journal | None:
-        """None unless it is whole and of this count. Release 0.1.0 left odd counts with no journal."""
+        """None unless it is whole and of this count. A power cut can leave an odd count with none."""
         if self._last[0] != edits:
             self._last = edits, _parse(self._read_bytes(), edits, row_bytes) if edits % 2 else None
         return self._last[1]

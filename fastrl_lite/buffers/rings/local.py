@@ -1,66 +1,79 @@
 """The ring beneath the memory, shared-memory and directory back ends.
 
-Only the span says which slots hold rows, and it changes in one step. An append first retires the rows whose slots it
-needs, then writes, and then publishes the new span. So a kill at any point leaves no torn row within the span.
+Only the cursor says which slots hold rows. An append first retires the rows whose slots it needs, then writes, and then
+publishes the new ones. So a kill at any point leaves no torn row within the span.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite._files import Bytes, as_bytes
-from fastrl_lite.buffers.blocks import CHUNK_BYTES, RecordBlock
+from fastrl_lite._core.cursor import Cursor
+from fastrl_lite._core.ring import Appender, Projection, Slots
+from fastrl_lite._files import Result
+from fastrl_lite.buffers.blocks import CHUNK_BYTES
 from fastrl_lite.buffers.frames import FrameStore, PreparedRows
-from fastrl_lite.buffers.ragged import CellStore
+from fastrl_lite.buffers.ragged import RaggedLog, RaggedMemory
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
-from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
-from fastrl_lite.data import StepBatch
-from fastrl_lite.data.raw_memory import gather
+from fastrl_lite.buffers.span import UPDATE_EDITS, Span
+from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.convert import Row
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.tree import unflatten
-from fastrl_lite.data.values import to_tensor
 from fastrl_lite.errors import StorageError
 
-PiecesFor = Callable[[Iterable[np.ndarray], Span], Iterable[LogPiece]]  # as `Ring.log_pieces`
-
-_STREAMED_BYTES = 4096  # fewer are not worth the test for a range
+PiecesFor = Callable[[Iterable[np.ndarray]], Iterable[LogPiece]]  # as `Ring.log_pieces`
 _SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
+_to_record = SimpleStep.to_record  # methods are slow to look up on a step
+
+
+class Fetched(NamedTuple):
+    """What lay in some slots."""
+
+    records: np.ndarray
+    trusted_from: int  # if rows were evicted meanwhile, the lowest key whose record can be trusted; otherwise 0
+    is_damaged: np.ndarray | None  # a flat mask of the rows that failed a checksum, evicted or not
 
 
 class LocalRing(Ring):
     # These are set together with `schema`.
-    _block: RecordBlock
+    _slots: Slots
+    _layout: Schema  # `schema` with no gamma
     _stored_schema: Schema  # of the records, which hold references in place of frames
-    _slot_bytes: int  # a record, and anything that the cell store adds to it
     _frame_store: FrameStore | None = None
-    _cell_store: CellStore | None = None
-    _swept_at = 0  # the first key at the time of the last sweep
+    _cell_store: RaggedLog | RaggedMemory | None = None
+    _appender: Appender | None = None  # unless rows have frames or cells, which Python must store first
 
-    def __init__(self) -> None:
+    def __init__(self, cursor: Cursor) -> None:
+        self.cursor = cursor
         self._is_closed = False
+        self._seen_span: Span | None = None
+        self._swept_at = 0  # the first key at the time of the last sweep
+        self._projections: dict[frozenset[str], tuple[Schema, Projection] | None] = {}
         super().__init__()
-
-    @abc.abstractmethod
-    def _read_span(self) -> Span:
-        """The span at this very moment."""
-
-    @abc.abstractmethod
-    def _publish(self, span: Span) -> None:
-        """Make this the span, in one step."""
 
     @abc.abstractmethod
     def _create(self, schema: Schema, reserve: bool = True) -> None:
         """Make room for rows of `schema`, and `_attach` it."""
 
-    def _attach(self, schema: Schema, block: RecordBlock, frame_store: FrameStore | None) -> None:
-        self._block = block
-        self._slot_bytes = block.row_bytes
-        self._frame_store = frame_store
-        self._stored_schema = schema if frame_store is None else frame_store.stored_schema
+    def _attach(self, schema: Schema, slots: Slots, frame_store: FrameStore | None) -> None:
+        self._slots, self._layout, self._frame_store = slots, schema, frame_store
+        self._stored_schema = schema if frame_store is None else frame_store.layout.stored_schema
         self.schema = schema
+        self._take_up(self.cursor.read())
+
+    def _take_up(self, span: Span) -> None:
+        """For a cursor that has changed."""
+        self._seen_span = span
+        gamma = self.cursor.gamma if span.first < span.end else None
+        if self.schema is not None and self.schema.gamma != gamma:
+            self._stored_schema = self.stored_schema.with_gamma(gamma)
+            self.schema = self.schema.with_gamma(gamma)
 
     @property
     def stored_schema(self) -> Schema:
@@ -69,230 +82,240 @@ class LocalRing(Ring):
     def count_regroupings(self, edits: int) -> int:
         return (edits + edits % 2) % UPDATE_EDITS  # one that is under way counts, since readers see all of it
 
-    def clear(self) -> None:
-        def evict(span: Span) -> None:
-            emptied = span._replace(first=span.end)
-            self._publish(emptied)
-            self._sweep(emptied, remove=True)
-            self._release_cells(emptied)
+    # Writing
 
-        self.hold(evict, write=True)
+    def add(self, row: Row) -> None:
+        with self._lock:
+            appender = self._appender
+            if appender is None:
+                pass
+            elif type(row) is dict:
+                if appender.add(row):
+                    return
+            elif type(row) is SimpleStep and not row.unpacked_fields and not row.is_collated:
+                schema, record = _to_record(row)
+                if schema.plain is self._layout and appender.add_record(record, schema.gamma):
+                    return
+        super().add(row)
 
     def append(self, rows: Rows) -> None:
-        frame_store = self._frame_store
+        schema, frame_store = rows.schema, self._frame_store
         prepared = None if frame_store is None else frame_store.prepare(rows)  # slow, so not locked
-        self.hold(lambda span: self._append(rows, prepared, span), True)
+        with self._lock:
+            appender = self._appender
+            if not (appender and schema.plain is self._layout and appender.add_records(rows.records, schema.gamma)):
+                self.hold(lambda span: self._append(rows, prepared, span), write=True)
 
     def _append(self, rows: Rows, prepared: PreparedRows | None, span: Span) -> None:
         if self.schema is None:
-            self._create(rows.schema)
-        frame_store = self._frame_store
-        if frame_store is None:
-            if rows.schema is not self.schema:
-                rows = rows.repack(self.schema)
-            self._commit_rows(rows, len(rows.records), span.log_end, span)
-            return
-        written = frame_store.write(prepared or frame_store.prepare(rows), span)
-        published = self._commit_rows(written.rows, len(rows), written.log_end, span)
-        frame_store.remember(written)
-        self._sweep(published, remove=True)
+            self._create(rows.schema.plain)
+        count, gamma, log_end, written = len(rows), rows.schema.gamma, span.log_end, None
+        joint_gamma([self.stored_schema.gamma, gamma], self.name)
+        if self._frame_store is None:
+            rows = rows.repack(self._layout)[-self.capacity :]
+        else:
+            written = self._frame_store.write(prepared or self._frame_store.prepare(rows), span)
+            rows, log_end = written.rows, written.log_end
+        records = self._store_cells(np.arange(span.end + count - len(rows), span.end + count), rows)
+        self._prepare_slots(span, count)
+        self._slots.append(self.cursor, records, count, log_end, gamma)
+        if self._frame_store is not None and written is not None:
+            self._frame_store.remember(written)
+        self._free_space(self.cursor.read())
 
-    def _commit_rows(self, rows: Rows, count: int, log_end: int, span: Span) -> Span:
-        """As `_commit`, after storing any cells."""
-        if self._cell_store is None:
-            return self._commit(as_bytes(rows.records), count, log_end, span)
-        kept, end = rows[-self.capacity :], span.end + count
-        slots = self._cell_store.put(np.arange(end - len(kept), end), kept)
-        published = self._commit(as_bytes(slots), count, log_end, span)
-        self._release_cells(published)
-        return published
+    def _store_cells(self, keys: np.ndarray, rows: Rows) -> np.ndarray:
+        """Returns the records for the slots."""
+        return rows.records if self._cell_store is None else self._cell_store.put(keys, rows)
 
-    @abc.abstractmethod
-    def _release_cells(self, span: Span) -> None:
-        """Give back the space of any cells that the rows of `span` no longer need. For a writer."""
+    def _prepare_slots(self, span: Span, count: int) -> None:
+        """Called before the slots of the next `count` keys are given up or written."""
 
-    def _commit(self, records: Bytes, count: int, log_end: int, span: Span) -> Span:
-        """Retire, write and publish `count` rows, of which `records` has at least those that fit. Returns the new span.
+    def _overwrite(self, keys: np.ndarray, records: np.ndarray) -> None:
+        breaks = (np.flatnonzero(np.diff(keys) != 1) + 1).tolist()
+        for start, stop in zip([0, *breaks], [*breaks, len(keys)]) if len(keys) else ():
+            self._slots.overwrite(int(keys[start]), records[start:stop])
 
-        Every append to a file comes through here, so it works on plain bytes and makes few calls.
-        """
-        first, start, edits, old_log_end = span
-        block, capacity = self._block, self.capacity
-        end = start + count
-        if end - first <= capacity:
-            published = make_span((first, end, edits, log_end))
-            block.write(start % capacity, records)
-            self._publish(published)
-            return published
+    def clear(self) -> None:
+        def evict(span: Span) -> None:
+            self._prepare_slots(span, self.capacity)
+            self.cursor.write(first=span.end)
+            self._free_space(self.cursor.read())
 
-        first_kept = end - capacity
-        first_written, oldest_left = start, first_kept
-        if count > capacity:  # no old row is left, and the oldest of the new ones are evicted too
-            first_written, oldest_left = first_kept, start
-            records = records[-capacity * self._slot_bytes :]
-        slot = first_written % capacity
-        if block.has_holes:
-            block.reserve(slot, end - first_written)
-        free_slots = capacity - (start - first)
-        if free_slots:  # they may be the first to find the disk full, so they are tried before any row goes
-            block.write(start % capacity, records[: free_slots * self._slot_bytes])
-
-        retired = make_span((oldest_left, start, edits, old_log_end))
-        published = make_span((first_kept, end, edits, log_end))
-        try:
-            self._publish(retired)
-            block.write(slot, records)
-            self._publish(published)
-        except KeyboardInterrupt:
-            if self._read_span() == retired:  # the old rows are gone, so the new ones must come
-                block.write(slot, records)
-                self._publish(published)
-            raise
-        return published
-
-    def _write_records(self, key: int, records: np.ndarray) -> None:
-        self._block.write(key % self.capacity, as_bytes(records))
-
-    def _write_scattered(self, keys: np.ndarray, records: np.ndarray) -> None:
-        for run in successive_runs(keys):
-            self._write_records(int(keys[run.start]), records[run])
+        self.hold(evict, write=True)
 
     def restore(self, schema: Schema, span: Span, chunks: Iterable[Rows], pieces_for: PiecesFor) -> None:
         """Fill a new ring that nobody else can see yet, with chunks of stored rows and their frames."""
-        self._create(schema, reserve=False)
+        self._create(schema.plain, reserve=False)
         key = span.first
         for rows in filter(len, chunks):
             keys = np.arange(key, key + len(rows))
-            self._write_records(key, rows.records if self._cell_store is None else self._cell_store.put(keys, rows))
+            self._overwrite(keys, self._store_cells(keys, rows))
             key += len(rows)
+        edits = span.edits + span.edits % 2  # these rows have taken in an assignment that was under way
+        self.cursor.write(*span._replace(edits=edits), gamma=schema.gamma)
+        self._take_up(self.cursor.read())
         if self._frame_store is not None:
-            for piece in pieces_for(self.slots_in_place(span), span):
-                self._frame_store.log.write(piece.segment, piece.start, piece.data.data)
-            self._frame_store.used_segments(self.slots_in_place(span), span.log_end)  # raises if any are missing
-        self._publish(span)
+            for piece in pieces_for(self._stored_records(span)):
+                self._frame_store.segments.write(piece.segment, piece.start, piece.data.data)
+            self._frame_store.used_segments(self._stored_records(span))  # raises if any are missing
 
-    def _copy_records(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        """Whatever lies in the slots of these keys, and the lowest key that is not negative."""
-        row_bytes = self._slot_bytes
-        ring = self._block.view()
-        records = np.empty((keys.size, row_bytes), np.uint8)
-        if keys.ndim > 1:
-            lowest = gather(ring, keys.reshape(-1), records)
-            return records.reshape(*keys.shape, row_bytes), lowest
-        if records.nbytes < _STREAMED_BYTES or not _is_range(keys):
-            return records, gather(ring, keys, records)
-        slot = int(keys[0]) % self.capacity
-        room = self.capacity - slot
-        self._block.read(slot, records[:room])
-        self._block.read(0, records[room:])
-        return records, int(keys[0])
+    def _free_space(self, span: Span) -> None:
+        """Now and then, remove the frames that no row refers to any more. For a writer."""
+        frame_store = self._frame_store
+        if frame_store is not None and self._is_time_to_sweep(span):
+            segments = frame_store.segments
+            with suppress(StorageError):  # the rows are in already, and whoever reads damaged ones hears of it
+                kept = {*frame_store.used_segments(self._stored_records(span)), span.log_end // segments.segment_bytes}
+                segments.remove(segments.sizes().keys() - kept)
 
-    def slots_in_place(self, span: Span) -> list[np.ndarray]:
-        """The records of `span` in two parts, for one who knows that nobody else is writing."""
-        ring = self._block.view()
-        older = ring[span.first % self.capacity :][: span.end - span.first]
-        return [older, ring[: span.end - span.first - len(older)]]
+    def _is_time_to_sweep(self, span: Span) -> bool:
+        if abs(span.first - self._swept_at) <= self.capacity // _SWEEPS_A_LAP:
+            return False
+        self._swept_at = span.first
+        return True
+
+    # Reading
+
+    def fetch(self, keys: np.ndarray) -> Fetched:
+        records, lowest, is_damaged = self._slots.gather(keys)
+        first = self.cursor.read().first
+        return Fetched(records, first if lowest < first else 0, is_damaged)
+
+    def stored_rows(self, keys: np.ndarray) -> Rows:
+        if self._cell_store is None:
+            records = self._gather_undisturbed(keys, None)
+            if records is not None:
+                return Rows(self._stored_schema, records)
+        return super().stored_rows(keys)
+
+    def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows:
+        names = frozenset(fields)
+        if names not in self._projections:
+            self._projections[names] = self._project(names)
+        if projection := self._projections[names]:
+            records = self._gather_undisturbed(keys, projection[1])
+            if records is not None:
+                return Rows(projection[0].with_gamma(self.stored_schema.gamma), records)
+        return self.stored_rows(keys)
+
+    def _gather_undisturbed(self, keys: np.ndarray, part: Projection | None) -> np.ndarray | None:
+        """None if a writer came between or a row is damaged, which `fetch_rows` sorts out."""
+        before = self._seen_span
+        if before is None or before.edits % 2 or self._oldest is not None:
+            return None
+        try:
+            records, lowest, is_damaged = self._slots.gather(keys, part)
+        except OSError:
+            return None
+        span = self.cursor.read()
+        return records if is_damaged is None and span.edits == before.edits and lowest >= span.first else None
+
+    def _project(self, names: frozenset[str]) -> tuple[Schema, Projection] | None:
+        stored = self.stored_schema
+        leaves = [leaf for leaf in stored.leaves if leaf.path[0] in names]
+        if not leaves or any(leaf.varies for leaf in leaves):
+            return None
+        schema = Schema.of(leaves)
+        spans: list[tuple[int, int, int]] = []
+        for position in schema.record_order:
+            leaf = schema.leaves[position]
+            source, target, size = stored.offsets[stored.positions[leaf.path]], schema.offsets[position], leaf.nbytes
+            if spans and spans[-1][0] + spans[-1][2] == source:
+                source, target, before = spans.pop()
+                size += before
+            spans.append((source, target, size))
+        return schema, Projection(self._slots, schema.row_bytes, spans)
 
     def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
-        if self._cell_store is None:
-            return super().fetch_rows(keys)
-        slots, trusted_from = self._fetch_trusted(keys)
-        while True:
-            try:
-                cells = self._cell_store.get(keys, slots)
-                break
-            except StorageError:
-                # It is damage, unless a writer has meanwhile evicted these rows or given them other cells.
-                before = slots
-                slots, trusted_from = self._fetch_trusted(keys)
-                if np.array_equal(slots, before):
-                    raise
-        schema = self._stored_schema
-        return Rows(schema, np.ascontiguousarray(slots[:, : schema.row_bytes]), cells), trusted_from
+        def with_cells(fetched: Fetched) -> tuple[Rows, int]:
+            records, trusted_from, is_damaged = fetched
+            if is_damaged is not None and (damaged := keys[is_damaged & (keys >= trusted_from)]).size:
+                raise self._damage(int(damaged[0]))
+            cells = None if self._cell_store is None else self._cell_store.get(keys, records)
+            schema = self.stored_schema
+            return Rows(schema, np.ascontiguousarray(records[:, : schema.row_bytes]), cells), trusted_from
 
-    def _fetch_trusted(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        """The slot of an evicted row may be torn, so it must not be followed to any cell."""
-        slots, trusted_from = self.fetch(keys)
-        if trusted_from:
-            slots[keys < trusted_from] = 0
-        return slots, trusted_from
+        return self.with_fetched(keys, with_cells)
+
+    def with_fetched(self, keys: np.ndarray, action: Callable[[Fetched], Result]) -> Result:
+        """Call `action`, with zeros for evicted rows. It is called again if it fails because a writer came between."""
+        before = None
+        while True:
+            fetched = self.fetch(keys)
+            fetched.records[keys < fetched.trusted_from] = 0
+            try:
+                return action(fetched)
+            except StorageError:
+                if before is not None and np.array_equal(fetched.records, before):
+                    raise
+                before = fetched.records
+
+    def _damage(self, key: int) -> StorageError:
+        return StorageError(f"row {key} of {self.name} is damaged: it does not match its checksum")
+
+    def scan_records(self, first: int, end: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Keys and their records as the slots hold them, less any rows that are damaged or evicted."""
+        for keys in self.chunks(first, end, self._slots.slot_bytes):
+            yield sound_part(keys, self.fetch(keys))
+
+    def find_unsound(self, keys: np.ndarray) -> np.ndarray:
+        """Those of these keys, still in the ring, whose record, frames or cells fail a checksum."""
+        sound_keys, records = sound_part(keys, self.fetch(keys))
+        is_sound = np.ones(len(sound_keys), bool)
+        if self._frame_store is not None:
+            is_sound &= ~self._frame_store.find_damaged(records).any(axis=1)
+        if isinstance(self._cell_store, RaggedLog):
+            is_sound &= ~self._cell_store.find_damaged(records)
+        unsound = keys[:0] if is_sound.sum() == len(keys) else np.setdiff1d(keys, sound_keys[is_sound])
+        return unsound[unsound >= self.cursor.read().first]
+
+    def check_logs(self, span: Span) -> None:
+        """Raise if a file of these rows' frames or cells is missing or too short."""
+
+        def check(keys: np.ndarray, fetched: Fetched) -> None:
+            _, records = sound_part(keys, fetched)
+            if self._frame_store is not None:
+                self._frame_store.used_segments([records])
+            if isinstance(self._cell_store, RaggedLog):
+                self._cell_store.check_present(records)
+
+        if self._frame_store is not None or self._cell_store is not None:
+            for keys in self.chunks(span.first, span.end, self._slots.slot_bytes):
+                self.with_fetched(keys, functools.partial(check, keys))
+
+    def _stored_records(self, span: Span) -> Iterator[np.ndarray]:
+        return (records for _, records in self.scan_records(span.first, span.end))
 
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
-        rows = self.stored_rows(keys)
         frame_store = self._frame_store
-        if frame_store is None or (fields is not None and frame_store.fields.isdisjoint(fields)):
-            return StepBatch.from_rows(rows)
-        return self.unpack(rows, keys)
+        if frame_store is None or (fields is not None and frame_store.layout.fields.isdisjoint(fields)):
+            return StepBatch.from_rows(self.stored_rows(keys) if fields is None else self.read_fields(keys, fields))
+        return self.unpack(self.stored_rows(keys), keys)
 
     def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
         frame_store = self._frame_store
         if frame_store is None:
             return StepBatch.from_rows(rows)
-        as_stored = rows
-        if rows.schema is not self._stored_schema:  # merging has made its reward float32
-            stored = self._stored_schema
-            references = {path: leaf for path, leaf in rows.arrays().items() if path[0] in frame_store.fields}
+        as_stored, stored = rows, self.stored_schema
+        if rows.schema.plain is not stored.plain:  # merging has made its reward float32
+            references = {path: leaf for path, leaf in rows.arrays().items() if path[0] in frame_store.layout.fields}
             as_stored = Rows.from_arrays(Rows.zeros(stored, len(rows)).arrays() | references, stored)
         try:
             return StepBatch.from_rows(rows, frame_store.read(as_stored, keys))
         except StorageError:
-            if self._has_evicted(keys):  # and their frames went with them
+            if ((keys >= 0) & (keys < self.cursor.read().first)).any():  # and their frames went with them
                 raise Evicted from None
             raise
 
-    def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
-        if self._frame_store is not None and not self._frame_store.fields.isdisjoint(fields):
-            return super().columns(keys, fields)
-        # Straight from the ring, so that the other fields of wide rows are never copied.
-        schema = self._stored_schema
-        if schema.cell_count and any(leaf.varies and leaf.path[0] in fields for leaf in schema.leaves):
-            return super().columns(keys, fields)
-        edits = self._read_span().edits
-        ring = self._block.view()
-        slots = keys % self.capacity
-        columns = []
-        for name in fields:
-            for position in schema.fields[name]:
-                leaf = schema.leaves[position]
-                columns.append((leaf.path, to_tensor(schema.view(ring, position)[slots], leaf.dtype)))
-        if edits % 2 or self._read_span().edits != edits or self._has_evicted(keys):
-            return super().columns(keys, fields)
-        return StepBatch.from_tensors(unflatten(columns), len(keys))
-
-    def _has_evicted(self, keys: np.ndarray) -> bool:
-        return bool(((keys >= 0) & (keys < self._read_span().first)).any())
-
-    def keep_frames(self, span: Span) -> None:
-        if self._frame_store is not None:
-            self._frame_store.log.keep_up_to(span.log_end)
-
-    def log_pieces(self, chunks: Iterable[np.ndarray], span: Span) -> Iterator[LogPiece]:
+    def log_pieces(self, chunks: Iterable[np.ndarray]) -> Iterator[LogPiece]:
         frame_store = self._frame_store
         if frame_store is None:
             return
-        for number, length in frame_store.used_segments(chunks, span.log_end).items():
+        for number, length in frame_store.used_segments(chunks).items():
             for start in range(0, length, CHUNK_BYTES):
-                yield LogPiece(number, start, frame_store.log.read(number, start, min(length, start + CHUNK_BYTES)))
-
-    def _sweep(self, span: Span, remove: bool) -> None:
-        """Now and then, let go of the segments that no row refers to any more. Only a writer may `remove` them."""
-        frame_store = self._frame_store
-        if frame_store is None or abs(span.first - self._swept_at) <= self.capacity // _SWEEPS_A_LAP:
-            return
-        self._swept_at = span.first
-        log = frame_store.log
-        with suppress(StorageError):  # the rows are in already, and whoever reads damaged ones hears of it
-            if remove:
-                being_written = span.log_end // log.segment_bytes
-                kept = {*frame_store.used_segments(self.slots_in_place(span), span.log_end), being_written}
-                if not kept.issuperset(log.numbers_at_hand()):
-                    self._prepare_to_remove_frames(span)
-                    log.remove_all_but(kept)
-            else:
-                log.forget_removed()
-
-    def _prepare_to_remove_frames(self, span: Span) -> None:
-        pass
+                yield LogPiece(
+                    number, start, frame_store.segments.stream(number, start, min(length - start, CHUNK_BYTES))
+                )
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -300,19 +323,14 @@ class LocalRing(Ring):
 
     def _detach(self) -> None:
         self._is_closed = True
-        if self.schema is not None:
-            self._block.close()
-        self._frame_store = self._cell_store = None
+        self._frame_store = self._cell_store = self._appender = None
+        vars(self).pop("_slots", None)
 
 
-def successive_runs(keys: np.ndarray) -> list[slice]:
-    """Where the runs of successive keys lie."""
-    breaks = (np.flatnonzero(np.diff(keys) != 1) + 1).tolist()
-    return list(map(slice, [0, *breaks], [*breaks, len(keys)])) if len(keys) else []
-
-
-def _is_range(keys: np.ndarray) -> bool:
-    """Whether these are several successive keys. The first test is the one that a random draw fails."""
-    if len(keys) < 2 or keys.item(-1) - keys.item(0) != len(keys) - 1:
-        return False
-    return bool(keys[0] >= 0 and (np.diff(keys) == 1).all())
+def sound_part(keys: np.ndarray, fetched: Fetched) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and the records of the rows that are neither evicted nor damaged."""
+    records, trusted_from, is_damaged = fetched
+    if is_damaged is None and not trusted_from:
+        return keys, records
+    is_sound = keys >= trusted_from if is_damaged is None else (keys >= trusted_from) & ~is_damaged
+    return keys[is_sound], records[is_sound]

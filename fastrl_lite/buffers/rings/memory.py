@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fastrl_lite._files import Bytes, Result, as_bytes, check_memory
-from fastrl_lite.buffers.blocks import MemoryBlock
-from fastrl_lite.buffers.frames import FrameLog, FrameStore
-from fastrl_lite.buffers.ragged import MemoryCells
+from fastrl_lite._core.cursor import Cursor
+from fastrl_lite._core.ring import Appender, Slots
+from fastrl_lite._files import Result, check_memory
+from fastrl_lite.buffers.frames import FrameStore
+from fastrl_lite.buffers.ragged import RaggedMemory
 from fastrl_lite.buffers.rings.local import LocalRing
-from fastrl_lite.buffers.span import UPDATE_EDITS, Span, make_span
+from fastrl_lite.buffers.segments import Segments
+from fastrl_lite.buffers.span import UPDATE_EDITS, Span
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.places import Reach
@@ -18,73 +20,50 @@ from fastrl_lite.places import Reach
 class MemoryRing(LocalRing):
     reach = Reach.PROCESS
     name = "this buffer"
-    _cell_store: MemoryCells | None = None
+    _cell_store: RaggedMemory | None = None
 
     def __init__(self, capacity: int, frames: str | None) -> None:
         check_memory(capacity * ALIGNMENT)  # no row is smaller
         self.capacity = capacity
         self.frames = frames
-        self._span = Span()
-        self._bytes = memoryview(b"")  # of all records
         self._notes: dict[str, object] = {}
-        super().__init__()
+        super().__init__(Cursor(Span, capacity))
 
     def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
         with self._lock:
             if self._is_closed:
                 self._check_open()
-            return action(self._span)
-
-    def append_records(self, records: Bytes) -> None:
-        """The fast path for rows that end by the last slot.
-
-        Nobody can look between its two assignments, so no row need be retired first.
-        """
-        with self._lock:
-            first, start, edits, log_end = self._span
-            capacity, row_bytes = self.capacity, self._stored_schema.row_bytes
-            end = start + len(records) // row_bytes
-            offset = start % capacity * row_bytes
-            end_offset = offset + len(records)
-            if end_offset > capacity * row_bytes or self._is_closed or self.frames:
-                super().append_records(records)
-                return
-            span = make_span((first if end - first <= capacity else end - capacity, end, edits, log_end))
-            self._bytes[offset:end_offset] = records
-            self._span = span
-
-    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        return self._copy_records(keys)[0], 0
+            span = self.cursor.read()
+            if span is not self._seen_span:
+                self._take_up(span)
+            return action(span)
 
     def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:
-        edits = 2 if regroups else UPDATE_EDITS  # an odd count means one under way
-        self._publish(self._span._replace(edits=self._span.edits + edits))
+        edits = self.cursor.read().edits + (2 if regroups else UPDATE_EDITS)  # an odd count means one under way
+        self.cursor.write(
+            edits=edits, gamma=self.stored_schema.gamma if rows.schema.gamma is None else rows.schema.gamma
+        )
         try:
-            self._write_rows(keys, rows)
+            self._overwrite(keys, self._store_cells(keys, rows))
         except KeyboardInterrupt:  # no record may be left beside the cells of another
-            self._write_rows(keys, rows)
+            self._overwrite(keys, self._store_cells(keys, rows))
             raise
 
-    def _write_rows(self, keys: np.ndarray, rows: Rows) -> None:
-        self._write_scattered(keys, rows.records if self._cell_store is None else self._cell_store.put(keys, rows))
-
-    def _release_cells(self, span: Span) -> None:
+    def _free_space(self, span: Span) -> None:
+        super()._free_space(span)
         if self._cell_store is not None:
-            self._cell_store.release(span)
-
-    def _read_span(self) -> Span:
-        return self._span
-
-    def _publish(self, span: Span) -> None:
-        self._span = span
+            self._cell_store.release_before(span.first)
 
     def _create(self, schema: Schema, reserve: bool = True) -> None:
-        frame_store = FrameStore(schema, self.frames, self.capacity, FrameLog) if self.frames else None
-        stored_schema = schema if frame_store is None else frame_store.stored_schema
-        block = MemoryBlock(self.capacity, stored_schema.row_bytes)
-        self._bytes = as_bytes(block.view())
-        self._cell_store = MemoryCells(schema.cell_count) if schema.cell_count else None
-        self._attach(schema, block, frame_store)
+        frame_store = FrameStore(schema, self.frames, self.capacity, Segments) if self.frames else None
+        row_bytes = (schema if frame_store is None else frame_store.layout.stored_schema).row_bytes
+        check_memory(self.capacity * row_bytes)
+        slots = Slots(self.capacity, row_bytes)
+        self._cell_store = RaggedMemory(schema.cell_count) if schema.cell_count else None
+        self._attach(schema, slots, frame_store)
+        if frame_store is None and self._cell_store is None:
+            self._appender = Appender(slots, self.cursor, schema.packer)
+            self._appender.enable()
 
     def read_notes(self) -> dict[str, object]:
         return dict(self._notes)
@@ -104,7 +83,6 @@ class MemoryRing(LocalRing):
     def close(self) -> None:
         with self._lock:
             self._detach()
-            self._bytes = memoryview(b"")
 
     def delete(self) -> None:
         self.close()

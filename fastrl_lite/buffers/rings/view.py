@@ -130,8 +130,11 @@ class ViewRing(Ring):
     def count_regroupings(self, edits: int) -> int:
         return self._whole.count_regroupings(edits)
 
-    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        return self.stored_rows(keys).records, 0
+    def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
+        return self.stored_rows(keys), 0
+
+    def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows:
+        return self._whole.read_fields(self.outer_keys(keys), fields)
 
     def stored_rows(self, keys: np.ndarray) -> Rows:
         return self._whole.stored_rows(self.outer_keys(keys))
@@ -139,17 +142,14 @@ class ViewRing(Ring):
     def read(self, keys: np.ndarray, fields: Collection[str] | None = None) -> StepBatch:
         return self._whole.read(self.outer_keys(keys), fields)
 
-    def columns(self, keys: np.ndarray, fields: Collection[str]) -> StepBatch:
-        return self._whole.columns(self.outer_keys(keys), fields)
-
     def unpack(self, rows: Rows, keys: np.ndarray) -> StepBatch:
         return self._whole.unpack(rows, self.outer_keys(keys))
 
-    def keep_frames(self, span: Span) -> None:
-        self._whole.keep_frames(span)
+    def keep_frames(self) -> None:
+        self._whole.keep_frames()
 
-    def log_pieces(self, chunks: Iterable[np.ndarray], span: Span) -> Iterator[LogPiece]:
-        return self._whole.log_pieces(chunks, span)
+    def log_pieces(self, chunks: Iterable[np.ndarray]) -> Iterator[LogPiece]:
+        return self._whole.log_pieces(chunks)
 
     def read_notes(self) -> dict[str, Any]:
         return self._whole.read_notes()

@@ -8,9 +8,10 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from fastrl_lite._core.checksum import Sections
 from fastrl_lite._files import File, replacing, reported
-from fastrl_lite.buffers.frames import FRAME_MODES, stored_schema
-from fastrl_lite.buffers.ragged import slot_bytes
+from fastrl_lite.buffers.frames import FRAME_MODES, FrameLayout
+from fastrl_lite.buffers.ragged import bytes_with_references
 from fastrl_lite.buffers.span import MAX_CAPACITY
 from fastrl_lite.data import codec
 from fastrl_lite.data.schema import Schema
@@ -18,11 +19,17 @@ from fastrl_lite.errors import StorageError
 
 MANIFEST_NAME = "manifest.json"
 FORMAT = "fastrl_lite.buffer"
-VERSION = 2  # for rows with text or ragged fields; all others are written as version 1
+VERSION = 3
 # Data files start with the buffer's id, so that a snapshot can be built beside the one that it replaces.
 DATA_FILE = re.compile(
-    r"(?P<id>[0-9a-f]{16})\.(?P<kind>cursor|rows\.memmap|sampler|journal|flushed|(frames|cells)-\d+|cells-flushed|saving)(\.new)?"
+    r"(?P<id>[0-9a-f]{16})\."
+    r"(?P<kind>cursor|rows\.memmap|sampler|journal|(frames|cells)-\d+|writer-[-0-9a-f]+|saving|(cells-)?flushed)"
+    r"(\.new)?"
 )
+
+
+class OlderFormat(StorageError):
+    """The buffer is of an earlier release, so only `migrations` can read it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,25 +41,33 @@ class Manifest:
     has_sampler: bool = False
     is_snapshot: bool = False
     notes: dict[str, object] = dataclasses.field(default_factory=dict)
+    version: int = VERSION
 
-    @property
-    def stored_schema(self) -> Schema | None:
-        """The layout of the records, which hold references in place of frames."""
-        if self.schema is not None and self.frames:
-            return stored_schema(self.schema)
-        return self.schema
+    def stored_schema(self) -> Schema:
+        """The layout of the records, which hold references in place of frames. Only after the first write."""
+        assert self.schema is not None
+        return FrameLayout(self.schema).stored_schema if self.frames else self.schema
+
+    def sections(self) -> Sections:
+        """The layout of a slot."""
+        stored = self.stored_schema()
+        return Sections(bytes_with_references(stored), stored.wide_arrays)
+
+    def check_is_current(self, place: object) -> None:
+        if self.version < VERSION:
+            raise OlderFormat(f"{place} has format version {self.version}")
 
     def file_name(self, kind: str) -> str:
         return f"{self.id}.{kind}"
 
     def to_json(self) -> dict[str, object]:
-        stored = self.stored_schema
+        stored = None if self.schema is None else self.stored_schema()
         frames = None
         if self.frames:
             frames = {"mode": self.frames, "fields": None if self.schema is None else self.schema.to_json()}
         return {
             "format": FORMAT,
-            "version": 2 if self.schema is not None and self.schema.cell_count else 1,
+            "version": VERSION,
             "id": self.id,
             "capacity": self.capacity,
             "files": {
@@ -60,7 +75,7 @@ class Manifest:
                 "rows": None if stored is None else self.file_name("rows.memmap"),
                 "sampler": self.file_name("sampler") if self.has_sampler else None,
             },
-            "row_bytes": None if stored is None else slot_bytes(stored),
+            "row_bytes": None if stored is None else self.sections().slot_bytes,
             "fields": None if stored is None else stored.to_json(),
             "frames": frames,
             "snapshot": self.is_snapshot,
@@ -89,9 +104,10 @@ class Manifest:
                 has_sampler=found["files"]["sampler"] is not None,
                 is_snapshot=found["snapshot"] is True,
                 notes=found["notes"],
+                version=found["version"],
             )
             for key, value in manifest.to_json().items():
-                if found[key] != value:
+                if manifest.version == VERSION and found[key] != value:
                     raise ValueError(f"its {key!r} does not agree with the rest")
         return manifest
 
@@ -112,12 +128,16 @@ class Manifest:
 
     @staticmethod
     def read(directory: Path) -> "Manifest":
+        return Manifest.from_json(Manifest.read_json(directory), str(directory / MANIFEST_NAME))
+
+    @staticmethod
+    def read_json(directory: Path) -> dict[str, Any]:
         if not Manifest.exists(directory):
             raise StorageError(f"no buffer at {directory}: it {_why_no_buffer(directory)}")
         path = directory / MANIFEST_NAME
         with File(path, os.O_RDONLY | os.O_NONBLOCK) as file, reported(path):
             text = os.read(file.descriptor, min(os.fstat(file.descriptor).st_size, codec.MAX_HEADER_BYTES) + 1)
-        return Manifest.from_json(codec.parse_json(text, str(path)), str(path))
+        return codec.parse_json(text, str(path))
 
 
 def _why_no_buffer(directory: Path) -> str:
