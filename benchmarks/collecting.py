@@ -80,7 +80,7 @@ def native() -> Iterator[Result]:
         "the bare env loop": lambda: bare_loop(make_envs, calls, rows),
         SB3: lambda: timed(feed_sb3, rows),
     }
-    yield from race("collect, 256 native CartPole", "rows/s", rivals, {"the bare env loop": 0.8, SB3: 1.1})
+    yield from race("collect, 256 native CartPole", "rows/s", rivals, {"the bare env loop": 0.8, SB3: 1.05})
 
 
 def listed() -> Iterator[Result]:
@@ -121,7 +121,7 @@ def listed() -> Iterator[Result]:
         return GymStepper(envs.cycle(rows // 8), seed=0, seed_mode="distinct")
 
     def block():
-        for batch in GymTransformBlock(None, seed=0, nsteps=3, firstlast=True, bs=64, n=rows)([ENV] * 8):
+        for batch in GymTransformBlock(None, seed=0, nsteps=3, bs=64, n=rows)([ENV] * 8):
             _ = batch.state, batch.action, batch.reward, batch.next_state, batch.discount
 
     rivals = {

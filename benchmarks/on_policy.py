@@ -28,9 +28,16 @@ def collect(calls: int) -> StepBatch:
     return rows
 
 
-def with_ours(rows: StepBatch):
-    pipe = GAE(VectorStepper(ENV), critic)  # on a stepper, as it is used; the rows are handed in ready made
-    return lambda: pipe.push(rows)[0].advantage
+def with_ours(rows: StepBatch, times: int):
+    """One pass over a list of so many batches. It returns the last advantages."""
+    pipe = GAE([rows] * times, critic)
+
+    def work() -> torch.Tensor:
+        for rollout in pipe:
+            advantages = rollout.advantage
+        return advantages
+
+    return work
 
 
 def with_sb3(rows: StepBatch):
@@ -43,7 +50,7 @@ def with_sb3(rows: StepBatch):
     buffer.episode_starts[:] = (rows.step_n == 1).view(CALLS, ENVS)
     last_values, dones = critic(rows.next_state[-ENVS:]), rows.terminated[-ENVS:].numpy()
     buffer.compute_returns_and_advantage(last_values, dones)
-    np.testing.assert_allclose(buffer.advantages.reshape(-1), with_ours(rows)(), atol=1e-4)
+    np.testing.assert_allclose(buffer.advantages.reshape(-1), with_ours(rows, 1)(), atol=1e-4)
     return lambda: buffer.compute_returns_and_advantage(last_values, dones)
 
 
@@ -65,9 +72,9 @@ def peak_bytes(call) -> int:
 
 def advantages() -> Iterator[Result]:
     rows = collect(CALLS)
-    few, many = with_ours(rows), with_ours(collect(10 * CALLS))
+    twenty, few, many = with_ours(rows, 20), with_ours(rows, 1), with_ours(collect(10 * CALLS), 1)
     rivals = {
-        OURS: repeating(few, 20),
+        OURS: lambda: timed(twenty, 20),
         SB3: repeating(with_sb3(rows.replace()), 20),
         "TorchRL": repeating(with_torchrl(rows.replace()), 5),
     }

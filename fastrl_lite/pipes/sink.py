@@ -22,7 +22,7 @@ from fastrl_lite.runtime.node import ItemKind, State
 from fastrl_lite.runtime.node_pipe import Source
 from fastrl_lite.runtime.whole_episodes import row_feeders
 
-_PASS_ITEMS_ON = (DataLoader, RunsPipeline, pipes.Header, pipes.Filter, pipes.Concater, pipes.Multiplexer)
+_PASS_ITEMS_ON = (RunsPipeline, pipes.Header, pipes.Filter, pipes.Concater, pipes.Multiplexer)
 _NO_WINDOWS = (
     "a sink takes rows, not the windows of nstep, which would store each step several times. "
     "Merge each window with .firstlast(gamma), or put .flatten_nstep() before the sink if the repeats are meant"
@@ -130,6 +130,8 @@ def _gives_windows(part: object) -> bool:
     """Whether that is known before the first item."""
     if isinstance(part, _PASS_ITEMS_ON):
         return any(map(_gives_windows, row_feeders(part)))
+    if isinstance(part, DataLoader):  # which wraps a pipe in one of its own
+        return any(map(_gives_windows, row_feeders(part.dataset)))
     return isinstance(part, NStepper)
 
 

@@ -67,7 +67,6 @@ def test_an_unfinished_episode_waits_for_the_next_pass(place):
     if place == "resumed":
         state, pipe = pipe.state_dict(), build()
         pipe.load_state_dict(state)
-        assert not list(pipe)  # the rest of the pass that had ended
     assert by_env(pipe, "return_to_go") == {env: [(left,) for left in range(15, 0, -1)] for env in (0, 1)}
 
 

@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 from torch.utils.data import DataLoader
 
 import fastrl_lite.datapipes as dp
-from fastrl_lite import VectorStepper, find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
+from fastrl_lite import VectorStepper, data_loader, find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
 
 
 def end(graph):
@@ -75,3 +77,15 @@ def test_a_pipeline_shows_its_chain():
         "  -> NStepper(n=3)",
         "  -> FirstLastMerger(gamma=0.9)",
     ]
+
+
+@pytest.mark.parametrize("taken", range(8))
+def test_a_cycle_over_a_cache_goes_on_and_resumes_anywhere(taken):
+    def loader():
+        return data_loader(dp.iter.IterableWrapper([1, 2, 3]).in_memory_cache().cycle(3))
+
+    first, second = loader(), loader()
+    items = iter(first)
+    head = list(itertools.islice(items, taken))
+    second.load_state_dict(first.state_dict())
+    assert head + list(second) == head + list(items) == [1, 2, 3] * 3

@@ -273,6 +273,46 @@ def test_a_pipeline_goes_on_after_a_break(form):
     assert table(broken, "env_id", "state", "reward") == table(build().header(15), "env_id", "state", "reward")
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_block_resumes_from_between_its_batches(workers):
+    def loader():
+        block = GymTransformBlock(None, 0, nskips=2, nsteps=3, bs=8, n=160)
+        return data_loader(block([count([5, 2]), count(7), count(3), count(11)]), workers)
+
+    whole, first, second = loader(), loader(), loader()
+    batches = list(itertools.islice(first, 7))
+    second.load_state_dict(first.state_dict())
+    assert_same_rows(collect([*batches, *second]), collect(whole), ignore=("proc_id", "episode_id"))
+    for each in (whole, first, second):
+        each.close()
+
+
+def test_an_agent_may_take_a_checkpoint():
+    states, calls = [], itertools.count()
+
+    def agent(state):
+        if next(calls) == 20:
+            states.append(first.state_dict())
+        return 0
+
+    block = GymTransformBlock(agent, 0, nsteps=3, bs=32, n=64)
+    first, second = (data_loader(block([count(9)])) for _ in range(2))
+    whole = table(first)
+    second.load_state_dict(states[0])
+    assert table(second) == whole
+
+
+def test_steps_and_batches_finish_each_others_windows():
+    rows = collect(single_stepper([count(30)], 30))
+    mixed = NStepper([*rows[:4], rows[4:8], *rows[8:20], rows[20:]], 3).firstlast()
+    assert table(mixed) == table(NStepper([rows], 3).firstlast())
+
+
+def test_steps_of_two_dtypes_share_a_window():
+    first, second = (step.replace(value=value) for step, value in zip(single_stepper([count(2)], 2), (1, 2.0)))
+    assert [(row.reward, row.value) for row in NStepper([first, second], 2).firstlast(0.5)] == [(2, 1), (2, 2)]
+
+
 def test_no_window_spans_a_row_that_an_exception_took(stepper):
     failures = [True]
 

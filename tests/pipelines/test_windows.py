@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
+from toy_envs import assert_same_rows, by_env, collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite.datapipes as dp
 from fastrl_lite import (
@@ -407,9 +407,7 @@ def test_rows_of_another_gamma_are_not_merged(feed):
 
 def test_they_count_as_single_steps_and_get_the_field_when_merged(feed):
     steps = episodes([6], 6)
-    assert list(collect(merged(feed(steps.drop("next_step_n")))).select(*steps.fields)) == list(
-        collect(merged([steps]))
-    )
+    assert_same_rows(collect(merged(feed(steps.drop("next_step_n")))), collect(merged([steps])))
 
 
 def test_they_may_meet_rows_that_have_it(feed):
