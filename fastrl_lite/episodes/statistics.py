@@ -79,7 +79,7 @@ class Episodes:
                 parts, waiting = [_merge(parts)], 0
         found = _merge(parts)
         order = np.argsort(found["position"])
-        found = {name: column[order] for name, column in found.items()}
+        found = {name: found.pop(name)[order] for name in list(found)}
 
         self.ids, self.env_ids, self.positions = found["id"], found["env_id"], found["position"]
         self.finished, self.terminated = found["end_rows"] > 0, found["terminated"]
@@ -194,18 +194,21 @@ def _scramble(steps: np.ndarray) -> np.ndarray:
 
 
 def _merge(parts: list[Summaries]) -> Summaries:
-    """One summary for each id."""
-    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    if not len(joined["id"]):
-        return joined
-    order = np.lexsort((joined["last_stop"], joined["end_rows"] > 0, joined["id"]))  # each episode's latest row last
-    starts = np.flatnonzero(np.append(True, np.diff(joined["id"][order]) != 0))
-    latest = order[np.append(starts[1:], len(order)) - 1]
-    with np.errstate(all="ignore"):
-        return {
-            name: _MERGES[name].reduceat(column[order], starts) if name in _MERGES else column[latest]
-            for name, column in joined.items()
-        }
+    """One summary for each id. It empties the parts, a column at a time, so that they are never held twice."""
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([part[name] for part in parts])
+
+    order = np.lexsort((joined("last_stop"), joined("end_rows") > 0, joined("id")))  # each episode's latest row last
+    ids = joined("id")[order]
+    starts = np.flatnonzero(np.append(len(ids) > 0, ids[1:] != ids[:-1]))
+    latest = order[np.append(starts, len(order))[1:] - 1]
+    merged = {}
+    for name in list(parts[0]):
+        column = np.concatenate([part.pop(name) for part in parts])
+        with np.errstate(all="ignore"):
+            merged[name] = _MERGES[name].reduceat(column[order], starts) if name in _MERGES else column[latest]
+    return merged
 
 
 def _first_step_n(found: Summaries, may_be_cut: bool) -> np.ndarray:
