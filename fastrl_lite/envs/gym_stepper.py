@@ -6,11 +6,10 @@ objects, so it reads the source from the start until it has seen as many, and on
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import gymnasium as gym
 
@@ -34,7 +33,7 @@ from fastrl_lite.envs.ledger import draw_new_ids, new_ledgers
 from fastrl_lite.envs.slot import Slot, StepOptions, check_single
 from fastrl_lite.envs.stepper import Stepper
 from fastrl_lite.envs.warm_up import WarmUp
-from fastrl_lite.runtime.node import END, ItemKind, Node, Setting, State, load_tree, save_tree
+from fastrl_lite.runtime.node import END, ItemKind, Setting, State, load_tree, save_tree
 from fastrl_lite.runtime.node_pipe import NodePipe
 from fastrl_lite.runtime.sharding import Shard
 
@@ -153,16 +152,7 @@ class GymStepper(Stepper):
         run = self._run
         if run.ready:
             return run.ready.popleft()
-        step = self._step_next_env(run, self._seen.value, self.source_nodes[0])
-        return END if step is None else SimpleStep.from_record(*step)
-
-    def packed_steps(self) -> Callable[[], PackedStep | None] | None:
-        if self._run.ready or type(self).next_item is not GymStepper.next_item:
-            return None
-        return functools.partial(self._step_next_env, self._run, self._seen.value, self.source_nodes[0])
-
-    def _step_next_env(self, run: _Run, seen: _Seen, source: Node) -> PackedStep | None:
-        """It is handed its own attributes, since those of one of torch's pipes are slow to look up."""
+        seen, source = self._seen.value, self.source_nodes[0]
         options, warm_up = run.options, run.warm_up
         assert options is not None
         idle_visits = 0
@@ -194,8 +184,8 @@ class GymStepper(Stepper):
                 warm_up.stepped += 1
                 if run.owed_steps:
                     run.owed_steps -= 1
-                return step
-        return None
+                return SimpleStep.from_record(*step)
+        return END
 
     def put_back(self, item: object) -> None:
         self._run.ready.appendleft(item)
@@ -341,7 +331,7 @@ class GymStepper(Stepper):
         if state is None:
             return
         self._set_place(state)
-        run.warm_up.load(state.get("warm_up"))
+        run.warm_up.load(state["warm_up"])
         run.info_keys.load_leaves(state["info_leaves"])
         run.slots = {env_id: Slot.load(slot) for env_id, slot in state["slots"].items()}
         run.ready = deque(state["ready"])

@@ -177,7 +177,7 @@ class Rollout:
         self.infos[:] = carried["infos"]
         for array, saved in zip(self._carried_arrays(), carried["arrays"], strict=True):
             array[:] = saved
-        for array, saved in zip(self.memories, carried.get("memories", ())):
+        for array, saved in zip(self.memories, carried["memories"]):
             array[:] = saved
 
     def finish(self, calls: int, terminate_on_truncation: bool) -> Rows:
@@ -208,7 +208,7 @@ def select_carried(carried: State, shard: Shard) -> State:
         "ledger": {name: column[positions] for name, column in carried["ledger"].items()},
         "infos": [carried["infos"][position] for position in positions],
         "arrays": [np.asarray(array)[positions] for array in carried["arrays"]],
-        "memories": [array[positions] for array in carried.get("memories", ())],
+        "memories": [array[positions] for array in carried["memories"]],
     }
 
 

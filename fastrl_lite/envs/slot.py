@@ -188,7 +188,7 @@ class Slot:
         slot.is_running, slot.is_waiting = state["is_running"], state["is_waiting"]
         slot._state, slot._action, slot._reward = state["state"], state["action"], state["reward"]
         slot._image, slot._info = state["image"], state["info"]
-        slot._memory = state.get("memory", [])
+        slot._memory = state["memory"]
         return slot
 
 

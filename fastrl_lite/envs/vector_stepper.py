@@ -389,7 +389,7 @@ class VectorStepper(Stepper):
         if state is None:
             return
         run.limit.load(state["limit"])
-        run.warm_up.load(state.get("warm_up"))
+        run.warm_up.load(state["warm_up"])
         run.info_keys.load_leaves(state["info_leaves"])
         run.handles = {env_id: EnvHandle(EnvState(**env)) for env_id, env in state["envs"].items()}
         run.is_vector, run.restart_count = state["is_vector"], state["restart_count"]

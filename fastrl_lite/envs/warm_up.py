@@ -30,10 +30,8 @@ class WarmUp:
         """With `owed_rows`, as if so many had not been stepped yet."""
         return [self.rows, max(0, self.stepped - owed_rows), *self.shard]
 
-    def load(self, saved: list[int] | None) -> None:
-        """A state from before there were `random_steps` has none."""
-        if saved is not None:
-            self.rows, self.stepped, self.shard = saved[0], saved[1], Shard(*saved[2:])
+    def load(self, saved: list[int]) -> None:
+        self.rows, self.stepped, self.shard = saved[0], saved[1], Shard(*saved[2:])
 
 
 def refuse_log_prob(extras: Iterable[Leaf] | None) -> None:

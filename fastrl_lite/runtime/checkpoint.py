@@ -3,23 +3,21 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.runtime import plain, version_1
+from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.node import Description, State
 from fastrl_lite.runtime.runner import Runner
 
-VERSION = 2
+VERSION = 3
 _TYPES = {"num_workers": int, "in_pass": bool, "turn": int, "workers": list, "undelivered": bytes}
 
 
 @dataclasses.dataclass
 class Checkpoint:
-    """The parts that every version has. `workers` has one entry, for this process, when there are no workers."""
+    """`workers` has one entry, for this process, when there are no workers."""
 
-    version: int
     in_pass: bool
     turn: int  # the worker whose item is next
     workers: list[bytes]
@@ -38,30 +36,32 @@ def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runne
     for key, kind in _TYPES.items():
         if not isinstance(given.get(key), kind):
             raise ValueError(f"state_dict is damaged: {key!r} is missing or is not a {kind.__name__}")
-    if version > 1 and given.get("checksum") != _checksum(given):
-        raise ValueError("state_dict is damaged: it does not match its checksum")
+    if version == VERSION:
+        check_checksum(given)
     if given["num_workers"] != num_workers:
         raise ValueError(
             f"state_dict was taken with num_workers {given['num_workers']}, but this loader has {num_workers}"
         )
-    if version > 1:
-        _check_same_pipeline(given["pipeline"], runner.describe())
+    if version == VERSION:
+        check_same_pipeline(given["pipeline"], runner.describe())
     else:
-        version_1.check_same_pipes(given.get("pipes"), runner)
-    loads = plain.loads if version > 1 else version_1.loads
+        from fastrl_lite.migrations.loader_state import upgrade  # which builds on this module
+
+        given = upgrade(given, runner)
+    _, undelivered = load_parts(given, plain.loads)
+    return Checkpoint(given["in_pass"], given["turn"], given["workers"], undelivered, given["warnings"])
+
+
+def load_parts(state: State, loads: Callable[[bytes], Any]) -> tuple[list[Any], list[list[object]]]:
+    """Each worker's state, and its undelivered items."""
     try:
-        undelivered = loads(given["undelivered"]) or [[]]
-        states = list(map(loads, given["workers"]))
-        if len(states) != max(1, num_workers) or len(undelivered) != len(states):
+        undelivered = loads(state["undelivered"]) or [[]]
+        workers = list(map(loads, state["workers"]))
+        if len(workers) != max(1, state["num_workers"]) or len(undelivered) != len(workers):
             raise ValueError("it lacks a worker")
     except Exception as error:
         raise ValueError(f"state_dict is damaged, or holds an object that cannot be rebuilt here: {error!r}") from error
-    if version > 1:
-        warnings = given["warnings"]
-    else:
-        warnings = [given["warning"]] if given.get("warning") else []
-        warnings += _check_version_1(states[0], runner)
-    return Checkpoint(version, given["in_pass"], given["turn"], given["workers"], undelivered, warnings)
+    return workers, undelivered
 
 
 class Saved(NamedTuple):
@@ -102,43 +102,30 @@ def seal(state: State, num_workers: int) -> State:
     return state | {"checksum": _checksum(state)}
 
 
-def load_runner(runner: Runner, version: int, saved: bytes) -> None:
-    if version > 1:
-        runner.load(plain.loads(saved))
-    else:
-        runner.load(version_1.Migration(version_1.loads(saved), runner).runner_state())
+def load_runner(runner: Runner, saved: bytes) -> None:
+    runner.load(plain.loads(saved))
 
 
-def _check_version_1(saved: object, runner: Runner) -> list[str]:
-    """It has no checksum, so it is migrated once for a trial. Returns what it does not cover."""
-    try:
-        migration = version_1.Migration(saved, runner)
-        migration.runner_state()
-        kept_settings = migration.settings()
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise ValueError(f"state_dict is damaged: {error!r}") from error
-    for node, settings in kept_settings:
-        for name, now in node.describe_settings().items():
-            if settings.get(name, now) != now:
-                raise _other_setting(pipe_name(node), name, settings[name], now)
-    return migration.warnings
-
-
-def _check_same_pipeline(saved: list[Description], own: list[Description]) -> None:
+def check_same_pipeline(saved: list[Description], own: list[Description]) -> None:
     saved_names, own_names = ([entry["pipe"] for entry in reversed(pipeline)] for pipeline in (saved, own))
     if saved_names != own_names:
         raise ValueError(
             f"state_dict was taken with the pipes {saved_names[:-1]}, but this loader has {own_names[:-1]}"
         )
     for saved_entry, own_entry in zip(reversed(saved), reversed(own)):
-        for name, now in own_entry["settings"].items():
-            then = saved_entry["settings"].get(name, now)
-            if then != now and repr(then) != repr(now):  # NaN is not equal to itself
-                raise _other_setting(own_entry["pipe"], name, then, now)
+        check_same_settings(own_entry["pipe"], saved_entry["settings"], own_entry["settings"])
 
 
-def _other_setting(pipe: str, name: str, then: object, now: object) -> ValueError:
-    return ValueError(f"state_dict was taken with {name}={then!r} in {pipe}, but this loader has {name}={now!r}")
+def check_same_settings(pipe: str, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
+    for name, now in own.items():
+        then = saved.get(name, now)
+        if then != now and repr(then) != repr(now):  # NaN is not equal to itself
+            raise ValueError(f"state_dict was taken with {name}={then!r} in {pipe}, but this loader has {name}={now!r}")
+
+
+def check_checksum(state: State) -> None:
+    if state.get("checksum") != _checksum(state):
+        raise ValueError("state_dict is damaged: it does not match its checksum")
 
 
 def _checksum(state: State) -> str:

@@ -75,7 +75,7 @@ class InProcess:
         return write_checkpoint([save_runner(self._runner)], [list(self._undelivered)], in_pass, turn=0)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        load_runner(self._runner, checkpoint.version, checkpoint.workers[0])
+        load_runner(self._runner, checkpoint.workers[0])
         self._undelivered = deque(checkpoint.undelivered[0])
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class WorkerPool:
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.close()
-        self._dataset.saved = checkpoint.version, checkpoint.workers
+        self._dataset.saved = checkpoint.workers
         self._turn = checkpoint.turn
         self._undelivered = list(map(deque, checkpoint.undelivered))
         self._has_ended, self._is_exhausted = (

@@ -81,7 +81,7 @@ class WorkerDataset(IterableDataset):
         self.undelivered = multiprocessing.RawArray("q", workers)
         self.turns_to_skip = multiprocessing.RawArray("q", workers)
         self.asked_rows = multiprocessing.RawArray("q", workers)
-        self.saved: tuple[int, list[bytes]] | None = None  # the version, and each worker's state to start from
+        self.saved: list[bytes] | None = None  # each worker's state to start from
         self._rank = rank
         self._is_set_up = False
 
@@ -135,8 +135,7 @@ class WorkerDataset(IterableDataset):
         divide(self.runner.pipe, self.shard_of(worker))
         self.runner.shuffle_seed = seed - worker
         if self.saved is not None:
-            version, states = self.saved
-            load_runner(self.runner, version, states[worker])
+            load_runner(self.runner, self.saved[worker])
         self._is_set_up = True
 
 

@@ -100,7 +100,7 @@ def test_workers_and_a_resume_change_no_row(name, workers):
     resumed.load_state_dict(loader.state_dict())
     rows, fields = collect([*head, *resumed]), (*FIELDS, "global_state", "next_global_state")
     assert len(rows) == 180 and len(rows.proc_id.unique()) == max(1, 2 * workers)
-    assert len(rows.episode_id.unique()) == (rows.step_n == 1).sum()
+    assert len(rows.episode_id.unique()) == (rows.step_n == 1).sum() and rows.next_step_n.equal(rows.step_n + 1)
     got, expected = by_agent(rows, *fields), by_agent(build(0), *fields)
     assert got.keys() == expected.keys()
     for seat, steps in got.items():  # `n` can end a pass in the middle of a call

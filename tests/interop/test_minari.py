@@ -289,6 +289,7 @@ def test_a_dataset_from_minaris_data_collector_matches_its_env(root):
     assert {leaf for leaf in rows.list_leaves() if "prob" not in leaf.name} <= set(ours.list_leaves())
     assert set(rows.fields) == set(ours.fields)
     assert table(rows, "episode_n", "step_n") == [(episode, step) for episode in (1, 2) for step in range(1, 6)]
+    assert rows.next_step_n.equal(rows.step_n + 1)
     assert len(rows.episode_id.unique()) == 2
     assert not torch.isin(rows.episode_id, imported("foreign/taxi-v0").episode_id).any()
     for step in rows:

@@ -69,8 +69,8 @@ def stored_steps():
     return store
 
 
-def skipped(stepper):
-    return stepper(ENVS, 24, seed=0).nskip(3, True, 0.5)
+def skipped(stepper, gamma=0.5):
+    return stepper(ENVS, 24, seed=0).nskip(3, True, gamma)
 
 
 # name -> (the pipeline, its workers, the items taken before the state was)
@@ -92,6 +92,14 @@ CASES = {
     "skip_batches": (lambda: skipped(vector_stepper).batch_steps(7), 0, 1),
     "skip_nstep_batches": (lambda: skipped(vector_stepper).nstep(3).firstlast(0.5).batch_steps(5), 0, 2),
     "skip_workers": (lambda: skipped(vector_stepper).nstep(2).firstlast(0.5).batch_steps(3), 2, 3),
+    "skip_at_an_end": (lambda: skipped(single_stepper).nstep(3).firstlast(0.5), 0, 2),
+    "skip_undiscounted": (lambda: skipped(single_stepper, 1).nstep(3).firstlast(1), 0, 7),
+    "skip_after_a_map": (
+        lambda: vector_stepper(ENVS, 24, seed=0).map(doubled).nskip(3, True).nstep(3).firstlast(),
+        0,
+        2,
+    ),
+    "skip_flushed": (lambda: vector_stepper(ENVS, 14, seed=0).nskip(3, True, 0.5).nstep(3).firstlast(0.5), 0, 7),
     "thin_steps": (lambda: single_stepper(ENVS, 24, seed=0).nskip(2, False).batch_steps(4), 0, 2),
     "thin_batches": (lambda: vector_stepper(ENVS, 24, seed=0).nskip(2, False).batch_steps(4), 0, 2),
     "flattened": (lambda: single_stepper(ENVS, 12, seed=0).nstep(3).flatten_nstep(), 0, 7),
@@ -129,6 +137,9 @@ def half_episode(stepper):
     return stepper(ENVS, 18, seed=0).on_episode(id).scale_rewards()
 
 
+# With a gamma of 1, nothing shows how many steps the skip's last rows of a pass took in.
+REFUSED = {"skip_unknown": (lambda: vector_stepper(ENVS, 14, seed=0).nskip(3, True, 1).nstep(3).firstlast(1), 0, 7)}
+
 # Of pipes that came after version 1.
 LATER_CASES = {
     "sampled": (sampled, 0, 2),
@@ -154,7 +165,7 @@ def fixture_path(name, version):
 
 def write_fixtures():
     cases = CASES | LATER_CASES if hasattr(fl, "SampleReader") else CASES
-    for name, (build, workers, taken) in cases.items():
+    for name, (build, workers, taken) in (cases | REFUSED).items():
         loader = fl.data_loader(build(), workers)
         list(itertools.islice(loader, taken))
         state = loader.state_dict()

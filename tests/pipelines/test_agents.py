@@ -147,6 +147,7 @@ def test_a_tuple_action_is_not_taken_for_extras(stepper):
         (lambda obs: 0.5, "'action' is int64, which cannot hold 0.5"),
         (lambda obs: None, "returned nothing"),
         (lambda obs: (0, {"reward": 1}), "extra 'reward'"),
+        (lambda obs: (0, {"next_step_n": 1}), "extra 'next_step_n'"),
         (lambda obs: (0, {"value": torch.zeros(7)}), "extra 'value' has shape"),
         (lambda obs: (0, {"late": 1} if obs[0] else {}), "'late'"),
         (custom(lambda steps: (step for step in steps if False)), "yielded nothing"),

@@ -270,7 +270,7 @@ def flipped(data):
             lambda state: {key: value for key, value in state.items() if key != "undelivered"},
             "'undelivered' is missing",
         ),
-        (lambda state: state | {"version": 3}, "newer"),
+        (lambda state: state | {"version": 4}, "newer"),
         (lambda state: {"model": 1}, "not from data_loader"),
         (lambda state: None, "not from data_loader"),
     ],

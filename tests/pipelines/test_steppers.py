@@ -259,6 +259,7 @@ def with_space(space):
         ([with_space(gym.spaces.Box(0, 1, (3,)))], {}, r"state has shape \(\)"),
         ([count(3)], {"info_keys": ["typo"]}, "'typo'"),
         ([count(3)], {"info_keys": ["reward"]}, "'reward'"),
+        ([count(3)], {"info_keys": ["next_step_n"]}, "'next_step_n'"),
         ([count(3)], {"seed": -1}, "seed"),
         ([count(3)], {"agent": 5}, "agent"),
     ],

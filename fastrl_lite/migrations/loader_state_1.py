@@ -1,7 +1,7 @@
-"""Reading a loader's state of version 1, and turning it into today's.
+"""Reading a loader's state of version 1, and turning its workers' states into those of version 2.
 
 That format pickled the private objects of release 0.1.0, in a flat list with an entry for each pipe that it covered.
-Here they are unpickled as bare attributes, and their values are moved into the tree that today's nodes load.
+Here they are unpickled as bare attributes, and their values are moved into a tree of nodes' states.
 """
 
 import copy
@@ -23,10 +23,12 @@ from fastrl_lite.datapipes.pipe import Pipe
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime import junctions, stand_ins
 from fastrl_lite.runtime.adapter import Adapter, Stateful
+from fastrl_lite.runtime.checkpoint import check_same_settings
 from fastrl_lite.runtime.node import Node, State, walk_nodes
 from fastrl_lite.runtime.relay import Relay
 from fastrl_lite.runtime.replayed import Replayed
 from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.sharding import Shard
 from fastrl_lite.runtime.tapped import Subclassed, Tapped
 
 Old = types.SimpleNamespace  # an object of a class that is gone
@@ -44,6 +46,7 @@ _GONE = {
     "envs.handle": ("EnvHandle",),
     "envs.vector_stepper": ("_Run",),
 }
+_NO_WARM_UP = [0, 0, *Shard()]
 _HOLDING = (stand_ins.Unbatch, stand_ins.Shuffle, junctions.Mux, junctions.Hub)
 # The settings that version 1 happened to keep: an attribute of the old logic -> today's name.
 _SETTINGS = {"n": "n", "gamma": "gamma", "size": "bs", "drop_last": "drop_last"}
@@ -90,6 +93,19 @@ def check_same_pipes(names: object, runner: Runner) -> None:
         raise ValueError(f"state_dict was taken with the pipes {names}, but this loader has {own}")
 
 
+def upgrade_workers(workers: list[object], runner: Runner) -> tuple[list[State], list[str]]:
+    """Their states, and what those leave out. Version 1 has no checksum, so any part may be damaged."""
+    try:
+        migrations = [_Migration(saved, runner) for saved in workers]
+        states = [migration.runner_state() for migration in migrations]
+        kept_settings = migrations[0].settings()
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
+        raise ValueError(f"state_dict is damaged: {error!r}") from error
+    for node, settings in kept_settings:
+        check_same_settings(pipe_name(node), settings, node.describe_settings())
+    return states, migrations[0].warnings
+
+
 def _covered(end: object) -> list[object]:
     """The pipes that version 1 had an entry for, in its order."""
     return [pipe for pipe in _parts_here(end) if _had_state_dict(pipe) or (isinstance(pipe, Pipe) and _resumed(pipe))]
@@ -114,16 +130,16 @@ def _resumed(end: object) -> bool:
         return not isinstance(loader, DataLoader) or not loader.num_workers or loader.persistent_workers
 
     nodes = [part for part in walk_through_loaders(end, goes_on) if isinstance(part, Node)]
-    outside_agents = [node for node in nodes if _kind(node) not in ("AgentBase", "AgentHead")]
+    outside_agents = [node for node in nodes if kind_of(node) not in ("AgentBase", "AgentHead")]
     return bool(outside_agents) or any(map(_had_state_dict, _parts_here(end)))
 
 
-def _kind(node: Node) -> str:
+def kind_of(node: Node) -> str:
     """The name of its class, or of the one of ours that a user's class derives from."""
     return next(base.__name__ for base in type(node).__mro__ if base.__module__.startswith("fastrl_lite."))
 
 
-class Migration:
+class _Migration:
     """One worker's state, fitted to the pipeline of `runner`."""
 
     def __init__(self, saved: Any, runner: Runner) -> None:
@@ -155,15 +171,16 @@ class Migration:
         }
 
     def settings(self) -> list[tuple[Node, State]]:
-        stages = [
-            node for node in self._nodes if isinstance(node, Relay) and "state" in self._entries.get(id(node), {})
-        ]
-        logics = [(node, self._entries[id(node)]["state"].logic) for node in stages]
-        return [
-            (node, {name: value for old, name in _SETTINGS.items() if (value := vars(logic).get(old)) is not None})
-            for node, logic in logics
-            if isinstance(logic, Old)
-        ]
+        kept: list[tuple[Node, State]] = []
+        for node in self._nodes:
+            entry = self._entries.get(id(node), {})
+            if isinstance(node, Relay) and "state" in entry and isinstance(entry["state"].logic, Old):
+                logic = vars(entry["state"].logic)
+                settings = {name: logic[old] for old, name in _SETTINGS.items() if logic.get(old) is not None}
+                if kind_of(node) == "NSkipper":  # whose logic had a gamma only if it accumulated
+                    settings["accumulate"] = "gamma" in logic and logic["n"] > 1
+                kept.append((node, settings))
+        return kept
 
     def _tree(self, node: Node, cursor: Old | None) -> State | None:
         """`cursor` counted the items that had been taken from this node, if anything did."""
@@ -230,7 +247,7 @@ class Migration:
         return 0
 
     def _own_state(self, node: Node, entry: Any) -> tuple[State, Old | None]:
-        kind = _kind(node)
+        kind = kind_of(node)
         if isinstance(node, RunsPipeline):
             return {"loader": entry}, None
         if kind in ("AgentHead", "AgentBase"):
@@ -248,8 +265,19 @@ class Migration:
         state = _relay_state(_LOGIC_STATES.get(kind, lambda logic: {})(old.logic))
         state |= {"unpushed" if kind == "StorageSink" else "ready": list(old.ready), "has_gap": old.interrupted}
         # It noted the end only of a source that cannot go on.
+        if kind == "NSkipper":
+            state["may_be_flushed"] = self._may_have_ended(node.source_nodes[0], Shard(*old.shard))
         has_seen_end = self._is_between_passes() and node.source_nodes[0].goes_on()
         return state | {"is_flushed": old.cursor.exhausted or has_seen_end or not self._history}, old.cursor
+
+    def _may_have_ended(self, source: Any, shard: Shard) -> bool:
+        entry = self._entries.get(id(source))
+        if entry is None or kind_of(source) not in ("GymStepper", "VectorStepper"):
+            return True
+        if kind_of(source) == "GymStepper":
+            return bool(entry["run"].cursor.exhausted)
+        total, start = _limit(entry)
+        return source.n is not None and total - start >= shard.share(source.n, source.count_envs())
 
     def _is_between_passes(self) -> bool:
         return self._has_ended or not self._history
@@ -279,7 +307,6 @@ _LOGIC_STATES: dict[str, Callable[[Old], State]] = {
     "NStepper": _windows_state,
     "StepBatcher": lambda logic: {"held": logic.parts},
     "Replay": lambda logic: {"pulled": logic.pulled, "sampled": logic.sampled},
-    "Stage": lambda logic: dict(vars(logic)),
 }
 
 
@@ -308,9 +335,11 @@ def _vector_stepper_state(entry: State) -> State:
             "ledger": {name: ledger[name] for name in ledger.dtype.names or ()},
             "infos": infos,
             "arrays": arrays,
+            "memories": [],
         }
     return {
         "limit": _limit(entry),
+        "warm_up": _NO_WARM_UP,
         "info_leaves": _info_leaves(run.info_keys),
         "envs": {env_id: _handle_state(handle) for env_id, handle in run.by_env.items()},
         "is_vector": run.is_vector,
@@ -325,6 +354,7 @@ def _vector_stepper_state(entry: State) -> State:
 def _gym_stepper_state(run: Old) -> State:
     return {
         "info_leaves": _info_leaves(run.info_keys),
+        "warm_up": _NO_WARM_UP,
         "slots": {env_id: _slot_state(slot) for env_id, slot in run.slots.items()},
         "visits": run.cursor.taken,
         "visits_to_see_all": min(run.cursor.taken, 100_000),  # it did not say; no source has more envs than that
@@ -354,4 +384,5 @@ def _slot_state(slot: Old) -> State:
         "reward": slot.reward,
         "image": slot.image,
         "info": slot.info,
+        "memory": [],
     }
