@@ -70,8 +70,16 @@ def test_finished_envs_wait_only_when_synchronized(synchronized):
     assert max(episodes) > 1 and (episodes == sorted(episodes)) == synchronized
 
 
-@pytest.mark.parametrize(("nsteps", "nskips", "rewards"), [(2, 2, {1.99, 1}), (1, 1, {1}), (2, 1, {1.99, 1})])
-def test_the_block(nsteps, nskips, rewards):
-    batches = list(GymTransformBlock(None, seed=0, nsteps=nsteps, nskips=nskips, firstlast=True, bs=1, n=100)(THREE))
+@pytest.mark.parametrize(
+    ("options", "rewards"),
+    [
+        ({"nsteps": 2, "nskips": 2, "accumulate": False}, {1.99, 1}),
+        ({"nsteps": 2, "nskips": 2}, {3.9404, 2.9701, 1.99, 1}),
+        ({}, {1}),
+        ({"nsteps": 2}, {1.99, 1}),
+    ],
+)
+def test_the_block(options, rewards):
+    batches = list(GymTransformBlock(None, seed=0, firstlast=True, bs=1, n=100, **options)(THREE))
     frame = pd.DataFrame([batch[0] for batch in batches])
     assert len(frame) == 100 and {round(float(reward), 4) for reward in frame.reward} == rewards
