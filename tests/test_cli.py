@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import h5py
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -77,8 +79,59 @@ def test_continuing_a_buffer(run):
     before = files()
     assert "--evict" in run(f"{line} --seed 2", 1).err and "capacity 300" in run(f"{line} --capacity 900", 1).err
     assert files() == before
-    assert "gamma" in run(f"{line} --seed 2 --evict --gamma 0.5").err
+    assert not run(f"{line} --seed 2 --evict --gamma 0.5").err  # single steps have no gamma
     assert ReplayBuffer.open("a").total_added == 400
+
+
+@pytest.mark.parametrize("place", ["a", "a.jsonl", "a.parquet", "a.db", "redis"])
+def test_another_gamma_is_refused_before_anything_is_written(run, place, request):
+    place = request.getfixturevalue("redis_server").url() if place == "redis" else place
+    line, room = "collect CartPole-v1 --steps 20", "" if place.startswith("a.") else "--capacity 200"
+
+    def rows_and_gamma():
+        report = json.loads(run(f"inspect {place} --json").out)
+        return report["rows"], report["gamma"]
+
+    run(f"{line} --out {place} {room}")
+    assert rows_and_gamma() == (20, None) and "\ngamma" not in run(f"inspect {place}").out
+    run(f"{line} --out {place} --nsteps 3 --gamma 0.9")
+    assert rows_and_gamma() == (40, 0.9) and "gamma     0.9" in run(f"inspect {place}").out
+    run("collect CartPole-v1 --steps 600 --out other.jsonl")  # single steps, which the place would take
+    run(f"{line} --out other.jsonl --nsteps 3 --gamma 0.5")
+    for refused in (
+        f"{line} --out {place} --nsteps 3 --gamma 0.5",
+        f"{line} --out {place} --nskips 2",
+        f"convert other.jsonl {place} --evict",
+    ):
+        assert "--gamma 0.9" in run(refused, 1).err
+    assert rows_and_gamma() == (40, 0.9)
+    run(f"convert {place} copy")
+    assert ReplayBuffer.open("copy").gamma == 0.9
+
+
+@pytest.mark.parametrize("place", ["a", "a.jsonl", "a.parquet", "a.db"])
+def test_verify_counts_the_sound_rows(run, place):
+    run(f"collect CartPole-v1 --steps 700 --out {place}")
+    assert "700 rows, all sound" in run(f"inspect {place} --verify").out
+    assert json.loads(run(f"inspect {place} --verify --json").out)["verified"] == 700
+
+
+@pytest.mark.parametrize("place", ["a", "a.db"])
+def test_verify_finds_damage_in_a_field_that_statistics_do_not_read(run, place):
+    pixels = np.zeros((9, 300), np.float32)
+    pixels[6] = 7.25
+    rows = collect(VectorStepper("CartPole-v1", n=9)).replace(pixels=pixels)
+    with ReplayBuffer(9, place) if place == "a" else open_store(place) as target:
+        (target.extend if place == "a" else target.write)(rows)
+    for path, data in files().items():
+        if data is not True:
+            Path(path).write_bytes(data.replace(np.float32(7.25).tobytes(), np.float32(7.75).tobytes(), 1))
+    error = run(f"inspect {place} --verify", 1).err
+    if place == "a":
+        assert re.search(r"\b6\b", error) and "8 of 9 rows" in error
+        run(f"inspect {place}")
+    else:
+        assert re.search(r"\b7\b", error)  # SQL counts from 1
 
 
 def test_workers_and_a_policy(run):

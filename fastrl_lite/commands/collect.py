@@ -58,7 +58,9 @@ def collect(
 
     started = time.perf_counter()
     written = 0
-    with closing(stepper), open_target(out, steps, capacity=capacity, frames=frames, evict=evict) as target:
+    merged_gamma = gamma if nsteps > 1 or nskips > 1 else None
+    opening = open_target(out, steps, gamma=merged_gamma, capacity=capacity, frames=frames, evict=evict)
+    with closing(stepper), opening as target:
         earlier_runs = _noted_runs(target) if isinstance(target, ReplayBuffer) else []
         _warn_if_unsuited(run, earlier_runs, str(target.location))
         counts: Iterable[int]
@@ -104,8 +106,5 @@ def _warn_if_unsuited(run: Run, earlier_runs: list[Run], location: str) -> None:
     seed = run["seed"]
     if seed is not None and any(earlier.get("seed") == seed for earlier in earlier_runs):
         warnings.warn(f"seed {seed} was used for {location} before, so rows may repeat", stacklevel=2)
-    merges = run["nsteps"] != 1 or run["nskips"] != 1  # then the sink warns of another gamma
-    for setting in ("env",) if merges else ("env", "gamma"):
-        before = earlier_runs[-1].get(setting)
-        if before != run[setting]:
-            warnings.warn(f"{location} was filled with {setting} {before}, not {run[setting]}", stacklevel=2)
+    if (before := earlier_runs[-1].get("env")) != run["env"]:
+        warnings.warn(f"{location} was filled with env {before}, not {run['env']}", stacklevel=2)

@@ -13,8 +13,10 @@ from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.sources import Place, minari_id, open_source
 from fastrl_lite.commands.targets import Target, open_target
 from fastrl_lite.data.display import printable
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.interop.minari_export import export
-from fastrl_lite.interop.sources import frames_of, notes_of, scan
+from fastrl_lite.interop.minari_import import MinariSource
+from fastrl_lite.interop.sources import frames_of, gamma_of, notes_of, scan
 from fastrl_lite.locations import Backend, parse_location
 from fastrl_lite.stores.parts import PartsStorage
 
@@ -33,7 +35,7 @@ def convert(
     if dataset_id is None and (wrong_format := parse_location(target).wrong_format()):
         raise ValueError(wrong_format)  # before a large source is read
     with closing(open_source(source, names, drop, derive)) as reader:
-        total = _count_rows(reader, must_check=dataset_id is not None or not _is_new(target))
+        total, gamma = _survey(reader, must_check=dataset_id is not None or not _is_new(target))
         with progress_bar(total) as bar:
             if dataset_id is not None:
                 written = export(reader, dataset_id, bar.update)
@@ -41,26 +43,30 @@ def convert(
             else:
                 if frames is None and _is_new_directory(target):
                     frames = frames_of(reader)
-                with open_target(target, total, frames=frames, evict=evict, discard_on_error=True) as writer:
+                opening = open_target(target, total, gamma=gamma, frames=frames, evict=evict, discard_on_error=True)
+                with opening as writer:
                     _check_can_copy(reader, writer, total, evict)
                     written = _copy(reader, writer, total, bar)
                     written_to = str(writer.location)  # with no password
     print(printable(f"copied {written:,} rows from {reader.location} to {written_to}"))
 
 
-def _count_rows(reader: Place, must_check: bool) -> int:
-    """Counting a store also reads all of it, so a bad row shows before anything is written."""
+def _survey(reader: Place, must_check: bool) -> tuple[int, float | None]:
+    """Its number of rows and, with `must_check`, their gamma.
+
+    Counting a store also reads all of it, so a bad row shows before anything is written.
+    """
     if isinstance(reader, Sized):
-        return len(reader)
+        return len(reader), gamma_of(reader) if must_check and not isinstance(reader, MinariSource) else None
     known = reader.count_rows() if isinstance(reader, PartsStorage) else None
     if known is not None and not must_check:
-        return known
-    total = 0
+        return known, None
+    total, gamma = 0, None
     with progress_bar(known, "checking") as bar:
         for batch in scan(reader):
-            total += len(batch)
+            total, gamma = total + len(batch), joint_gamma([gamma, batch.merged_gamma], "one place")
             bar.update(len(batch))
-    return total
+    return total, gamma
 
 
 def _is_new(location: str) -> bool:

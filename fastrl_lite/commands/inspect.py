@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from json import dumps
 from typing import NamedTuple
 
+import numpy as np
+
 from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
+from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.sources import Place, open_source
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import counted, printable, size_text
+from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.datasets.dataset import Summary
 from fastrl_lite.datasets.store import DatasetStorage
 from fastrl_lite.datasets.tables.opening import list_files
 from fastrl_lite.episodes.statistics import FIELDS, Episodes, Statistics
+from fastrl_lite.errors import StorageError
 from fastrl_lite.interop import plots
+from fastrl_lite.interop.reading import rows_in_piece
 from fastrl_lite.interop.sources import scan
 from fastrl_lite.locations import parse_location
 
@@ -33,6 +39,8 @@ class _BufferFacts(NamedTuple):
 class _Report(NamedTuple):
     location: str
     statistics: Statistics
+    gamma: float | None
+    verified: int | None
     fields: dict[str, Leaf]
     bytes_on_disk: int | None
     buffer: _BufferFacts | None
@@ -46,27 +54,59 @@ def inspect(
     names: str | None = None,  # A data file's columns for our fields, as in state=x,y,action=a,episode_id=run
     drop: str | None = None,  # A data file's columns to ignore, with commas between
     derive: bool = False,  # Read a JSON or Parquet file of ours as a data file too, deriving the fields it lacks
+    verify: bool = False,  # Read every field of every row, and fail if one is damaged
 ) -> None:
     """Show the fields, size and episode statistics of a buffer, a store or a dataset."""
     with closing(open_source(location, names, drop, derive)) as source:
-        report = _report(source)
+        report = _report(source, _verify(source) if verify else None)
         if plot is not None:
             plots.plot(source, plot)
     _interrupts.check()
     print(_as_json(report) if json else _as_text(report))
 
 
-def _report(source: Place) -> _Report:
+def _verify(source: Place) -> int:
+    """The number of rows, all of which are sound. Reading a field checks its checksum, where the place has them."""
+    sound = 0
+    try:
+        with progress_bar(len(source) if isinstance(source, ReplayBuffer) else None, "verifying") as bar:
+            for batch in scan(source):
+                sound += len(batch)
+                bar.update(len(batch))
+    except StorageError as error:
+        if isinstance(source, ReplayBuffer):
+            keys = np.arange(source.total_added - len(source), source.total_added)
+            extent = f"{_count_sound(source, keys):,} of {counted(len(keys), 'row')}"
+        else:
+            extent = f"at least {counted(sound, 'row')} before it"
+        raise StorageError(f"{error}. Sound: {extent}") from error
+    return sound
+
+
+def _count_sound(buffer: ReplayBuffer, keys: np.ndarray) -> int:
+    """By halves, until a piece can be read or is one damaged row."""
+    _interrupts.check()
+    schema = buffer.row_schema()
+    if schema is None or not len(keys):
+        return 0
+    if len(keys) <= rows_in_piece(schema.likely_bytes):
+        with suppress(StorageError):
+            return len(buffer.read_keys(keys))
+    return sum(_count_sound(buffer, half) for half in np.array_split(keys, 2)) if len(keys) > 1 else 0
+
+
+def _report(source: Place, verified: int | None) -> _Report:
     if isinstance(source, ReplayBuffer):
-        statistics, leaves = _survey_buffer(source)
+        statistics, leaves, gamma = *_survey_buffer(source), source.gamma
         buffer = _BufferFacts(source.capacity, source.total_added, source.frames, repr(source.sampler))
     else:
-        statistics, leaves = _survey_store(source)
+        statistics, leaves, gamma = _survey_store(source)
         buffer = None
     location = str(source.location)
     fields = {leaf.name: leaf for leaf in leaves}
     dataset = source.summary if isinstance(source, DatasetStorage) else None
-    return _Report(location, statistics, fields, _bytes_on_disk(location, dataset is not None), buffer, dataset)
+    size = _bytes_on_disk(location, dataset is not None)
+    return _Report(location, statistics, gamma, verified, fields, size, buffer, dataset)
 
 
 def _survey_buffer(buffer: ReplayBuffer) -> tuple[Statistics, Sequence[Leaf]]:
@@ -77,18 +117,20 @@ def _survey_buffer(buffer: ReplayBuffer) -> tuple[Statistics, Sequence[Leaf]]:
     return statistics, () if schema is None else schema.leaves
 
 
-def _survey_store(store: Place) -> tuple[Statistics, Sequence[Leaf]]:
-    """A store's rows may differ in their fields, so these are gathered in the same pass as the statistics."""
+def _survey_store(store: Place) -> tuple[Statistics, Sequence[Leaf], float | None]:
+    """A store's rows may differ in their fields, so these and the gamma are gathered along with the statistics."""
     leaves: dict[Leaf, None] = {}  # an ordered set
+    gammas: set[float | None] = set()
 
     def batches() -> Iterator[StepBatch]:
         for batch in scan(store):
             if len(leaves) < MAX_LEAVES:
                 leaves.update(dict.fromkeys(batch.list_leaves()))
+            gammas.add(batch.merged_gamma)
             yield batch
 
     statistics = Episodes(batches()).statistics()
-    return statistics, list(leaves)
+    return statistics, list(leaves), joint_gamma(gammas, str(store.location))
 
 
 def _bytes_on_disk(location: str, is_dataset: bool) -> int | None:
@@ -113,6 +155,9 @@ def _as_json(report: _Report) -> str:
         facts = {**statistics, "location": report.location, **report.buffer._asdict()}
     if report.dataset is not None:
         facts |= report.dataset._asdict()
+    facts["gamma"] = report.gamma
+    if report.verified is not None:
+        facts["verified"] = report.verified
     facts["bytes_on_disk"] = report.bytes_on_disk
     facts["fields"] = {name: {"dtype": leaf.dtype, "shape": leaf.shape} for name, leaf in report.fields.items()}
     return dumps(facts, indent=2)
@@ -127,6 +172,10 @@ def _as_text(report: _Report) -> str:
         facts["size"] = f"{size_text(report.bytes_on_disk)} on disk"
         if buffer is not None and buffer.frames:
             facts["size"] += f", frames={buffer.frames}"
+    if report.verified is not None:
+        facts["verified"] = f"{counted(report.verified, 'row')}, all sound"
+    if report.gamma is not None:
+        facts["gamma"] = f"{report.gamma} (of the merged rows)"
     facts["episodes"] = (
         f"{statistics['episodes']:,} finished "
         f"({statistics['terminated']:,} terminated, {statistics['truncated']:,} truncated), "

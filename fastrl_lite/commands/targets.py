@@ -12,6 +12,7 @@ from typing import Protocol
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.commands.sources import Place, minari_id
+from fastrl_lite.interop.sources import gamma_of
 from fastrl_lite.locations import Location, parse_location
 from fastrl_lite.opening import open_own_store
 from fastrl_lite.places import RowSink
@@ -30,12 +31,13 @@ def open_target(
     location: str,
     rows: int,
     *,
+    gamma: float | None = None,
     capacity: int | None = None,
     frames: str | None = None,
     evict: bool = False,
     discard_on_error: bool = False,
 ) -> Iterator[Target]:
-    """A buffer or a store that is about to get up to `rows` rows.
+    """A buffer or a store that is about to get up to `rows` rows, merged with `gamma` if there is one.
 
     On an error, a new one is removed again if it is still empty; with `discard_on_error`, also if it is not.
     """
@@ -58,6 +60,8 @@ def open_target(
         target = open_own_store(parsed)
 
     try:
+        if gamma is not None and not is_new:
+            _check_gamma(target, gamma)
         if isinstance(target, ReplayBuffer) and not evict:
             _check_room(target, rows)
         yield target
@@ -82,6 +86,16 @@ def _missing_paths(location: Location) -> list[Path]:
 def _stored_capacity(location: str) -> int:
     with ReplayBuffer.open(location) as buffer:
         return buffer.capacity
+
+
+def _check_gamma(target: Target, gamma: float) -> None:
+    """The target would refuse such rows itself, but only when they come, and after any single steps before them."""
+    held = gamma_of(target)
+    if held not in (None, gamma):
+        raise ValueError(
+            f"{target.location} holds rows that were merged with gamma {held}, and cannot take those of gamma {gamma}. "
+            f"Collect them with --gamma {held}, or choose another place."
+        )
 
 
 def _check_room(buffer: ReplayBuffer, rows: int) -> None:

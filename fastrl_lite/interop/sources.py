@@ -54,6 +54,13 @@ def total_rows(source: BatchSource) -> int:
     return sum(map(len, scan(source)))
 
 
+def gamma_of(source: BatchSource) -> float | None:
+    """That of its merged rows. A store is read as far as the first of them."""
+    if isinstance(source, ReplayBuffer):
+        return source.gamma if len(source) else None
+    return next((batch.merged_gamma for batch in scan(source) if batch.merged_gamma is not None), None)
+
+
 def notes_of(source: BatchSource) -> dict[str, object]:
     return dict(source.read_notes()) if isinstance(source, HasNotes) else {}
 

@@ -368,7 +368,7 @@ def test_version_1_still_opens(root):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("metadata.json", lambda text: text.replace(b'"version": 2', b'"version": 3'), "version 3, newer"),
+        ("metadata.json", lambda text: text.replace(b'"version": 1', b'"version": 3'), "version 3, newer"),
         ("metadata.json", lambda text: text[:-9], "damaged"),
         ("metadata.json", lambda text: text.replace(b'"total_episodes": 3', b'"total_episodes": 2'), "holds 5 steps"),
         ("metadata.json", lambda text: text.replace(b'"total_episodes": 3', b'"total_episodes": 4'), "damaged"),
