@@ -2,12 +2,12 @@
 
 import itertools
 
-import numpy as np
 import pytest
 from soak.run import PLACES, count_wrong, soak, table
 
 from fastrl_lite._files import File
 from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
+from fastrl_lite.data.rows import Rows
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -23,20 +23,20 @@ def total(kind, results):
 
 
 def test_it_finds_appends_that_were_dropped(monkeypatch):
-    append, calls = DirectoryRing.append_records, itertools.count(1)
-    monkeypatch.setattr(DirectoryRing, "append_records", lambda ring, rows: next(calls) % 5 and append(ring, rows))
+    append, calls = DirectoryRing.append, itertools.count(1)
+    monkeypatch.setattr(DirectoryRing, "append", lambda ring, rows: next(calls) % 5 and append(ring, rows))
     assert total("lost", soak(5, seed=0, places=["plain"]))
 
 
 def test_it_finds_records_that_were_half_written(monkeypatch):
-    append = DirectoryRing.append_records
+    append = DirectoryRing.append
 
-    def append_halves(ring, data):
-        records = np.frombuffer(data, np.uint8).reshape(-1, ring.schema.row_bytes).copy()
+    def append_halves(ring, rows):
+        records = rows.records.copy()
         records[len(records) % 7 :: 50, records.shape[1] // 2 :] = 0
-        append(ring, records.tobytes())
+        append(ring, Rows(rows.schema, records))
 
-    monkeypatch.setattr(DirectoryRing, "append_records", append_halves)
+    monkeypatch.setattr(DirectoryRing, "append", append_halves)
     assert total("torn", soak(5, seed=0, places=["plain"]))
 
 

@@ -10,7 +10,7 @@ class _OpenFile(Protocol):
     descriptor: int
 
 class Projection:
-    """Some bytes of each record, as records of `out_bytes`. Each span is a source offset, a target offset and a size."""
+    """Some bytes of each record, as records of `out_bytes`. A span is its offset in each, and its size."""
 
     def __init__(self, slots: Slots, out_bytes: int, spans: list[tuple[int, int, int]]) -> None: ...
 

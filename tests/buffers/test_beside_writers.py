@@ -15,8 +15,8 @@ from soak.ledger import count_torn, rows_of
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, Sampler, SequenceSampler, StorageError, VectorStepper, _files
 from fastrl_lite.buffers import blocks
-from fastrl_lite.buffers.blocks import FileBlock
 from fastrl_lite.buffers.rings import base
+from fastrl_lite.buffers.rings.local import LocalRing
 from fastrl_lite.data.convert import to_rows
 
 any_frames = pytest.mark.parametrize("frames", [None, "dedupe", "compress"])
@@ -29,14 +29,18 @@ def numbered(start, stop):
 
 def overtake(monkeypatch, reader, write, times):
     """Have `write` run after `reader` has chosen its rows and before it has copied them."""
-    view, left = FileBlock.view, iter(range(times))
+    left = iter(range(times))
 
-    def view_late(block):
-        if block is reader._ring._block and next(left, None) is not None:
-            write()
-        return view(block)
+    def late(gather):
+        def gather_late(ring, *arguments):
+            if ring is reader._ring and next(left, None) is not None:
+                write()
+            return gather(ring, *arguments)
 
-    monkeypatch.setattr(FileBlock, "view", view_late)
+        return gather_late
+
+    for name in ("fetch", "_gather_undisturbed"):
+        monkeypatch.setattr(LocalRing, name, late(getattr(LocalRing, name)))
 
 
 def in_snapshot(buffer, tmp_path):
@@ -103,17 +107,25 @@ def test_a_stopped_reader_delays_nobody(tmp_path, frames):
 
 
 def die_at_write(number, action, how=signal.SIGKILL):
-    """In a child: do `action`, but write only half of the bytes of that `pwrite`, unless it is of the cursor."""
-    pwrite, calls = os.pwrite, itertools.count()
+    """In a child: do `action`, but stop halfway through that write, counting those of the journal and of the slots."""
+    pwrite, overwrite, calls = os.pwrite, LocalRing._overwrite, itertools.count()
 
-    def fatal(descriptor, data, offset):
+    def fatal_pwrite(descriptor, data, offset):
         if next(calls) == number:
             whole = memoryview(data).cast("B")
-            pwrite(descriptor, whole[: len(whole) // 2 + 3 if len(whole) > 40 else 0], offset)
+            pwrite(descriptor, whole[: len(whole) // 2 + 3], offset)
             os.kill(os.getpid(), how)
         return pwrite(descriptor, data, offset)
 
-    os.pwrite = fatal
+    def fatal_overwrite(ring, keys, records):
+        for at, key in enumerate(keys.tolist()):
+            if next(calls) == number:
+                half = records[at].tobytes()[: records.shape[1] // 2 + 3]
+                pwrite(ring._rows_file.descriptor, half, key % ring.capacity * ring._slots.slot_bytes)
+                os.kill(os.getpid(), how)
+            overwrite(ring, keys[at : at + 1], records[at : at + 1])
+
+    os.pwrite, LocalRing._overwrite = fatal_pwrite, fatal_overwrite
     action()
 
 
@@ -223,7 +235,13 @@ def test_a_writer_that_replaces_everything_without_a_pause_can_be_read(tmp_path,
 def test_a_copy_waits_for_an_append_and_a_sample_does_not(tmp_path):
     buffer = ReplayBuffer(40, tmp_path)
     buffer.extend(numbered(0, 40))
-    with running(die_at_write, 2, lambda: buffer.extend(numbered(40, 50)), signal.SIGSTOP) as writer:
+
+    def stop_in_append(span):
+        buffer._ring.cursor.write(first=10)  # which is how an append of 10 rows begins
+        os.kill(os.getpid(), signal.SIGSTOP)
+        buffer.extend(numbered(40, 50))
+
+    with running(buffer._ring.hold, stop_in_append, True) as writer:
         os.waitpid(writer.pid, os.WUNTRACED)
         assert buffer.sample(200).serial.min() >= 10 and len(buffer) == 30
         threading.Timer(0.5, os.kill, [writer.pid, signal.SIGCONT]).start()

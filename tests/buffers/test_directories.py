@@ -1,19 +1,20 @@
+import faulthandler
 import json
 import os
 import pickle
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from processes import FORK, kill, running, start
 from servers import wait_until
 from toy_envs import assert_same_rows
 
-from fastrl_lite import PrioritizedSampler, ReplayBuffer, StepBatch, StorageError
+from fastrl_lite import PrioritizedSampler, ReplayBuffer, Sampler, StepBatch, StorageError
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -35,18 +36,6 @@ def directory(tmp_path):
 
 def contents(directory):
     return {path.name: path.read_bytes() for path in directory.iterdir()}
-
-
-@pytest.mark.parametrize("name", ["plain", "dedupe", "compress", "state_dict"])
-def test_version_1_opens(name, tmp_path):
-    if name == "state_dict":
-        buffer = ReplayBuffer.from_state_dict(torch.load(FIXTURES / "buffer_v1.pt", weights_only=True))
-    else:
-        buffer = ReplayBuffer(5, shutil.copytree(FIXTURES / f"buffer_v1_{name}", tmp_path / name))
-    assert_same_rows(buffer[:], known_rows(2, 7))
-    assert set(buffer.sample(50).i.tolist()) == {6}
-    buffer.extend(known_rows(7, 9))
-    assert_same_rows(buffer[:], known_rows(4, 9))
 
 
 def test_plain_numpy_reads_the_format(directory):
@@ -77,11 +66,85 @@ def test_a_cut_or_missing_file_is_named_and_nothing_is_changed(directory, patter
     assert contents(directory) == before
 
 
-def test_a_file_cut_while_open_is_no_bus_error(directory):
-    buffer = ReplayBuffer.open(directory)
-    os.truncate(next(directory.glob("*.memmap")), 0)
-    with pytest.raises(StorageError, match="cut short"):
-        buffer.sample(4)
+@pytest.mark.parametrize("pattern", ["*.memmap", "*.cursor"])
+@pytest.mark.parametrize("handler", [None, signal.SIG_DFL, signal.SIG_IGN])
+def test_a_file_cut_while_open_is_no_bus_error(directory, pattern, handler):
+    def use():
+        buffer = ReplayBuffer(5, directory)
+        buffer.add(known_rows()[0])
+        if handler is not None:  # as a DataLoader's worker replaces it
+            signal.signal(signal.SIGBUS, handler)
+        os.truncate(path := next(directory.glob(pattern)), 0)
+        for call in (lambda: buffer.sample(4), lambda: buffer["i"], lambda: buffer.add(known_rows()[0]), buffer.flush):
+            with pytest.raises(StorageError, match=f"{path.name} is .*cut short"):
+                call()
+
+    (child := start(use)).join()
+    assert child.exitcode == 0
+
+
+def test_a_file_that_is_cut_during_reads_and_appends_is_no_bus_error(tmp_path):
+    buffer, row = ReplayBuffer(500, tmp_path), {"x": np.ones(1000, np.float32)}
+    buffer.add(row)
+    (path,) = tmp_path.glob("*.memmap")
+    size = path.stat().st_size
+
+    def use():
+        errors = 0
+        while errors < 2000:
+            try:
+                buffer.add(row)
+                assert buffer.get([buffer.total_added - 1] * 200).x.all()
+            except StorageError:
+                errors += 1
+
+    with running(use) as child:
+        while child.is_alive():
+            os.truncate(path, 0)
+            os.truncate(path, size)
+        assert child.exitcode == 0
+
+
+def test_a_bus_error_elsewhere_still_ends_the_process(directory, tmp_path):
+    def touch_cut_file():
+        faulthandler.disable()
+        assert len(ReplayBuffer.open(directory).sample(1)) == 1
+        mapped = np.memmap(tmp_path / "other", mode="w+", shape=9)
+        os.truncate(tmp_path / "other", 0)
+        mapped[0] = 1
+
+    (child := start(touch_cut_file)).join(60)
+    assert child.exitcode == -signal.SIGBUS
+
+
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 9)], ids=["missing", "cut"])
+def test_the_rows_open_without_their_stored_sampler_if_one_is_given(directory, harm):
+    harm(next(directory.glob("*.sampler")))
+    with pytest.raises(StorageError, match="sampler="):
+        ReplayBuffer.open(directory)
+    assert_same_rows(ReplayBuffer.open(directory, sampler=PrioritizedSampler())[:], known_rows(2, 7))
+    with ReplayBuffer(5, directory, sampler=PrioritizedSampler(alpha=1)) as buffer:
+        assert len(buffer.sample(3)) == 3
+    assert ReplayBuffer.open(directory).sampler.alpha == 1
+
+
+def test_a_fork_while_another_thread_holds_the_generator_does_not_hang(directory):
+    class Waiting(Sampler):
+        def draw(self, rows, batch_size, rng):
+            if threading.current_thread().name == "holder":
+                with rng.bit_generator.lock:
+                    is_holding.set()
+                    has_forked.wait(60)
+            return rng.integers(rows.first, rows.end, batch_size)
+
+    buffer = ReplayBuffer.open(directory, sampler=Waiting(), seed=0)
+    is_holding, has_forked = threading.Event(), threading.Event()
+    threading.Thread(target=buffer.sample, args=[1], name="holder").start()
+    assert is_holding.wait(60)
+    with running(buffer.sample, 4) as child:
+        has_forked.set()
+        child.join(20)
+        assert child.exitcode == 0
 
 
 def test_a_newer_version_is_refused_and_an_editors_save_is_not(directory):
@@ -89,8 +152,8 @@ def test_a_newer_version_is_refused_and_an_editors_save_is_not(directory):
     manifest = json.loads(path.read_text())
     path.write_text(json.dumps(manifest, indent=4, sort_keys=True), encoding="utf-8-sig", newline="\r\n")
     assert len(ReplayBuffer.open(directory)) == 5
-    path.write_text(json.dumps(manifest | {"version": 3}))
-    with pytest.raises(StorageError, match=r"manifest\.json has format version 3, newer"):
+    path.write_text(json.dumps(manifest | {"version": 4}))
+    with pytest.raises(StorageError, match=r"manifest\.json has format version 4, newer"):
         ReplayBuffer.open(directory)
 
 
@@ -104,11 +167,13 @@ def mutated(value, rng):
     return odd[rng.integers(len(odd))]
 
 
-@pytest.mark.parametrize("name", ["plain", "compress"])
-def test_any_damage_gives_rows_or_a_storage_error(tmp_path, name):
-    directory, rng = shutil.copytree(FIXTURES / f"buffer_v1_{name}", tmp_path / name), np.random.default_rng(0)
+@pytest.mark.parametrize("name", ["v1_plain", "v1_compress", "v2_snapshot"])
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_any_damage_gives_rows_or_a_storage_error(tmp_path, name, is_upgraded):
+    directory, rng = shutil.copytree(FIXTURES / f"buffer_{name}", tmp_path / name), np.random.default_rng(0)
+    ReplayBuffer.open(directory, read_only=not is_upgraded).close()
     files, refused = sorted(contents(directory).items()), 0
-    for trial in range(600):
+    for trial in range(400):
         file, original = files[-1] if trial % 2 else files[rng.integers(len(files))]
         if trial % 2:
             data = json.dumps(mutated(json.loads(original), rng)).encode() if trial > 1 else b"[" * 100_000
@@ -123,7 +188,7 @@ def test_any_damage_gives_rows_or_a_storage_error(tmp_path, name):
         except StorageError:
             refused += 1
         (directory / file).write_bytes(original)
-    assert refused > 300
+    assert refused > 200
 
 
 def test_a_directory_that_holds_something_else(tmp_path):

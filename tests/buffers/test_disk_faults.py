@@ -1,21 +1,18 @@
-"""A full disk, a swapped directory, a cut file and a power cut."""
+"""A full disk, a swapped directory and a cut file."""
 
 import contextlib
-import itertools
 import os
 import shutil
-import warnings
-from pathlib import Path
+import signal
 
 import numpy as np
 import pytest
 from processes import start
 from soak.ledger import count_torn, rows_of
-from soak.power_cut import image_of, watching_syncs, write_after_cut
+from soak.power_cut import image_of
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StorageError, _files
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 any_frames = pytest.mark.parametrize("frames", [None, "dedupe", "compress"])
 with_frames = pytest.mark.parametrize("frames", ["dedupe", "compress"])
 
@@ -52,34 +49,31 @@ def test_a_snapshot_that_is_continued_on_a_full_disk_keeps_its_rows(small_disk, 
     assert buffer["serial"].tolist() == list(range(500 + count))[-1000:]
 
 
-@pytest.mark.parametrize("count", [1, 4])
-def test_ctrl_c_in_an_append_takes_no_old_rows_without_adding_the_new(tmp_path, monkeypatch, count):
-    pwrite, outcomes = os.pwrite, set()
-    for number, is_after in itertools.product(range(3), (False, True)):
-        buffer = ReplayBuffer(10, tmp_path / f"{number} {is_after}")
-        buffer.extend(numbered(0, 10))
+@pytest.mark.parametrize("count", [1, 4, 100])
+@pytest.mark.parametrize("frames", [None, "dedupe"])
+def test_ctrl_c_in_an_append_takes_no_old_rows_without_adding_the_new(tmp_path, count, frames):
+    def append_through_interrupts():
+        buffer, rng = ReplayBuffer(150, tmp_path, frames=frames), np.random.default_rng(0)
+        buffer.extend(numbered(0, 150))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(100):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-4, 1e-3))
+                for _ in range(1000):  # a finalizer may swallow the interrupt
+                    buffer.extend(numbered(end := buffer.total_added, end + count))
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            rows, end = buffer[:], buffer.total_added
+            assert rows.serial.tolist() == list(range(end - 150, end)) and not count_torn(rows)
 
-        def interrupted(*arguments, calls=itertools.count(), number=number, is_after=is_after):  # noqa: B008
-            if next(calls) != number:
-                return pwrite(*arguments)
-            if is_after:
-                pwrite(*arguments)
-            raise KeyboardInterrupt
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(os, "pwrite", interrupted)
-            rows = numbered(10, 10 + count)
-            buffer.extend(rows) if count > 1 else buffer.add({name: column[0] for name, column in rows.items()})
-        assert not count_torn(buffer[:])
-        outcomes.add(tuple(buffer["serial"].tolist()))
-    assert outcomes == {tuple(range(10)), tuple(range(count, 10 + count))}
+    (child := start(append_through_interrupts)).join()
+    assert child.exitcode == 0
 
 
 def test_large_transfers_go_in_pieces(tmp_path, monkeypatch):
     pwrite, sizes = os.pwrite, []
     monkeypatch.setattr(_files, "_LARGEST_TRANSFER", 1000)
     monkeypatch.setattr(os, "pwrite", lambda *arguments: sizes.append(pwrite(*arguments)) or sizes[-1])
-    buffer = ReplayBuffer(50, tmp_path)
+    buffer = ReplayBuffer(50, tmp_path, frames="dedupe")
     buffer.extend(numbered(0, 40))
     assert max(sizes) == 1000 and len(buffer) == 40 and not count_torn(buffer[:])
 
@@ -159,48 +153,6 @@ def test_a_segment_cut_under_an_open_handle_is_an_error(tmp_path, frames, share_
 
     (child := start(read)).join()
     assert child.exitcode == 0
-
-
-@with_frames
-def test_after_a_power_cut_it_opens_with_every_flushed_row_that_was_not_replaced(tmp_path, frames):
-    rng, warned = np.random.default_rng(0), 0
-    for trial in range(30):
-        at_flush, since = rng.integers(1, 500), rng.choice([3, 40, 150, 450])
-        live, cut = tmp_path / f"live {trial}", tmp_path / f"cut {trial}"
-        buffer = ReplayBuffer(300, live, frames=frames)
-        buffer.extend(numbered(0, at_flush))
-        with watching_syncs(live) as flushed:
-            buffer.flush()
-            for first in range(at_flush, at_flush + since, 10):
-                buffer.extend(numbered(first, first + 10))
-        write_after_cut(cut, flushed, image_of(live), rng)
-        due = range(max(0, buffer.total_added - 300), at_flush)
-
-        before = image_of(cut)
-        for read_only in (True, False):
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                opened = ReplayBuffer.open(cut, read_only=read_only)
-            first_key = opened.total_added - len(opened)
-            rows = opened[[key - first_key for key in due]]
-            assert rows.serial.tolist() == list(due) and not count_torn(rows)
-            assert not read_only or image_of(cut) == before
-        if caught:
-            warned += 1
-            assert "power cut" in str(caught[0].message) and len(dict(opened[:])) == 5
-            with warnings.catch_warnings(action="error"):
-                assert len(ReplayBuffer.open(cut)) == len(opened)
-        opened.extend(numbered(1000, 1300))
-        assert not count_torn(opened[:]) and len(opened) == 300
-    assert warned > 7
-
-
-@pytest.mark.parametrize("name", ["journal", "power_cut"])
-def test_what_a_crash_left_in_a_directory_of_version_1_opens(tmp_path, name):
-    place = shutil.copytree(FIXTURES / f"buffer_v1_{name}", tmp_path / name)
-    with pytest.warns(UserWarning, match="power cut") if name == "power_cut" else contextlib.nullcontext():
-        rows = ReplayBuffer.open(place, read_only=False)[:]
-    assert rows.serial.tolist() == [0, 1, 2] and not count_torn(rows)
-    assert rows.stamp.unique().tolist() == [7 if name == "journal" else 0]
 
 
 @pytest.mark.parametrize("make_buffer", ["memmap", "redis"], indirect=True)

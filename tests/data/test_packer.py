@@ -1,12 +1,13 @@
-"""The fast paths of `add` and `extend` store the bytes that the slow one does, and leave all errors to it."""
+"""The compiled packer gives the bytes that the general conversion does, and leaves all errors to it."""
 
 import numpy as np
 import pytest
 import torch
 
 from fastrl_lite import SimpleStep, StepBatch
+from fastrl_lite.data.arrays import row_arrays
 from fastrl_lite.data.convert import to_rows
-from fastrl_lite.data.packer import pack_quickly, packed_already
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES
 
 SIGNALLING_NAN = np.array(0x7F800001, np.uint32).view(np.float32)[()]
@@ -52,9 +53,9 @@ def test_both_paths_agree_on_random_rows():
         for _ in range(25):
             row = nest([value_for(*leaf, rng) for leaf in leaves], is_nested)
             row = dict(reversed(row.items())) if rng.random() < 0.5 else row
-            record = pack_quickly(row, schema)
+            record = schema.packer.pack(row)
             try:
-                expected = to_rows(row, schema, single=True).records.tobytes()
+                expected = Rows.from_arrays(row_arrays([row], schema), schema).records.tobytes()
             except (TypeError, ValueError, OverflowError):
                 expected = None
             assert record in (None, expected), (leaves, row)
@@ -77,7 +78,6 @@ def test_a_bad_row_is_named_and_stores_nothing(make_buffer, change, message):
     row = {"state": {"x": np.zeros(2, np.float32)}, "action": 1, "reward": 1.0}
     buffer = make_buffer(4)
     buffer.add(row)
-    assert pack_quickly(row, buffer.row_schema()) is not None
     with pytest.raises(ValueError, match=message):
         buffer.add(row | change)
     assert buffer.total_added == 1
@@ -101,7 +101,6 @@ def test_packed_batches_of_any_size_go_round_the_ring(make_buffer):
     for count in [1, *rng.integers(17, size=60)]:
         numbers = np.arange(added, added + count)
         batch = packed(number=numbers, state=np.stack([numbers, -numbers], axis=1))
-        assert (packed_already(batch, buffer.row_schema()) is not None) == (added > 0 and count > 0)
         buffer.extend(batch)
         added += count
         assert buffer["number"].tolist() == (-buffer["state"][:, 1]).tolist() == list(range(added))[-7:]
@@ -120,8 +119,3 @@ def test_a_packed_batch_that_differs_from_the_stored_rows_is_checked(make_buffer
         with pytest.raises(ValueError, match="'a'"):
             buffer.extend(bad)
     assert buffer["a"].tolist() == [1, 3, 5] and buffer["b"].tolist() == [2, 4, 6]
-
-
-def test_a_row_of_one_field_takes_the_fast_path():
-    schema = to_rows({"a": 1}, single=True).schema
-    assert pack_quickly({"a": 2}, schema) == to_rows({"a": 2}, single=True).records.tobytes()

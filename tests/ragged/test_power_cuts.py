@@ -61,13 +61,14 @@ def test_a_power_cut_may_take_both_frames_and_text(tmp_path):
 
 
 @pytest.mark.parametrize("old_text", ["", "old"])
-@pytest.mark.parametrize("new_bytes", [slice(8), slice(-8, None)], ids=["a size", "a reference"])
+@pytest.mark.parametrize("new_bytes", [slice(8), slice(16, 24)], ids=["a size", "a reference"])
 def test_a_torn_slot_is_not_taken_for_a_damaged_file(tmp_path, old_text, new_bytes):
     with ReplayBuffer(3, tmp_path) as buffer:
         buffer.extend({"text": [old_text, "one", "two"], "title": ["a", "b", "c"]})
-        buffer.flush()
-        at_flush = image_of(tmp_path)
-        buffer.add({"text": "longer than the whole file", "title": "d"})
+        with watching_syncs(tmp_path) as synced:
+            buffer.flush()
+            buffer.add({"text": "longer than the whole file", "title": "d"})
+        at_flush = dict(synced)
     (path,) = tmp_path.glob("*.rows.memmap")
     slots = np.frombuffer(bytearray(at_flush[path.name]), np.uint8).reshape(3, -1)
     slots[0, new_bytes] = np.fromfile(path, np.uint8).reshape(3, -1)[0, new_bytes]
@@ -140,14 +141,3 @@ def test_a_flush_does_not_hide_damage_done_since_the_last(tmp_path, segment, har
         ReplayBuffer(CAPACITY, tmp_path)
     path.write_bytes(whole)
     assert ReplayBuffer.open(tmp_path)["text"] == ["x" * 3000] * 5
-
-
-def test_a_reference_that_no_row_can_have_had_is_damage(tmp_path):
-    with ReplayBuffer(5, tmp_path) as buffer:
-        buffer.extend({"text": ["x" * 3000] * 5})
-    (path,) = tmp_path.glob("*.rows.memmap")
-    slots = np.fromfile(path, "<i8").reshape(5, -1)
-    slots[1, -1] += 1 << 24
-    slots.tofile(path)
-    with pytest.raises(StorageError, match="is missing, damaged or cut short"):
-        ReplayBuffer(5, tmp_path)

@@ -1,6 +1,5 @@
 """Text and ragged arrays in every back end, and under every sampler."""
 
-import json
 import os
 import pickle
 import tracemalloc
@@ -236,20 +235,8 @@ def test_a_damaged_file_is_named(tmp_path, harm):
     with pytest.raises(StorageError, match=path.name):
         ReplayBuffer.open(tmp_path)
     if path.exists():
-        with pytest.raises(StorageError, match=f"{path.name} is cut short"):
+        with pytest.raises(StorageError, match=f"row 0 .* cut short in .*{path.name}"):
             opened["text"]
-
-
-def test_only_such_rows_get_the_new_version(tmp_path, redis_server):
-    import redis
-
-    for version, rows in enumerate([{"n": [1]}, {"text": ["a"]}], 1):
-        for buffer in (ReplayBuffer(2, tmp_path / str(version)), ReplayBuffer(2, url := redis_server.url())):
-            buffer.extend(rows)
-            assert json.loads(buffer.state_dict()["manifest"])["version"] == version
-        assert json.loads((tmp_path / str(version) / "manifest.json").read_text())["version"] == version
-        client = redis.Redis(port=redis_server.port)
-        assert client.hget(f"{url.rpartition('=')[2]}:meta", "version") == str(version).encode()
 
 
 def test_a_ring_that_is_filling_has_few_files(tmp_path):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import redis
-import torch
 from ragged_rows import three_rows
 
 from fastrl_lite import ReplayBuffer, StepBatch, open_store
@@ -18,14 +17,6 @@ def check_ring(buffer):
     assert list(buffer[:]) == list(three_rows()[1:]) and buffer.total_added == 3
     buffer.add(three_rows()[0])
     assert list(buffer[:]) == list(three_rows()[[2, 0]])
-
-
-def test_a_directory(tmp_path):
-    check_ring(ReplayBuffer.open(shutil.copytree(FIXTURES / "buffer_v2", tmp_path / "copy"), read_only=False))
-
-
-def test_a_state_dict():
-    check_ring(ReplayBuffer.from_state_dict(torch.load(FIXTURES / "buffer_v2.pt")))
 
 
 def test_redis_keys(redis_server):

@@ -15,7 +15,7 @@ import warnings
 import numpy as np
 from processes import kill, start
 
-from fastrl_lite import ReplayBuffer, StorageError
+from fastrl_lite import ReplayBuffer, StepBatch, StorageError
 from soak.ledger import LARGEST_APPEND, WRITERS, count_torn, note_of
 from soak.places import CAPACITY, Buffer
 from soak.power_cut import image_of, watching_syncs, write_after_cut
@@ -149,20 +149,27 @@ class Round:
         return {"stalls": self.stalls("writer 0", "writer 1")}
 
     def cut_power(self, role):
-        """The cut is played out on a copy, which must open with every flushed row that was not replaced."""
+        """The cut is played out on a copy, which must open with every flushed row that was not replaced.
+
+        Each other row that it opens with must be sound, and under its own key.
+        """
         place, writers = self.place, [f"writer {writer}" for writer in range(WRITERS)]
         for writer in writers:
             kill(self.children[writer])
         place.handle.write_notes({"settled": True})  # a write, which finishes a killed assignment
         with watching_syncs(place.location) as flushed:
             place.handle.flush()
-            kept, flushed_end = place.handle[:], place.handle.total_added
+            flushed_first, flushed_end = place.handle.total_added - len(place.handle), place.handle.total_added
+            written = [place.handle[:].select("writer", "serial")]
+            if self.rng.random() < 0.5:
+                place.handle.update(place.handle.sample(64).sample_key, stamp=int(self.rng.integers(1, 2**62)))
             if place.ledger.has_text and self.rng.random() < 0.5:
                 place.handle.update(place.handle.sample(64).sample_key, note=note_of(int(self.rng.integers(200))))
             for _ in range(self.rng.choice([1, 1, 5, 20, 70])):
-                place.ledger.append(place.handle.extend, 0, int(self.rng.integers(1, LARGEST_APPEND)))
+                place.ledger.append(place.handle.extend, 0, count := int(self.rng.integers(1, LARGEST_APPEND)))
+                written.append(place.handle[-count:].select("writer", "serial"))
         latest = image_of(place.location)
-        due = range(max(flushed_end - len(kept), place.handle.total_added - CAPACITY), flushed_end)
+        due = range(max(flushed_first, place.handle.total_added - CAPACITY), flushed_end)
         for writer in writers:
             self.launch(writer)
 
@@ -170,17 +177,15 @@ class Round:
         write_after_cut(copy, flushed, latest, self.rng)
         try:
             with warnings.catch_warnings(action="ignore"), ReplayBuffer(CAPACITY, copy) as buffer:
-                first = buffer.total_added - len(buffer)
-                keys = np.array([key for key in due if first <= key < buffer.total_added], np.int64)
-                rows = buffer[keys - first]  # the others may be damaged
+                rows, keys = buffer[:], range(buffer.total_added - len(buffer), buffer.total_added)
         except StorageError:
             traceback.print_exc()
             return {"errors": 1}
         finally:
             shutil.rmtree(copy)
-        expected = kept[keys - flushed_end + len(kept)]
-        replaced = int(((rows.serial != expected.serial) | (rows.writer != expected.writer)).sum())
-        return {"rows": len(rows), "torn": count_torn(rows), "lost": len(due) - len(rows) + replaced}
+        expected = StepBatch.cat(written)[np.array(keys, np.int64) - flushed_first]
+        misplaced = int(((rows.serial != expected.serial) | (rows.writer != expected.writer)).sum())
+        return {"rows": len(rows), "torn": count_torn(rows) + misplaced, "lost": len(set(due).difference(keys))}
 
     def restart_server(self, role):
         place, ledger = self.place, self.place.ledger

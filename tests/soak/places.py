@@ -26,7 +26,6 @@ class Buffer:
         self.handle = self.open()
         for writer in range(WRITERS):
             self.ledger.append(self.handle.extend, writer, CAPACITY)
-        self.handle.sample(8)  # loads the kernels once, for every child
         self.handle.save(self.snapshot)
         self.handle.flush()
 
