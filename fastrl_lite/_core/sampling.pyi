@@ -3,6 +3,9 @@ import numpy as np
 def uniform_keys(rng: np.random.Generator, count: int, first: int, end: int) -> np.ndarray:
     """`count` keys from `first` up to `end`, with replacement. Each takes one double from the generator."""
 
+def uniform_up_to(rng: np.random.Generator, highest: np.ndarray) -> np.ndarray:
+    """What `rng.integers(highest + 1)` gives for int64 limits below 2**32, without its cost for a call."""
+
 class SumTree:
     """A float64 weight for each slot of a ring, at first zero. A key's slot is `key % capacity`."""
 

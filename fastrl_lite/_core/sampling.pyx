@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport pow, powf
-from libc.stdint cimport int64_t, uint8_t, uintptr_t
+from libc.stdint cimport UINT32_MAX, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 
 from fastrl_lite._core.arrays cimport array_data, new_vector
 from fastrl_lite._core.native cimport prefetch, prefetch_span
@@ -15,6 +15,7 @@ import numpy as np
 cdef extern from "numpy/random/bitgen.h":
     ctypedef struct bitgen_t:
         void *state
+        uint32_t (*next_uint32)(void *state) noexcept
         double (*next_double)(void *state) noexcept
 
 cnp.import_array()
@@ -54,6 +55,25 @@ def uniform_keys(rng, Py_ssize_t count, int64_t first, int64_t end):
     for draw in range(count):  # uneven by under (end - first) / 2**53
         keys[draw] = first + <int64_t>(source.next_double(source.state) * (end - first))
     return key_array
+
+
+def uniform_up_to(rng, cnp.ndarray highest not None):
+    cdef Py_ssize_t draw, count = cnp.PyArray_SIZE(highest)
+    cdef int64_t *limits = <int64_t *>array_data(highest, cnp.NPY_INT64, count, False)
+    cdef cnp.ndarray result = new_vector(count, cnp.NPY_INT64)
+    bit_generator = rng.bit_generator
+    cdef bitgen_t *source = source_of(bit_generator)
+    cdef uint64_t choices, product
+    for draw in range(count):
+        if not 0 <= limits[draw] <= UINT32_MAX:
+            raise ValueError(f"cannot draw from 0 to {limits[draw]}")
+        choices, product = limits[draw] + 1, 0
+        while choices > 1:  # Lemire's method, which rejects the few products that would make it uneven
+            product = source.next_uint32(source.state) * choices
+            if <uint32_t>product >= choices or <uint32_t>product >= (1ULL << 32) % choices:
+                break
+        (<int64_t *>result.data)[draw] = product >> 32
+    return result
 
 
 cdef inline double sum_of_four(const double *nodes) noexcept:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fastrl_lite._arguments import check_choice, check_float
+from fastrl_lite._core.sampling import uniform_up_to
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.merged import NEXT_STEP_N
@@ -130,8 +131,10 @@ class HindsightSampler(RowBuilder):
 
     def _choose_goals(self, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         back, steps = index.stretches.reach(anchors)
-        if self._strategy != "final":
-            steps = rng.integers(back if self._strategy == "episode" else 0, steps + 1)
+        if self._strategy == "future":
+            steps = uniform_up_to(rng, steps)
+        elif self._strategy == "episode":
+            steps = back + uniform_up_to(rng, steps - back)
         return index.stretches.move(anchors, steps)
 
     def _relabel(self, steps: Rows, chosen: np.ndarray, goals: np.ndarray) -> None:

@@ -64,7 +64,8 @@ class NStepSampler(RowBuilder):
     ) -> StepBatch:
         ring = rows.ring
         keys = index.links.walk(anchors, 0, self._n, 1 << Kind.FOLLOWS)
-        positions = np.where(keys == PADDING, -1, np.arange(keys.size).reshape(keys.shape))
+        positions = np.arange(keys.size).reshape(keys.shape)
+        positions[keys == PADDING] = PADDING
         # Records are merged as they are stored, so that only the frames of the result are read.
         merged = fold_positions(ring.stored_rows(keys.reshape(-1)), positions, self._gamma)
         batch = ring.unpack(merged, anchors)

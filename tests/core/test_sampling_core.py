@@ -7,7 +7,14 @@ import pickle
 import numpy as np
 import pytest
 
-from fastrl_lite._core.sampling import SumTree, importance_weights, reduce_runs, store_priorities, uniform_keys
+from fastrl_lite._core.sampling import (
+    SumTree,
+    importance_weights,
+    reduce_runs,
+    store_priorities,
+    uniform_keys,
+    uniform_up_to,
+)
 
 INTEGERS = [-(2**63), -1, 0, 0, 1, 1, 2, 15, 16, 17, 300, 2**62, 2**63 - 1]
 FLOATS = [0, 0, 1, 1, 0.5, 3, 5e-324, 1e279, 1e308, -1, np.nan, np.inf]
@@ -16,6 +23,13 @@ FLOATS = [0, 0, 1, 1, 0.5, 3, 5e-324, 1e279, 1e308, -1, np.nan, np.inf]
 def test_uniform_keys_are_the_generators_doubles_scaled():
     ours, plain = np.random.default_rng(3), np.random.default_rng(3)
     assert (uniform_keys(ours, 500, 7, 1007) == 7 + (1000 * plain.random(500)).astype(int)).all()
+    assert ours.random() == plain.random()
+
+
+def test_bounded_integers_are_the_generators_own():
+    ours, plain = np.random.default_rng(3), np.random.default_rng(3)
+    highest = np.resize([0, 1, 2, 49, 10**6, 3 * 2**30, 2**32 - 1], 700)
+    assert (uniform_up_to(ours, highest) == plain.integers(highest + 1)).all()
     assert ours.random() == plain.random()
 
 
@@ -68,6 +82,7 @@ def test_hostile_arguments_are_refused_or_harmless():
         lambda tree: tree.fill(integer(), integer(), rng.choice(FLOATS)),
         lambda tree: SumTree(integer(), array(FLOATS, 2, float)),
         lambda tree: uniform_keys(source(), integer(), integer(), integer()),
+        lambda tree: uniform_up_to(source(), array(INTEGERS, 2, np.int64)),
         lambda tree: importance_weights(array(FLOATS, rng.integers(3), float), rng.choice(FLOATS)),
         lambda tree: reduce_runs(array(INTEGERS, (2, 3), np.int64), array(FLOATS, (2, 3), float), integer(), 0.9),
     ]

@@ -18,7 +18,6 @@ from fastrl_lite import (
     SequenceSampler,
     StorageError,
 )
-from fastrl_lite.buffers.rings.base import Ring
 
 writable = pytest.mark.parametrize("holding", ["memory", "memmap", "redis", "dedupe"], indirect=True)
 
@@ -119,11 +118,12 @@ def test_the_index_is_the_same_for_other_dtypes_and_for_wide_rows(seed):
 
 def test_the_index_reads_each_row_once(monkeypatch):
     buffer, read = ReplayBuffer(500, sampler=NStepSampler(1)), []
-    stored_rows = Ring.stored_rows
-    monkeypatch.setattr(Ring, "stored_rows", lambda ring, keys: read.append(keys.size) or stored_rows(ring, keys))
+    ring = buffer.open_ring()
+    read_fields = ring.read_fields
+    monkeypatch.setattr(ring, "read_fields", lambda keys, fields: read.extend(keys) or read_fields(keys, fields))
     for _ in vector_stepper([count(2)] * 5, 200).sink(buffer):
         buffer.sample(1)
-    assert len(buffer.episodes()) == 250 and sum(read) == 1000 + 100
+    assert read == list(range(1000))
 
 
 @writable
