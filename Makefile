@@ -5,6 +5,9 @@ OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
 EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,parquet,hdf5,pettingzoo,envpool
 
 CORE := $(wildcard $(addprefix fastrl_lite/_core/*.,pyx pxd h)) setup.py
+SANITIZER = LD_PRELOAD="$(shell $(CC) -print-file-name=libasan.so) $(shell $(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 PYTHONMALLOC=malloc
+SANITIZED_TESTS := tests/core tests/replay $(addprefix tests/buffers/test_,checksums.py directories.py frames.py old_buffers.py)
 
 .PHONY: core demo test lint docs bench soak sanitize versions
 
@@ -36,7 +39,14 @@ bench: .venv/.bench .venv/.core
 soak: .venv/.dev .venv/.core
 	PYTHONPATH=tests $(BIN)/python -m soak
 
-versions:
+# The tests of the core and of damaged files, on a copy that is built with bounds checks and the address sanitizer.
+sanitize: .venv/.dev
+	rm -rf build/sanitize && mkdir -p build/sanitize
+	git ls-files -co --exclude-standard | tar -cf - -T - | tar -xf - -C build/sanitize
+	cd build/sanitize && FASTRL_LITE_SANITIZE=1 $(CURDIR)/$(BIN)/python setup.py -q build_ext --inplace
+	cd build/sanitize && $(SANITIZER) PYTHONPATH=. $(CURDIR)/$(BIN)/pytest -q $(or $(ONLY),$(SANITIZED_TESTS))
+
+versions: .venv/.core
 	$(PYTHON) tools/versions $(if $(ONLY),--only $(ONLY))
 
 .venv/.runtime: settings.ini

@@ -1,15 +1,15 @@
 """Builds the Cython modules of `fastrl_lite/_core`. The version and the requirements come from settings.ini."""
 
 import os
-import tempfile
+import shlex
+import subprocess
+import sysconfig
 from configparser import ConfigParser
 from pathlib import Path
 
 import numpy as np
 from Cython.Build import cythonize
 from setuptools import Extension, setup
-from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError, ExecError
 
 CORE = Path("fastrl_lite/_core")
 SHARED_MODULE = "fastrl_lite._core._cython"  # Cython's support code, compiled once and not into every module
@@ -24,17 +24,13 @@ fastrl_lite compiles its core as it is installed, and found no working C compile
 """
 
 
-class BuildCore(build_ext):
-    def build_extensions(self) -> None:
-        with tempfile.TemporaryDirectory() as directory:
-            probe = Path(directory, "probe.c")
-            probe.write_text("#include <Python.h>\n")
-            try:
-                self.compiler.compile([str(probe)], output_dir=directory)
-            except (CCompilerError, ExecError, OSError):
-                raise SystemExit(NO_COMPILER) from None
-        self.parallel = self.parallel or os.cpu_count()
-        super().build_extensions()
+def check_compiler() -> None:
+    compiler = os.environ.get("CC") or sysconfig.get_config_var("CC")
+    command = [*shlex.split(compiler), "-fsyntax-only", f"-I{sysconfig.get_path('include')}", "-xc", "-"]
+    try:
+        subprocess.run(command, input=b"#include <Python.h>", check=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise SystemExit(NO_COMPILER) from None
 
 
 def extension(name: str, sources: list[str]) -> Extension:
@@ -45,7 +41,7 @@ def extension(name: str, sources: list[str]) -> Extension:
         include_dirs=[str(CORE), np.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         # No -march, so that a wheel runs on any processor. No fused multiply-add, so that all give the same rows.
-        extra_compile_args=["-O2", "-g0", "-ffp-contract=off", *sanitizer],
+        extra_compile_args=["-O2", "-g0", "-ffp-contract=off", *sanitizer, *shlex.split(os.environ.get("CFLAGS", ""))],
         extra_link_args=sanitizer,
     )
 
@@ -64,12 +60,13 @@ settings = ConfigParser(default_section="unused")  # so that [extras] does not i
 settings.read(Path(__file__).with_name("settings.ini"), encoding="utf-8")
 package = settings["DEFAULT"]
 
+check_compiler()
 setup(
     version=package["version"],
     description=package["description"],
     install_requires=package["requirements"].split(),
     extras_require={name: needs.split() for name, needs in settings["extras"].items()},
-    cmdclass={"build_ext": BuildCore},
+    options={"build_ext": {"parallel": os.cpu_count()}},
     ext_modules=cythonize(
         [extension(SHARED_MODULE, [str(CORE / "_cython.c")]), *modules],
         build_dir="build/cython",

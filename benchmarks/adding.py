@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import cpprb
 import gymnasium as gym
 import numpy as np
 from harness import OURS, Result, memmap, race, timed
@@ -39,7 +40,18 @@ def add_to_sb3() -> float:
     return timed(work, ROWS)
 
 
+def add_to_cpprb() -> float:
+    shapes = {"state": {"shape": 4}, "action": {"dtype": np.int64}, "reward": {}, "next_state": {"shape": 4}}
+    buffer = cpprb.ReplayBuffer(CAPACITY, shapes | {"terminated": {"dtype": np.bool_}})
+
+    def work() -> None:
+        for _ in range(ROWS):
+            buffer.add(state=STATE, action=1, reward=1.0, next_state=STATE, terminated=False)
+
+    return timed(work, ROWS)
+
+
 def rows() -> Iterator[Result]:
-    in_memory = {OURS: lambda: add_to(ReplayBuffer(CAPACITY)), SB3: add_to_sb3}
-    yield from race("add a row, in memory", "rows/s", in_memory, {SB3: 1.0})
-    yield from race("add a row, to a directory", "rows/s", {OURS: add_to_directory, SB3: add_to_sb3}, {SB3: 0.4})
+    peers = {SB3: add_to_sb3, "cpprb": add_to_cpprb}
+    yield from race("add a row, in memory", "rows/s", {OURS: lambda: add_to(ReplayBuffer(CAPACITY)), **peers}, {SB3: 4})
+    yield from race("add a row, to a directory", "rows/s", {OURS: add_to_directory, **peers}, {SB3: 1.2})

@@ -18,9 +18,9 @@ BENCHMARKS = [
     "acting.in_the_loop",
     "games.collecting",
     *(f"on_policy.{name}" for name in ("advantages", "training")),
-    "first_run.compiling",
-    *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences")),
-    *(f"replaying.{name}" for name in ("n_step", "hindsight", "runs", "indexing")),
+    "first_run.first_collection",
+    *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
+    *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),
     "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
@@ -28,7 +28,7 @@ BENCHMARKS = [
     *(f"offline_data.{name}" for name in ("hdf5", "parquet", "scaling")),
     "ray_actors.actors",
 ]
-LIBRARIES = "torch gymnasium numba stable-baselines3 cpprb torchrl tensordict ptan ale-py ray"
+LIBRARIES = "torch gymnasium cython stable-baselines3 cpprb torchrl tensordict ptan ale-py ray"
 
 
 def measure(name: str) -> list[dict]:
@@ -38,7 +38,7 @@ def measure(name: str) -> list[dict]:
             sys.exit(check.stderr)
         print(f"skipped {name}: {check.stderr.strip()}")
         return []
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{HERE}:{HERE.parent / 'tests'}"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{HERE}:{HERE.parent}:{HERE.parent / 'tests'}"}
     command = [*launcher, sys.executable, __file__, "--child", name]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("[{")))

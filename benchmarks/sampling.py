@@ -1,12 +1,14 @@
 """Sampling from a million rows with 17 observation and 6 action floats, and reading five fields as tensors."""
 
+import statistics
 from collections.abc import Iterator
+from pathlib import Path
 
 import cpprb
 import gymnasium as gym
 import numpy as np
 import torch
-from harness import OURS, Result, memmap, race, repeating
+from harness import OURS, Result, memmap, race, repeating, result, timed
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StepBatch
 
@@ -21,6 +23,7 @@ def make_rows(count: int) -> StepBatch:
     columns = {name: rng.random((count, *shape), np.float32) for name, shape in floats.items()}
     columns |= {"terminated": np.zeros(count, bool), "truncated": at % EPISODE == EPISODE - 1}
     columns |= {"env_id": at * 0, "proc_id": at * 0, "step_n": at % EPISODE + 1}
+    columns["next_step_n"] = columns["step_n"] + 1
     return StepBatch(columns | {"episode_n": at // EPISODE + 1, "episode_id": at // EPISODE})
 
 
@@ -63,11 +66,18 @@ def uniform() -> Iterator[Result]:
     for array, name in zip((sb3.observations, sb3.actions, sb3.rewards, sb3.next_observations, sb3.dones), LEARNER):
         array[:, 0] = rows[name].numpy()
     sb3.full = True
+    tensors = [rows[name] for name in LEARNER]
+
+    def index_select():
+        indices = torch.randint(ROWS, (256,))
+        return [tensor.index_select(0, indices) for tensor in tensors]
+
     with memmap(ROWS) as buffer:
         fill(buffer, rows)
         rivals = {
             OURS: repeating(lambda: read(buffer.sample(256)), 400),
             "cpprb": repeating(lambda: as_tensors(theirs.sample(256)), 400),
+            "index_select on plain tensors": repeating(index_select, 400),
             "Stable-Baselines3": repeating(lambda: sb3.sample(256), 400),
             "TorchRL": repeating(lambda: read(torchrl.sample(256)), 200),
         }
@@ -91,7 +101,7 @@ def prioritized() -> Iterator[Result]:
     with memmap(ROWS, sampler=PrioritizedSampler(0.6, 0.4)) as buffer:
         fill(buffer, rows)
         rivals = {OURS: repeating(with_ours, 400), "cpprb": repeating(with_cpprb, 400)}
-        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 4}, rounds=21)
+        yield from race("prioritized 256 of 1M, and the update", "samples/s", rivals, {"cpprb": 4.5}, rounds=21)
 
 
 def sequences() -> Iterator[Result]:
@@ -107,3 +117,28 @@ def sequences() -> Iterator[Result]:
             "TorchRL": repeating(lambda: read(theirs.sample(32 * 64)), 100),
         }
         yield from race("32 sequences of 64 from 1M", "samples/s", rivals, {"TorchRL": 3}, rounds=21)
+
+
+def scaling() -> Iterator[Result]:
+    """The cost of a row in a ring of ten million, over that in a ring of one million. Rows are CartPole's size."""
+    chunk = make_rows(10_000)
+    chunk = chunk.replace(state=chunk.state[:, :4], next_state=chunk.next_state[:, :4], action=chunk.step_n)
+    chunk = StepBatch.from_rows(chunk.to_rows())
+
+    def private_bytes() -> int:
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+
+    def measure(count: int) -> tuple[float, float, float]:
+        before = private_bytes()
+        with memmap(count) as buffer:
+            appending = 1 / timed(lambda: [buffer.extend(chunk) for _ in range(count // len(chunk))], count)
+            buffer.flush()
+            for _ in range(count // 2000):  # maps the pages
+                buffer.sample(256)
+            sampling = 1 / statistics.median(repeating(lambda: read(buffer.sample(256)), 400)() for _ in range(9))
+            stored = sum(path.stat().st_size for path in Path(buffer.location).iterdir())
+            return appending, sampling, (stored + max(0, private_bytes() - before)) / count
+
+    rounds = [np.divide(measure(10 * ROWS), measure(ROWS)) for _ in range(3)]
+    for work, ratio in zip(("time to append", "time to sample", "disk and memory"), np.median(rounds, axis=0)):
+        yield result(f"{work}, a row of 10M", "a row of 1M", float(ratio), at_most=1.2)

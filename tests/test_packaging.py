@@ -30,12 +30,28 @@ def test_a_missing_extra_gives_the_command_for_this_checkout():
     assert f"pip install -e '{CHECKOUT}[redis]'" in str(caught.value)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, source):
-    copy, site = tmp_path / "copy", tmp_path / "site"
-    shutil.copytree(CHECKOUT / "fastrl_lite", copy / "fastrl_lite", ignore=shutil.ignore_patterns("__pycache__"))
+@pytest.fixture
+def copy(tmp_path):
+    """The files of a clone that an install needs."""
+    copy = tmp_path / "copy"
+    shutil.copytree(
+        CHECKOUT / "fastrl_lite", copy / "fastrl_lite", ignore=shutil.ignore_patterns("__pycache__", "*.so")
+    )
     for name in ("settings.ini", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, copy)
+    return copy
+
+
+def test_an_install_with_no_c_compiler_says_what_to_install(copy):
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", copy]
+    failed = subprocess.run(command, env=os.environ | {"CC": "no-such-compiler"}, capture_output=True, text=True)
+    assert failed.returncode and "apt install gcc" in failed.stderr + failed.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, copy, source, monkeypatch):
+    monkeypatch.setenv("CFLAGS", "-O0")  # which compiles several times sooner
+    site = tmp_path / "site"
     if source == "wheel":
         python("-m", "build", "--no-isolation", "--outdir", tmp_path, copy)  # through an sdist
         (requirement,) = tmp_path.glob("*.whl")
@@ -49,4 +65,6 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, sour
     line = "collect CartPole-v1 --steps 1000000 --num-envs 256 --nsteps 3 --seed 0 --out runs/cartpole"
     python(site / "bin" / "fastrl-lite", *line.split(), **outside)
     assert json.loads(python("-m", "fastrl_lite", "inspect", "runs/cartpole", "--json", **outside))["rows"] == 10**6
-    assert (site / "fastrl_lite" / "py.typed").exists() and list(site.glob("fastrl_lite/**/*.nbi"))  # its own kernels
+    core = python("-c", "from fastrl_lite._core import ring; print(ring.__file__)", **outside)
+    assert core.startswith(str(site)) and (site / "fastrl_lite" / "py.typed").exists()
+    assert (site / "fastrl_lite" / "_core" / "ring.pyi").exists()

@@ -100,11 +100,6 @@ def number_column(arrays: Arrays, name: str, dtype: type[np.generic]) -> np.ndar
     return np.zeros(len(any_column), dtype)
 
 
-def take_rows(arrays: Arrays, name: str, positions: np.ndarray) -> Arrays:
-    """One field of some of the rows."""
-    return {path: (array[positions], dtype) for path, (array, dtype) in arrays.items() if path[0] == name}
-
-
 def fit_leaf(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
     """A column in the dtype of `leaf`. An error says why it does not fit."""
     if leaf.varies or cells.varies(dtype):

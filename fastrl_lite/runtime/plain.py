@@ -123,5 +123,4 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _decode(data: bytes) -> Rows:
-    rows = codec.decode(data, "a state dict")
-    return Rows(rows.schema, rows.records.copy(), rows.cells)  # kernels would compile again for a read-only array
+    return codec.decode(data, "a state dict")
