@@ -1,4 +1,4 @@
-"""Advantages of 256 CartPoles with a trivial critic, and the PPO example from end to end."""
+"""Advantages of 256 CartPoles with a trivial critic, returns to go, and the PPO example from end to end."""
 
 import functools
 import runpy
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from harness import OURS, Result, race, repeating, result, timed
 
-from fastrl_lite import GAE, StepBatch, VectorStepper
+from fastrl_lite import GAE, ReturnsToGo, StepBatch, VectorStepper
 
 ENV, SB3 = "CartPole-v1", "Stable-Baselines3"
 ENVS, CALLS = 256, 128
@@ -82,6 +82,18 @@ def advantages() -> Iterator[Result]:
     (speed,) = race("", "", {"few": repeating(few, 10), "many": repeating(many, 1)}, {}, rounds=21)
     yield result("GAE of ten times the rows", "time for a row of 32,768", speed["value"] / 10)
     yield result("GAE of ten times the rows", "memory for a row of 32,768", peak_bytes(many) / peak_bytes(few) / 10)
+
+
+def returns() -> Iterator[Result]:
+    """The same number of rows, in episodes of 200 steps and batches of 1,024."""
+
+    def rival(envs: int):
+        steps = VectorStepper("MountainCar-v0", num_envs=envs, seed=0, n=200 * 1024)
+        batches = list(steps.batch_steps(1024))
+        return lambda: timed(lambda: list(ReturnsToGo(batches, unfinished="partial")), 200 * 1024)
+
+    (speed,) = race("", "", {"few": rival(16), "many": rival(1024)}, {}, rounds=5)
+    yield result("returns to go of 1,024 envs", "time for a row of 16", speed["value"])
 
 
 def training() -> Iterator[Result]:

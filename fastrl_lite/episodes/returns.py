@@ -12,10 +12,10 @@ import numpy as np
 from fastrl_lite._core.returns import scale_rewards, sum_returns, sum_td_errors
 from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
-from fastrl_lite.data.rows import Rows
-from fastrl_lite.data.step import PackedStep
+from fastrl_lite.data.rows import Record, Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.episodes.links import NO_ROW, EpisodeKey, Episodes, Links, ends_episode, link
-from fastrl_lite.episodes.windows import check_gamma, join_steps
+from fastrl_lite.episodes.windows import check_gamma
 
 LEAST_VARIANCE = 1e-8
 _PRIOR = (1e-4, 0.0, 1.0)  # count, mean, variance: a sliver of a row, so that the first has a deviation to divide by
@@ -73,36 +73,50 @@ class OpenEpisodes:
     """Rows that wait for their episode's end. Each row costs the same, however many episodes are open."""
 
     def __init__(self) -> None:
-        self.steps: dict[EpisodeKey, list[PackedStep]] = {}
+        self.runs: dict[EpisodeKey, list[tuple[Schema, list[Record]]]] = {}  # each episode's records, by schema
 
-    def add(self, keys: Iterable[EpisodeKey], steps: Iterable[PackedStep]) -> list[EpisodeKey]:
-        """Hold these steps under their keys. Returns the episodes that begin with them."""
-        begun, held = [], self.steps
-        for key, step in zip(keys, steps):
-            if key in held:
-                held[key].append(step)
-            else:
-                held[key] = [step]
-                begun.append(key)
+    def add(self, key: EpisodeKey, schema: Schema, record: Record) -> list[EpisodeKey]:
+        """Hold one step. Returns its episode if that begins with it."""
+        begun = [] if key in self.runs else [key]
+        self._records_of(key, schema).append(record)
         return begun
 
     def add_rows(self, rows: Rows) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
-        """The same for a batch. It also returns the episodes that end in it."""
+        """Hold a batch. Returns the episodes that begin in it, and those that end in it."""
         episodes = Episodes(rows)
-        keys = list(map(episodes.list_keys().__getitem__, episodes.of_row.tolist()))
-        ended = [keys[row] for row in np.flatnonzero(ends_episode(rows.arrays())).tolist()]
-        return self.add(keys, zip(itertools.repeat(rows.schema), rows.to_records())), ended
+        keys = episodes.list_keys()
+        begun = [key for key in keys if key not in self.runs]
+        held = [self._records_of(key, rows.schema) for key in keys]
+        for episode, record in zip(episodes.of_row.tolist(), rows.to_records()):
+            held[episode].append(record)
+        return begun, [keys[episode] for episode in episodes.of_row[ends_episode(rows.arrays())].tolist()]
 
     def take(self, keys: Iterable[EpisodeKey]) -> Rows | None:
         """Remove those of these episodes that are held, and give their rows in turn."""
-        steps = [step for key in keys for step in self.steps.pop(key, ())]
-        return join_steps(steps) if steps else None
+        runs = [run for key in keys for run in self.runs.pop(key, ())]
+        return _join_runs(runs) if runs else None
+
+    def list_rows(self) -> dict[EpisodeKey, Rows]:
+        return {key: _join_runs(runs) for key, runs in self.runs.items()}
+
+    def _records_of(self, key: EpisodeKey, schema: Schema) -> list[Record]:
+        runs = self.runs.setdefault(key, [])
+        if not runs or runs[-1][0] is not schema:
+            runs.append((schema, []))
+        return runs[-1][1]
+
+
+def _join_runs(runs: list[tuple[Schema, list[Record]]]) -> Rows:
+    parts = []
+    for schema, alike in itertools.groupby(runs, lambda run: run[0]):
+        parts.append(Rows.from_records(schema, [record for _, records in alike for record in records]))
+    return Rows.join(parts)
 
 
 def returns_to_go(rows: Rows, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """Each row's discounted return, as float32, and whether it is whole: it reaches the episode's end with no gap."""
     links = link(rows)
-    ends = rows.numbers("terminated", np.bool_) | rows.numbers("truncated", np.bool_)
+    ends = ends_episode(rows.arrays())
     discounts = rows.numbers("discount", np.float64) if "discount" in rows.schema.fields else np.ones(len(rows))
     rewards = rows.numbers("reward", np.float64)
     returns, is_whole = sum_returns(links.order, links.following, rewards, discounts, ends.view(np.uint8), gamma)

@@ -78,10 +78,8 @@ def _column(parts: list[Rows], name: str) -> np.ndarray:
     return np.concatenate([part.numbers(name, np.int64) for part in parts])
 
 
-def join_steps(steps: Iterable[PackedStep]) -> Rows:
-    """Packed steps in turn, which may differ in their schemas as far as `Rows.join` allows."""
-    runs = itertools.groupby(steps, lambda step: step[0])
-    return Rows.join([Rows.from_records(schema, [record for _, record in run]) for schema, run in runs])
+def _join_steps(steps: Iterable[PackedStep]) -> Rows:
+    return Rows.join([Rows.from_records(schema, [record]) for schema, record in steps])
 
 
 # Reading where a row lies in its episode
@@ -181,7 +179,7 @@ class Windower:
 
     def push_rows(self, new: Rows, is_last: bool = False) -> list[WindowBatch]:
         if self._cutter.episodes:
-            self.hold([StepBatch.from_rows(join_steps(self._held_steps()))])
+            self.hold([StepBatch.from_rows(_join_steps(self._held_steps()))])
         held = self._rows or Rows.empty(new.schema)
         if new.schema is not held.schema:  # as with another order of fields, or held rows that lack `next_step_n`
             joined = Rows.join([held, new])
@@ -238,7 +236,7 @@ class Windower:
             return
         key, _, _ = step_fields(schema).read(record)
         if held := self._cutter.episodes.get(key):
-            Windower(*self.settings).push_rows(join_steps([held[-1], (schema, record)]))  # raises if it joins two ids
+            Windower(*self.settings).push_rows(_join_steps([held[-1], (schema, record)]))  # raises if it joins two ids
 
     def _warn_of_interleaving(self) -> None:
         if not self._has_warned:

@@ -36,15 +36,15 @@ class Critic:
         names = [*fields, memory_field] if self._wants_memory(batch, memory_field) else fields
         row_bytes = sum(leaf.likely_bytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
-        answers = [np.empty(0, np.float32)]
+        answers = np.empty(len(batch), np.float32)
         for start in range(0, len(batch), rows_a_call):
             part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
             inputs = self._moved(dict(part.select(*names)))
             memory = {"memory": inputs.pop(memory_field)} if memory_field in inputs else {}
             with torch.no_grad():
                 answer = self._function.value(*inputs.values(), **memory)
-            answers.append(self._checked(answer, len(part)))
-        return np.concatenate(answers)
+            answers[start : start + len(part)] = self._checked(answer, len(part))
+        return answers
 
     def _wants_memory(self, batch: StepBatch, field: str) -> bool:
         if self._memory is None:
@@ -70,4 +70,4 @@ class Critic:
             )
         if isinstance(answer, torch.Tensor):
             answer = answer.detach().cpu().float().numpy()
-        return answer.astype(np.float32, copy=False).reshape(rows)
+        return answer.reshape(rows)

@@ -17,7 +17,7 @@ from fastrl_lite.datapipes.display import pipe_name
 from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, Links
 from fastrl_lite.episodes.returns import LEAST_VARIANCE, OpenEpisodes, ReturnScale, link_single_steps, returns_to_go
-from fastrl_lite.episodes.windows import join_steps, step_fields
+from fastrl_lite.episodes.windows import step_fields
 from fastrl_lite.pipes.items import as_batch, like
 from fastrl_lite.pipes.nstep import joining_pipes
 from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
@@ -63,6 +63,8 @@ class ReturnsToGo(SummingStage):
             that counts them. With "partial", a pass gives all its rows, with the sum of the rewards that there are.
     """
 
+    _envs_go_on = False  # whether a later pass can finish an episode
+
     def __init__(
         self, pipe: Iterable[object], gamma: float = 1, *, unfinished: Literal["drop", "partial"] = "drop"
     ) -> None:
@@ -90,7 +92,7 @@ class ReturnsToGo(SummingStage):
 
     def flush(self) -> Sequence[object]:
         waits = self._envs_go_on and self.unfinished == "drop"
-        return () if waits else self._release_episodes(list(self._open.steps))
+        return () if waits else self._release_episodes(list(self._open.runs))
 
     def discard_items(self) -> None:
         self._open = OpenEpisodes()
@@ -98,13 +100,14 @@ class ReturnsToGo(SummingStage):
 
     def _hold(self, item: object) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
         """Returns the episodes that begin in this item, and those that end in it."""
-        self._gives_steps = type(item) is SimpleStep and not item.is_collated
-        if self._gives_steps and isinstance(item, SimpleStep):
+        self._gives_steps = False
+        if type(item) is SimpleStep and not item.is_collated:
+            self._gives_steps = True
             schema, record = item.to_record()
             if schema is self._checked_schema:
                 key, span, ends = step_fields(schema).read(record)
                 if span == 1:
-                    return self._open.add([key], [(schema, record)]), [key] if ends else []
+                    return self._open.add(key, schema, record), [key] if ends else []
         batch = as_batch(item)
         if not len(batch):
             return [], []
@@ -127,7 +130,7 @@ class ReturnsToGo(SummingStage):
             )
             rows = rows[is_whole]
         batch = StepBatch.from_rows(rows)
-        return list(batch) if self._gives_steps or not len(batch) else [batch]
+        return [batch] if len(batch) and not self._gives_steps else list(batch)
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
@@ -136,13 +139,13 @@ class ReturnsToGo(SummingStage):
         return [item for items in self.state_dict()["episodes"].values() for item in items]
 
     def keep_share(self, shard: Shard) -> None:
-        self._open.steps = {key: steps for key, steps in self._open.steps.items() if shard.owns(key[0])}
+        self._open.runs = {key: runs for key, runs in self._open.runs.items() if shard.owns(key[0])}
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}
 
     def state_dict(self) -> State:
-        held = {key: StepBatch.from_rows(join_steps(steps)) for key, steps in self._open.steps.items()}
+        held = {key: StepBatch.from_rows(rows) for key, rows in self._open.list_rows().items()}
         return {"episodes": {key: list(batch) if self._gives_steps else [batch] for key, batch in held.items()}}
 
     def load_state_dict(self, state: State) -> None:

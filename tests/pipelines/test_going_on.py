@@ -287,7 +287,7 @@ def test_collated_steps_are_counted_by_row():
         return single_stepper([count(99)], 10).batch(4).collate()
 
     assert [batch.state.tolist() for batch in collated().batch_steps(6)] == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9]]
-    assert collect(collated().nskip(4)).step_n.tolist() == [1, 4, 8]
+    assert collect(collated().nskip(4, accumulate=False)).step_n.tolist() == [1, 4, 8]
     assert table(collated().nstep(3).firstlast(0.5)) == table(single_stepper([count(99)], 10).nstep(3).firstlast(0.5))
 
 

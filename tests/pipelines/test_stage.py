@@ -305,13 +305,13 @@ def test_it_feeds_a_sink_in_workers(stepper):
 def test_our_own_pipes_use_only_what_the_manual_says_that_stage_offers():
     root = Path(fastrl_lite.__file__).parent
     manual = (root.parent / "nbs" / "17_contributing.ipynb").read_text()
-    section = manual[manual.index("## Writing a pipe") : manual.index("## Fast paths")]
+    section = manual.split("## Writing a pipe")[1].split('"## ')[0]
     members = {*dir(Stage), *vars(Stage([]))} - {*dir(dp.iter.IterDataPipe), "source_datapipe", "close"}
     used = set()
     for path in [*root.glob("pipes/*.py"), root / "block.py"]:
         text = path.read_text()
         if re.search(r"\bStage\b", text):
             names = set(re.findall(r"(?:(?<!fastrl_lite)\.|def )(\w+)", text))
-            used |= members & (names - {"next_item"} if path.name == "batcher.py" else names)  # where it takes the lane
+            used |= members & names
     assert {"push", "item_kind"} < used
     assert [name for name in used if not re.search(rf"\b{name}\b", section)] == []

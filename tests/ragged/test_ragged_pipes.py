@@ -30,10 +30,9 @@ def test_merged_windows_take_the_next_state_of_their_last_step(size):
 
 
 @pytest.mark.parametrize("size", [0, 9])
-@pytest.mark.parametrize(("text", "lengths"), [("step 2", [2, 1]), ("step ?", [1, 1])])
-def test_a_jump_is_a_gap_unless_the_texts_join(size, text, lengths):
-    rows = episode(2).replace(step_n=[1, 5])
-    rows.state["text"][1] = text
+@pytest.mark.parametrize(("next_step_n", "lengths"), [(5, [2, 1]), (2, [1, 1])])
+def test_a_jump_is_a_gap_unless_the_row_spans_it(size, next_step_n, lengths):
+    rows = episode(2).replace(step_n=[1, 5], next_step_n=[next_step_n, 6])
     items = cut(rows, size).nstep(2)
     windows = [window for item in items for window in (item if size else [item])]
     assert list(map(len, windows)) == lengths
