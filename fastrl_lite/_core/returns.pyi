@@ -1,4 +1,9 @@
+from typing import Any
+
 import numpy as np
+
+_Key = tuple[int, int]
+_Episodes = dict[_Key, list[tuple[Any, list[bytes | bytearray]]]]
 
 def sum_td_errors(
     order: np.ndarray,
@@ -21,6 +26,14 @@ def sum_returns(
     order: np.ndarray, following: np.ndarray, rewards: np.ndarray, discounts: np.ndarray, ends: np.ndarray, gamma: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's discounted return, and whether it reaches an episode's end. `ends` is uint8, and numbers float64."""
+
+def hold_record(episodes: _Episodes, key: _Key, schema: object, record: bytes | bytearray) -> bool:
+    """Append a record to its episode, which keeps them in runs of one schema. Returns whether it begins the episode."""
+
+def hold_records(
+    episodes: _Episodes, env_id: np.ndarray, episode_id: np.ndarray, schema: object, records: list[bytes]
+) -> list[_Key]:
+    """The same for each row of a batch, whose ids are int64. Returns the episodes that begin in it."""
 
 def scale_rewards(
     episodes: np.ndarray,

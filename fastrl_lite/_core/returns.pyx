@@ -1,8 +1,9 @@
 """Sums of rewards along episodes: advantages, returns, and the running scale of returns."""
 
+cimport cython
 cimport numpy as cnp
 from libc.math cimport sqrt
-from libc.stdint cimport int32_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from fastrl_lite._core.arrays cimport new_vector
 
@@ -74,6 +75,33 @@ def sum_returns(
             if gamma != 0:  # zero times an infinite sum would be NaN
                 sums[row] += gamma * discounts[row] * sums[later]
     return result, is_whole
+
+
+@cython.boundscheck(True)
+cpdef bint hold_record(dict episodes, key, schema, record) except -1:
+    cdef list runs = episodes.get(key)
+    if runs is None:
+        episodes[key] = [(schema, [record])]
+        return True
+    cdef tuple run = runs[len(runs) - 1]
+    if run[0] is schema:
+        run[1].append(record)
+    else:
+        runs.append((schema, [record]))
+    return False
+
+
+def hold_records(
+    dict episodes, const int64_t[:] env_id not None, const int64_t[:] episode_id not None, schema, records
+):
+    cdef tuple listed = tuple(records)
+    cdef Py_ssize_t row
+    begun = []
+    for row in range(one_length((env_id, episode_id, listed))):
+        key = env_id[row], episode_id[row]
+        if hold_record(episodes, key, schema, listed[row]):
+            begun.append(key)
+    return begun
 
 
 def scale_rewards(

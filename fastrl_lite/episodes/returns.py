@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite._core.returns import scale_rewards, sum_returns, sum_td_errors
+from fastrl_lite._core.returns import hold_record, hold_records, scale_rewards, sum_returns, sum_td_errors
 from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
 from fastrl_lite.data.rows import Record, Rows
@@ -77,19 +77,14 @@ class OpenEpisodes:
 
     def add(self, key: EpisodeKey, schema: Schema, record: Record) -> list[EpisodeKey]:
         """Hold one step. Returns its episode if that begins with it."""
-        begun = [] if key in self.runs else [key]
-        self._records_of(key, schema).append(record)
-        return begun
+        return [key] if hold_record(self.runs, key, schema, record) else []
 
     def add_rows(self, rows: Rows) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
         """Hold a batch. Returns the episodes that begin in it, and those that end in it."""
-        episodes = Episodes(rows)
-        keys = episodes.list_keys()
-        begun = [key for key in keys if key not in self.runs]
-        held = [self._records_of(key, rows.schema) for key in keys]
-        for episode, record in zip(episodes.of_row.tolist(), rows.to_records()):
-            held[episode].append(record)
-        return begun, [keys[episode] for episode in episodes.of_row[ends_episode(rows.arrays())].tolist()]
+        env_id, episode_id = rows.numbers("env_id", np.int64), rows.numbers("episode_id", np.int64)
+        ends = ends_episode(rows.arrays())
+        begun = hold_records(self.runs, env_id, episode_id, rows.schema, rows.to_records())
+        return begun, list(zip(env_id[ends].tolist(), episode_id[ends].tolist()))
 
     def take(self, keys: Iterable[EpisodeKey]) -> Rows | None:
         """Remove those of these episodes that are held, and give their rows in turn."""
@@ -98,12 +93,6 @@ class OpenEpisodes:
 
     def list_rows(self) -> dict[EpisodeKey, Rows]:
         return {key: _join_runs(runs) for key, runs in self.runs.items()}
-
-    def _records_of(self, key: EpisodeKey, schema: Schema) -> list[Record]:
-        runs = self.runs.setdefault(key, [])
-        if not runs or runs[-1][0] is not schema:
-            runs.append((schema, []))
-        return runs[-1][1]
 
 
 def _join_runs(runs: list[tuple[Schema, list[Record]]]) -> Rows:

@@ -48,7 +48,7 @@ def run(calls):
     finished = collections.Counter()
     for _ in range(400):
         for position, call in enumerate(calls):
-            with contextlib.suppress(ValueError, TypeError, OverflowError, BufferError):
+            with contextlib.suppress(ValueError, TypeError, OverflowError, IndexError, AttributeError):
                 call()
                 finished[position] += 1
     assert all(20 < finished[position] < 400 for position in range(len(calls))), finished
@@ -109,8 +109,14 @@ def test_sums():
     def columns(dtype, count):
         return [given.column(dtype) for _ in range(count)]
 
+    def hold():
+        episodes = given({(0, 0): given([given(("schema", given([])))])})
+        ids = given(np.zeros(2, np.int64)), given(np.arange(2))
+        return returns.hold_records(episodes, *ids, "schema", given([b"", b""]))
+
     run(
         [
+            hold,
             lambda: returns.sum_td_errors(*links(), *columns(np.float32, 4), *columns(np.float64, 2), given(0.5)),
             lambda: returns.sum_returns(*links(), *columns(np.float64, 2), given.positions(6, np.uint8), given(0.5)),
             lambda: returns.scale_rewards(given.positions(6), *columns(np.float64, 2), given(np.ones(3)), 0.5, 1e-8),
