@@ -126,11 +126,12 @@ def test_a_rings_gamma_comes_from_its_notes(old, version, name):
     buffer = ReplayBuffer.open(url, read_only=False)
     with pytest.raises(ValueError, match=r"gamma 0\.5.*gamma 0\.9"):
         buffer.extend(merged(0.9))
-    assert same(buffer[:], rows)
+    assert same(buffer[:], rows) and buffer.gamma == 0.5
 
 
 def test_a_ring_that_was_cleared_has_no_gamma(old):
     buffer = ReplayBuffer(8, old.load(2, "cleared"))
+    assert buffer.gamma is None
     buffer.extend(merged(0.9))
     assert buffer[:].merged_gamma == 0.9
 

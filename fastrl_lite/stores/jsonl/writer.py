@@ -65,9 +65,8 @@ class _Headers(NamedTuple):
         return headers._replace(offset=offset, landmark=landmark_at(content, offset))
 
     def including(self, schema: Schema) -> "_Headers":
-        return self._replace(
-            schema=schema, gammas=self.gammas if schema.gamma is None else self.gammas | {schema.gamma}
-        )
+        gammas = self.gammas if schema.gamma is None else self.gammas | {schema.gamma}
+        return self._replace(schema=schema, gammas=gammas)
 
     def admit(self, rows: Rows, path: str) -> Rows:
         """Refuse rows that cannot follow those in the file, or make them fit."""

@@ -202,12 +202,8 @@ class RedisRing(Ring):
 
     # Reading
 
-    def fetch(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
-        rows, trusted_from = self.fetch_rows(keys)
-        return rows.records, trusted_from
-
     def fetch_rows(self, keys: np.ndarray) -> tuple[Rows, int]:
-        rows = Rows.zeros(self.stored_schema, keys.size).reshape(keys.shape)
+        rows = Rows.zeros(self.stored_schema, len(keys))
         is_real = keys >= 0
         real_keys = keys[is_real]
         if not len(real_keys):
@@ -300,8 +296,7 @@ class RedisRing(Ring):
                 self._unconfirmed = _digest(rows)
                 raise
             self._unconfirmed = None
-            if self.schema is None or rows.schema.gamma is not None:
-                self.schema, self._state_reply = rows.schema, ()
+            self.schema = self.schema or rows.schema
 
     def _refit(self, rows: Rows, outcome: int) -> Rows:
         """For rows that the server turned away: repack them in the stored layout, or refuse their gamma."""
@@ -318,15 +313,13 @@ class RedisRing(Ring):
         seen_edits = self._state.span.edits if self._edits_read is None else self._edits_read
         edits = seen_edits, 1 if regroups else UPDATE_EDITS
         outcome = self._writer.assign(keys, rows, *edits, self._history.seen)
-        if rows.schema.gamma not in (None, self.stored_schema.gamma):
-            self._read_span()
+        if outcome == scripts.OTHER_GAMMA:
+            self._refit(rows, outcome)
         if outcome != scripts.DONE:
-            joint_gamma([self.stored_schema.gamma, rows.schema.gamma], self.name)
             raise _Overtaken(f"other writers changed the rows of {self.name} while they were being assigned")
 
     def clear(self) -> None:
         self.hold(lambda span: self._writer.clear(span.end))
-        self.hold(lambda span: None)  # which finds that the gamma has gone with the rows
 
     def read_notes(self) -> dict[str, object]:
         (stored,) = self._read_meta("notes")
