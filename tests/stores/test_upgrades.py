@@ -29,8 +29,7 @@ def current_steps(start, stop, text=False):
 
 
 def merged(gamma):
-    rows = StepBatch.cat(VectorStepper("CartPole-v1", seed=0, n=2).nstep(2).firstlast(gamma))
-    return StepBatch.from_rows(rows.to_rows().with_gamma(gamma))
+    return StepBatch.cat(VectorStepper("CartPole-v1", seed=0, n=2).nstep(2).firstlast(gamma))
 
 
 def die():
