@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from fastrl_lite._core.arrays cimport array_data, new_records, new_vector
 
@@ -13,6 +13,7 @@ cnp.import_array()
 cdef enum:
     NO_ROW = -1
     SMALLEST_TABLE = 64
+    RECENT_ENVS = 1024
     KIND_BITS = 3
     KIND_MASK = 7
     LONGEST_LINK = (1 << 32 - KIND_BITS) - 1
@@ -170,13 +171,24 @@ def link_batch(Steps steps not None):
     return following_array, next_array, kind_array, episode_array, episode_count, kinds_found, merged_row
 
 
+cdef struct Recent:
+    int64_t env_id, episode_id
+    int32_t number  # from 1, as in the table
+
+
 cdef Py_ssize_t number_episodes(Steps steps, int32_t *episodes) except -1:
     cdef Table table = Table()
-    cdef Entry *entry
+    cdef Recent[RECENT_ENVS] recents  # most rows are of their env's latest episode, which spares the table's probes
+    cdef Recent *recent
+    cdef int64_t env_id, episode_id
     cdef Py_ssize_t row
+    memset(recents, 0, sizeof(recents))
     for row in range(steps.count):
-        entry = table.claim(integer_at(steps.env_id, row), integer_at(steps.episode_id, row), NO_ROW)
-        episodes[row] = entry.number - 1
+        env_id, episode_id = integer_at(steps.env_id, row), integer_at(steps.episode_id, row)
+        recent = &recents[env_id & RECENT_ENVS - 1]
+        if recent.episode_id != episode_id or recent.env_id != env_id or not recent.number:
+            recent[0] = Recent(env_id, episode_id, table.claim(env_id, episode_id, NO_ROW).number)
+        episodes[row] = recent.number - 1
     return table.used
 
 

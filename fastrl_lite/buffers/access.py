@@ -126,8 +126,8 @@ def read_stops(ring: Ring, span: Span, fields: Collection[str]) -> StepBatch | N
     """These fields of the rows that end an episode or that no row follows. None if a `step_n` is below 1."""
     rows = RingView(ring, span)
     index = episode_index(rows)
-    keys = index.list_stops(rows)
-    if index.has_step_0(rows) or not len(keys):
+    keys = index.links.list_stops()
+    if index.links.newest_step_0 >= rows.first or not len(keys):
         return None
     return StepBatch.cat(ring.columns(keys[positions], fields) for positions in ring.chunks(0, len(keys)))
 

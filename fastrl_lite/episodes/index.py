@@ -96,10 +96,3 @@ class EpisodeIndex:
         for keys in ring.chunks(max(self._checked_end, rows.first), rows.end) if "discount" in schema.fields else ():
             check_single_steps(None, ring.read_fields(keys, ["discount"]).numbers("discount", np.float64), needed_by)
             self._checked_end = keys.item(-1) + 1
-
-    def list_stops(self, rows: RingRows) -> np.ndarray:
-        """The keys of the rows that end an episode, or that no row follows."""
-        return self.links.list_stops()
-
-    def has_step_0(self, rows: RingRows) -> bool:
-        return self.links.newest_step_0 >= rows.first

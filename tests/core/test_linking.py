@@ -16,7 +16,7 @@ EXTREMES = [-(2**63), -1, 0, 1, 2, 2**31, 2**63 - 1]
 def random_columns(rng, count):
     step_n = rng.integers(0, 12, count)
     return {
-        "env_id": rng.integers(0, 3, count),
+        "env_id": rng.choice([0, 1, -1024], count),
         "episode_id": rng.integers(0, 1 + count // 20, count) << 40,
         "step_n": step_n,
         "next_step_n": step_n + rng.choice([1, 1, 1, 3], count),
