@@ -37,6 +37,12 @@ cdef struct ScalarOffsets:
     Py_ssize_t reward, total_reward, terminated, truncated, discount
     Py_ssize_t env_id, proc_id, step_n, next_step_n, episode_n, episode_id
 
+cdef struct RowFormat:
+    Py_ssize_t row_bytes
+    ScalarOffsets at
+    int64_t process
+    bint terminate_on_truncation
+
 LEDGER = np.dtype(
     [*((name, "i8") for name in ("env_id", "step_n", "episode_n", "episode_id", "next_id")), ("total_reward", "f8")]
 )
@@ -64,6 +70,36 @@ cdef inline bint is_array_of(object value, cnp.dtype dtype, int ndim, const cnp.
         if cnp.PyArray_DIM(value, axis) != shape[axis]:
             return False
     return cnp.PyTypeNum_ISNUMBER(dtype.type_num)
+
+
+cdef inline bint count_step(
+    char *row, const RowFormat *form, Ledger *stored, double reward, bint terminated, bint truncated
+) noexcept:
+    """Move a ledger on by one step, and write that row's scalars and padding. Returns whether float32 overflowed."""
+    cdef Ledger ledger = stored[0]  # a copy can stay in registers, since no write to the row can change it
+    if ledger.step_n == 0:
+        ledger.episode_n += 1
+        ledger.episode_id = ledger.next_id
+        ledger.next_id += 1
+        ledger.total_reward = 0
+    cdef uint64_t step_n = ledger.step_n + 1
+    ledger.step_n = 0 if terminated | truncated else step_n
+    ledger.total_reward += reward
+    stored[0] = ledger
+
+    put_integer(row + form.row_bytes - 8, 0)
+    put_float(row + form.at.reward, reward)
+    put_float(row + form.at.total_reward, ledger.total_reward)
+    put_float(row + form.at.discount, not terminated)
+    row[form.at.terminated] = terminated | (truncated & form.terminate_on_truncation)
+    row[form.at.truncated] = truncated
+    put_integer(row + form.at.env_id, ledger.env_id)
+    put_integer(row + form.at.proc_id, form.process)
+    put_integer(row + form.at.step_n, step_n)
+    put_integer(row + form.at.next_step_n, step_n + 1)
+    put_integer(row + form.at.episode_n, ledger.episode_n)
+    put_integer(row + form.at.episode_id, ledger.episode_id)
+    return (isinf(<float>reward) or isinf(<float>ledger.total_reward)) and isfinite(ledger.total_reward)
 
 
 cpdef double as_reward(object value) except? -1:
@@ -99,11 +135,10 @@ cdef class Encoder:
 @cython.final
 cdef class Packer:
     cdef public bint has_overflowed
-    cdef Py_ssize_t row_bytes
-    cdef ScalarOffsets at
+    cdef RowFormat form
     cdef int64_t[:, ::1] leaves
     cdef uint8_t[::1] ledgers
-    cdef int64_t process
+    cdef Py_ssize_t[::1] stepped  # the envs that gave a row in one call
 
     def __cinit__(self, Py_ssize_t row_bytes, scalars: object, leaves: object, cnp.ndarray ledgers not None) -> None:
         offsets = {name: int(scalars[name]) for name in SCALAR_DTYPES}
@@ -115,55 +150,26 @@ cdef class Packer:
             raise ValueError("row_bytes must be a multiple of 8, and less than 2 GiB")
         if ledgers.dtype != LEDGER or ledgers.ndim != 1 or not cnp.PyArray_ISCARRAY(ledgers):
             raise ValueError("ledgers must be a contiguous vector of LEDGER")
-        self.row_bytes, self.at, self.process = row_bytes, offsets, os.getpid()
+        self.form.row_bytes, self.form.at, self.form.process = row_bytes, offsets, os.getpid()
         self.leaves = np.array(spans, np.int64).reshape(-1, 2)
         self.ledgers = ledgers.view(np.uint8, np.ndarray)
         if not self.ledgers.shape[0] or self.ledgers.shape[0] % sizeof(Ledger) or <size_t>&self.ledgers[0] % 8:
             raise ValueError("ledgers must be aligned, and not empty")
-
-    cdef inline void count_step(
-        self, char *row, Py_ssize_t env, double reward, bint terminated, bint truncated, bint terminate_on_truncation
-    ) noexcept:
-        """Move an env's ledger on by one step, and write the scalar fields and the padding of that step's row."""
-        cdef Ledger *ledger = <Ledger *>&self.ledgers[0] + env
-        if ledger.step_n == 0:
-            ledger.episode_n += 1
-            ledger.episode_id = ledger.next_id
-            ledger.next_id += 1
-            ledger.total_reward = 0
-        ledger.step_n += 1
-        ledger.total_reward += reward
-        if isinf(<float>reward) or isinf(<float>ledger.total_reward):
-            self.has_overflowed |= isfinite(ledger.total_reward) != 0
-
-        memset(row + self.row_bytes - 8, 0, 8)
-        put_float(row + self.at.reward, reward)
-        put_float(row + self.at.total_reward, ledger.total_reward)
-        put_float(row + self.at.discount, not terminated)
-        row[self.at.terminated] = terminated or (truncated and terminate_on_truncation)
-        row[self.at.truncated] = truncated
-        put_integer(row + self.at.env_id, ledger.env_id)
-        put_integer(row + self.at.proc_id, self.process)
-        put_integer(row + self.at.step_n, ledger.step_n)
-        put_integer(row + self.at.next_step_n, ledger.step_n + 1)
-        put_integer(row + self.at.episode_n, ledger.episode_n)
-        put_integer(row + self.at.episode_id, ledger.episode_id)
-        if terminated or truncated:
-            ledger.step_n = 0
+        self.stepped = np.empty(self.ledgers.shape[0] // sizeof(Ledger), np.intp)
 
     def pack_step(
         self, list values not None, double reward, bint terminated, bint truncated, bint terminate_on_truncation
     ) -> bytes:
         cdef Py_ssize_t leaf
-        record = PyBytes_FromStringAndSize(NULL, self.row_bytes)
+        record = PyBytes_FromStringAndSize(NULL, self.form.row_bytes)
         cdef char *row = PyBytes_AS_STRING(record)
         if len(values) != self.leaves.shape[0]:
             raise ValueError(f"expected {self.leaves.shape[0]} values, not {len(values)}")
         for leaf in range(len(values)):
             if type(values[leaf]) is not bytes or PyBytes_GET_SIZE(values[leaf]) != self.leaves[leaf, SIZE]:
                 raise ValueError(f"expected {self.leaves[leaf, SIZE]} bytes as value {leaf}")
-        self.has_overflowed = False
-        self.count_step(row, 0, reward, terminated, truncated, terminate_on_truncation)
+        self.form.terminate_on_truncation = terminate_on_truncation
+        self.has_overflowed = count_step(row, &self.form, <Ledger *>&self.ledgers[0], reward, terminated, truncated)
         for leaf in range(len(values)):
             copy_bytes(row + self.leaves[leaf, OFFSET], PyBytes_AS_STRING(values[leaf]), self.leaves[leaf, SIZE])
         return record
@@ -189,38 +195,42 @@ cdef class Packer:
             raise ValueError(f"calls must be from 1 to {most_calls}")
         self.check_arrays(arrays, state_leaves, calls, envs)
 
-        cdef Py_ssize_t call, step, leaf, size, count = 0
-        for step in range(calls * envs):
-            count += not is_filler[step]
-        cdef cnp.ndarray records = new_records(count, self.row_bytes)
-        cdef char *row = cnp.PyArray_BYTES(records)
+        cdef Py_ssize_t call, env, step, leaf, size, position, rows, count = 0
+        cdef Py_ssize_t *stepped = &self.stepped[0]
+        cdef RowFormat form = self.form
+        cdef Ledger *ledgers = <Ledger *>&self.ledgers[0]
+        cdef bint has_overflowed = False
+        cdef cnp.ndarray records = new_records(calls * envs, form.row_bytes)
         cdef char *first_row
-        self.has_overflowed = False
+        form.terminate_on_truncation = terminate_on_truncation
         for call in range(calls):  # one at a time, so that its records stay in the nearest cache
-            first_row = row
-            for step in range(call * envs, (call + 1) * envs):
-                if not is_filler[step] and count:  # `count` holds even if the flags share memory with the ledgers
-                    self.count_step(
-                        row,
-                        step - call * envs,
-                        rewards[step],
-                        terminated[step] != 0,
-                        truncated[step] != 0,
-                        terminate_on_truncation,
-                    )
-                    row += self.row_bytes
-                    count -= 1
+            first_row, rows = cnp.PyArray_BYTES(records) + count * form.row_bytes, 0
+            for env in range(envs):  # with no branch, which would be mispredicted at each filler
+                stepped[rows] = env
+                rows += not is_filler[call * envs + env]
+            for position in range(rows):
+                env = stepped[position]
+                step = call * envs + env
+                has_overflowed |= count_step(
+                    first_row + position * form.row_bytes,
+                    &form,
+                    ledgers + env,
+                    rewards[step],
+                    terminated[step] != 0,
+                    truncated[step] != 0,
+                )
             for leaf in range(len(arrays)):
                 size = self.leaves[leaf, SIZE]
                 copy_leaf(
                     first_row + self.leaves[leaf, OFFSET],
-                    row,
-                    self.row_bytes,
+                    form.row_bytes,
                     cnp.PyArray_BYTES(arrays[leaf]) + call * envs * size,
                     size,
-                    is_filler + call * envs,
-                    envs,
+                    stepped,
+                    rows,
                 )
+            count += rows
+        self.has_overflowed = has_overflowed
 
         for leaf in range(state_leaves):
             size = envs * self.leaves[leaf, SIZE]
@@ -229,7 +239,7 @@ cdef class Packer:
         memset(is_filler + envs, 0, calls * envs)
         memset(terminated, 0, calls * envs)
         memset(truncated, 0, calls * envs)
-        return records
+        return records if count == calls * envs else records[:count]
 
     cdef void check_arrays(self, tuple arrays, Py_ssize_t state_leaves, Py_ssize_t calls, Py_ssize_t envs) except *:
         cdef Py_ssize_t leaf
@@ -246,20 +256,17 @@ cdef class Packer:
 
 
 cdef inline void copy_leaf(
-    char *target,
-    const char *end,
-    Py_ssize_t row_bytes,
-    const char *source,
-    Py_ssize_t size,
-    const uint8_t *is_filler,
-    Py_ssize_t envs,
+    char *target, Py_ssize_t row_bytes, const char *source, Py_ssize_t size, const Py_ssize_t *envs, Py_ssize_t rows
 ) noexcept:
-    """Copy one call's values of one leaf, but for the fillers, into the records that stop at `end`."""
-    cdef Py_ssize_t env
-    for env in range(envs):
-        if not is_filler[env] and target < end:
-            copy_bytes(target, source + env * size, size)
-            target += row_bytes
+    """Copy one leaf's values of these envs into a record each."""
+    cdef Py_ssize_t row
+    if 8 <= size <= 16:  # as two words, which may overlap
+        for row in range(rows):
+            memcpy(target + row * row_bytes, source + envs[row] * size, 8)
+            memcpy(target + row * row_bytes + size - 8, source + envs[row] * size + size - 8, 8)
+    else:
+        for row in range(rows):
+            copy_bytes(target + row * row_bytes, source + envs[row] * size, size)
 
 
 cdef inline bint is_rollout_array(object array, Py_ssize_t calls, Py_ssize_t envs, bint writable) noexcept:

@@ -1,8 +1,8 @@
 """Reading the columns that mark episodes, into runs.
 
 A run is a stretch of rows that lie side by side in the source and follow each other in one episode. Only its last row
-can have an end flag, and all its rows span as many steps.
-A file in episode order has about one run an episode, so what is kept of it is small.
+can have an end flag, and all its rows span as many steps. A file in episode order has about one run an episode, so what
+is kept of it is small.
 """
 
 from collections.abc import Hashable
