@@ -40,7 +40,7 @@ class ParquetTable(Table):
         # bfloat16 stays the float32 that holds it, since a table has only NumPy's dtypes.
         self._leaves = {name: leaf for name, leaf in zip(self._owners, leaves) if leaf.dtype != "bfloat16"}
         super().__init__(path, list(self._owners))
-        self.gamma = None if file.schema is None else file.schema.gamma
+        self.gamma = file.gamma
         self.declared = {name: leaf.dtype for name, leaf in self._leaves.items() if leaf.varies}
 
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
