@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader
 
 from fastrl_lite._arguments import check_choice, check_float
@@ -121,16 +122,16 @@ class ReturnsToGo(SummingStage):
         if rows is None:
             return ()
         returns, is_whole = returns_to_go(rows, self.gamma)
-        rows = rows.replace(return_to_go=returns)
         if self.unfinished == "drop" and not is_whole.all():
             warnings.warn(
                 f"{pipe_name(self)} left out {counted(int((~is_whole).sum()), 'row')} whose return is unknown, since "
                 'the episode has a gap or no end. unfinished="partial" keeps them, with the rewards that there are',
                 stacklevel=2,
             )
-            rows = rows[is_whole]
-        batch = StepBatch.from_rows(rows)
-        return [batch] if len(batch) and not self._gives_steps else list(batch)
+            rows, returns = rows[is_whole], returns[is_whole]
+        if self._gives_steps or not len(rows):
+            return list(StepBatch.from_rows(rows.replace(return_to_go=returns)))
+        return [StepBatch.from_rows(rows, {"return_to_go": torch.from_numpy(returns)})]
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
