@@ -18,8 +18,8 @@ def sum_td_errors(
 ) -> np.ndarray:
     """For each row, `rho` times its TD error, plus `c` times the discounted sum of the row that follows it.
 
-    A row with no follower bootstraps from its entry in `end_values`. The links are int32, `rho` and `c` float64, and
-    all else float32.
+    A row with no follower bootstraps from its entry in `end_values`. The links are int32. `rho` and `c` are float64,
+    one for each row or one for all. All else is float32.
     """
 
 def sum_returns(

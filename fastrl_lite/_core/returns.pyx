@@ -6,11 +6,13 @@ from libc.math cimport sqrt
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from fastrl_lite._core.arrays cimport new_vector
+from fastrl_lite._core.native cimport prefetch
 
 cnp.import_array()
 
 cdef enum:
     NO_ROW = -1
+    LOOK_AHEAD = 32  # rows
 
 
 cdef Py_ssize_t one_length(columns) except -1:
@@ -30,28 +32,34 @@ def sum_td_errors(
     const int32_t[::1] following not None,
     const float[:] rewards not None,
     const float[:] discounts not None,
-    const float[:] values not None,
-    const float[:] end_values not None,
-    const double[:] rho not None,
-    const double[:] c not None,
+    const float[::1] values not None,
+    const float[::1] end_values not None,
+    const double[::1] rho not None,
+    const double[::1] c not None,
     double gamma,
 ):
-    cdef Py_ssize_t position, row, later
-    cdef Py_ssize_t count = one_length((order, following, rewards, discounts, values, end_values, rho, c))
+    cdef Py_ssize_t position, row, later, weight
+    cdef Py_ssize_t count = one_length((order, following, rewards, discounts, values, end_values))
+    cdef bint weights_vary = one_length((rho, c)) != 1
+    if weights_vary:
+        one_length((order, rho))
     cdef cnp.ndarray result = new_vector(count, cnp.NPY_FLOAT32)
     cdef float *sums = <float *>result.data
     cdef double next_value, next_sum, decay
     for position in reversed(range(count)):
         row = checked_row(order[position], count)
+        prefetch(&rewards[max(row - LOOK_AHEAD, 0)])
         next_value = next_sum = 0
-        if discounts[row] != 0:  # past a terminal state nothing is read, since zero times infinity is NaN
+        decay = discounts[row]
+        if decay != 0:  # past a terminal state nothing is read, since zero times infinity is NaN
             if following[row] == NO_ROW:
                 next_value = end_values[row]
             else:
                 later = checked_row(following[row], count)
                 next_value, next_sum = values[later], sums[later]
-        decay = gamma * discounts[row]
-        sums[row] = rho[row] * (rewards[row] + decay * next_value - values[row]) + c[row] * decay * next_sum
+        decay *= gamma
+        weight = row if weights_vary else 0
+        sums[row] = rho[weight] * (rewards[row] + decay * next_value - values[row]) + c[weight] * decay * next_sum
     return result
 
 

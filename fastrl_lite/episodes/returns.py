@@ -64,7 +64,7 @@ class ValuedSteps(NamedTuple):
         return advantages.astype(np.float32), self.values + corrections
 
     def _sum_td_errors(self, gamma: float, rho: np.ndarray | float, c: np.ndarray | float) -> np.ndarray:
-        rho, c = (np.broadcast_to(np.asarray(weight, np.float64), len(self.values)) for weight in (rho, c))
+        rho, c = (np.array(weight, np.float64, ndmin=1) for weight in (rho, c))
         columns = self.rewards, self.discounts, self.values, self.end_values
         return sum_td_errors(self.links.order, self.links.following, *columns, rho, c, gamma)
 
