@@ -10,9 +10,9 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer
-from fastrl_lite.envs.env_spaces import check_state_keys
 from fastrl_lite.envs.factory import Function, as_functions, resolve
 from fastrl_lite.envs.kinds import is_env
+from fastrl_lite.envs.spaces import check_state_keys
 from fastrl_lite.pipes import FirstLastMerger, NSkipper, NStepFlattener, NStepper, StepBatcher
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.node import ItemKind, State

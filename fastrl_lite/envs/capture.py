@@ -19,9 +19,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from fastrl_lite.envs import atari
 from fastrl_lite.envs.kinds import AnyEnv, is_env
 from fastrl_lite.envs.random_actions import RandomActions
+from fastrl_lite.envs.vendors import ale
 
 _OLD_MODULE = "fastrl_lite.envs.random_actions"
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
@@ -80,7 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "_set_attributes": _set_attributes,
     "_surface": _surface,
     "_font": _font,
-    "restore": atari.restore,
+    "restore": ale.restore,
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
@@ -103,8 +103,8 @@ class _Pickler(cloudpickle.Pickler):
             return _blank, (kind,), vars(obj) | {"viewer": None, "_viewers": {}}
         if kind is types.GeneratorType and obj.gi_frame is None:  # spent, as the `env_fns` of Gymnasium 1.1 are
             return iter, ((),)
-        if atari.is_atari(obj):
-            return _blank, (kind,), atari.save(obj), None, None, atari.restore
+        if ale.is_atari(obj):
+            return _blank, (kind,), ale.save(obj), None, None, ale.restore
         if _is_layer(obj):
             if _has_compiled_state(kind):
                 raise TypeError(f"the state of {kind.__name__} is in compiled code")

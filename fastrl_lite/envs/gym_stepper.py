@@ -25,14 +25,14 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
 from fastrl_lite.datapipes.by_reference import by_reference
 from fastrl_lite.datapipes.graph import Links, find_dps, walk
-from fastrl_lite.envs.env_spaces import EnvSpaces, spaces_of
 from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs, make_env
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.ledger import draw_new_ids, new_ledgers
-from fastrl_lite.envs.slot import Slot, StepOptions, check_single
+from fastrl_lite.envs.random_actions import WarmUp
+from fastrl_lite.envs.single_env import SingleEnv, StepOptions, check_single
+from fastrl_lite.envs.spaces import EnvSpaces, spaces_of
 from fastrl_lite.envs.stepper import Stepper
-from fastrl_lite.envs.warm_up import WarmUp
 from fastrl_lite.runtime.node import END, ItemKind, Setting, State, load_tree, save_tree
 from fastrl_lite.runtime.node_pipe import NodePipe
 from fastrl_lite.runtime.sharding import Shard
@@ -46,7 +46,7 @@ _ONLY_PASS_ON = (pipes.MapToIterConverter, pipes.InMemoryCacheHolder, pipes.Cycl
 class _Run:
     info_keys: InfoKeys
     warm_up: WarmUp
-    slots: dict[int, Slot] = dataclasses.field(default_factory=dict)
+    slots: dict[int, SingleEnv] = dataclasses.field(default_factory=dict)
     visits: int = 0  # to envs, in this pass of the source
     visits_to_see_all: int = 0
     source_has_ended: bool = True
@@ -236,12 +236,12 @@ class GymStepper(Stepper):
             if id(env) not in seen.positions:
                 self._note_new_env(env)
 
-    def _new_slot(self, env_id: int) -> Slot | None:
+    def _new_slot(self, env_id: int) -> SingleEnv | None:
         if not self._shard.owns(env_id):
             return None
         reseeds = self.seed_mode == "repeat"
         seed = self.seed if reseeds or self.seed is None else env_seed(self.seed, env_id)
-        slot = self._run.slots[env_id] = Slot(EnvHandle(EnvState(seed, reseeds)), new_ledgers([env_id]))
+        slot = self._run.slots[env_id] = SingleEnv(EnvHandle(EnvState(seed, reseeds)), new_ledgers([env_id]))
         return slot
 
     def _owed_env(self) -> object:
@@ -333,7 +333,7 @@ class GymStepper(Stepper):
         self._set_place(state)
         run.warm_up.load(state["warm_up"])
         run.info_keys.load_leaves(state["info_leaves"])
-        run.slots = {env_id: Slot.load(slot) for env_id, slot in state["slots"].items()}
+        run.slots = {env_id: SingleEnv.load(slot) for env_id, slot in state["slots"].items()}
         run.ready = deque(state["ready"])
 
 
@@ -346,7 +346,7 @@ def _check_yielded(env: object) -> gym.Env | Deferred:
     return env
 
 
-def _visit(run: _Run, slot: Slot, env: object, options: StepOptions, is_random: bool) -> PackedStep | None:
+def _visit(run: _Run, slot: SingleEnv, env: object, options: StepOptions, is_random: bool) -> PackedStep | None:
     if not slot.is_open:
         slot.open(env, options)
     if slot.is_waiting:

@@ -10,14 +10,13 @@ import gymnasium as gym
 from fastrl_lite._process import after_fork
 from fastrl_lite._seeding import later_seed, load_global_generators, save_global_generators
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs import atari
 from fastrl_lite.envs.capture import capture, restore, upgrade
-from fastrl_lite.envs.envpools import with_own_seeds
 from fastrl_lite.envs.factory import Task, make_env
-from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, is_env, list_agents
-from fastrl_lite.envs.old_api import explain_old_reset, old_reset_error
+from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, explain_old_reset, is_env, list_agents, old_reset_error
 from fastrl_lite.envs.random_actions import RandomActions
-from fastrl_lite.envs.simulators import as_vector_env
+from fastrl_lite.envs.vendors import ale
+from fastrl_lite.envs.vendors.envpool import with_own_seeds
+from fastrl_lite.envs.vendors.simulators import as_vector_env
 
 _inherited: list[object] = []  # vector envs from before a fork: destroying one would join threads that are gone
 
@@ -91,7 +90,7 @@ class EnvHandle:
             return self._reset_env()
         self.actions.seed(state.seed)
         if isinstance(self.env, GymEnv):
-            atari.check_seed(self.env, state.seed)
+            ale.check_seed(self.env, state.seed)
             self.env.action_space.seed(state.seed)
         result = self._reset_env(seed=state.seed)
         state.is_seeded = True

@@ -1,5 +1,6 @@
-"""Telling the kinds of env apart, by their interfaces, so that no library of envs has to be imported."""
+"""Telling the kinds of env apart by their interfaces, and explaining the errors of envs for the old Gym API."""
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol, TypeGuard
 
@@ -72,3 +73,30 @@ def is_simulator(env: object) -> TypeGuard[gym.Env]:
         return False
     single, count = env.get_wrapper_attr("single_observation_space"), env.get_wrapper_attr("num_envs")
     return bool(getattr(inner, "is_vector_env", False)) or env.observation_space == batch_space(single, count)
+
+
+_OLD_STEP = re.compile(r"not enough values to unpack \(expected 5, got 4\)")
+_OLD_RESET = re.compile(
+    r"values to unpack \(expected 2\b|cannot unpack non-iterable|iteration over a 0-d"
+    r"|reset\(\) got an unexpected keyword argument '(seed|options)'"
+)
+_ADVICE = "Update it, or wrap an env of the old Gym API in shimmy.GymV21CompatibilityV0."
+
+
+def explain_old_step(env: object, error: Exception) -> None:
+    """Raise a clearer error, if this one came from a `step` that returned four values."""
+    if _OLD_STEP.search(str(error)):
+        raise ValueError(
+            f"the step of {env} seems to return four values, but must return "
+            f"(observation, reward, terminated, truncated, info). {_ADVICE}"
+        ) from error
+
+
+def explain_old_reset(env: object, error: Exception) -> None:
+    """Raise a clearer error, if this one came from a `reset` that takes no seed or returns no info."""
+    if _OLD_RESET.search(str(error)):
+        raise old_reset_error(env) from error
+
+
+def old_reset_error(env: object) -> ValueError:
+    return ValueError(f"the reset of {env} must take seed and options, and return (observation, info). {_ADVICE}")

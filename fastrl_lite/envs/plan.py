@@ -9,10 +9,10 @@ from contextlib import closing
 from fastrl_lite._holders import Local
 from fastrl_lite.datapipes.iter import MapToIterConverter
 from fastrl_lite.datapipes.map import MapDataPipe
-from fastrl_lite.envs.env_spaces import EnvSpaces, StateKeys, spaces_of
 from fastrl_lite.envs.factory import EnvOrFactory, Task, make_env, resolve
 from fastrl_lite.envs.kinds import AnyEnv, is_env
-from fastrl_lite.envs.simulators import as_vector_env
+from fastrl_lite.envs.spaces import EnvSpaces, StateKeys, spaces_of
+from fastrl_lite.envs.vendors.simulators import as_vector_env
 
 HOW_TO_DIVIDE = "pass an id with num_envs, a list of ids or factories, or num_envs and a factory that takes num_envs"
 

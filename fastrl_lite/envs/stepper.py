@@ -18,9 +18,9 @@ from fastrl_lite.agents.driver import Agent, check_agent, check_memory
 from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
-from fastrl_lite.envs.env_spaces import EnvSpaces, StateKeys, check_state_keys, spaces_of
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
+from fastrl_lite.envs.spaces import EnvSpaces, StateKeys, check_state_keys, spaces_of
 from fastrl_lite.runtime.demand import OnDemand
 from fastrl_lite.runtime.node import Setting, State
 from fastrl_lite.runtime.node_pipe import Source

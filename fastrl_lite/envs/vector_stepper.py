@@ -19,24 +19,23 @@ from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.asking import ask_agent, randomize
-from fastrl_lite.envs.autoreset import check_autoreset
-from fastrl_lite.envs.env_spaces import EnvSpaces
 from fastrl_lite.envs.factory import describe_envs
 from fastrl_lite.envs.fields import warn_of_huge_reward
-from fastrl_lite.envs.game_group import GameGroup
-from fastrl_lite.envs.groups import EnvGroup
+from fastrl_lite.envs.groups.autoreset import check_autoreset
+from fastrl_lite.envs.groups.base import EnvGroup, ask_agent, randomize
+from fastrl_lite.envs.groups.games import GameGroup
+from fastrl_lite.envs.groups.list import ListGroup
+from fastrl_lite.envs.groups.rollout import Rollout, select_carried
+from fastrl_lite.envs.groups.vector import VectorGroup
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.kinds import is_game
 from fastrl_lite.envs.ledger import draw_new_ids
-from fastrl_lite.envs.list_group import ListGroup
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
-from fastrl_lite.envs.rollout import Rollout, select_carried
-from fastrl_lite.envs.simulators import as_vector_env
+from fastrl_lite.envs.random_actions import WarmUp, refuse_log_prob
+from fastrl_lite.envs.spaces import EnvSpaces
 from fastrl_lite.envs.stepper import Stepper
-from fastrl_lite.envs.vector_group import VectorGroup
-from fastrl_lite.envs.warm_up import WarmUp, refuse_log_prob
+from fastrl_lite.envs.vendors.simulators import as_vector_env
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 

@@ -13,15 +13,14 @@ from fastrl_lite.data.cells import blank, raw_bytes, stubs_as_bytes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, encoder, fitted_leaf, from_bytes, warn_of_huge_reward
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
-from fastrl_lite.envs.kinds import is_game
+from fastrl_lite.envs.kinds import explain_old_step, is_game
 from fastrl_lite.envs.ledger import SCALARS, make_packer
-from fastrl_lite.envs.old_api import explain_old_step
-from fastrl_lite.envs.simulators import as_vector_env
-from fastrl_lite.envs.warm_up import refuse_log_prob
+from fastrl_lite.envs.random_actions import refuse_log_prob
+from fastrl_lite.envs.spaces import StateKeys, spaces_of
+from fastrl_lite.envs.vendors.simulators import as_vector_env
 from fastrl_lite.runtime.node import State
 
 
@@ -40,7 +39,7 @@ class StepOptions:
     state_keys: StateKeys
 
 
-class Slot:
+class SingleEnv:
     """Observations and actions are kept as the bytes of each leaf, ready to be packed."""
 
     env: gym.Env
@@ -182,7 +181,7 @@ class Slot:
         }
 
     @classmethod
-    def load(cls, state: State) -> "Slot":
+    def load(cls, state: State) -> "SingleEnv":
         ledger = np.array([tuple(state["ledger"][name] for name in LEDGER.names or ())], LEDGER)
         slot = cls(EnvHandle(EnvState(**state["env"])), ledger)
         slot.is_running, slot.is_waiting = state["is_running"], state["is_waiting"]

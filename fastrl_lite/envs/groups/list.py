@@ -8,11 +8,11 @@ import numpy as np
 
 from fastrl_lite._core.stepping import put_step
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
+from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
-from fastrl_lite.envs.old_api import explain_old_step
-from fastrl_lite.envs.rollout import Rollout, put
+from fastrl_lite.envs.kinds import explain_old_step
+from fastrl_lite.envs.spaces import StateKeys, spaces_of
 
 
 class ListGroup:

@@ -1,8 +1,8 @@
-"""Seeing what the envs inside a `SyncVectorEnv` return, before it batches them.
+"""Splitting a vector env's info by env, and checking what a `SyncVectorEnv`'s sub-envs return before it is batched.
 
-It keeps a final observation by reference while it resets that env, casts observations to the space's dtype, and gives
-each info key the type of the first env's value. None of that can be told from its results. So for the length of each
-call, and no longer, its `envs` are proxies that check and copy observations and note the infos.
+`SyncVectorEnv` keeps a final observation by reference while it resets that env, casts observations to the space's
+dtype, and gives each info key the type of the first env's value. None of that shows in its results. So for the length
+of each call its `envs` are proxies that check and copy observations and record the infos.
 
 A user's code must never meet a proxy. So a subclass of `SyncVectorEnv` is not watched, nor one inside a wrapper that
 may run such code, and the real envs are put back while any of them runs.
@@ -11,7 +11,7 @@ may run such code, and the real envs are put back while any of them runs.
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -23,9 +23,11 @@ from gymnasium.wrappers import vector as wrappers
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.env_spaces import StateKeys, keep_parts
 from fastrl_lite.envs.fields import fitted, nested
+from fastrl_lite.envs.groups.rollout import Rollout
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
+from fastrl_lite.envs.spaces import StateKeys, keep_parts
+from fastrl_lite.envs.vendors.simulators import Simulator
 
 Numbers = dict[str, np.ndarray]
 
@@ -137,3 +139,51 @@ def _was_cast(own: np.ndarray, batched: object) -> bool:
         return False
     with np.errstate(all="ignore"):
         return np.array_equal(own.astype(batched.dtype), batched)
+
+
+class VectorInfos:
+    """Without `info_keys` it does nothing."""
+
+    def __init__(self, env: VectorEnv, keys: InfoKeys, sub_envs: SubEnvs | None, repeats_final: bool) -> None:
+        self._env, self._keys, self._sub_envs = env, keys, sub_envs
+        # An env that hides its resets, as Isaac Lab does, has one info for the whole call.
+        self._has_one_info = repeats_final or isinstance(env, Simulator)
+
+    def note_steps(
+        self, rollout: Rollout, call: int, envs: Iterable[int], info: RawInfo, fallback: RawInfo | None = None
+    ) -> None:
+        if not self._keys.keys:
+            return
+        infos = self._split(info, envs, is_reset=False)
+        if fallback:
+            infos = {env: {**more, **infos[env]} for env, more in self._split(fallback, infos, is_reset=False).items()}
+        for env, own in infos.items():
+            rollout.put_info(call, env, own)
+
+    def note_last_steps(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> None:
+        """Those of envs that were reset in the same call."""
+        if not self._keys.keys:
+            return
+        final_info = info.get("final_info", info if self._has_one_info else None)
+        if final_info is None:
+            raise ValueError(f"{self._env} gives no 'final_info', so info_keys need it in next-step autoreset mode")
+        if isinstance(final_info, np.ndarray | list):  # an info for each env, as before Gymnasium 1.0
+            for env in ended.tolist():
+                rollout.put_info(call, env, final_info[env])
+        else:
+            self.note_steps(rollout, call, ended, final_info)
+
+    def note_resets(self, rollout: Rollout, envs: Iterable[int], info: RawInfo) -> None:
+        if not self._keys.keys:
+            return
+        for env, own in self._split(info, envs, is_reset=True).items():
+            rollout.infos[env] = self._keys.copy(own)
+
+    def _split(self, info: RawInfo, envs: Iterable[int], is_reset: bool) -> dict[int, RawInfo]:
+        if not isinstance(info, Mapping):
+            raise TypeError(f"info_keys need one dict as the info of {self._env}: take away any DictInfoToList")
+        envs = list(map(int, envs))
+        infos: dict[int, RawInfo] = dict(zip(envs, self._keys.split(info, envs)))
+        if self._sub_envs is None:
+            return infos
+        return {env: self._sub_envs.exact_info(env, own, is_reset) for env, own in infos.items()}

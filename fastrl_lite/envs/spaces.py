@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.envs.kinds import AnyEnv, Game, is_game, list_agents
-from fastrl_lite.envs.simulators import as_vector_env
+from fastrl_lite.envs.vendors.simulators import as_vector_env
 
 StateKeys = tuple[str, ...] | None
 

@@ -10,23 +10,22 @@ from gymnasium.vector import AutoresetMode
 
 from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.tree import Tree, label
-from fastrl_lite.envs import atari
-from fastrl_lite.envs.autoreset import choose_mode
-from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, on_host, plain_dtype
-from fastrl_lite.envs.finals import (
+from fastrl_lite.envs.groups.autoreset import (
+    choose_mode,
     final_observations,
     info_before_reset,
     is_of_tensors,
     observations_of,
     with_final_statistics,
 )
+from fastrl_lite.envs.groups.rollout import Rollout, put
+from fastrl_lite.envs.groups.vector_infos import SubEnvs, VectorInfos, can_be_watched
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
-from fastrl_lite.envs.old_api import explain_old_step
-from fastrl_lite.envs.rollout import Rollout, put
-from fastrl_lite.envs.sub_envs import SubEnvs, can_be_watched
-from fastrl_lite.envs.vector_infos import VectorInfos
+from fastrl_lite.envs.kinds import explain_old_step
+from fastrl_lite.envs.spaces import StateKeys, spaces_of
+from fastrl_lite.envs.vendors import ale
 
 
 class VectorGroup:
@@ -66,7 +65,7 @@ class VectorGroup:
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
         self._sub_envs = SubEnvs(env, info_keys, state_keys) if can_be_watched(env) else None
         self._infos = VectorInfos(env, info_keys, self._sub_envs, repeats_final)
-        self._lives = atari.LifeWatcher() if atari.is_atari_vector(inner) else None
+        self._lives = ale.LifeWatcher() if ale.is_atari_vector(inner) else None
         is_number = isinstance(env.single_observation_space, gym.spaces.Discrete)  # which no reset can overwrite
         self._trusts_finals = is_number or self._sub_envs is not None or self._lives is not None
         self._checks_fillers = self.resets_by_stepping

@@ -12,12 +12,12 @@ import numpy as np
 
 from fastrl_lite._core.stepping import as_reward
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.env_spaces import StateKeys, spaces_of
 from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
+from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
 from fastrl_lite.envs.kinds import ByAgent, Game, list_agents
-from fastrl_lite.envs.rollout import Rollout, put
+from fastrl_lite.envs.spaces import StateKeys, spaces_of
 
 
 class GameGroup:

@@ -1,0 +1,1 @@
+"""Support for particular env libraries: ALE, EnvPool, and simulators that step tensors."""
