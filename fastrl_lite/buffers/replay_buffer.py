@@ -467,7 +467,7 @@ class ReplayBuffer:
 
     def to_pandas(self) -> "pd.DataFrame":
         """A DataFrame of all rows, oldest first."""
-        from fastrl_lite.interop.dataframes import to_pandas
+        from fastrl_lite.interop.pandas import to_pandas
 
         return to_pandas(self[:])
 
@@ -479,13 +479,13 @@ class ReplayBuffer:
 
     def plot(self, path: PathOrUrl | None = None) -> "Figure":
         """A figure of returns over time, episode lengths and actions, also saved to `path` if one is given."""
-        from fastrl_lite.interop.plots import plot
+        from fastrl_lite.interop.plots.charts import plot
 
         return plot(self, path)
 
     def save_gif(self, path: PathOrUrl, episode: int, *, fps: float = 30) -> None:
         """Animate one episode, from `image` or from pixel observations."""
-        from fastrl_lite.interop.gifs import save_gif
+        from fastrl_lite.interop.plots.gifs import save_gif
 
         save_gif(self, path, episode, fps=fps)
 

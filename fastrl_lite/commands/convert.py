@@ -14,8 +14,8 @@ from fastrl_lite.commands.sources import Place, minari_id, open_source
 from fastrl_lite.commands.targets import Target, open_target
 from fastrl_lite.data.display import printable
 from fastrl_lite.data.merged import joint_gamma
-from fastrl_lite.interop.minari_export import export
-from fastrl_lite.interop.minari_import import MinariSource
+from fastrl_lite.interop.minari.export import export
+from fastrl_lite.interop.minari.source import MinariSource
 from fastrl_lite.interop.sources import frames_of, gamma_of, notes_of, scan
 from fastrl_lite.locations import Backend, parse_location
 from fastrl_lite.stores.parts import PartsStorage

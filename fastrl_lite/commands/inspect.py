@@ -21,7 +21,7 @@ from fastrl_lite.datasets.store import DatasetStorage
 from fastrl_lite.datasets.tables.opening import list_files
 from fastrl_lite.episodes.statistics import FIELDS, Episodes, Statistics
 from fastrl_lite.errors import StorageError
-from fastrl_lite.interop import plots
+from fastrl_lite.interop.plots import charts
 from fastrl_lite.interop.reading import rows_in_piece
 from fastrl_lite.interop.sources import scan
 from fastrl_lite.locations import parse_location
@@ -60,7 +60,7 @@ def inspect(
     with closing(open_source(location, names, drop, derive)) as source:
         report = _report(source, _verify(source) if verify else None)
         if plot is not None:
-            plots.plot(source, plot)
+            charts.plot(source, plot)
     _interrupts.check()
     print(_as_json(report) if json else _as_text(report))
 

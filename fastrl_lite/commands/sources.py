@@ -8,7 +8,7 @@ from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.datasets.dataset import Dataset
 from fastrl_lite.datasets.matching import Names
 from fastrl_lite.datasets.store import DatasetStorage, foreign_json_layout, is_dataset
-from fastrl_lite.interop.minari_import import MinariSource
+from fastrl_lite.interop.minari.source import MinariSource
 from fastrl_lite.interop.sources import BatchSource
 from fastrl_lite.locations import Backend, PathOrUrl, parse_location
 from fastrl_lite.opening import open_store

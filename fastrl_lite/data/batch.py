@@ -265,20 +265,20 @@ class StepBatch:
 
     def to_pandas(self) -> "pd.DataFrame":
         """A DataFrame with a row for each row; nested fields become columns such as `state.pixels`."""
-        from fastrl_lite.interop.dataframes import to_pandas
+        from fastrl_lite.interop.pandas import to_pandas
 
         return to_pandas(self)
 
     def to_tensordict(self) -> "TensorDictBase":
         """A TensorDict of the same columns, with nested keys."""
-        from fastrl_lite.interop.tensordicts import to_tensordict
+        from fastrl_lite.interop.torchrl import to_tensordict
 
         return to_tensordict(self)
 
     @staticmethod
     def from_tensordict(td: "TensorDictBase") -> "StepBatch":
         """The inverse of `to_tensordict`."""
-        from fastrl_lite.interop.tensordicts import from_tensordict
+        from fastrl_lite.interop.torchrl import from_tensordict
 
         return from_tensordict(td)
 

@@ -1,1 +1,1 @@
-"""Other libraries: pandas, TensorDict, Minari and plots. Each is imported when it is first used."""
+"""Other libraries: pandas, TorchRL, Minari and matplotlib. Each is imported when it is first used."""

@@ -19,8 +19,8 @@ from toy_envs import assert_same_rows, collect, count, single_stepper, table, ve
 from fastrl_lite import FileStorage, ReplayBuffer, StepBatch, StorageError, VectorStepper, open_store
 from fastrl_lite.cli import main
 from fastrl_lite.interop import reading
-from fastrl_lite.interop.minari_export import export
-from fastrl_lite.interop.minari_import import MinariSource
+from fastrl_lite.interop.minari.export import export
+from fastrl_lite.interop.minari.source import MinariSource
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "minari"
 ID = "toy/rows-v0"

@@ -9,7 +9,7 @@ from pixel_envs import noise, pixels
 from toy_envs import collect, count, single_stepper, vector_stepper
 
 from fastrl_lite import FileStorage, ReplayBuffer, StepBatch
-from fastrl_lite.interop.plots import plot
+from fastrl_lite.interop.plots.charts import plot
 
 
 def buffer_of(rows, **options):

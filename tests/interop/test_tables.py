@@ -10,7 +10,7 @@ from tensordict import TensorDict, lazy_stack
 from toy_envs import assert_same_rows, collect, count, vector_stepper
 
 from fastrl_lite import PrioritizedSampler, ReplayBuffer, SequenceSampler, StepBatch
-from fastrl_lite.interop.minari_import import MinariSource
+from fastrl_lite.interop.minari.source import MinariSource
 
 
 def nested_rows():
@@ -105,7 +105,8 @@ def test_a_missing_library_gives_the_install_command(module, extra, use, monkeyp
 
 
 def test_importing_loads_no_optional_library():
-    modules = "dataframes, gifs, minari_export, minari_import, plots, tensordicts"
+    names = "pandas plots.charts plots.gifs minari.export minari.source torchrl"
+    modules = ", ".join(f"fastrl_lite.interop.{name}" for name in names.split())
     optional = "{'matplotlib', 'PIL', 'tensordict', 'minari', 'h5py', 'envpool'}"
-    code = f"import sys; from fastrl_lite.interop import {modules}; print({optional} & set(sys.modules))"
+    code = f"import sys, {modules}; print({optional} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -85,7 +85,7 @@ class _Actions:
 
 
 def _new_figure(panels: int) -> "Figure":
-    from fastrl_lite.interop.figure import Figure
+    from fastrl_lite.interop.plots.figure import Figure
 
     columns = 2 if panels == 4 else 3
     rows = math.ceil(panels / columns)

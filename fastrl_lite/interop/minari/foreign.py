@@ -15,8 +15,8 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import FieldPath, Tree, label, pick
 from fastrl_lite.data.values import NUMPY_DTYPES, to_array
-from fastrl_lite.interop.minari_episodes import Episode, read_episodes
-from fastrl_lite.interop.minari_layout import COUNTERS, OUTCOMES
+from fastrl_lite.interop.minari.episodes import Episode, read_episodes
+from fastrl_lite.interop.minari.layout import COUNTERS, OUTCOMES
 from fastrl_lite.interop.reading import NumpyLeaves, next_path, rows_in_piece
 
 if TYPE_CHECKING:

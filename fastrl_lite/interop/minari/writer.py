@@ -10,8 +10,8 @@ import numpy as np
 from fastrl_lite import _interrupts
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import FieldPath
-from fastrl_lite.interop.minari_layout import KEY, Layout, group_name
-from fastrl_lite.interop.minari_order import EpisodeOrder
+from fastrl_lite.interop.minari.layout import KEY, Layout, group_name
+from fastrl_lite.interop.minari.order import EpisodeOrder
 from fastrl_lite.interop.reading import NumpyLeaves, next_path, numpy_leaves
 
 if TYPE_CHECKING:

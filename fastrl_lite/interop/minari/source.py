@@ -15,10 +15,10 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.values import narrow_bfloat16, to_array
 from fastrl_lite.errors import StorageError
-from fastrl_lite.interop.minari_foreign import ForeignReader
-from fastrl_lite.interop.minari_layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path, group_name
-from fastrl_lite.interop.minari_opening import open_dataset
-from fastrl_lite.interop.minari_spaces import EnvSpaces, env_notes
+from fastrl_lite.interop.minari.foreign import ForeignReader
+from fastrl_lite.interop.minari.layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path, group_name
+from fastrl_lite.interop.minari.opening import open_dataset
+from fastrl_lite.interop.minari.spaces import EnvSpaces, env_notes
 from fastrl_lite.interop.reading import read_in_pieces, rows_in_piece, spooled
 
 if TYPE_CHECKING:

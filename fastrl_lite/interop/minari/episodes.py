@@ -13,7 +13,7 @@ import numpy as np
 from fastrl_lite import _interrupts
 from fastrl_lite._optional import require
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.interop.minari_layout import DATA_FILE, TUPLE_PREFIX, group_name
+from fastrl_lite.interop.minari.layout import DATA_FILE, TUPLE_PREFIX, group_name
 
 if TYPE_CHECKING:
     import h5py

@@ -15,8 +15,8 @@ from fastrl_lite._optional import require
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import flatten, unflatten
 from fastrl_lite.errors import StorageError
-from fastrl_lite.interop.minari_episodes import read_episodes
-from fastrl_lite.interop.minari_spaces import EnvSpaces, is_as_registered, nested_space, widest_box
+from fastrl_lite.interop.minari.episodes import read_episodes
+from fastrl_lite.interop.minari.spaces import EnvSpaces, is_as_registered, nested_space, widest_box
 
 if TYPE_CHECKING:
     from minari import MinariDataset

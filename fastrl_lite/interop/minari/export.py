@@ -16,11 +16,11 @@ from fastrl_lite._optional import require
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.interop.minari_import import MinariSource
-from fastrl_lite.interop.minari_layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path
-from fastrl_lite.interop.minari_order import SCALAR_FIELDS, EpisodeOrder
-from fastrl_lite.interop.minari_spaces import EnvSpaces, SpaceInference, noted_env_spaces
-from fastrl_lite.interop.minari_writer import EpisodeWriter
+from fastrl_lite.interop.minari.layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path
+from fastrl_lite.interop.minari.order import SCALAR_FIELDS, EpisodeOrder
+from fastrl_lite.interop.minari.source import MinariSource
+from fastrl_lite.interop.minari.spaces import EnvSpaces, SpaceInference, noted_env_spaces
+from fastrl_lite.interop.minari.writer import EpisodeWriter
 from fastrl_lite.interop.reading import spooled
 from fastrl_lite.interop.sources import BatchSource, frames_of, notes_of, scan, total_rows
 

@@ -1,0 +1,1 @@
+"""Local Minari datasets: `export` writes one, and `source` reads one as rows."""

@@ -1,0 +1,1 @@
+"""Pictures of experience: charts of returns and actions, and episodes as GIFs."""
