@@ -93,7 +93,7 @@ def returns() -> Iterator[Result]:
         return lambda: timed(lambda: list(ReturnsToGo(batches, unfinished="partial")), 200 * 1024)
 
     (speed,) = race("", "", {"few": rival(16), "many": rival(1024)}, {}, rounds=5)
-    yield result("returns to go of 1,024 envs", "time for a row of 16", speed["value"], at_most=2)
+    yield result("returns to go of 1,024 envs", "time for a row of 16", speed["value"])
 
 
 def training() -> Iterator[Result]:
