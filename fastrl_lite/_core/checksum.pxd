@@ -2,6 +2,10 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t
 
 
+cdef enum:
+    LANES = 4  # as in crc32c.h
+
+
 cdef struct Extent:
     Py_ssize_t offset, size
 
@@ -16,5 +20,6 @@ cdef class Sections:
     cdef Extent *extents  # the narrow ones, and then each wide array
 
     cdef uint32_t checksum(self, Py_ssize_t section, int64_t key, const char *record) noexcept nogil
-    cdef void fill_slot(self, char *slot, int64_t key, const char *record) noexcept nogil
-    cdef bint is_sound(self, Py_ssize_t section, int64_t key, const char *slot) noexcept nogil
+    cdef void checksums(self, Py_ssize_t section, const int64_t *keys, char **slots, uint32_t *crcs) noexcept nogil
+    cdef void seal_slots(self, char *slots, int64_t key, Py_ssize_t count) noexcept nogil
+    cdef int find_damaged(self, Py_ssize_t section, const int64_t *keys, char **slots) noexcept nogil

@@ -13,6 +13,7 @@ from fastrl_lite._core.native cimport copy_bytes
 cdef extern from "crc32c.h" nogil:
     void prepare_crc()
     uint32_t crc_update(uint32_t crc, const char *data, size_t size)
+    void crc_update_lanes(uint32_t *crcs, const char **data, size_t size)
     uint32_t crc_by_table(uint32_t crc, const char *data, size_t size)
 
 cnp.import_array()
@@ -66,14 +67,17 @@ cdef class Sections:
         cdef Py_ssize_t row, rows = count_records(records, self.row_bytes)
         cdef cnp.ndarray slots = new_records(rows, self.slot_bytes)
         for row in range(rows):
-            self.fill_slot(slots.data + row * self.slot_bytes, 0, records.data + row * self.row_bytes)
+            copy_bytes(slots.data + row * self.slot_bytes, records.data + row * self.row_bytes, self.row_bytes)
+            self.seal_slots(slots.data + row * self.slot_bytes, 0, 1)
         return slots
 
     def first_damaged(self, cnp.ndarray slots):
         cdef Py_ssize_t row, section
+        cdef uint32_t stored
         for row in range(count_records(slots, self.slot_bytes)):
             for section in range(self.count):
-                if not self.is_sound(section, 0, slots.data + row * self.slot_bytes):
+                memcpy(&stored, slots.data + row * self.slot_bytes + self.row_bytes + section * CRC_BYTES, CRC_BYTES)
+                if stored != self.checksum(section, 0, slots.data + row * self.slot_bytes):
                     return row
         return None
 
@@ -93,15 +97,46 @@ cdef class Sections:
             crc = crc_update(crc, record + self.extents[extent].offset, self.extents[extent].size)
         return ~crc
 
-    cdef void fill_slot(self, char *slot, int64_t key, const char *record) noexcept nogil:
-        cdef Py_ssize_t section
-        cdef uint32_t crc
-        copy_bytes(slot, record, self.row_bytes)
-        for section in range(self.count):
-            crc = self.checksum(section, key, record)
-            memcpy(slot + self.row_bytes + section * CRC_BYTES, &crc, CRC_BYTES)
+    cdef void checksums(self, Py_ssize_t section, const int64_t *keys, char **slots, uint32_t *crcs) noexcept nogil:
+        """The same for `LANES` rows at once."""
+        cdef Py_ssize_t first = self.narrow_count + section - 1 if section else 0, extent, lane
+        cdef const char *data[<int>LANES]
+        for lane in range(LANES):
+            crcs[lane], data[lane] = 0xFFFFFFFFU, <const char *>&keys[lane]
+        crc_update_lanes(crcs, data, sizeof(int64_t))
+        for extent in range(first, self.narrow_count + section):
+            for lane in range(LANES):
+                data[lane] = slots[lane] + self.extents[extent].offset
+            crc_update_lanes(crcs, data, self.extents[extent].size)
+        for lane in range(LANES):
+            crcs[lane] = ~crcs[lane]
 
-    cdef bint is_sound(self, Py_ssize_t section, int64_t key, const char *slot) noexcept nogil:
+    cdef void seal_slots(self, char *slots, int64_t key, Py_ssize_t count) noexcept nogil:
+        """Fill in the checksums of successive slots, whose records are those of successive keys."""
+        cdef Py_ssize_t section, lane, lanes, row = 0
+        cdef int64_t keys[<int>LANES]
+        cdef char *group[<int>LANES]
+        cdef uint32_t crcs[<int>LANES]
+        while row < count:
+            lanes = LANES if count - row >= LANES else 1
+            for lane in range(lanes):
+                keys[lane], group[lane] = key + row + lane, slots + (row + lane) * self.slot_bytes
+            for section in range(self.count):
+                if lanes == LANES:
+                    self.checksums(section, keys, group, crcs)
+                else:
+                    crcs[0] = self.checksum(section, keys[0], group[0])
+                for lane in range(lanes):
+                    memcpy(group[lane] + self.row_bytes + section * CRC_BYTES, &crcs[lane], CRC_BYTES)
+            row += lanes
+
+    cdef int find_damaged(self, Py_ssize_t section, const int64_t *keys, char **slots) noexcept nogil:
+        """A bit for each of `LANES` slots in which this section fails its checksum."""
+        cdef uint32_t crcs[<int>LANES]
         cdef uint32_t stored
-        memcpy(&stored, slot + self.row_bytes + section * CRC_BYTES, CRC_BYTES)
-        return stored == self.checksum(section, key, slot)
+        cdef int lane, damaged = 0
+        self.checksums(section, keys, slots, crcs)
+        for lane in range(LANES):
+            memcpy(&stored, slots[lane] + self.row_bytes + section * CRC_BYTES, CRC_BYTES)
+            damaged |= (stored != crcs[lane]) << lane
+        return damaged

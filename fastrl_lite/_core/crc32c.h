@@ -73,7 +73,25 @@ CRC_TARGET static uint32_t crc_by_instruction(uint32_t start, const char *data, 
         crc = crc_byte((uint32_t)crc, (uint8_t)*data++);
     return (uint32_t)crc;
 }
+
+/* Short spans, one in each lane. Returns how many bytes of each it has taken in. */
+CRC_TARGET static size_t crc_words_in_lanes(uint32_t *crcs, const char *const *data, size_t size) {
+    uint64_t lanes[LANES], word;
+    size_t at = 0;
+    for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = crcs[lane];
+    for (; at + 8 <= size; at += 8)
+#pragma GCC unroll 4
+        for (int lane = 0; lane < LANES; lane++) {
+            memcpy(&word, data[lane] + at, 8);
+            lanes[lane] = crc_word(lanes[lane], word);
+        }
+    for (int lane = 0; lane < LANES; lane++)
+        crcs[lane] = (uint32_t)lanes[lane];
+    return at;
+}
 #else
+#define crc_words_in_lanes(crcs, data, size) 0
 #define crc_by_instruction crc_by_table
 #define detect_crc_instruction() 0
 #endif
@@ -94,4 +112,11 @@ static void prepare_crc(void) {
 
 static inline uint32_t crc_update(uint32_t crc, const char *data, size_t size) {
     return has_crc_instruction ? crc_by_instruction(crc, data, size) : crc_by_table(crc, data, size);
+}
+
+/* The same for LANES spans of one size at once, which is several times quicker than one after another. */
+static inline void crc_update_lanes(uint32_t *crcs, const char *const *data, size_t size) {
+    size_t done = has_crc_instruction ? crc_words_in_lanes(crcs, data, size) : 0;
+    for (int lane = 0; lane < LANES && done < size; lane++)
+        crcs[lane] = crc_update(crcs[lane], data[lane] + done, size - done);
 }

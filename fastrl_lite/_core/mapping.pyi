@@ -20,10 +20,11 @@ def read_extents(
     numbers: np.ndarray,
     offsets: np.ndarray,
     sizes: np.ndarray,
-    out: np.ndarray | None = None,
+    out: np.ndarray | list[bytes] | None = None,
     starts: np.ndarray | None = None,
 ) -> np.ndarray:
     """The CRC-32C of each run of bytes, given by its segment's number, offset and size, or -1 if it cannot be read.
 
-    With `out`, each is also copied there, at its entry of `starts`. All arrays but `out` are int64.
+    Each is also copied to `out`: a uint8 array takes it at its entry of `starts`, and a list is filled with `bytes`.
+    The other arrays are int64.
     """

@@ -85,35 +85,38 @@ cdef class Mapping:
         return True
 
 
+cdef struct Extent:
+    const char *source  # NULL if it lies in no mapping
+    char *target  # NULL if only its CRC is wanted
+    Py_ssize_t size
+
+
 cdef struct Extents:
-    Py_ssize_t count, position
-    const int64_t *addresses  # 0 for one that lies in no mapping
-    const int64_t *sizes
-    const int64_t *starts
-    char *out
+    Extent *extents
     int64_t *crcs
+    Py_ssize_t count, position
 
 
 cdef void copy_from_position(void *arguments) noexcept nogil:
     """Piece by piece, so that the next extent is on its way from memory while this one is copied and summed."""
     cdef Extents *job = <Extents *>arguments
     cdef Py_ssize_t at, done, size
-    cdef const char *source
-    cdef const char *upcoming
+    cdef Extent extent, upcoming
+    cdef const char *piece
     cdef uint32_t crc
     for at in range(job.position, job.count):
         job.position = at
-        if job.addresses[at] == 0:
+        extent, upcoming = job.extents[at], job.extents[min(at + 1, job.count - 1)]
+        if extent.source is NULL:
             continue
-        upcoming = <const char *>job.addresses[min(at + 1, job.count - 1)]
         crc = done = 0
-        while done < job.sizes[at]:
-            size = min(<Py_ssize_t>PIECE_BYTES, job.sizes[at] - done)
-            source = <const char *>job.addresses[at] + done
-            prefetch_span(upcoming + done, size)
-            if job.out is not NULL:
-                source = <const char *>memcpy(job.out + job.starts[at] + done, source, size)
-            crc = extend_crc(crc, source, size)
+        while done < extent.size:
+            piece, size = extent.source + done, min(<Py_ssize_t>PIECE_BYTES, extent.size - done)
+            if upcoming.source is not NULL and done < upcoming.size:
+                prefetch_span(upcoming.source + done, size)
+            if extent.target is not NULL:
+                piece = <const char *>memcpy(extent.target + done, piece, size)
+            crc = extend_crc(crc, piece, size)
             done += size
         job.crcs[at] = crc
 
@@ -123,32 +126,44 @@ def read_extents(
     cnp.ndarray numbers not None,
     cnp.ndarray offsets,
     cnp.ndarray sizes,
-    cnp.ndarray out=None,
+    out=None,
     cnp.ndarray starts=None,
 ):
-    cdef Py_ssize_t at, nbytes = 0, count = cnp.PyArray_SIZE(numbers)
+    cdef Py_ssize_t at, nbytes = 0, out_bytes = 0, count = cnp.PyArray_SIZE(numbers)
     cdef const int64_t *number = <int64_t *>array_data(numbers, cnp.NPY_INT64, count, False)
     cdef const int64_t *offset = <int64_t *>array_data(offsets, cnp.NPY_INT64, count, False)
-    cdef cnp.ndarray addresses = new_vector(count, cnp.NPY_INT64), crcs = new_vector(count, cnp.NPY_INT64)
-    cdef Extents job = Extents(count, 0, <int64_t *>addresses.data, NULL, NULL, NULL, <int64_t *>crcs.data)
-    job.sizes = <int64_t *>array_data(sizes, cnp.NPY_INT64, count, False)
-    if out is not None:
-        job.out = <char *>array_data(out, cnp.NPY_UINT8, cnp.PyArray_SIZE(out), True)
-        job.starts = <int64_t *>array_data(starts, cnp.NPY_INT64, count, False)
+    cdef const int64_t *size = <int64_t *>array_data(sizes, cnp.NPY_INT64, count, False)
+    cdef const int64_t *start = NULL
+    cdef char *out_data = NULL
+    cdef list values = [] if type(out) is list else None
+    if out is not None and values is None:
+        out_bytes = cnp.PyArray_SIZE(<cnp.ndarray?>out)
+        out_data = <char *>array_data(out, cnp.NPY_UINT8, out_bytes, True)
+        start = <int64_t *>array_data(starts, cnp.NPY_INT64, count, False)
 
+    cdef cnp.ndarray memory = new_vector(count * sizeof(Extent), cnp.NPY_UINT8), crcs = new_vector(count, cnp.NPY_INT64)
+    cdef Extents job = Extents(<Extent *>memory.data, <int64_t *>crcs.data, count, 0)
     cdef Mapping segment = None
     segments = segments.copy()  # keeps each mapped while the GIL is released
     for at in range(count):
-        if job.sizes[at] < 0 or (out is not None and not 0 <= job.starts[at] <= cnp.PyArray_SIZE(out) - job.sizes[at]):
+        if size[at] < 0 or (start is not NULL and not 0 <= start[at] <= out_bytes - size[at]):
             raise ValueError("an extent does not fit its place in out")
         if at == 0 or number[at] != number[at - 1]:
             segment = segments.get(number[at])
-        job.crcs[at] = -1 if job.sizes[at] else 0
-        (<int64_t *>addresses.data)[at] = 0
-        if segment is not None and 0 <= offset[at] <= segment.size - job.sizes[at]:
-            (<int64_t *>addresses.data)[at] = <int64_t>(segment.data + offset[at])
-            nbytes += job.sizes[at]
+        job.extents[at] = Extent(NULL, NULL if start is NULL else out_data + start[at], 0)
+        job.crcs[at] = -1 if size[at] else 0
+        if segment is not None and 0 <= offset[at] <= segment.size - size[at]:
+            job.extents[at].source, job.extents[at].size = segment.data + offset[at], size[at]
+            nbytes += size[at]
+        if values is not None:
+            value = PyBytes_FromStringAndSize(NULL, job.extents[at].size)
+            job.extents[at].target = PyBytes_AS_STRING(value)
+            values.append(value)
 
     while not run_task(copy_from_position, &job, nbytes):
+        if values is not None:
+            values[job.position] = b""
         job.position += 1
+    if values is not None:
+        out[:] = values
     return crcs

@@ -11,7 +11,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport _SC_PAGESIZE, pwrite, sysconf
 
 from fastrl_lite._core.arrays cimport array_data, count_records, new_vector
-from fastrl_lite._core.checksum cimport Sections
+from fastrl_lite._core.checksum cimport LANES, Sections
 from fastrl_lite._core.cursor cimport (
     EDITS, END, FIRST, FLUSHED_END, GAMMA, HORIZON, LOG_END, Cursor, Words, gamma_word, is_plausible, load_words,
     store_word,
@@ -56,11 +56,14 @@ cdef inline char *slot_of(const Layout *ring, uint64_t key) noexcept nogil:
     return ring.data + key % <uint64_t>ring.capacity * ring.slot_bytes
 
 
-cdef inline void fill_slot(const Layout *ring, char *slot, int64_t key, const char *record) noexcept nogil:
+cdef inline void fill_slots(const Layout *ring, char *slots, int64_t key, const char *rows, int64_t count) noexcept nogil:
+    cdef int64_t row
     if ring.sections is NULL:
-        copy_bytes(slot, record, ring.row_bytes)
-    else:
-        (<Sections>ring.sections).fill_slot(slot, key, record)
+        copy_bytes(slots, rows, count * ring.row_bytes)
+        return
+    for row in range(count):
+        copy_bytes(slots + row * ring.slot_bytes, rows + row * ring.row_bytes, ring.row_bytes)
+    (<Sections>ring.sections).seal_slots(slots, key, count)
 
 
 # Writing
@@ -85,18 +88,16 @@ cdef struct Write:
 cdef bint write_rows(Write *job, int64_t key, int64_t begin, int64_t stop) noexcept nogil:
     """Write `records[begin:stop]` under successive keys. False on an error."""
     cdef const Layout *ring = job.ring
-    cdef int64_t row, count
-    if job.staged is NULL:
-        for row in range(begin, stop):
-            fill_slot(ring, slot_of(ring, key), key, job.records + row * ring.row_bytes)
-            key += 1
-        return True
+    cdef int64_t count
     while begin < stop:
-        count = min(stop - begin, job.staged_rows, ring.capacity - key % ring.capacity)
-        for row in range(count):
-            fill_slot(ring, job.staged + row * ring.slot_bytes, key + row, job.records + (begin + row) * ring.row_bytes)
-        if not write_fully(job, count * ring.slot_bytes, slot_of(ring, key) - ring.data):
-            return False
+        count = min(stop - begin, ring.capacity - key % ring.capacity)
+        if job.staged is NULL:
+            fill_slots(ring, slot_of(ring, key), key, job.records + begin * ring.row_bytes, count)
+        else:
+            count = min(count, job.staged_rows)
+            fill_slots(ring, job.staged, key, job.records + begin * ring.row_bytes, count)
+            if not write_fully(job, count * ring.slot_bytes, slot_of(ring, key) - ring.data):
+                return False
         begin, key = begin + count, key + count
     return True
 
@@ -175,33 +176,37 @@ cdef struct Gather:
 
 
 cdef void gather_rows(void *argument) noexcept nogil:
-    """A loop that only copies lets many cache misses overlap. The checksums follow while the slots are still cached."""
-    cdef Gather *job = <Gather *>argument
-    cdef const Layout *ring = job.ring
+    """A few rows at a time, while later ones are on their way from memory."""
+    cdef Gather job = (<Gather *>argument)[0]
+    cdef Layout ring = job.ring[0]
     cdef const int64_t *span
-    cdef Py_ssize_t row, at, begin = 0, stop, early = min(ring.slot_bytes, <Py_ssize_t>BYTES_AHEAD)
-    cdef Py_ssize_t group = max(1, (1 << 16) // ring.slot_bytes)
-    cdef const char *slot
+    cdef Py_ssize_t row, at, lane, begin = 0, early = min(ring.slot_bytes, <Py_ssize_t>BYTES_AHEAD)
+    cdef int64_t keys[<int>LANES]
+    cdef char *slots[<int>LANES]
+    cdef int damaged
     for row in range(min(job.count, <Py_ssize_t>ROWS_AHEAD)):
         prefetch_span(ring.data + job.slots[row], early)
     while begin < job.count:
-        stop = min(job.count, begin + group)
-        for row in range(begin, stop):
+        for lane in range(LANES):
+            row = min(begin + lane, job.count - 1)
+            keys[lane], slots[lane] = job.keys[row], ring.data + job.slots[row]
             if row + ROWS_AHEAD < job.count:
                 prefetch_span(ring.data + job.slots[row + ROWS_AHEAD], early)
-            if job.keys[row] < 0:
+            if row < begin + lane:
+                continue
+            if keys[lane] < 0:
                 memset(job.out + row * job.out_bytes, 0, job.out_bytes)
                 continue
             for at in range(job.span_count):
                 span = job.spans + 3 * at
-                copy_bytes(job.out + row * job.out_bytes + span[1], ring.data + job.slots[row] + span[0], span[2])
-        for row in range(begin, stop):
-            slot, job.slots[row] = ring.data + job.slots[row], 0
-            for at in range(job.checked_count if job.keys[row] >= 0 else 0):
-                if not (<Sections>ring.sections).is_sound(job.checked[at], job.keys[row], slot):
-                    job.slots[row] = 1
-                    job.damaged += 1
-        begin = stop
+                copy_bytes(job.out + row * job.out_bytes + span[1], slots[lane] + span[0], span[2])
+        damaged = 0
+        for at in range(job.checked_count):
+            damaged |= (<Sections>ring.sections).find_damaged(job.checked[at], keys, slots)
+        for lane in range(min(<Py_ssize_t>LANES, job.count - begin)):
+            job.slots[begin + lane] = damaged >> lane & 1 if keys[lane] >= 0 else 0
+            (<Gather *>argument).damaged += job.slots[begin + lane]
+        begin += LANES
     acquire_fence()  # the caller reads the cursor next, to see whether these rows were still there
 
 
@@ -344,7 +349,7 @@ cdef class Slots:
             lowest = min(lowest, <uint64_t>keys[row])
         lap_start = lowest - lowest % capacity
         for row in range(count):
-            slot = <uint64_t>keys[row] - lap_start if keys[row] >= 0 else 0
+            slot = (<uint64_t>keys[row] if keys[row] >= 0 else lowest) - lap_start  # padding must touch no other page
             slot -= capacity if slot >= capacity else 0
             if slot >= capacity:  # the keys of one span lie within two laps, and so are spared this division
                 slot %= capacity

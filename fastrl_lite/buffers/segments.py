@@ -34,10 +34,10 @@ class Segments:
         numbers: np.ndarray,
         offsets: np.ndarray,
         sizes: np.ndarray,
-        out: np.ndarray | None = None,
+        out: np.ndarray | list[bytes] | None = None,
         starts: np.ndarray | None = None,
     ) -> np.ndarray:
-        """The CRC-32C of each extent, or -1 if it cannot be read. With `out`, each is copied to its start there."""
+        """The CRC-32C of each extent, or -1 if it cannot be read. For `out`, see `read_extents`."""
         return read_extents(self._mapped, numbers, offsets, sizes, out, starts)
 
     def read_bytes(self, number: int, offset: int, size: int) -> bytes | None:
@@ -97,11 +97,11 @@ class SegmentFiles(Segments):
         numbers: np.ndarray,
         offsets: np.ndarray,
         sizes: np.ndarray,
-        out: np.ndarray | None = None,
+        out: np.ndarray | list[bytes] | None = None,
         starts: np.ndarray | None = None,
     ) -> np.ndarray:
         crcs = super().read(numbers, offsets, sizes, out, starts)
-        if crcs.min(initial=0) >= 0:
+        if not len(crcs) or crcs[crcs.argmin()] >= 0:  # quicker than `min`
             return crcs
         furthest_ends = dict(sorted(zip(numbers[crcs < 0].tolist(), (offsets + sizes)[crcs < 0].tolist())))
         for number, end in furthest_ends.items():
@@ -161,6 +161,6 @@ class SegmentFiles(Segments):
             self._mapped[number] = Mapping(max(self.segment_bytes, 2 * size), file.fileno())
 
 
-def joint_checksums(crcs: np.ndarray) -> np.ndarray:
-    """One int64 for the CRCs along the last axis: the sum of the `i`th times `2 * i + 1`."""
-    return crcs @ np.arange(1, 2 * crcs.shape[-1], 2)
+def checksum_weights(count: int) -> np.ndarray:
+    """The joint checksum of several values is the sum of their CRCs times these odd numbers."""
+    return np.arange(1, 2 * count, 2)

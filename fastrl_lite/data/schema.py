@@ -22,7 +22,7 @@ from fastrl_lite._core.checksum import Sections
 from fastrl_lite._core.rows import Field, Packer
 from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, stubs_as_bytes, varies
 from fastrl_lite.data.merged import stored_gamma
-from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, unflatten
+from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, tree_map, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
 
 MAX_LEAVES = 4096
@@ -177,7 +177,11 @@ class Schema:
         """A top-level field of packed rows, copied out."""
         if name in self.array_fields:
             return torch.from_numpy(self.array_fields[name].column(rows))
-        return unflatten([(self.leaves[at].path[1:], self.leaf_column(rows, at, cells)) for at in self.fields[name]])
+        return tree_map(lambda position: self.leaf_column(rows, position, cells), self._tree_of_positions[name])
+
+    @functools.cached_property
+    def _tree_of_positions(self) -> Tree:
+        return unflatten(self.positions.items())
 
     def leaf_column(self, rows: np.ndarray, position: int, cells: np.ndarray | None) -> Tree:
         """The same for one leaf."""

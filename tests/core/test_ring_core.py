@@ -81,6 +81,8 @@ def test_extents_beyond_a_file_are_marked_and_the_others_read(tmp_path):
     out, sizes = np.zeros(15_000, np.uint8), np.full(5, 3000)
     crcs = read_extents(segments, numbers, offsets, sizes, out, np.arange(5) * 3000)
     assert crcs.tolist() == [crc32c(data[10:3010]), -1, -1, crc32c(data[2000:]), -1]
+    assert np.array_equal(read_extents(segments, numbers, offsets, sizes, values := []), crcs)
+    assert values == [data[10:3010], b"", b"", data[2000:], b""]
     assert out[9000:12_000].tobytes() == data[2000:] and segments[3].read(500_000, 1) is None
 
 
@@ -136,6 +138,7 @@ def test_no_argument_crashes_the_process(tmp_path, is_file, seed):
         lambda: memory.read(number(), number()),
         lambda: memory.write(number(), pick([b"", b"12345678", None, numbers()])),
         lambda: read_extents({pick([0, 1]): pick([memory, memory, None, 5])}, numbers() * 0, numbers(), numbers()),
+        lambda: read_extents({0: memory}, np.zeros(3, int), numbers(), numbers(), pick([[], (), 5])),
         lambda: read_extents({0: memory}, np.zeros(3, int), *np.ones((2, 3), int), records(), numbers()),
         lambda: find_distinct(records(), pick([24, 24, 0, -1]), numbers(1), numbers(1)),
         lambda: Field(np.dtype(pick(["f4", "O", "U3", ">i4"])), (number(),), number(), 24).column(records()),

@@ -1,10 +1,11 @@
 """Which leaves of a row are stacks of frames, and where those frames, their references and their checksums lie."""
 
+import functools
 import itertools
 
 import numpy as np
 
-from fastrl_lite.buffers.segments import joint_checksums
+from fastrl_lite.buffers.segments import checksum_weights
 from fastrl_lite.data.schema import Leaf, Schema
 
 _SMALLEST_FRAME = 64  # bytes; a smaller one saves little beside its reference
@@ -38,20 +39,24 @@ class FrameLayout:
 
         bounds = itertools.accumulate((leaf.shape[0] for leaf in self.stacks.values()), initial=0)
         self.frames_of_stacks = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-        depths = [leaf.shape[0] for leaf in self.stacks.values()]
-        stack_bytes = np.array([leaf.nbytes for leaf in self.stacks.values()])
-        self._stack_bytes = stack_bytes.repeat(depths)
-        self._bytes_before_stack = (stack_bytes.cumsum() - stack_bytes).repeat(depths)
-        self._bytes_before_frame = self.sizes.cumsum() - self.sizes - self._bytes_before_stack  # within its stack
+        self._weights = np.zeros((len(sizes), len(self.stacks)), np.int64)
+        for stack, frames in enumerate(self.frames_of_stacks):
+            self._weights[frames, stack] = checksum_weights(frames.stop - frames.start)
+        self.places_in_columns = functools.lru_cache(maxsize=4)(self._places_in_columns)
 
-    def starts_in_columns(self, rows: int) -> np.ndarray:
-        """`[rows, frames]`: where each frame goes, if the column of each stack follows that of the one before."""
-        first_row = rows * self._bytes_before_stack + self._bytes_before_frame
-        return first_row + np.arange(rows)[:, None] * self._stack_bytes
+    def _places_in_columns(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """The start and the size of each frame, as `[rows, frames]`, if each stack's column follows the one before."""
+        sizes = np.tile(self.sizes, (rows, 1))
+        starts, column_start = np.empty_like(sizes), 0
+        for leaf, frames in zip(self.stacks.values(), self.frames_of_stacks):
+            column = np.arange(0, rows * leaf.nbytes, _frame_bytes(leaf)).reshape(rows, leaf.shape[0])
+            starts[:, frames] = column_start + column
+            column_start += rows * leaf.nbytes
+        return starts, sizes
 
     def checksums(self, crcs: np.ndarray) -> np.ndarray:
         """`[rows, stacks]`, from the CRC of each frame."""
-        return np.stack([joint_checksums(crcs[:, frames]) for frames in self.frames_of_stacks], axis=1)
+        return crcs @ self._weights
 
     def segment_bytes(self, capacity: int, is_compressed: bool) -> int:
         """A full ring of ordinary rows comes to about 64 segments. References depend on this, so it is format."""

@@ -56,6 +56,7 @@ class FrameStore:
         self._capacity = capacity
         self._lz4: ModuleType | None = require("lz4.block", "compress") if mode == "compress" else None
         self.segments = make_segments(self.layout.segment_bytes(capacity, is_compressed=self._lz4 is not None))
+        self._leaves_to_read = [(at, leaf) for at, leaf in enumerate(schema.leaves) if leaf.path[0] in self.layout.fields]
         self._recent: KnownFrames = {}
         self._older: KnownFrames = {}
 
@@ -121,12 +122,12 @@ class FrameStore:
         frames = self._read_frames(rows.records.reshape(-1, rows.schema.row_bytes), keys.reshape(-1))
         columns = []
         start = 0
-        for position, leaf in enumerate(self.schema.leaves):
+        for position, leaf in self._leaves_to_read:
             if position in self.layout.stacks:
                 array = np.ndarray(keys.shape + leaf.shape, leaf.packed_dtype, frames, start)
-                start += array.nbytes
-                columns.append((leaf.path, to_tensor(array if array.flags.aligned else array.copy(), leaf.dtype)))
-            elif leaf.path[0] in self.layout.fields:
+                is_aligned, start = not start % array.itemsize, start + array.nbytes
+                columns.append((leaf.path, to_tensor(array if is_aligned else array.copy(), leaf.dtype)))
+            else:
                 columns.append((leaf.path, rows.schema.leaf_column(rows.records, position, rows.cells)))
         return unflatten(columns)
 
@@ -174,38 +175,37 @@ class FrameStore:
     def _read_frames(self, records: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The bytes of one stack's whole column after another. They are read row by row, since stacks share frames."""
         layout = self.layout
-        starts = layout.starts_in_columns(len(keys))
-        is_padded = keys.min(initial=0) < 0
+        starts, sizes = layout.places_in_columns(len(keys))
+        is_padded = len(keys) > 0 and keys[keys.argmin()] < 0
         frames = (np.zeros if is_padded else np.empty)(len(keys) * layout.bytes_a_row, np.uint8)
         if is_padded:
-            records, starts, keys = records[keys >= 0], starts[keys >= 0], keys[keys >= 0]
-        references, sizes = self.references(records).reshape(-1), np.tile(layout.sizes, len(keys))
+            records, starts, sizes, keys = (array[keys >= 0] for array in (records, starts, sizes, keys))
+        references = self.references(records).reshape(-1)
         if self._lz4 is None:
-            numbers, offsets = np.divmod(references, self.segments.segment_bytes)
-            self._check(records, keys, self.segments.read(numbers, offsets + _LENGTH_BYTES, sizes, frames, starts))
+            numbers, offsets = np.divmod(references + _LENGTH_BYTES, self.segments.segment_bytes)
+            self._check(records, keys, self.segments.read(numbers, offsets, sizes, frames, starts))
             return frames
-        numbers, offsets, lengths = self._locate(references)
-        payloads, ends = np.empty(lengths.sum(), np.uint8), lengths.cumsum()
-        self._check(records, keys, self.segments.read(numbers, offsets, lengths, payloads, ends - lengths))
-        places = zip(*(array.ravel().tolist() for array in (references, starts, sizes, ends - lengths, ends)))
-        self._decompress(self._lz4, payloads.tobytes(), places, frames.data)
+        payloads: list[bytes] = []
+        self._check(records, keys, self.segments.read(*self._locate(references), payloads))
+        places = zip(references.tolist(), payloads, starts.ravel().tolist(), sizes.ravel().tolist())
+        self._decompress(self._lz4, places, frames.data)
         return frames
 
     def _check(self, records: np.ndarray, keys: np.ndarray, crcs: np.ndarray) -> None:
         is_damaged = self.find_damaged(records, crcs.reshape(len(keys), len(self.layout.sizes)))
-        if is_damaged.any():
+        if np.count_nonzero(is_damaged):
             row, stack = np.argwhere(is_damaged)[0]
             references = self.references(records)[row, self.layout.frames_of_stacks[stack]]
             names = " or ".join(map(self.segments.name, np.unique(references // self.segments.segment_bytes).tolist()))
             raise StorageError(f"the frames of row {keys[row]} are damaged, missing or cut short in {names}")
 
-    def _decompress(self, lz4: ModuleType, payloads: bytes, places: Iterable[Sequence[int]], out: memoryview) -> None:
+    def _decompress(self, lz4: ModuleType, places: Iterable[tuple[int, bytes, int, int]], out: memoryview) -> None:
         """Each frame goes to its start in `out` at once, while it is still in the cache."""
         done: dict[int, memoryview] = {}  # a frame that several refer to is decompressed once
-        for reference, start, size, payload_start, payload_end in places:
+        for reference, payload, start, size in places:
             target = out[start : start + size]
             try:
-                target[:] = done.get(reference) or lz4.decompress(payloads[payload_start:payload_end], size)
+                target[:] = done.get(reference) or lz4.decompress(payload, size)
             except (lz4.LZ4BlockError, ValueError):  # the second for a frame of another size
                 raise self.segments.damage(reference // self.segments.segment_bytes) from None
             done[reference] = target

@@ -17,8 +17,8 @@ import numpy as np
 
 from fastrl_lite._core.checksum import crc32c
 from fastrl_lite._files import File
-from fastrl_lite.buffers.segments import SegmentFiles, joint_checksums
-from fastrl_lite.data.cells import MAX_CELL_BYTES, cell_array, sizes_in
+from fastrl_lite.buffers.segments import SegmentFiles, checksum_weights
+from fastrl_lite.data.cells import cell_array, sizes_in
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
@@ -102,7 +102,7 @@ class RaggedLog:
     def with_references(rows: Rows, references: np.ndarray) -> np.ndarray:
         assert rows.cells is not None
         crcs = np.fromiter(map(crc32c, rows.cells.flat), np.int64, rows.cells.size).reshape(rows.cells.shape)
-        words = np.concatenate([references, joint_checksums(crcs)[:, None]], axis=1)
+        words = np.concatenate([references, (crcs @ checksum_weights(crcs.shape[1]))[:, None]], axis=1)
         return np.concatenate([rows.records, words.view(np.uint8)], axis=1)
 
     def append(self, cells: list[bytes]) -> np.ndarray:
@@ -160,12 +160,8 @@ class RaggedLog:
 
     def read(self, references: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The cells, unchecked, and their CRCs."""
-        sizes = np.minimum(sizes, MAX_CELL_BYTES).ravel()
-        ends = sizes.cumsum()
-        joined, starts = np.empty(ends[-1] if len(ends) else 0, np.uint8), ends - sizes
-        crcs = self.segments.read(*_split(references), sizes, joined, starts)
-        data = joined.data
-        cells = [data[start:end].tobytes() for start, end in zip(starts.tolist(), ends.tolist())]
+        cells: list[bytes] = []
+        crcs = self.segments.read(*_split(references), sizes.ravel(), cells)
         return cell_array(cells, references.shape), crcs.reshape(references.shape)
 
     def find_damaged(self, records: np.ndarray, crcs: np.ndarray | None = None) -> np.ndarray:
@@ -173,7 +169,7 @@ class RaggedLog:
         if crcs is None:
             sizes = self.sizes(records)
             crcs = self.segments.read(*_split(self.references(records)), sizes.ravel()).reshape(sizes.shape)
-        return joint_checksums(crcs) != records.view(np.int64)[:, -1]
+        return crcs @ checksum_weights(crcs.shape[1]) != records.view(np.int64)[:, -1]
 
     def check_present(self, records: np.ndarray) -> None:
         """Raise if a file of these cells is missing or too short."""
