@@ -150,7 +150,9 @@ def read_extents(
             raise ValueError("an extent does not fit its place in out")
         if at == 0 or number[at] != number[at - 1]:
             segment = segments.get(number[at])
-        job.extents[at] = Extent(NULL, NULL if start is NULL else out_data + start[at], 0)
+        job.extents[at] = Extent(NULL, NULL, 0)
+        if start is not NULL:
+            job.extents[at].target = out_data + start[at]
         job.crcs[at] = -1 if size[at] else 0
         if segment is not None and 0 <= offset[at] <= segment.size - size[at]:
             job.extents[at].source, job.extents[at].size = segment.data + offset[at], size[at]

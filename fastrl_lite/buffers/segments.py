@@ -103,7 +103,7 @@ class SegmentFiles(Segments):
         crcs = super().read(numbers, offsets, sizes, out, starts)
         if not len(crcs) or crcs[crcs.argmin()] >= 0:  # quicker than `min`
             return crcs
-        furthest_ends = dict(sorted(zip(numbers[crcs < 0].tolist(), (offsets + sizes)[crcs < 0].tolist())))
+        furthest_ends = dict(sorted(zip(numbers[crcs < 0].tolist(), (offsets + sizes.ravel())[crcs < 0].tolist())))
         for number, end in furthest_ends.items():
             self._map(number, end)
         return super().read(numbers, offsets, sizes, out, starts)

@@ -6,13 +6,12 @@ from the leaves alone, and `Schema.of` gives equal leaves the same object: hot p
 """
 
 import functools
-import itertools
 import math
 import operator
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ import torch
 
 from fastrl_lite._core.checksum import Sections
 from fastrl_lite._core.rows import Field, Packer
-from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, stubs_as_bytes, varies
+from fastrl_lite.data.cells import LIKELY_CELL_BYTES, STUB, TEXT, item_of, read_cells, varies
 from fastrl_lite.data.merged import stored_gamma
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, Tree, label, tree_map, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, to_tensor
@@ -200,33 +199,17 @@ class Schema:
     def reader(self, *names: str) -> Callable[[bytes | bytearray], tuple[Any, ...]]:
         """A function from one record to the Python numbers in these fields; a field that is not there reads 0."""
         positions = [self._number_position(name) for name in names]
-        layout, order = self._struct(numbers={position for position in positions if position is not None}, raw=())
-        unpack = layout.unpack_from
+        order = [position for position in self.record_order if position in positions]
+        codes, end = "=", 0
+        for position in order:
+            codes += f"{self.offsets[position] - end}x{_STRUCT_CODES[self.leaves[position].dtype]}"
+            end = self.offsets[position] + self.leaves[position].nbytes
+        unpack = struct.Struct(codes).unpack_from
         if order == positions:
             return unpack
         appended_zero = len(order)
         arrange = operator.itemgetter(*(appended_zero if at is None else order.index(at) for at in positions))
         return lambda record: arrange((*unpack(record), 0))
-
-    def writer(self, numbers: Collection[int]) -> Callable[[Sequence[object]], bytes]:
-        """A function from a value for each leaf to a record: numbers at the positions `numbers`, else `raw_bytes`."""
-        pack = self.layout(numbers).pack
-        arrange = operator.itemgetter(*self.record_order)
-        if not self.cell_count:
-            return lambda values: pack(*arrange(values))
-        varying = sum(leaf.varies for leaf in self.leaves)  # they come first
-
-        def pack_with_cells(values: Sequence[object]) -> bytes:
-            arranged = arrange(values)
-            stubs = [stubs_as_bytes(cells) for cells in arranged[:varying]]
-            return b"".join([pack(*stubs, *arranged[varying:]), *itertools.chain(*arranged[:varying])])
-
-        return pack_with_cells
-
-    def layout(self, numbers: Collection[int]) -> struct.Struct:
-        """A record as its leaves in `record_order`: numbers at the positions `numbers`, else raw bytes."""
-        raw = set(range(len(self.leaves))).difference(numbers)
-        return self._struct(numbers, raw)[0]
 
     def _number_position(self, name: str) -> int | None:
         if name not in self.fields:
@@ -236,19 +219,6 @@ class Schema:
         if leaf.shape or len(leaf.path) > 1 or leaf.dtype not in _STRUCT_CODES:
             raise ValueError(f"field {name!r} must be one number a row")
         return position
-
-    def _struct(self, numbers: Collection[int], raw: Collection[int]) -> tuple[struct.Struct, list[int]]:
-        """A struct of a whole record that skips all other leaves, and the positions of its items in their order."""
-        order = [position for position in self.record_order if position in numbers or position in raw]
-        codes = "="
-        end = 0
-        for position in order:
-            leaf, offset = self.leaves[position], self.offsets[position]
-            codes += f"{offset - end}x"
-            codes += f"{leaf.nbytes}s" if position in raw else _STRUCT_CODES[leaf.dtype]
-            end = offset + leaf.nbytes
-        codes += f"{self.row_bytes - end}x"
-        return struct.Struct(codes), order
 
     def to_json(self) -> list[dict[str, object]]:
         return [

@@ -56,7 +56,9 @@ class FrameStore:
         self._capacity = capacity
         self._lz4: ModuleType | None = require("lz4.block", "compress") if mode == "compress" else None
         self.segments = make_segments(self.layout.segment_bytes(capacity, is_compressed=self._lz4 is not None))
-        self._leaves_to_read = [(at, leaf) for at, leaf in enumerate(schema.leaves) if leaf.path[0] in self.layout.fields]
+        self._leaves_to_read = [
+            (at, leaf) for at, leaf in enumerate(schema.leaves) if leaf.path[0] in self.layout.fields
+        ]
         self._recent: KnownFrames = {}
         self._older: KnownFrames = {}
 
