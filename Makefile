@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The torch that .venv gets: the release that CI tests on. `make demo TORCH=torch` takes the newest instead.
+TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # Ray may start only with no network. Where that cannot be arranged, its tests skip, and in CI they fail.
 OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
@@ -51,8 +53,9 @@ versions: .venv/.core
 
 .venv/.runtime: settings.ini
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e .
+	@echo "Installing $(TORCH), which is a large download, and then compiling the core. Both happen once."
+	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install -e .
 	touch $@ .venv/.core
 
 # The install builds the core. After an edit, this builds it again.

@@ -17,7 +17,7 @@ BENCHMARKS = [
     *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
     "acting.in_the_loop",
     "games.collecting",
-    *(f"on_policy.{name}" for name in ("advantages", "training")),
+    *(f"on_policy.{name}" for name in ("advantages", "returns", "training")),
     "first_run.first_collection",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
     *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),

@@ -248,21 +248,15 @@ def test_a_copy_waits_for_an_append_and_a_sample_does_not(tmp_path):
         assert buffer.state_dict()["span"][:2] == [10, 50]
 
 
-@pytest.mark.parametrize("times", [2, 10**6])
-def test_a_copy_beside_assignments_has_all_of_each_or_warns(tmp_path, monkeypatch, times):
+def test_a_copy_beside_assignments_that_never_pause_is_of_one_moment(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "CHUNK_BYTES", 64)
-    writer, values = ReplayBuffer(40, tmp_path), itertools.count(1)
-    writer.extend({"x": [0] * 40})
-    reader = ReplayBuffer.open(tmp_path)
-
-    def assign_now_and_then():
-        if (value := next(values)) % 4 == 2:
-            writer["x"] = [value] * 40
-
-    overtake(monkeypatch, reader, assign_now_and_then, times)
-    with pytest.warns(UserWarning, match="too often") if times > 2 else contextlib.nullcontext():
-        copied = ReplayBuffer.from_state_dict(reader.state_dict())["x"]
-    assert times > 2 or copied.tolist() == [2] * 40
+    writer = ReplayBuffer(2000, tmp_path)
+    writer.extend({"x": [0] * 2000})
+    reader, seen = ReplayBuffer.open(tmp_path), set()
+    with running(lambda: [writer.update(np.arange(2000), x=value) for value in itertools.count()]):
+        while len(seen) < 5:
+            (value,) = ReplayBuffer.from_state_dict(reader.state_dict())["x"].unique().tolist()
+            seen.add(value)
 
 
 def test_handles_agree_on_an_assignment_after_a_move(tmp_path):

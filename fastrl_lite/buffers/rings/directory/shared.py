@@ -9,7 +9,6 @@ import abc
 import math
 import os
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -101,12 +100,7 @@ class SharedRing(LocalRing):
         for _ in range(1 + _RESTARTS):
             with suppress(_Assigned):
                 return super().at_one_moment(copy, wait=Wait.FULLY)
-        warnings.warn(
-            f"rows of {self.name} are assigned too often to be copied between two assignments. Each row of the copy is "
-            "whole, but some may be from before an assignment and others from after it",
-            stacklevel=2,
-        )
-        return super().at_one_moment(action, wait=Wait.FULLY)
+        return self.hold_shared(action)
 
     def _hold_writers_off(self, action: Callable[[Span], Result]) -> Result:
         self._holds_writers_off_until = time.monotonic() + _HOLD_OFF_SECONDS
