@@ -5,7 +5,7 @@ from fastrl_lite._core.mapping cimport Mapping
 
 
 cdef enum:
-    FIRST, END, EDITS, LOG_END, FLUSHED_END, HORIZON, GAMMA, SEAL, WORDS
+    FIRST, END, EDITS, LOG_END, FLUSHED_END, OVERWRITE_LIMIT, GAMMA, SEAL, WORDS
 
 
 cdef struct Words:

@@ -19,7 +19,7 @@ class Cursor:
     span: Span
     flushed_end: int
     """The rows below this key have been put on the disk."""
-    horizon: int
+    overwrite_limit: int
     """An append may overwrite flushed rows only if it ends by this key."""
     gamma: float | None
     is_retired: bool
@@ -42,7 +42,7 @@ class Cursor:
         log_end: int | None = None,
         *,
         flushed_end: int | None = None,
-        horizon: int | None = None,
+        overwrite_limit: int | None = None,
         gamma: float | EllipsisType | None = ...,
     ) -> None:
         """Change the given words, `end` last. Only one writer may do so at a time."""

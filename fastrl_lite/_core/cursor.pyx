@@ -129,13 +129,15 @@ cdef class Cursor:
     def narrow(self, span):
         self.span = span
 
-    def write(self, first=None, end=None, edits=None, log_end=None, *, flushed_end=None, horizon=None, gamma=...):
+    def write(
+        self, first=None, end=None, edits=None, log_end=None, *, flushed_end=None, overwrite_limit=None, gamma=...
+    ):
         cdef Change change
         cdef int index
         change.words = &self.words
         self.check(self.memory.run(load_words, &self.words, 0))
         memcpy(change.values, self.words.own, 8 * SEAL)
-        for index, value in enumerate((first, end, edits, log_end, flushed_end, horizon)):
+        for index, value in enumerate((first, end, edits, log_end, flushed_end, overwrite_limit)):
             if value is not None:
                 change.values[index] = value
         if gamma is not ...:
@@ -150,8 +152,8 @@ cdef class Cursor:
         return self.words.own[FLUSHED_END]
 
     @property
-    def horizon(self):
-        return self.words.own[HORIZON]
+    def overwrite_limit(self):
+        return self.words.own[OVERWRITE_LIMIT]
 
     @property
     def gamma(self):

@@ -1,13 +1,9 @@
-from typing import Protocol
-
 import numpy as np
 
 from fastrl_lite._core.checksum import Sections
 from fastrl_lite._core.cursor import Cursor
 from fastrl_lite._core.rows import Packer
-
-class _OpenFile(Protocol):
-    descriptor: int
+from fastrl_lite._files import File
 
 class Projection:
     """Some bytes of each record, as records of `out_bytes`. A span is its offset in each, and its size."""
@@ -17,7 +13,7 @@ class Projection:
 class Slots:
     """`capacity` records, in private memory or mapped from a `file`. With `sections`, checksums follow each record.
 
-    A file that is cut short, full or broken gives an `OSError`.
+    A file that is cut short, full or broken gives a `StorageError`.
     """
 
     row_bytes: int
@@ -28,7 +24,7 @@ class Slots:
         capacity: int,
         row_bytes: int,
         sections: Sections | None = None,
-        file: _OpenFile | None = None,
+        file: File | None = None,
         writable: bool = False,
     ) -> None: ...
     def gather(self, keys: np.ndarray, part: Projection | None = None) -> tuple[np.ndarray, int, np.ndarray | None]:
@@ -51,7 +47,7 @@ class Appender:
     """The ordinary append, from the lock to its release, in one call.
 
     Each method returns False and changes nothing if the append needs more: a conversion, a wait for the lock, another
-    gamma, a later horizon, or an assignment that has to be finished.
+    gamma, a higher overwrite limit, or an assignment that has to be finished.
     """
 
     def __init__(self, slots: Slots, cursor: Cursor, packer: Packer) -> None: ...

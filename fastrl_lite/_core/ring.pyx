@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.errno cimport EINTR, errno
+from libc.errno cimport EDQUOT, EINTR, ENOSPC, errno
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from libc.string cimport memset
 from posix.mman cimport MADV_DONTNEED, madvise
@@ -13,17 +13,18 @@ from posix.unistd cimport _SC_PAGESIZE, pwrite, sysconf
 from fastrl_lite._core.arrays cimport array_data, count_records, new_vector
 from fastrl_lite._core.checksum cimport LANES, Sections
 from fastrl_lite._core.cursor cimport (
-    EDITS, END, FIRST, FLUSHED_END, GAMMA, HORIZON, LOG_END, Cursor, Words, gamma_word, is_plausible, load_words,
-    store_word,
+    EDITS, END, FIRST, FLUSHED_END, GAMMA, LOG_END, OVERWRITE_LIMIT, Cursor, Words, gamma_word, is_plausible,
+    load_words, store_word,
 )
 from fastrl_lite._core.mapping cimport Mapping
 from fastrl_lite._core.native cimport acquire_fence, copy_bytes, prefetch_span, release_fence
 from fastrl_lite._core.rows cimport Packer
 
-import errno as error_codes
 import os
 
 import numpy as np
+
+from fastrl_lite.errors import StorageError
 
 
 cdef extern from "<sys/file.h>" nogil:
@@ -31,8 +32,6 @@ cdef extern from "<sys/file.h>" nogil:
     int flock(int descriptor, int operation)
 
 cnp.import_array()
-
-BUS_ERROR = "the disk is full, or it has failed"
 
 cdef enum:
     ROWS_AHEAD = 16  # that are asked for before they are copied, so that their cache misses overlap
@@ -56,7 +55,7 @@ cdef inline char *slot_of(const Layout *ring, uint64_t key) noexcept nogil:
     return ring.data + key % <uint64_t>ring.capacity * ring.slot_bytes
 
 
-cdef inline void fill_slots(const Layout *ring, char *slots, int64_t key, const char *rows, int64_t count) noexcept nogil:
+cdef void fill_slots(const Layout *ring, char *slots, int64_t key, const char *rows, int64_t count) noexcept nogil:
     cdef int64_t row
     if ring.sections is NULL:
         copy_bytes(slots, rows, count * ring.row_bytes)
@@ -143,7 +142,7 @@ cdef void append_rows(void *argument) noexcept nogil:
 
 
 cdef void append_if_ordinary(void *argument) noexcept nogil:
-    """Anything else needs work first, or an explanation: see `SharedRing`."""
+    """Anything else needs work first, or an explanation: see `FileRing`."""
     cdef Write *job = <Write *>argument
     cdef Words *words = job.words
     cdef int64_t capacity = job.ring.capacity, last_end = words.own[END]
@@ -153,7 +152,7 @@ cdef void append_if_ordinary(void *argument) noexcept nogil:
     if words.own[EDITS] % 2 or (job.gamma and job.gamma != words.own[GAMMA]):
         return
     cdef int64_t end = words.own[END] + job.count
-    if words.own[FIRST] < min(words.own[FLUSHED_END], end - capacity) and end > words.own[HORIZON]:
+    if words.own[FIRST] < min(words.own[FLUSHED_END], end - capacity) and end > words.own[OVERWRITE_LIMIT]:
         return
     job.log_end = words.own[LOG_END]
     append_rows(job)
@@ -287,7 +286,7 @@ cdef class Slots:
         job.slots = <int64_t *>slots.data
         cdef int64_t lowest = self.locate(job.keys, job.count, job.slots)
         if not self.memory.run(gather_rows, &job, job.count * part.out_bytes):
-            raise OSError(error_codes.EIO, BUS_ERROR)
+            self.fail(0)
         if self.memory.is_file and job.count * self.layout.slot_bytes >= STREAMED_BYTES:
             self.release_scanned(job.keys, job.count)
         return out, lowest, slots.astype(bool) if job.damaged else None
@@ -298,7 +297,7 @@ cdef class Slots:
         if not 0 <= key < 1LL << 62 or job.count > self.layout.capacity:
             raise ValueError("these rows do not fit the ring")
         job.key = key
-        self.finish(&job, self.memory.run(overwrite_rows, &job, job.count * self.layout.slot_bytes))
+        self.finish(&job, self.memory.run(overwrite_rows, &job, job.count * self.layout.slot_bytes), None)
 
     def append(self, Cursor cursor not None, cnp.ndarray records, int64_t count, int64_t log_end, gamma):
         cdef Py_ssize_t given = count_records(records, self.layout.row_bytes)
@@ -310,7 +309,7 @@ cdef class Slots:
         staged = self.prepare(&job, records.data + (given - kept) * self.layout.row_bytes, kept)  # no-cython-lint
         job.words, job.skipped, job.log_end, job.gamma = &cursor.words, count - kept, log_end, gamma_word(gamma)
         cursor.read()
-        self.finish(&job, self.memory.run(append_rows, &job, kept * self.layout.slot_bytes))
+        self.finish(&job, self.memory.run(append_rows, &job, kept * self.layout.slot_bytes), cursor)
         cursor.check(True)
 
     cdef int check_cursor(self, Cursor cursor) except -1:
@@ -334,12 +333,16 @@ cdef class Slots:
         job.staged = PyBytes_AS_STRING(staged)
         return staged
 
-    cdef int finish(self, Write *job, bint has_finished) except -1:
-        if job.error:
-            raise OSError(job.error, os.strerror(job.error))
-        if not has_finished:
-            raise OSError(error_codes.EIO, BUS_ERROR)
-        return 0
+    cdef int finish(self, Write *job, bint has_finished, Cursor cursor) except -1:
+        if not has_finished and cursor is not None:
+            cursor.read()  # which raises if the bus error was its own
+        return self.fail(job.error) if job.error or not has_finished else 0
+
+    cdef int fail(self, int error) except -1:
+        """For the error number of a write, or 0 for a bus error."""
+        self.file.check_size(self.memory.size)
+        cause = "the disk is full" if error in (ENOSPC, EDQUOT) else os.strerror(error)
+        raise StorageError(f"cannot use {self.file.path}: {cause if error else 'the disk is full, or it has failed'}")
 
     cdef int64_t locate(self, const int64_t *keys, Py_ssize_t count, int64_t *slots) noexcept:
         """Fill in the offset of each key's slot, and return the lowest key that is not negative."""
@@ -422,5 +425,5 @@ cdef class Appender:
             flock(self.descriptor, LOCK_UN)
         if job.is_done:
             self.cursor.seen_end = job.words.own[END]
-        self.slots.finish(&job, has_finished)
+        self.slots.finish(&job, has_finished, self.cursor)
         return job.is_done

@@ -21,7 +21,7 @@ import torch
 
 from fastrl_lite._core.cursor import Cursor
 from fastrl_lite._core.ring import Slots
-from fastrl_lite._files import File, LockedFile, Result, failure, reported
+from fastrl_lite._files import File, LockedFile, Result, reported
 from fastrl_lite.buffers import snapshot
 from fastrl_lite.buffers.frames import FrameLayout, FrameStore
 from fastrl_lite.buffers.ragged import RaggedLog
@@ -55,7 +55,11 @@ def upgrade_directory(directory: Path) -> None:
 
     def copy(manifest: Manifest) -> None:
         with closing(OldRing(directory)) as ring:
-            snapshot.copy_over(directory, ring, ring.load_sampler, manifest.is_snapshot)
+            try:
+                snapshot.copy_over(directory, ring, ring.load_sampler, manifest.is_snapshot)
+            except StorageError as error:
+                advice = "Nothing has changed, and ReplayBuffer.open still reads each sound row"
+                raise StorageError(f"cannot upgrade {directory} to this release: {error}. {advice}") from None
 
     housekeeping.with_directory_locked(directory, upgrade)
 
@@ -88,6 +92,8 @@ class OldRing(LocalRing):
         self._directory, self.name = directory, str(directory)
         found = Manifest.read_json(directory)
         manifest = self._manifest = Manifest.from_json(found, str(directory / MANIFEST_NAME))
+        if manifest.version == VERSION:
+            raise self._upgraded()
         self.capacity, self.frames = manifest.capacity, manifest.frames
         self._cursor_file = File(self._path("cursor"), os.O_RDONLY)
         self._journal_file = JournalFile(self._path("journal"))
@@ -126,15 +132,18 @@ class OldRing(LocalRing):
     def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
         with self._lock:
             self._check_open()
-            self._take_up(span := self._read_cursor())
+            self._on_cursor_change(span := self._read_cursor())
             return action(span)
+
+    def _upgraded(self) -> StorageError:
+        return StorageError(f"the buffer at {self.name} has been upgraded or removed; open it again")
 
     def _read_cursor(self) -> Span:
         for pause in _PAUSES:
             with reported(self._cursor_file.path):
                 data = os.pread(self._cursor_file.descriptor, _CURSOR.size + 1, 0)
             if len(data) > _CURSOR.size and not self._manifest.is_snapshot:
-                raise StorageError(f"the buffer at {self.name} has been upgraded or removed; open it again")
+                raise self._upgraded()
             if data[: _CURSOR.size] == self._cursor_bytes:
                 return self.cursor.read()
             if (span := _parse_cursor(data, self.capacity)) is not None:
@@ -153,10 +162,7 @@ class OldRing(LocalRing):
         while True:
             edits = self.cursor.read().edits
             journal = self._journal_file.read(edits, self._slots.row_bytes)
-            try:
-                slots, lowest, _ = self._slots.gather(keys)
-            except OSError as error:
-                raise failure(self._rows_file.path, error) from error
+            slots, lowest, _ = self._slots.gather(keys)
             self._rows_file.check_size(self.capacity * self._slots.row_bytes)
             if (span := self._read_cursor()).edits == edits:
                 break
@@ -246,7 +252,8 @@ class OldRing(LocalRing):
                 is_damage |= is_missing & (frames.min(axis=1) >= start) & (frames.max(axis=1) < note.log_end)
             if self._cell_store is not None and (note := self._read_flush_note("cells-flushed")):
                 sizes = self._cell_store.segments.file_sizes()
-                ends = np.vectorize(lambda number: sizes.get(number, 0), otypes=[int])(references >> SEGMENT_SHIFT)  # noqa: B023
+                numbers = (references >> SEGMENT_SHIFT).ravel().tolist()
+                ends = np.reshape([sizes.get(number, 0) for number in numbers], references.shape)
                 is_damage |= ((references > 0) & (references < note.log_end) & (references & OFFSET_MASK >= ends)).any(
                     1
                 )

@@ -1,6 +1,5 @@
 """Readers of a directory hold no writer up, and meet no torn row."""
 
-import contextlib
 import functools
 import itertools
 import os

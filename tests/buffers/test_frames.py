@@ -111,3 +111,14 @@ def test_where_frames_do_not_apply(tmp_path, frames):
     ReplayBuffer(4, tmp_path)
     with pytest.raises(ValueError, match="frames"):
         ReplayBuffer(4, tmp_path, frames=frames)
+
+
+def test_a_reader_finds_the_frames_of_a_segment_that_a_killed_append_began(tmp_path, frames):
+    stacks = np.random.default_rng(0).integers(256, size=(40, 1, 3000), dtype=np.uint8)
+    writer = ReplayBuffer(4, tmp_path, frames=frames)
+    writer.extend({"state": stacks[:4]})
+    (begun := tmp_path / f"{next(tmp_path.glob('*.cursor')).stem}.frames-9").touch()
+    reader = ReplayBuffer.open(tmp_path)
+    for stack in stacks[4:10]:
+        writer.add({"state": stack})
+    assert begun.stat().st_size and np.array_equal(reader["state"], stacks[6:10])

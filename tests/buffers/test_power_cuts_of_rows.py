@@ -81,19 +81,19 @@ def test_a_row_that_was_left_out_does_not_come_back_after_a_second_power_cut(tmp
     buffer.add({"n": 1000})
     buffer.flush()
     flushed = image_of(tmp_path)
-    buffer.extend({"n": [1001, 1002]})
+    buffer.extend({"n": [1001, 1002, 1003]})
     restore(tmp_path, flushed, lost_first)
     (path,) = tmp_path.glob("*.memmap")
-    path.write_bytes(path.read_bytes().replace(np.int64(1001).tobytes(), bytes(8)))
+    if lost_first != ".cursor":
+        path.write_bytes(path.read_bytes().replace(np.int64(1001).tobytes(), bytes(8)))
 
     with warnings.catch_warnings(action="ignore"):
-        reopened = ReplayBuffer(9, tmp_path)
-        reopened.add({"n": 2001})
-        reopened.flush()
-        flushed = image_of(tmp_path)
-        reopened.add({"n": 2002})
-        restore(tmp_path, flushed, ".memmap")
-        assert ReplayBuffer.open(tmp_path)["n"].tolist() == [1000, 2001]
+        on_disk = image_of(tmp_path)
+        with watching_syncs(tmp_path) as synced:
+            reopened = ReplayBuffer(9, tmp_path)
+            reopened.extend({"n": [2001, 2002, 2003]})
+        restore(tmp_path, on_disk | synced, ".memmap")
+        assert ReplayBuffer.open(tmp_path)["n"].tolist() == [1000]
 
 
 @pytest.mark.parametrize("frames", [None, "dedupe", "compress"])

@@ -61,7 +61,7 @@ def test_appends_and_gathers_equal_a_list(tmp_path, capacity, row_bytes, is_file
 
 def test_every_changed_byte_of_a_cursor_is_found(tmp_path):
     _, cursor = make_ring(tmp_path, 9, 16, is_file=True)
-    cursor.write(2, 7, 4, 100, flushed_end=5, horizon=12, gamma=0.9)
+    cursor.write(2, 7, 4, 100, flushed_end=5, overwrite_limit=12, gamma=0.9)
     whole = (tmp_path / "cursor").read_bytes()
     with File(tmp_path / "cursor", os.O_RDWR) as file:
         for position, byte in enumerate(whole):
@@ -70,7 +70,7 @@ def test_every_changed_byte_of_a_cursor_is_found(tmp_path):
                 with pytest.raises(StorageError, match="damaged"):
                     cursor.read()
             file.write(position, bytes([byte]))
-    assert (cursor.read(), cursor.flushed_end, cursor.horizon, cursor.gamma) == ((2, 7, 4, 100), 5, 12, 0.9)
+    assert (cursor.read(), cursor.flushed_end, cursor.overwrite_limit, cursor.gamma) == ((2, 7, 4, 100), 5, 12, 0.9)
 
 
 def test_extents_beyond_a_file_are_marked_and_the_others_read(tmp_path):
@@ -133,7 +133,7 @@ def test_no_argument_crashes_the_process(tmp_path, is_file, seed):
         lambda: appender.add_record(pick([bytes(24), bytearray(24), b"", "x" * 24, None]), pick([None, 0.5, 2, "x"])),
         lambda: appender.add_records(records(), None),
         lambda: Appender(slots, Cursor(Span, pick([3, 7])), Packer({}, number())),
-        lambda: cursor.write(*(pick([None, number()]) for _ in range(4)), horizon=pick([None, number()])),
+        lambda: cursor.write(*(pick([None, number()]) for _ in range(4)), overwrite_limit=pick([None, number()])),
         lambda: Cursor(pick([Span, int, None]), number(), pick([None, memory])).read(),
         lambda: memory.read(number(), number()),
         lambda: memory.write(number(), pick([b"", b"12345678", None, numbers()])),

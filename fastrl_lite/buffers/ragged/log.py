@@ -102,7 +102,7 @@ class RaggedLog:
     def with_references(rows: Rows, references: np.ndarray) -> np.ndarray:
         assert rows.cells is not None
         crcs = np.fromiter(map(crc32c, rows.cells.flat), np.int64, rows.cells.size).reshape(rows.cells.shape)
-        words = np.concatenate([references, (crcs @ checksum_weights(crcs.shape[1]))[:, None]], axis=1)
+        words = np.concatenate([references, (crcs @ checksum_weights(rows.schema.cell_count))[:, None]], axis=1)
         return np.concatenate([rows.records, words.view(np.uint8)], axis=1)
 
     def append(self, cells: list[bytes]) -> np.ndarray:

@@ -65,9 +65,9 @@ class LocalRing(Ring):
         self._slots, self._layout, self._frame_store = slots, schema, frame_store
         self._stored_schema = schema if frame_store is None else frame_store.layout.stored_schema
         self.schema = schema
-        self._take_up(self.cursor.read())
+        self._on_cursor_change(self.cursor.read())
 
-    def _take_up(self, span: Span) -> None:
+    def _on_cursor_change(self, span: Span) -> None:
         """For a cursor that has changed."""
         self._seen_span = span
         gamma = self.cursor.gamma if span.first < span.end else None
@@ -153,7 +153,7 @@ class LocalRing(Ring):
             key += len(rows)
         edits = span.edits + span.edits % 2  # these rows have taken in an assignment that was under way
         self.cursor.write(*span._replace(edits=edits), gamma=schema.gamma)
-        self._take_up(self.cursor.read())
+        self._on_cursor_change(self.cursor.read())
         if self._frame_store is not None:
             for piece in pieces_for(self._stored_records(span)):
                 self._frame_store.segments.write(piece.segment, piece.start, piece.data.data)
@@ -165,8 +165,9 @@ class LocalRing(Ring):
         if frame_store is not None and self._is_time_to_sweep(span):
             segments = frame_store.segments
             with suppress(StorageError):  # the rows are in already, and whoever reads damaged ones hears of it
-                kept = {*frame_store.used_segments(self._stored_records(span)), span.log_end // segments.segment_bytes}
-                segments.remove(segments.sizes().keys() - kept)
+                unused = segments.sizes().keys() - frame_store.used_segments(self._stored_records(span))
+                # One that a failed append began stays: made again, it would not be the file that readers have mapped.
+                segments.remove(number for number in unused if number < span.log_end // segments.segment_bytes)
 
     def _is_time_to_sweep(self, span: Span) -> bool:
         if abs(span.first - self._swept_at) <= self.capacity // _SWEEPS_A_LAP:
@@ -203,10 +204,7 @@ class LocalRing(Ring):
         before = self._seen_span
         if before is None or before.edits % 2 or self._oldest is not None:
             return None
-        try:
-            records, lowest, is_damaged = self._slots.gather(keys, part)
-        except OSError:
-            return None
+        records, lowest, is_damaged = self._slots.gather(keys, part)
         span = self.cursor.read()
         return records if is_damaged is None and span.edits == before.edits and lowest >= span.first else None
 

@@ -35,7 +35,7 @@ class MemoryRing(LocalRing):
                 self._check_open()
             span = self.cursor.read()
             if span is not self._seen_span:
-                self._take_up(span)
+                self._on_cursor_change(span)
             return action(span)
 
     def assign(self, keys: np.ndarray, rows: Rows, regroups: bool = True) -> None:

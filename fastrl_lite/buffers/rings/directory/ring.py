@@ -21,15 +21,15 @@ from fastrl_lite.buffers.frames import FrameStore
 from fastrl_lite.buffers.ragged import Compactor, RaggedLog
 from fastrl_lite.buffers.rings.directory import housekeeping, recovery
 from fastrl_lite.buffers.rings.directory.claim import MachineClaim, this_machine
+from fastrl_lite.buffers.rings.directory.concurrency import FileRing
 from fastrl_lite.buffers.rings.directory.manifest import MANIFEST_NAME, Manifest
-from fastrl_lite.buffers.rings.directory.shared import SharedRing
 from fastrl_lite.buffers.segments import SegmentFiles
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data.schema import ALIGNMENT, Schema
 from fastrl_lite.errors import StorageError
 
 
-class DirectoryRing(SharedRing):
+class DirectoryRing(FileRing):
     """One that is not `durable` never waits for the disk. A draft is a snapshot that no manifest shows yet."""
 
     def __init__(
@@ -100,52 +100,43 @@ class DirectoryRing(SharedRing):
             segments.map_all()
         if self.schema is None:
             return
-        if not may_have_lost_power:
-            self.hold(self.check_logs)
-        elif not self.hold(self._is_intact):
+        if may_have_lost_power and self.hold(lambda span: self._sound_span(span) != span):
             # Beside a live writer rows come and go, so what looks wrong is looked at again while writers wait.
-            self.hold_shared(self._leave_out_unsound) if self._read_only else self.hold(self._recover, write=True)
-
-    def _is_intact(self, span: Span) -> bool:
-        if self._sound_span(span) != span:
-            return False
-        self.check_logs(span)
-        if not self._read_only and len(self._find_unpublished(span)):
+            self.hold_shared(self._leave_out_unsound) if self._read_only else self.hold(self._leave_out_unsound, True)
+            return
+        self.hold(self.check_logs)
+        if may_have_lost_power and not self._read_only and len(self.hold(self._find_unpublished)):
             self.hold(lambda span: self._erase(self._find_unpublished(span)), write=True)
-        return True
 
     def _sound_span(self, span: Span) -> Span:
-        flushed_end, horizon = self.cursor.flushed_end, self.cursor.horizon
+        flushed_end, overwrite_limit = self.cursor.flushed_end, self.cursor.overwrite_limit
         if len(unpublished := self._find_unpublished(span)):
-            horizon = max(horizon, int(unpublished[-1]) + recovery.rows_in_a_page(self._slots.slot_bytes))
-        return recovery.sound_span(self, span, flushed_end, horizon - self.capacity)
+            overwrite_limit = max(
+                overwrite_limit, int(unpublished[-1]) + recovery.rows_in_a_page(self._slots.slot_bytes)
+            )
+        return recovery.sound_span(self, span, flushed_end, overwrite_limit - self.capacity)
 
     def _find_unpublished(self, span: Span) -> np.ndarray:
         first = span.first + self.capacity if self._has_holes else span.end  # reading a hole can take up memory
         return recovery.find_unpublished(self, first, span.end + self.capacity, self._slots.slot_bytes)
 
-    def _check_sound_span(self, span: Span) -> Span:
+    def _leave_out_unsound(self, span: Span) -> None:
+        """A read-only handle does so for itself alone."""
         self._reload_manifest()  # which raises if the files are gone because a newer snapshot stands here
         sound = self._sound_span(span)
         self.check_logs(sound)
-        if sound != span:
-            recovery.warn_of_power_cut(self.name, span, sound)
-        return sound
-
-    def _leave_out_unsound(self, span: Span) -> None:
-        sound = self._check_sound_span(span)
-        if sound != span:
+        if sound == span:
+            return
+        recovery.warn_of_power_cut(self.name, span, sound)
+        if self._read_only:
             self.cursor.narrow(sound)
             self._recovered_on = None
-
-    def _recover(self, span: Span) -> None:
-        sound = self._check_sound_span(span)
-        if sound != span:
-            unpublished = self._find_unpublished(span)
-            self.cursor.write(sound.first, sound.end, flushed_end=min(sound.end, self.cursor.flushed_end))
-            self._cursor_file.sync()
-            self._erase(np.concatenate([np.arange(sound.end, span.end), unpublished]))
-            self.flush()
+            return
+        discarded = np.concatenate([np.arange(sound.end, span.end), self._find_unpublished(span)])
+        self.cursor.write(sound.first, sound.end, flushed_end=min(sound.end, self.cursor.flushed_end))
+        self._cursor_file.sync()
+        self._erase(discarded)
+        self.flush()
 
     def _erase(self, keys: np.ndarray) -> None:
         """These keys will be issued again. Their old rows must not pass for the new ones after another power cut."""
@@ -155,8 +146,9 @@ class DirectoryRing(SharedRing):
             for key in (stale if is_damaged is None else stale[~is_damaged]).tolist():
                 end_of_record = key % self.capacity * self._slots.slot_bytes + self._slots.row_bytes
                 self._rows_file.write(end_of_record, bytes(self._slots.slot_bytes - self._slots.row_bytes))
+        self._rows_file.sync()
 
-    def _take_up_first_write(self, span: Span) -> None:
+    def _find_first_write(self, span: Span) -> None:
         if self._is_draft:
             return
         self._reload_manifest()
@@ -177,8 +169,7 @@ class DirectoryRing(SharedRing):
 
     def _replace_manifest(self, manifest: Manifest) -> None:
         if not self._is_draft:
-            # With no rows there is nothing to lose, and the first write syncs it.
-            manifest.write(self.directory, sync=self._durable and manifest.schema is not None)
+            manifest.write(self.directory, self._durable)
         self.manifest = manifest
 
     def _create(self, schema: Schema, reserve: bool = True) -> None:
@@ -268,10 +259,10 @@ class DirectoryRing(SharedRing):
         def note_flush(now: Span) -> None:
             if now.edits != span.edits:  # rows were assigned while they did not yet count as flushed
                 self._sync_rows()
-            self.cursor.write(flushed_end=max(span.end, self.cursor.flushed_end), horizon=0)
+            self.cursor.write(flushed_end=max(span.end, self.cursor.flushed_end), overwrite_limit=0)
 
         self._sync_rows()  # not under the lock, so that writers need not wait for the disk
-        if span.end > self.cursor.flushed_end or self.cursor.horizon:
+        if span.end > self.cursor.flushed_end or self.cursor.overwrite_limit:
             self.hold(note_flush, write=True)
         self._cursor_file.sync()
 
@@ -281,8 +272,6 @@ class DirectoryRing(SharedRing):
         if self.schema is not None:
             self._check_size()
             self._rows_file.sync()
-        elif not self._is_draft:
-            sync_path(self.directory / MANIFEST_NAME)
         with suppress(StorageError):  # the directory may have been moved, which an open handle survives
             sync_path(self.directory)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from fastrl_lite._core.cursor import CURSOR_BYTES, Cursor
 from fastrl_lite._core.mapping import Mapping
-from fastrl_lite._files import File, LockedFile, Result, failure, reported
+from fastrl_lite._files import File, LockedFile, Result, reported
 from fastrl_lite.buffers.ragged import Compactor, RaggedLog
 from fastrl_lite.buffers.rings.base import Wait
 from fastrl_lite.buffers.rings.directory.claim import MachineClaim
@@ -25,7 +25,6 @@ from fastrl_lite.buffers.rings.journal import Journal, JournalFile
 from fastrl_lite.buffers.rings.local import Fetched, LocalRing
 from fastrl_lite.buffers.segments import SegmentFiles
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span
-from fastrl_lite.data.convert import Row
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
@@ -33,7 +32,7 @@ from fastrl_lite.places import Reach
 _APPEND_SECONDS = 0.25  # for which a reader waits for an append under way
 _HOLD_OFF_SECONDS = 10.0  # for which a reader that has been outrun goes on taking the lock
 _RESTARTS = 2  # of a copy during which rows were assigned
-_HORIZON_STEPS = 16  # the horizon first lies this share of the ring ahead
+_LIMIT_STEPS = 16  # the overwrite limit first lies this share of the ring ahead
 _NEVER, _IF_EMPTY, _BRIEFLY, _FULLY = Wait  # an enum's members are slow to look up
 
 
@@ -41,7 +40,7 @@ class _Assigned(StorageError):
     """Rows were assigned in the middle of a copy."""
 
 
-class SharedRing(LocalRing):
+class FileRing(LocalRing):
     reach = Reach.MACHINE
     _claim: MachineClaim | None = None  # only where another machine could reach the files
     # These are set together with `schema`.
@@ -62,7 +61,6 @@ class SharedRing(LocalRing):
             mapping = Mapping(2 * CURSOR_BYTES, self._cursor_file.descriptor, writable=not read_only)
         self._file_lock = LockedFile(cursor_path, flags)
         self._holds_writers_off_until = 0.0
-        self._copied_assignments: int | None = None  # their count when the copy under way began
         self._settled_first = self._awaited_first = 0
         super().__init__(Cursor(Span, self.capacity, mapping, str(cursor_path)))
         self._file_lock.open()
@@ -70,11 +68,12 @@ class SharedRing(LocalRing):
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
         self._lock_depth = 0
+        self._copied_assignments: int | None = None  # their count when the copy under way began
         if self._appender is not None:  # a forked child needs its own lock, and its path may lead elsewhere by now
             self._appender.disable()
 
     @abc.abstractmethod
-    def _take_up_first_write(self, span: Span) -> None:
+    def _find_first_write(self, span: Span) -> None:
         """Find the schema and the rows, if another process has made them."""
 
     # Reading, with no lock
@@ -127,13 +126,13 @@ class SharedRing(LocalRing):
             if self._wait is not _NEVER and not self._is_between_appends(span):
                 span = self._wait_for_append(span)
             if span is not self._seen_span:
-                self._take_up(span)
+                self._on_cursor_change(span)
             return action(span)
 
-    def _take_up(self, span: Span) -> None:
+    def _on_cursor_change(self, span: Span) -> None:
         if self.schema is None and span.end:
-            self._take_up_first_write(span)
-        super()._take_up(span)
+            self._find_first_write(span)
+        super()._on_cursor_change(span)
         self.rewinds = self.cursor.rewinds
         if self._logs and self._oldest is None and not self._lock_depth and self._is_time_to_sweep(span):
             with suppress(StorageError):
@@ -166,7 +165,7 @@ class SharedRing(LocalRing):
         while True:
             edits = self.cursor.read().edits
             journal = self._journal_of(edits)
-            fetched = self._fetch_slots(keys)
+            fetched = super().fetch(keys)
             span = self.cursor.span
             if self._copied_assignments not in (None, _assignments(span)):
                 raise _Assigned
@@ -180,12 +179,6 @@ class SharedRing(LocalRing):
                 fetched.is_damaged[is_assigned] = False
         return fetched
 
-    def _fetch_slots(self, keys: np.ndarray) -> Fetched:
-        try:
-            return super().fetch(keys)
-        except OSError as error:
-            raise self._failure(error) from error
-
     def _journal_of(self, edits: int) -> Journal | None:
         return self._journal_file.read(edits, self._slots.row_bytes)
 
@@ -196,29 +189,11 @@ class SharedRing(LocalRing):
     def _check_size(self) -> None:
         self._rows_file.check_size(self.capacity * self._slots.slot_bytes)
 
-    def _failure(self, error: OSError) -> StorageError:
-        """For an error of the slots."""
-        self.cursor.read()
-        self._check_size()
-        return failure(self._rows_file.path, error)
-
     def keep_frames(self) -> None:
         if self._frame_store is not None:
             self._logs[0].map_all()
 
     # Writing, under the lock
-
-    def add(self, row: Row) -> None:
-        try:
-            LocalRing.add(self, row)
-        except OSError as error:
-            raise self._failure(error) from error
-
-    def append(self, rows: Rows) -> None:
-        try:
-            LocalRing.append(self, rows)
-        except OSError as error:
-            raise self._failure(error) from error
 
     def _under_file_lock(self, exclusive: bool, action: Callable[[], Result]) -> Result:
         if self._appender is not None:  # it would release the lock
@@ -231,7 +206,11 @@ class SharedRing(LocalRing):
 
     def _hold_for_writing(self, action: Callable[[Span], Result]) -> Result:
         """Once this has succeeded, ordinary appends go through the open files alone, until the claim needs renewing."""
-        valid_until = math.inf if self._claim is None else self._claim.hold()
+        try:
+            valid_until = math.inf if self._claim is None else self._claim.hold()
+        except StorageError:
+            self._check_in_place()
+            raise
         result = self._under_file_lock(True, lambda: action(self._begin_writing()))
         if self._appender is not None and not self._lock_depth and not self._has_holes:
             self._appender.enable(self._file_lock.open().descriptor, valid_until)
@@ -244,21 +223,21 @@ class SharedRing(LocalRing):
         self._check_in_place()
         self._settled_first = span.first
         if self.schema is None:
-            self._take_up_first_write(span)
+            self._find_first_write(span)
         if span.edits % 2 and self.schema is not None:
             span = self._finish_assignment(span, self._journal_of(span.edits))
-        self._take_up(span)
+        self._on_cursor_change(span)
         return span
 
     def _prepare_slots(self, span: Span, count: int) -> None:
         """After a power cut, the cursor on the disk must say which flushed rows may have been overwritten.
 
-        So before any is, the horizon is moved past it and synced. It doubles each time, so that this is rare.
+        So before any is, the overwrite limit is moved past it and synced. It doubles each time, so that this is rare.
         """
         self._fill_holes()
         end, cursor = span.end + count, self.cursor
-        if span.first < min(cursor.flushed_end, end - self.capacity) and end > cursor.horizon:
-            cursor.write(horizon=end + max(self.capacity // _HORIZON_STEPS, end - cursor.flushed_end - count))
+        if span.first < min(cursor.flushed_end, end - self.capacity) and end > cursor.overwrite_limit:
+            cursor.write(overwrite_limit=end + max(self.capacity // _LIMIT_STEPS, end - cursor.flushed_end - count))
             self._cursor_file.sync()
 
     def _fill_holes(self) -> None:
@@ -311,12 +290,6 @@ class SharedRing(LocalRing):
         self.cursor.write(edits=span.edits + 1)
         self._journal_file.remove()
         return self.cursor.read()
-
-    def _overwrite(self, keys: np.ndarray, records: np.ndarray) -> None:
-        try:
-            super()._overwrite(keys, records)
-        except OSError as error:
-            raise self._failure(error) from error
 
     def _check_in_place(self) -> None:
         """A directory that was only moved passes, since what is written through open files moves with it."""
