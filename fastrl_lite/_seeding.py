@@ -9,11 +9,14 @@ import torch
 
 from fastrl_lite._arguments import check_int
 
-_SEED_RANGE = 2**31 - 2**20  # ALE takes an int32, and adds each env's position to it
+_SEED_RANGE = 2**31 - 2**20  # simulators take an int32, and some add each env's position to it
 
 
 def env_seed(seed: int, i: int) -> int:
-    """The seed of env `i`: `seed` itself for env 0, and a hash of both for the rest."""
+    """Return the seed that a stepper with `seed` gives to env `i`.
+
+    It is `seed` itself for env 0, and a 31-bit hash of both for the others, so runs with nearby seeds share no env.
+    """
     seed, i = check_int("seed", seed, 0), check_int("i", i, 0)
     return _hashed(f"{seed} env {i}") if i else seed
 

@@ -21,14 +21,24 @@ Functions = Iterable[Function] | None
 
 
 class GymTransformBlock:
-    """Called on a list of envs, it builds the chain that ends in `StepBatch`es of `bs` rows.
+    """Build the usual collection pipeline: call the block on a list of envs to get a pipe of `StepBatch`es.
 
-    The chain is `type_tfms` and the env factory, `GymStepper`, skip, n-step, first-last (or flatten), a limit of
-    `n` rows over all workers, `item_tfms`, the batcher, `batch_tfms`, and then each of `dp_augmentation_fns`,
-    which is given the pipe and returns a pipe or `None`.
+    The chain is `type_tfms` and the env factory, `GymStepper`, `nskip`, `nstep`, `firstlast`, a limit of `n` rows,
+    `item_tfms`, the batcher, `batch_tfms`, and `dp_augmentation_fns`. Arguments that are not listed are `GymStepper`'s.
 
-    With `nsteps > 1` each window is merged into one row, unless `firstlast=False` asks for its steps in turn. With
-    `nskips > 1` skipped steps are merged into the kept ones, unless `accumulate=False`. Both use `gamma`.
+    Args:
+        nsteps: The length of n-step windows.
+        nskips: Keep every so many steps.
+        firstlast: Whether to merge each window into one transition. By default it does when `nsteps > 1`. False gives
+            the steps of each window in turn.
+        type_tfms: Functions that are applied to each item of the list before an env is made from it.
+        item_tfms: Functions that are applied to each step.
+        batch_tfms: Functions that are applied to each batch.
+        bs: The batch size.
+        n: The rows in each pass, over all workers. None is endless.
+        dp_augmentation_fns: Functions that take the finished pipe, and return another or None.
+        gamma: The discount factor for merged steps.
+        accumulate: Merge the rewards of skipped steps into the kept ones. False drops them.
     """
 
     def __init__(
@@ -45,7 +55,7 @@ class GymTransformBlock:
         n: int | None = None,
         synchronized_reset: bool = False,
         include_images: bool = False,
-        terminate_on_truncation: bool = True,
+        terminate_on_truncation: bool = False,
         dp_augmentation_fns: Functions = None,
         *,
         gamma: float = 0.99,

@@ -1,11 +1,20 @@
 """Measuring an agent on whole episodes."""
 
+import contextlib
+import copy
+import gc
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.agents.driver import Agent
+from fastrl_lite.agents import AgentHead
+from fastrl_lite.agents.calling import Agent, eval_mode, find_modules
 from fastrl_lite.data import StepBatch
+from fastrl_lite.datapipes.graph import walk
+from fastrl_lite.datapipes.iter import IterDataPipe
 from fastrl_lite.envs import VectorStepper
+from fastrl_lite.envs.handle import EnvHandle
+from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.episodes.statistics import EPISODE_DTYPES
 from fastrl_lite.pipes.episode_hook import Episode, EpisodeHook
 
@@ -16,11 +25,19 @@ if TYPE_CHECKING:
 def evaluate(
     envs: Any, agent: Agent | None, episodes: int, *, seed: int | None = None, **stepper_options: Any
 ) -> "pd.DataFrame":
-    """The DataFrame of `buffer.episodes()` for exactly so many whole episodes, in the order that they ended.
+    """Play exactly `episodes` whole episodes, and return a DataFrame with a row for each, in the order they ended.
 
-    Each env plays an equal share, since the first episodes to end would be the short ones. In a game, an episode is an
-    agent's life. The other arguments are those of `VectorStepper`, such as `num_envs` and `memory`. It resets the
-    envs, so give it none that are in use.
+    Its columns are those of `buffer.episodes()`. Each env plays an equal share, since the first episodes to end would
+    be the short ones. The agent's modules run in eval mode. Afterwards they have their old modes, and agent pipes their
+    old state, such as the place in an epsilon schedule.
+
+    Args:
+        envs: As for `VectorStepper`. An env that another stepper is using is refused, and so is an Atari env whose
+            returns would not be the scores of whole games.
+        agent: The policy, or None for random actions.
+        episodes: How many to play. In a multi-agent game, an episode is one agent's life.
+        seed: The seed of the envs.
+        **stepper_options: Other arguments of `VectorStepper`, such as `num_envs` and `memory`.
     """
     import pandas as pd
 
@@ -30,7 +47,7 @@ def evaluate(
     ended: list[Episode] = []
     kept: list[Episode] = []
     shares: _Shares | None = None
-    with VectorStepper(envs, agent, seed=seed, **stepper_options) as stepper:
+    with _borrowed(agent), _Evaluator(envs, agent, seed=seed, **stepper_options) as stepper:
         for rows in EpisodeHook(stepper, ended.append):
             shares = shares or _Shares(rows, episodes)
             shares.choose_from(rows)
@@ -39,6 +56,48 @@ def evaluate(
             if len(kept) == episodes:
                 break
     return pd.DataFrame(kept).astype(EPISODE_DTYPES)
+
+
+class _Evaluator(VectorStepper):
+    def _check_env(self, handle: EnvHandle) -> None:
+        if handle.is_held_elsewhere():
+            gc.collect()  # the other stepper may be garbage
+            if handle.is_held_elsewhere():
+                raise ValueError(
+                    f"envs holds {handle.env}, which a stepper is using, and evaluate would reset it in mid-episode. "
+                    "Pass an id or a factory of a new env, or close that stepper first."
+                )
+        if option := ale.why_not_game_scores(handle.env) or envpool.why_not_game_scores(handle.env):
+            raise ValueError(
+                f"the returns of {handle.env} are not the scores of whole games, since it has {option}. "
+                "Turn that off in the envs for evaluate, or pass the game's id."
+            )
+
+
+@contextlib.contextmanager
+def _borrowed(agent: Agent | None) -> Iterator[None]:
+    """Put the agent's modules in eval mode. Afterwards restore each pipe's `state_dict`, or else its counters."""
+    pipes: list[Any] = list(walk(agent)) if isinstance(agent, AgentHead) else []
+    states = [(pipe, copy.deepcopy(pipe.state_dict())) for pipe in pipes if _has_state(pipe)]
+    numbers = [(pipe, _numbers_of(pipe)) for pipe in pipes if not _has_state(pipe)]
+    try:
+        with eval_mode([module for holder in pipes or [agent] for module in find_modules(holder)]):
+            yield
+    finally:
+        for pipe, state in states:
+            pipe.load_state_dict(state)
+        for pipe, attributes in numbers:
+            vars(pipe).update(attributes)
+
+
+def _has_state(pipe: object) -> bool:
+    return not isinstance(pipe, AgentHead) and hasattr(pipe, "state_dict") and hasattr(pipe, "load_state_dict")
+
+
+def _numbers_of(pipe: object) -> dict[str, object]:
+    """Its attributes that are numbers, less torch's own."""
+    own = (item for item in vars(pipe).items() if not hasattr(IterDataPipe, item[0]))
+    return {name: value for name, value in own if isinstance(value, int | float)}
 
 
 class _Shares:

@@ -23,14 +23,20 @@ class Packer:
     """Counts steps in `ledgers`, a vector of `LEDGER` with an entry for each env, and packs them into records.
 
     `scalars` has the offset of each of `SCALAR_DTYPES`, and `leaves` the offset and the size of each other array of a
-    record. Its rows get the `proc_id` of the process that built it.
+    record. Its rows get the `proc_id` of the process that built it. With `clips_rewards`, `reward` is clipped to
+    [-1, 1], while `total_reward` sums the raw rewards.
     """
 
-    has_overflowed: bool
-    """Whether float32 turned a reward, or a total, of the rows last packed into infinity."""
+    has_bad_reward: bool
+    """Whether a reward or a total of the rows last packed is NaN, or infinite as float32."""
 
     def __init__(
-        self, row_bytes: int, scalars: Mapping[str, int], leaves: Iterable[tuple[int, int]], ledgers: np.ndarray
+        self,
+        row_bytes: int,
+        scalars: Mapping[str, int],
+        leaves: Iterable[tuple[int, int]],
+        ledgers: np.ndarray,
+        clips_rewards: bool = False,
     ) -> None: ...
     def pack_step(
         self, values: list[Any], reward: float, terminated: object, truncated: object, terminate_on_truncation: bool

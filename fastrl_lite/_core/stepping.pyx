@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
-from libc.math cimport isfinite, isinf
+from libc.math cimport isfinite
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
@@ -42,6 +42,7 @@ cdef struct RowFormat:
     ScalarOffsets at
     int64_t process
     bint terminate_on_truncation
+    bint clips_rewards
 
 LEDGER = np.dtype(
     [*((name, "i8") for name in ("env_id", "step_n", "episode_n", "episode_id", "next_id")), ("total_reward", "f8")]
@@ -75,7 +76,7 @@ cdef inline bint is_array_of(object value, cnp.dtype dtype, int ndim, const cnp.
 cdef inline bint count_step(
     char *row, const RowFormat *form, Ledger *stored, double reward, bint terminated, bint truncated
 ) noexcept:
-    """Move a ledger on by one step, and write that row's scalars and padding. Returns whether float32 overflowed."""
+    """Advance a ledger by one step, and write the row's scalars and padding. Returns whether a reward is not finite."""
     cdef Ledger ledger = stored[0]  # a copy can stay in registers, since no write to the row can change it
     if ledger.step_n == 0:
         ledger.episode_n += 1
@@ -88,7 +89,7 @@ cdef inline bint count_step(
     stored[0] = ledger
 
     put_integer(row + form.row_bytes - 8, 0)
-    put_float(row + form.at.reward, reward)
+    put_float(row + form.at.reward, min(max(reward, -1.0), 1.0) if form.clips_rewards else reward)
     put_float(row + form.at.total_reward, ledger.total_reward)
     put_float(row + form.at.discount, not terminated)
     row[form.at.terminated] = terminated | (truncated & form.terminate_on_truncation)
@@ -99,7 +100,7 @@ cdef inline bint count_step(
     put_integer(row + form.at.next_step_n, step_n + 1)
     put_integer(row + form.at.episode_n, ledger.episode_n)
     put_integer(row + form.at.episode_id, ledger.episode_id)
-    return (isinf(<float>reward) or isinf(<float>ledger.total_reward)) and isfinite(ledger.total_reward)
+    return not (isfinite(<float>reward) and isfinite(<float>ledger.total_reward))
 
 
 cpdef double as_reward(object value) except? -1:
@@ -134,13 +135,20 @@ cdef class Encoder:
 
 @cython.final
 cdef class Packer:
-    cdef public bint has_overflowed
+    cdef public bint has_bad_reward
     cdef RowFormat form
     cdef int64_t[:, ::1] leaves
     cdef uint8_t[::1] ledgers
     cdef Py_ssize_t[::1] stepped  # the envs that gave a row in one call
 
-    def __cinit__(self, Py_ssize_t row_bytes, scalars: object, leaves: object, cnp.ndarray ledgers not None) -> None:
+    def __cinit__(
+        self,
+        Py_ssize_t row_bytes,
+        scalars: object,
+        leaves: object,
+        cnp.ndarray ledgers not None,
+        bint clips_rewards=False,
+    ) -> None:
         offsets = {name: int(scalars[name]) for name in SCALAR_DTYPES}
         spans = [(int(offset), int(size)) for offset, size in leaves]
         for offset, size in spans + [(offsets[name], np.dtype(kind).itemsize) for name, kind in SCALAR_DTYPES.items()]:
@@ -151,6 +159,7 @@ cdef class Packer:
         if ledgers.dtype != LEDGER or ledgers.ndim != 1 or not cnp.PyArray_ISCARRAY(ledgers):
             raise ValueError("ledgers must be a contiguous vector of LEDGER")
         self.form.row_bytes, self.form.at, self.form.process = row_bytes, offsets, os.getpid()
+        self.form.clips_rewards = clips_rewards
         self.leaves = np.array(spans, np.int64).reshape(-1, 2)
         self.ledgers = ledgers.view(np.uint8, np.ndarray)
         if not self.ledgers.shape[0] or self.ledgers.shape[0] % sizeof(Ledger) or <size_t>&self.ledgers[0] % 8:
@@ -169,7 +178,7 @@ cdef class Packer:
             if type(values[leaf]) is not bytes or PyBytes_GET_SIZE(values[leaf]) != self.leaves[leaf, SIZE]:
                 raise ValueError(f"expected {self.leaves[leaf, SIZE]} bytes as value {leaf}")
         self.form.terminate_on_truncation = terminate_on_truncation
-        self.has_overflowed = count_step(row, &self.form, <Ledger *>&self.ledgers[0], reward, terminated, truncated)
+        self.has_bad_reward = count_step(row, &self.form, <Ledger *>&self.ledgers[0], reward, terminated, truncated)
         for leaf in range(len(values)):
             copy_bytes(row + self.leaves[leaf, OFFSET], PyBytes_AS_STRING(values[leaf]), self.leaves[leaf, SIZE])
         return record
@@ -199,7 +208,7 @@ cdef class Packer:
         cdef Py_ssize_t *stepped = &self.stepped[0]
         cdef RowFormat form = self.form
         cdef Ledger *ledgers = <Ledger *>&self.ledgers[0]
-        cdef bint has_overflowed = False
+        cdef bint has_bad_reward = False
         cdef cnp.ndarray records = new_records(calls * envs, form.row_bytes)
         cdef char *first_row
         form.terminate_on_truncation = terminate_on_truncation
@@ -211,7 +220,7 @@ cdef class Packer:
             for position in range(rows):
                 env = stepped[position]
                 step = call * envs + env
-                has_overflowed |= count_step(
+                has_bad_reward |= count_step(
                     first_row + position * form.row_bytes,
                     &form,
                     ledgers + env,
@@ -230,7 +239,7 @@ cdef class Packer:
                     rows,
                 )
             count += rows
-        self.has_overflowed = has_overflowed
+        self.has_bad_reward = has_bad_reward
 
         for leaf in range(state_leaves):
             size = envs * self.leaves[leaf, SIZE]

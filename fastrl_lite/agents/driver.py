@@ -1,13 +1,21 @@
-"""Asking any kind of agent for actions, and checking what it answers."""
+"""Calling any kind of agent for actions, and checking its answer against the action space."""
 
-import warnings
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from fastrl_lite.agents.calling import Agent, Extras, call, split_extras, step_parameter, takes_memory
+from fastrl_lite.agents.calling import (
+    Agent,
+    Extras,
+    call,
+    fits_envs,
+    refuse_log_prob,
+    split_extras,
+    step_parameter,
+    takes_memory,
+)
 from fastrl_lite.agents.memory import MEMORY_FIELDS, Memory
 from fastrl_lite.agents.pipes import AgentHead
 from fastrl_lite.data import StepBatch
@@ -43,7 +51,7 @@ def check_memory(initial: Tree, agent: Agent | None, taken: Collection[str]) -> 
 
 
 class Driver:
-    """Stands between an agent and envs. Nothing that it passes either way is shared.
+    """Calls an agent for a stepper and validates its answers. Inputs and outputs are copied.
 
     `action_spaces` has one space for all envs, or one for each. They must agree in shapes and dtypes.
     """
@@ -62,6 +70,7 @@ class Driver:
         self._position = step_parameter(agent)
         self._actions = space_leaves(self._space, ("action",))
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
+        self.unclipped: list[np.ndarray] | None = None  # the last actions before `ActionClip`, if the rows keep those
         self._wants_step = self._position is not None
         self.looks_back = self._wants_step or memory is not None  # whether a call needs anything of the one before
         self._head = agent if isinstance(agent, AgentHead) else None
@@ -82,8 +91,9 @@ class Driver:
             tensors = unflatten((leaf.path[1:], as_shown(part, leaf.dtype)) for leaf, part in zip(leaves, observation))
         step = StepBatch({"next_state": tensors, **context()}) if self._wants_step else None
         recalled = None if self._memory is None else self._memory.for_agent(memory)
+        envs = len(observation[0])
         if self._head is not None:
-            self._head.act_for(self._spaces, self._seed)
+            self._head.act_for(self._spaces[:envs], self._seed)
             if step is not None and recalled is not None:  # an agent's pipes take all that they know from the step
                 step, recalled = step.replace(memory=recalled), None
         had_gradients = torch.is_grad_enabled()
@@ -92,7 +102,6 @@ class Driver:
             answer = call(self.agent, self._position, tensors, step, recalled)
         finally:
             _set_grad_enabled(had_gradients)
-        envs = len(observation[0])
         if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():
             # The fast path: a tensor that is just what the space needs. Any other answer gets the checks below.
             array = answer.numpy(force=True)
@@ -106,7 +115,13 @@ class Driver:
             columns = self._memory.columns(memory, extras)
             extras = {name: value for name, value in extras.items() if name != "next_memory"}
         action_arrays = [self._action(actions, leaf, envs) for leaf in self._actions]
+        unclipped = self._head.unclipped_actions() if self._head is not None and "log_prob" in extras else None
+        self.unclipped = None if unclipped is None else [self._action(unclipped, leaf, envs) for leaf in self._actions]
         return action_arrays, self._checked_extras(extras, envs, columns)
+
+    def check_random_steps(self) -> None:
+        """Raise if the agent's last answer cannot be stored with a random action."""
+        refuse_log_prob((leaf.path[0] for leaf in self.extras or ()), "random_steps")
 
     def _action(self, actions: Tree, leaf: Leaf, envs: int) -> np.ndarray:
         try:
@@ -123,7 +138,7 @@ class Driver:
         # Straight to float64, since a Python float would otherwise pass through float32.
         array, dtype = to_array(value, leaf.path, "float64" if leaf.dtype == "float64" else None)
         wanted = (envs, *leaf.shape)
-        if array.ndim and array.shape != wanted and (envs > 1 or array.shape != leaf.shape):
+        if not fits_envs(array.shape, envs, leaf.shape):
             raise ValueError(
                 f"the agent's {leaf.name} has shape {array.shape}, but {envs} env(s) of {self._space} need {wanted}"
             )
@@ -146,10 +161,8 @@ class Driver:
                 raise ValueError(f"the agent's extra {path[0]!r} has shape {array.shape}, not a row for {envs} env(s)")
             arrays[path] = _for_each_env(array, dtype, envs)
         if self.extras is None:
-            if self._memory is None and "next_memory" in extras and takes_memory(self.agent):
-                warnings.warn(
-                    "this agent gives next_memory, but gets none back: give the stepper memory=", stacklevel=2
-                )
+            if self._memory is None and "next_memory" in extras:
+                raise ValueError("this agent gives next_memory, but would get none back: give the stepper memory=")
             self.extras = tuple(Leaf(path, dtype, array.shape[1:]) for path, (array, dtype) in arrays.items())
         check_paths(arrays, [leaf.path for leaf in self.extras])
         return {leaf.path: (_like(*arrays[leaf.path], leaf), leaf.dtype) for leaf in self.extras}

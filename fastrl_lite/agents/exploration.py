@@ -1,7 +1,6 @@
 """Agent pipes for continuous actions: noise, and clipping to the action space."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,8 +9,8 @@ from gymnasium import spaces
 
 from fastrl_lite._arguments import check_float, check_optional_int
 from fastrl_lite._seeding import later_seed
-from fastrl_lite.agents.calling import Extras, join_extras, split_extras
-from fastrl_lite.agents.pipes import AgentPipe, Question
+from fastrl_lite.agents.calling import fits_envs, join_extras, refuse_log_prob, split_extras
+from fastrl_lite.agents.pipes import AgentPipe, CallContext
 from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.data.values import as_tensor
@@ -33,23 +32,22 @@ class _Noise(AgentPipe):
         self._first_sigma = _checked_sigma(sigma).tolist()
         self._generators: dict[Actor, np.random.Generator] = {}
 
-    def _from_shocks(self, shocks: np.ndarray, actors: list[Actor], question: Question) -> np.ndarray:
+    def _from_shocks(self, shocks: np.ndarray, actors: list[Actor], context: CallContext) -> np.ndarray:
         raise NotImplementedError
 
     def iterate(self) -> Iterator[object]:
         base = self._base()
         for answer in self.source_datapipe:
             actions, extras = split_extras(answer)
-            noisy = self._add_noise(actions, base.question.value)
-            _warn_of_log_prob(self, extras)
-            yield join_extras(noisy, extras)
+            refuse_log_prob(extras, type(self).__name__)
+            yield join_extras(self._add_noise(actions, base.context.value), extras)
 
-    def _add_noise(self, answer: Tree, question: Question) -> torch.Tensor:
-        space = question.action_space
+    def _add_noise(self, answer: Tree, context: CallContext) -> torch.Tensor:
+        space = context.action_space
         if space is not None and not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
             raise TypeError(f"{type(self).__name__} needs a Box action space of floats, not {space}")
         actions = as_tensor(answer, ("action",))
-        actors = list_actors(question.step, len(actions) if actions.ndim else 1)
+        actors = list_actors(context.step, len(actions) if actions.ndim else 1)
         shape = tuple(actions.shape[1:]) if space is None else space.shape
         _check_shape(actions, len(actors), shape)
         sigma = _checked_sigma(self.sigma)
@@ -57,14 +55,14 @@ class _Noise(AgentPipe):
             raise ValueError(f"sigma has shape {sigma.shape}, but an action has {shape}")
         shocks = np.empty((len(actors), *shape))
         for row, actor in enumerate(actors):
-            shocks[row] = self._generator_of(actor, question).standard_normal(shape)
-        noise = self._from_shocks(sigma * shocks, actors, question)
+            shocks[row] = self._generator_of(actor, context).standard_normal(shape)
+        noise = self._from_shocks(sigma * shocks, actors, context)
         dtype = torch.promote_types(actions.dtype, torch.float32)  # half precision would round small noise away
         return actions + torch.from_numpy(noise).to(actions.device, dtype)
 
-    def _generator_of(self, actor: Actor, question: Question) -> np.random.Generator:
+    def _generator_of(self, actor: Actor, context: CallContext) -> np.random.Generator:
         if actor not in self._generators:
-            seed = question.seed if self.seed is None else self.seed
+            seed = context.seed if self.seed is None else self.seed
             noises_before = sum(isinstance(pipe, _Noise) for pipe in walk(self.source_datapipe))
             self._generators[actor] = new_generator(seed, actor, (_NOISE, noises_before))
         return self._generators[actor]
@@ -85,24 +83,34 @@ class _Noise(AgentPipe):
 
 
 class NormalExploration(_Noise):
-    """Adds independent normal noise to each action. It does not clip: put `ActionClip` after it.
+    """Add independent Gaussian noise to each action. It does not clip: put `ActionClip` after it.
 
-    `sigma` is the deviation: a number, or one for each entry of an action. It can be set at any time, though
-    workers that have started keep theirs. Without a `seed`, the stepper's is used.
+    An agent that gives `log_prob` is refused, since that would belong to another action.
+
+    Args:
+        pipe: The agent's pipes so far.
+        sigma: The standard deviation: a number, or one for each entry of an action. It can be set at any time.
+        seed: The seed of the noise. By default, the stepper's.
     """
 
     def __init__(self, pipe: IterDataPipe, sigma: Sigma, *, seed: int | None = None) -> None:
         super().__init__(pipe, sigma, seed)
 
-    def _from_shocks(self, shocks: np.ndarray, actors: list[Actor], question: Question) -> np.ndarray:
+    def _from_shocks(self, shocks: np.ndarray, actors: list[Actor], context: CallContext) -> np.ndarray:
         return shocks
 
 
 class OrnsteinUhlenbeck(_Noise):
-    """Adds noise that drifts: at each step `x += -theta * x * dt + sigma * sqrt(dt) * normal`.
+    """Add correlated noise to each action: at each step, `x += -theta * x * dt + sigma * sqrt(dt) * normal`.
 
-    Each env has its own `x`, which starts from zero with each episode. `sigma` and `seed` are as in
-    `NormalExploration`.
+    Each env has its own `x`, which starts from zero in each episode. An agent that gives `log_prob` is refused.
+
+    Args:
+        pipe: The agent's pipes so far.
+        sigma: The scale of the noise: a number, or one for each entry of an action. It can be set at any time.
+        theta: How strongly the noise is pulled back to zero.
+        dt: The time step.
+        seed: The seed of the noise. By default, the stepper's.
     """
 
     def __init__(
@@ -114,8 +122,8 @@ class OrnsteinUhlenbeck(_Noise):
             raise ValueError(f"dt must be above 0, and theta * dt below 2 or the noise diverges; not {theta} and {dt}")
         self._noise: dict[Actor, np.ndarray] = {}
 
-    def _from_shocks(self, shocks: np.ndarray, actors: list[Actor], question: Question) -> np.ndarray:
-        step = question.step
+    def _from_shocks(self, shocks: np.ndarray, actors: list[Actor], context: CallContext) -> np.ndarray:
+        step = context.step
         firsts = step["first"].tolist() if step is not None and "first" in step else [False] * len(actors)
         before = np.zeros_like(shocks)
         for row, (actor, is_first) in enumerate(zip(actors, firsts)):
@@ -137,7 +145,14 @@ class OrnsteinUhlenbeck(_Noise):
 
 
 class ActionClip(AgentPipe):
-    """Clips actions to the bounds of each env's action space: a Box, or each Box in a Dict or a Tuple."""
+    """Clip actions to the bounds of each env's action space: a Box, or each Box in a Dict or a Tuple.
+
+    Rows store the clipped action. If the agent gives a `log_prob`, they store the sampled action that it belongs to,
+    and only the env gets the clipped one.
+
+    Args:
+        pipe: The agent's pipes so far.
+    """
 
     def __init__(self, pipe: IterDataPipe) -> None:
         super().__init__(pipe)
@@ -145,23 +160,23 @@ class ActionClip(AgentPipe):
     def iterate(self) -> Iterator[object]:
         base = self._base()
         for answer in self.source_datapipe:
-            question = base.question.value
-            space = question.action_space
-            if space is None or question.step is None:
+            context = base.context.value
+            space = context.action_space
+            if space is None or context.step is None:
                 raise TypeError("ActionClip takes its bounds from a stepper's envs: give this agent to a stepper")
             if not _has_box(space):
                 raise TypeError(f"ActionClip needs a Box action space, not {space}")
             actions, extras = split_extras(answer, space)
-            yield join_extras(self._clipped(actions, question.action_spaces, len(question.step), extras), extras)
+            if "log_prob" in extras and context.unclipped is None:
+                context.unclipped = actions
+            yield join_extras(self._clipped(actions, context.action_spaces, len(context.step)), extras)
 
-    def _clipped(self, answer: Tree, action_spaces: Sequence[spaces.Space], envs: int, extras: Extras) -> Tree:
+    def _clipped(self, answer: Tree, action_spaces: Sequence[spaces.Space], envs: int) -> Tree:
         space, parts = action_spaces[0], zip(*map(_parts, action_spaces))
         if isinstance(space, spaces.Dict):
-            return {
-                key: self._clipped(answer[key], part, envs, extras) for key, part in zip(space, parts) if key in answer
-            }
+            return {key: self._clipped(answer[key], part, envs) for key, part in zip(space, parts) if key in answer}
         if isinstance(space, spaces.Tuple):
-            return tuple(self._clipped(*pair, envs, extras) for pair in zip(answer, parts))
+            return tuple(self._clipped(*pair, envs) for pair in zip(answer, parts))
         if not isinstance(space, spaces.Box):
             return answer
         actions = as_tensor(answer, ("action",))
@@ -171,8 +186,6 @@ class ActionClip(AgentPipe):
         # In a dtype that holds both, so that no bound is rounded outward.
         dtype = torch.promote_types(actions.dtype, low.dtype)
         clipped = actions.to(dtype).clamp(low.to(dtype), high.to(dtype))
-        if "log_prob" in extras and (clipped != actions).any():
-            _warn_of_log_prob(self, extras)
         return clipped.expand(envs, *space.shape)
 
 
@@ -198,14 +211,5 @@ def _checked_sigma(sigma: Sigma) -> np.ndarray:
 def _check_shape(actions: torch.Tensor, envs: int, shape_of_one: tuple[int, ...]) -> None:
     """Broadcasting would hide from the stepper's own check that the model's output has the wrong shape."""
     shape, wanted = tuple(actions.shape), (envs, *shape_of_one)
-    if shape and shape != wanted and (envs > 1 or shape != shape_of_one):
+    if not fits_envs(shape, envs, shape_of_one):
         raise ValueError(f"the agent's action has shape {shape}, but {envs} env(s) need {wanted}")
-
-
-def _warn_of_log_prob(pipe: AgentPipe, extras: Extras) -> None:
-    if "log_prob" in extras:
-        warnings.warn(
-            f"{type(pipe).__name__} changes actions whose log_prob the agent has given, so the rows' log_prob is of "
-            "other actions than theirs. To store the actions as they were drawn, change them in a wrapper of the env.",
-            stacklevel=2,
-        )

@@ -12,7 +12,15 @@ from gymnasium import spaces
 from fastrl_lite._arguments import check_float, check_int, check_optional_int
 from fastrl_lite._holders import Local
 from fastrl_lite._seeding import later_seed
-from fastrl_lite.agents.calling import Agent, call, join_extras, split_extras, step_parameter, takes_memory
+from fastrl_lite.agents.calling import (
+    Agent,
+    call,
+    join_extras,
+    refuse_log_prob,
+    split_extras,
+    step_parameter,
+    takes_memory,
+)
 from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import map_tensors
@@ -26,27 +34,35 @@ from fastrl_lite.runtime.node import END, Description, Node, Setting, State
 
 
 @dataclasses.dataclass
-class Question:
-    """What the stepper knows as it asks, for pipes further on."""
+class CallContext:
+    """The context of one call of the agent, which all of its pipes can read."""
 
     step: StepBatch | None = None
     action_spaces: Sequence[spaces.Space] = ()  # one for all rows, or one for each; they agree in shapes and dtypes
     seed: int | None = None
+    unclipped: Tree = None  # the actions that `ActionClip` got along with a `log_prob`
 
     @property
     def action_space(self) -> spaces.Space | None:
-        """The first env's. Another's may have other bounds, or more choices."""
+        """The first env's action space. Another's may have other bounds, or more choices."""
         return self.action_spaces[0] if self.action_spaces else None
 
 
 class AgentBase(Pipe, Node):
-    """The start of an agent: holds the `model`, and yields each batch that the agent is asked about."""
+    """The first pipe of an agent. It holds the model, and yields the agent's input at each call.
+
+    That input is a `StepBatch` with a row for each env, whose `next_state` is the current observation.
+
+    Args:
+        model: What `SimpleModelRunner` calls, or None if no pipe needs one.
+        action_iterator: Inputs to yield when the agent is iterated directly, with no stepper.
+    """
 
     def __init__(self, model: Agent | None, action_iterator: Iterable[object] | None = None) -> None:
         Node.__init__(self)
         self.model = model
         self.iterable = [] if action_iterator is None else list(action_iterator)
-        self.question = Local(Question)
+        self.context = Local(CallContext)
 
     def iterate(self) -> Iterator[object]:
         while self.iterable:
@@ -57,6 +73,8 @@ class AgentBase(Pipe, Node):
 
 
 class AgentPipe(Pipe):
+    """The base class of the pipes between `AgentBase` and `AgentHead`. Each yields once for each input."""
+
     def __init__(self, source_datapipe: IterDataPipe) -> None:
         self.source_datapipe = source_datapipe
         try:
@@ -68,15 +86,20 @@ class AgentPipe(Pipe):
         return find_dp(self.source_datapipe, AgentBase)
 
     def describe_settings(self) -> dict[str, Setting]:
-        """What an agent must share with this one to load its state."""
+        """The settings that must match for a checkpoint of this pipe to load."""
         return {}
 
     def reseed(self, restart_count: int) -> None:
-        """Take other seeds, in place of a worker that died."""
+        """Take fresh seeds, when this copy replaces a worker that died."""
 
 
 class StepFieldSelector(AgentPipe):
-    """Picks one column. The current observation is `next_state`, for which `state` also stands."""
+    """Select one field of the agent's input, by default the current observation.
+
+    Args:
+        source_datapipe: The agent's pipes so far, usually an `AgentBase`.
+        field: The field's name. The current observation is `next_state`, for which `state` also stands.
+    """
 
     def __init__(self, source_datapipe: IterDataPipe, field: str = "next_state") -> None:
         super().__init__(source_datapipe)
@@ -88,7 +111,12 @@ class StepFieldSelector(AgentPipe):
 
 
 class SimpleModelRunner(AgentPipe):
-    """Runs the base's model, with its input moved to `device`: by default, where the model's parameters are."""
+    """Call the `AgentBase`'s model on each input, and yield its output.
+
+    Args:
+        source_datapipe: The agent's pipes so far.
+        device: Where the input is moved first. By default, the device of the model's parameters.
+    """
 
     def __init__(self, source_datapipe: IterDataPipe, device: torch.device | str | None = None) -> None:
         super().__init__(source_datapipe)
@@ -101,7 +129,7 @@ class SimpleModelRunner(AgentPipe):
         assert base.model is not None
         position, is_recurrent = step_parameter(base.model), takes_memory(base.model)
         for value in self.source_datapipe:
-            step = base.question.value.step
+            step = base.context.value.step
             has_memory = is_recurrent and step is not None and "memory" in step
             memory = self._moved(step["memory"], base.model) if step is not None and has_memory else None
             yield call(base.model, position, self._moved(value, base.model), step, memory)
@@ -114,7 +142,12 @@ class SimpleModelRunner(AgentPipe):
 
 
 class ArgMaxer(AgentPipe):
-    """The index of the largest value along `axis`, counted from the `start` of a discrete action space."""
+    """Turn action values into greedy actions, counted from the `start` of a discrete action space.
+
+    Args:
+        source_datapipe: The agent's pipes so far, which yield a value for each env and action.
+        axis: The axis of the actions.
+    """
 
     def __init__(self, source_datapipe: IterDataPipe, axis: int = -1) -> None:
         super().__init__(source_datapipe)
@@ -124,7 +157,7 @@ class ArgMaxer(AgentPipe):
         base = self._base()
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
-            yield join_extras(self._best(torch.as_tensor(values), base.question.value.action_spaces), extras)
+            yield join_extras(self._best(torch.as_tensor(values), base.context.value.action_spaces), extras)
 
     def _best(self, values: torch.Tensor, action_spaces: Sequence[spaces.Space]) -> torch.Tensor:
         index = values.argmax(self.axis)
@@ -135,10 +168,17 @@ class ArgMaxer(AgentPipe):
 
 
 class EpsilonSelector(AgentPipe):
-    """Explores in a Discrete space, after `ArgMaxer` or before it.
+    """Epsilon-greedy exploration in a Discrete action space, before or after `ArgMaxer`.
 
-    The chance of a random action falls from `max_epsilon` to `min_epsilon` over each env's first `max_steps`
-    decisions, unless `epsilon` is set, which fixes it. Without a `seed`, the stepper's is used.
+    An agent that gives `log_prob` is refused, since that would belong to another action.
+
+    Args:
+        source_datapipe: The agent's pipes so far.
+        min_epsilon: The chance of a random action at the end of the linear schedule.
+        max_epsilon: The chance at its start.
+        max_steps: The length of the schedule, in decisions of each env.
+        epsilon: A fixed chance, in place of the schedule. It can be set at any time.
+        seed: The seed of the random draws. By default, the stepper's.
     """
 
     def __init__(
@@ -175,19 +215,20 @@ class EpsilonSelector(AgentPipe):
         base = self._base()
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
-            yield join_extras(self._explore(torch.as_tensor(values), base.question.value), extras)
+            refuse_log_prob(extras, "EpsilonSelector")
+            yield join_extras(self._explore(torch.as_tensor(values), base.context.value), extras)
 
-    def _explore(self, values: torch.Tensor, question: Question) -> torch.Tensor:
+    def _explore(self, values: torch.Tensor, context: CallContext) -> torch.Tensor:
         """`values` has an action for each env, or a value for each env and action."""
-        envs = list_actors(question.step, len(values) if values.ndim else 1)
-        discrete = [space for space in question.action_spaces if isinstance(space, spaces.Discrete)]
+        envs = list_actors(context.step, len(values) if values.ndim else 1)
+        discrete = [space for space in context.action_spaces if isinstance(space, spaces.Discrete)]
         if values.ndim == 2:
             choices = [values.shape[1]]
         elif discrete:
             choices = [int(space.n) for space in discrete]
         else:
-            raise TypeError(f"EpsilonSelector needs a Discrete action space, not {question.action_space}")
-        draws = [self._draw(env, own, question.seed) for env, own in zip(envs, itertools.cycle(choices))]
+            raise TypeError(f"EpsilonSelector needs a Discrete action space, not {context.action_space}")
+        draws = [self._draw(env, own, context.seed) for env, own in zip(envs, itertools.cycle(choices))]
         drawn = torch.tensor(draws, device=values.device)
         if values.ndim != 2:
             actions = [draw + int(space.start) for draw, space in zip(draws, itertools.cycle(discrete))]
@@ -218,13 +259,17 @@ class _Live:
 
 
 class AgentHead(AgentPipe, Node):
-    """The end of an agent, and what a stepper is given. Calling it with a batch gives the actions."""
+    """The last pipe of an agent, which is what a stepper is given. Call it with a `StepBatch` to get the actions.
+
+    Args:
+        source_datapipe: The agent's pipes, starting from an `AgentBase`.
+    """
 
     def __init__(self, source_datapipe: IterDataPipe) -> None:
         Node.__init__(self)
         super().__init__(source_datapipe)
         self._live = Local(_Live)
-        self._question = Local(Question)
+        self._context = Local(CallContext)
 
     def iterate(self) -> Iterator[object]:
         yield from self.source_datapipe
@@ -233,17 +278,21 @@ class AgentHead(AgentPipe, Node):
         return 0
 
     def act_for(self, action_spaces: Sequence[spaces.Space], seed: int | None) -> None:
-        """Say which envs the next calls are about."""
-        question = self._question.value
-        question.action_spaces, question.seed = action_spaces, seed
+        """Set the action spaces and the stepper's seed for the next calls."""
+        context = self._context.value
+        context.action_spaces, context.seed = action_spaces, seed
+
+    def unclipped_actions(self) -> Tree:
+        """The last call's actions as they were sampled, if `ActionClip` got them with a `log_prob`; otherwise None."""
+        return self._context.value.unclipped
 
     def __call__(self, step: StepBatch) -> Any:
         live = self._live.value
         answers, live.answers = live.answers, None  # dropped unless this call succeeds
         if answers is None or live.base is None or live.links is None or live.links.have_changed():
             live.links, live.base, answers = Links(self), self._base(), iter(())
-        question = live.base.question.value = self._question.value
-        question.step = step
+        context = live.base.context.value = self._context.value
+        context.step, context.unclipped = step, None
         waiting = live.base.iterable
         waiting[:] = [step]
         answer = next(answers, END)
@@ -257,7 +306,7 @@ class AgentHead(AgentPipe, Node):
         live.answers = answers
         return answer
 
-    # The contract. An agent holds no items between calls, so the head answers for all of its pipes.
+    # Hooks of the runtime. An agent holds no items between calls, so the head handles the state of all its pipes.
 
     def begin_pass(self, restart: bool) -> None:
         self._live.value.answers = None

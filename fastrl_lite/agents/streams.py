@@ -13,7 +13,7 @@ Actor = int | tuple[int, int]  # an env_id, or in a game an env_id and an agent_
 
 
 def list_actors(step: StepBatch | None, rows: int) -> list[Actor]:
-    """Whom each row of a question is about. Rows that do not say are taken for envs 0, 1 and so on."""
+    """The env or agent of each row of an agent's input. Rows that do not say are taken for envs 0, 1 and so on."""
     if step is None or "env_id" not in step:
         return list(range(rows if step is None else len(step)))
     if "agent_id" in step:

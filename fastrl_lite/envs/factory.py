@@ -14,6 +14,7 @@ from fastrl_lite._optional import require
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.envs.kinds import AnyEnv, is_env, refuse_turns
+from fastrl_lite.envs.vendors import ale
 from fastrl_lite.runtime import plain
 
 EnvOrFactory = AnyEnv | Callable[..., AnyEnv]
@@ -45,8 +46,11 @@ class Task:
         limit = kwargs.get("max_episode_steps")
         if limit is None or (limit == -1 and self.spec.max_episode_steps is None):  # as the spec has it
             kwargs.pop("max_episode_steps", None)
+        make = functools.partial(gym.make_vec, self.spec, num_envs, "vector_entry_point")
         try:
-            return gym.make_vec(self.spec, num_envs, "vector_entry_point", **kwargs)
+            if str(self.spec.vector_entry_point).endswith(":AtariVectorEnv"):
+                return ale.make_vector(make, self.spec.kwargs | kwargs)
+            return make(**kwargs)
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise

@@ -1,6 +1,5 @@
 """The fields of a stepper's rows, and taking their values from an env without changing them."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sized
 
 import numpy as np
@@ -189,11 +188,3 @@ def action_for_agent(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:
 def nested(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:
     """The inverse of `parts`."""
     return unflatten((leaf.path[1:], array) for leaf, array in zip(leaves, arrays))
-
-
-def warn_of_huge_reward() -> None:
-    warnings.warn(
-        "an env's reward, or an episode's total_reward, is too large for float32 and is stored as infinity. "
-        "Scale it down, as with gymnasium.wrappers.TransformReward.",
-        stacklevel=2,
-    )

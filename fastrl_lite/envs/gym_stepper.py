@@ -73,13 +73,24 @@ class _Feeder:
 
 
 class GymStepper(Stepper):
-    """Steps each env that its source yields, once, and yields that step as a `SimpleStep`.
+    """Step each env that the source yields, once, and yield that step as a `SimpleStep`.
 
-    With `synchronized_reset`, an episode's first visit to an env only resets it, and a finished env waits for the
-    others. `seed_mode="repeat"` gives `seed` to every env at every reset; `"distinct"` seeds env `i` once, with
-    `env_seed(seed, i)`. `include_images` adds a render of `state`. `memory` is a recurrent agent's state
-    at the start of an episode. `state_keys` keeps only those parts of a Dict observation. The first `random_steps`
-    rows, over all workers, take random actions.
+    Args:
+        source_datapipe: An iterable of Gymnasium envs, which usually cycles through the same ones.
+        agent: A function or module from a batch of one observation to an action or `(action, extras)`, or an
+            `AgentHead`. None takes random actions.
+        seed: The seed of the envs and of random actions, applied as `seed_mode` says.
+        synchronized_reset: Make a finished env wait until all have finished. An episode's first visit to an env then
+            only resets it.
+        include_images: Add `image`, the render of `state`.
+        terminate_on_truncation: Also set `terminated` at a time limit. It never changes `discount`.
+        seed_mode: "distinct" seeds env `i` once, with `env_seed(seed, i)`. "repeat" gives `seed` to every env at every
+            reset, so that all episodes are alike. None repeats too, but a `seed` is then refused before a `sink`,
+            `replay` or `rollouts`.
+        info_keys: Keys of `info` to store, as `k` and `next_k`. A dict maps each key to its default.
+        memory: A recurrent agent's hidden state at the start of an episode.
+        state_keys: The parts of a Dict observation to keep. By default, all.
+        random_steps: The number of warm-up rows, over all workers, that take random actions.
     """
 
     _run: _Run
@@ -91,9 +102,9 @@ class GymStepper(Stepper):
         seed: int | None = None,
         synchronized_reset: bool = False,
         include_images: bool = False,
-        terminate_on_truncation: bool = True,
+        terminate_on_truncation: bool = False,
         *,
-        seed_mode: str = "repeat",
+        seed_mode: str | None = None,
         info_keys: Iterable[str] = (),
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
@@ -104,7 +115,7 @@ class GymStepper(Stepper):
         self.source_datapipe = source_datapipe
         self.synchronized_reset = bool(synchronized_reset)
         self.include_images = bool(include_images)
-        self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
+        self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct", None))
         self._seen = Local(_Seen)
         self._feeder: _Feeder | None = None
         super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
@@ -239,7 +250,7 @@ class GymStepper(Stepper):
     def _new_slot(self, env_id: int) -> SingleEnv | None:
         if not self._shard.owns(env_id):
             return None
-        reseeds = self.seed_mode == "repeat"
+        reseeds = self.seed_mode != "distinct"
         seed = self.seed if reseeds or self.seed is None else env_seed(self.seed, env_id)
         slot = self._run.slots[env_id] = SingleEnv(EnvHandle(EnvState(seed, reseeds)), new_ledgers([env_id]))
         return slot
@@ -257,7 +268,15 @@ class GymStepper(Stepper):
             if len(makers) == 1 and isinstance(makers[0], TypeTransformer):
                 makers[0].defer()
 
-    # The rest of the contract
+    # Hooks of the runtime
+
+    def check_for_training(self, consumer: str) -> None:
+        """Called by a pipe that stores these rows or hands them to a learner."""
+        if self.seed is not None and self.seed_mode is None:
+            raise ValueError(
+                f"GymStepper gives its seed to every env at every reset, so {consumer} would get copies of one "
+                "episode. Pass seed_mode='distinct', or seed_mode='repeat' if the copies are meant."
+            )
 
     def count_given_rows(self) -> int:
         return self._run.steps - len(self._run.ready)
@@ -271,7 +290,7 @@ class GymStepper(Stepper):
     def describe_settings(self) -> dict[str, Setting]:
         own: dict[str, Setting] = {"envs": [describe_envs(envs) for envs in _env_lists(self.source_datapipe)]}
         own |= {"synchronized_reset": self.synchronized_reset, "include_images": self.include_images}
-        return own | {"seed_mode": self.seed_mode} | super().describe_settings()
+        return own | {"seed_mode": self.seed_mode or "repeat"} | super().describe_settings()
 
     def load_state(self, state: State) -> None:
         super().load_state(state)

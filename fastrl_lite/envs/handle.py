@@ -1,23 +1,27 @@
-"""One env, or one vector env, through seeding, saving and closing."""
+"""Opening, seeding, checkpointing and closing one env or vector env."""
 
 import copy
 import dataclasses
 import multiprocessing
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from fastrl_lite._process import after_fork
-from fastrl_lite._seeding import later_seed, load_global_generators, save_global_generators
+from fastrl_lite._seeding import env_seed, later_seed, load_global_generators, save_global_generators
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.capture import capture, restore, upgrade
 from fastrl_lite.envs.factory import Task, make_env
 from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, explain_old_reset, is_env, list_agents, old_reset_error
 from fastrl_lite.envs.random_actions import RandomActions
-from fastrl_lite.envs.vendors import ale
-from fastrl_lite.envs.vendors.envpool import with_own_seeds
+from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 
+_ACTION_SEED_OFFSET = 2**31  # with the env's own seed, random actions would repeat the env's hidden draws
+
+_holders: weakref.WeakValueDictionary[int, "EnvHandle"] = weakref.WeakValueDictionary()  # by the id of a bare env
 _inherited: list[object] = []  # vector envs from before a fork: destroying one would join threads that are gone
 
 
@@ -41,6 +45,9 @@ class EnvHandle:
 
     def __init__(self, state: EnvState) -> None:
         self.is_open = False
+        self.is_taken = False  # another stepper has reset or restored the same env object since
+        self._has_claimed = False
+        self._sub_seeds: list[int] | None = None
         self._state = state
         self._owns_env = False
 
@@ -48,26 +55,52 @@ class EnvHandle:
     def why_lost(self) -> str | None:
         return self._state.why_lost
 
-    def open(self, source: object, place: tuple[int, ...] = ()) -> bool:
-        """Have `env` ready, and say whether it is where it was left; if not, it needs a reset.
-
-        `place` tells this env from the others that are made from the same source, here or in another worker.
-        """
+    def open(self, source: object) -> bool:
+        """Have `env` ready, and say whether it is where it was left; if not, it needs a reset."""
         if self.is_open:
             return True
         state = self._state
         was_restored = state.captured is not None
         if state.captured is not None:
             self.env, self.actions = restore(state.captured, into=_env_to_restore_into(source))
+            self._claim()
         else:
             env = make_env(source)
-            self.env = env if env is source else with_own_seeds(env, (*place, state.losses))
+            self.env = env if env is source else ale.with_raw_rewards(env)
             self.actions = RandomActions(self._action_space())
         if isinstance(self.env, gym.vector.VectorEnv):
             after_fork(self, _keep_for_ever)
         state.captured = state.why_lost = None
         self.is_open, self._owns_env = True, self.env is not source
         return was_restored
+
+    def seed_sub_envs(self, seed: int | None, env_ids: Sequence[int], copy: tuple[int, ...]) -> None:
+        """Give each sub-env of a vector env the seed `env_seed(seed, env_id)`. This may replace `env`.
+
+        `copy` tells this env from others of the same factory, in another worker or before a restart.
+        """
+        state = self._state
+        seed = state.seed if state.losses else seed
+        self._sub_seeds = None if seed is None else [env_seed(seed, env_id) for env_id in env_ids]
+        if self._owns_env and not self._has_claimed and envpool.find_pool(self.env) is not None:
+            self.env = envpool.reseeded(self.env, self._sub_seeds, (*copy, state.losses))
+
+    def _claim(self) -> None:
+        for key in _identities(self.env):
+            if (holder := _holders.get(key, self)) is not self:
+                holder.is_taken = True
+            _holders[key] = self
+        self._has_claimed = True
+
+    def is_held_elsewhere(self) -> bool:
+        """Whether another stepper has begun episodes in the same env object, and has not been closed."""
+        return any(_holders.get(key, self) is not self for key in _identities(self.env))
+
+    def taken_error(self) -> ValueError:
+        return ValueError(
+            f"{self.env} was reset elsewhere in mid-episode, since the same env object is in use twice. "
+            "Pass envs as ids, or as factories that make a new env at each call."
+        )
 
     def _action_space(self) -> gym.Space:
         env = self.env
@@ -86,15 +119,29 @@ class EnvHandle:
     def reset(self) -> tuple[Tree, Tree]:
         """The observation and the info. Those of a game are by agent."""
         state = self._state
+        if not self._has_claimed:
+            self._claim()
         if state.seed is None or (state.is_seeded and not state.reseeds):
             return self._reset_env()
-        self.actions.seed(state.seed)
+        action_seed = state.seed if state.reseeds else state.seed + _ACTION_SEED_OFFSET
+        self.actions.seed(action_seed)
         if isinstance(self.env, GymEnv):
-            ale.check_seed(self.env, state.seed)
-            self.env.action_space.seed(state.seed)
-        result = self._reset_env(seed=state.seed)
+            self.env.action_space.seed(action_seed)
+        result = self._reset_env(seed=self._reset_seed())
         state.is_seeded = True
         return result
+
+    def _reset_seed(self) -> object:
+        """Given one integer, Gymnasium's and ALE's vector envs would add each sub-env's position to it."""
+        if self._sub_seeds is not None:
+            inner = self.env.unwrapped
+            if isinstance(inner, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+                return self._sub_seeds
+            if ale.is_atari_vector(inner):
+                return ale.seed_array(self._sub_seeds)
+            if envpool.find_pool(inner) is not None:
+                return None  # it was made with them
+        return self._state.seed
 
     def _reset_env(self, **arguments: Any) -> tuple[Tree, Tree]:
         try:
@@ -108,8 +155,12 @@ class EnvHandle:
 
     def close(self) -> None:
         if self.is_open:
-            self.is_open = False
-            if self._owns_env:
+            is_shared = self.is_held_elsewhere()
+            self.is_open = self.is_taken = self._has_claimed = False
+            for key in _identities(self.env):
+                if _holders.get(key) is self:
+                    del _holders[key]
+            if self._owns_env and not is_shared:
                 self.env.close()
             del self.env
 
@@ -117,12 +168,20 @@ class EnvHandle:
         state = self._state
         if not self.is_open:
             return dataclasses.replace(state, captured=state.captured and upgrade(state.captured))
+        if self.is_taken:
+            raise self.taken_error()
         try:
             return dataclasses.replace(state, captured=capture(self.env, self.actions))
         except Exception as error:
             why_lost = f"the state of {self.env} could not be captured ({error}), so such envs start new episodes"
             seed = state.seed if state.reseeds else later_seed(state.seed, state.losses + 1)
             return EnvState(seed, state.reseeds, losses=state.losses + 1, why_lost=why_lost)
+
+
+def _identities(env: AnyEnv) -> list[int]:
+    inner = getattr(env, "unwrapped", env)
+    sub_envs = inner.envs if isinstance(inner, gym.vector.SyncVectorEnv) else []
+    return [id(inner), *(id(sub_env.unwrapped) for sub_env in sub_envs)]
 
 
 def _own_action_space(game: Game) -> gym.Space:

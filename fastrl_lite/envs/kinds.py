@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 import gymnasium as gym
 import numpy as np
@@ -47,6 +47,11 @@ def is_game(value: object) -> TypeGuard[Game]:
     """A turn-based game counts too, until `refuse_turns` has seen it."""
     has_methods = all(callable(getattr(type(value), name, None)) for name in ("observation_space", "step"))
     return has_methods and not isinstance(value, GymEnv)
+
+
+def list_wrappers(env: Any) -> list[Any]:
+    """The Gymnasium wrappers around an env or a vector env, outermost first."""
+    return [env, *list_wrappers(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else []
 
 
 def list_agents(game: Game) -> list[Hashable]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fastrl_lite._core.stepping import LEDGER, SCALAR_DTYPES, Packer
+from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 
 SCALARS = tuple(Leaf((name,), dtype) for name, dtype in SCALAR_DTYPES.items())
@@ -28,8 +29,21 @@ def draw_new_ids(ledgers: np.ndarray) -> None:
     ledgers["next_id"] = [first_episode_id() for _ in ledgers]
 
 
-def make_packer(schema: Schema, leaves: Iterable[Leaf], ledgers: np.ndarray) -> Packer:
+def make_packer(schema: Schema, leaves: Iterable[Leaf], ledgers: np.ndarray, clips_rewards: bool = False) -> Packer:
     """One that is given the values of `leaves`, in that order."""
     offsets = dict(zip(schema.leaves, schema.offsets))
     scalars = {leaf.name: offsets[leaf] for leaf in SCALARS}
-    return Packer(schema.row_bytes, scalars, [(offsets[leaf], leaf.nbytes) for leaf in leaves], ledgers)
+    spans = [(offsets[leaf], leaf.nbytes) for leaf in leaves]
+    return Packer(schema.row_bytes, scalars, spans, ledgers, clips_rewards)
+
+
+def find_bad_reward(rows: Rows) -> tuple[int, ValueError]:
+    """The first row whose `reward` or `total_reward` is not finite, and the error to raise for it."""
+    rewards, totals = (rows.numbers(name, np.float64) for name in ("reward", "total_reward"))
+    row = int(np.argmin(np.isfinite(rewards) & np.isfinite(totals)))
+    env_id, step_n, episode_n = (rows.numbers(name, np.int64)[row] for name in ("env_id", "step_n", "episode_n"))
+    what = f"a total_reward of {totals[row]}" if np.isfinite(rewards[row]) else f"a reward of {rewards[row]}"
+    return row, ValueError(
+        f"env {env_id} has {what}, as float32, at step {step_n} of its episode {episode_n}. Rewards must be finite: "
+        "fix the env, or scale them with gymnasium.wrappers.TransformReward."
+    )

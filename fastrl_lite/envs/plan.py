@@ -1,12 +1,12 @@
 """What the `envs` argument of `VectorStepper` means."""
 
 import functools
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 
 from fastrl_lite._holders import Local
+from fastrl_lite.agents.calling import parameters_of
 from fastrl_lite.datapipes.iter import MapToIterConverter
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.envs.factory import EnvOrFactory, Task, make_env, resolve
@@ -38,7 +38,7 @@ class EnvPlan:
             self.sources = [source] * found
             if isinstance(source, Task):
                 self._make_vector = source.vector_form if source.has_vector_form else None
-            elif num_envs is not None and "num_envs" in inspect.signature(source).parameters:
+            elif num_envs is not None and "num_envs" in parameters_of(source):
                 self._make_vector = source
         if num_envs not in (None, found):
             raise ValueError(f"num_envs is {num_envs}, but envs holds {found}")

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import numpy as np
 from gymnasium import spaces
 
-from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.runtime.sharding import Shard
 
@@ -74,11 +73,3 @@ class WarmUp:
 
     def load(self, saved: list[int]) -> None:
         self.rows, self.stepped, self.shard = saved[0], saved[1], Shard(*saved[2:])
-
-
-def refuse_log_prob(extras: Iterable[Leaf] | None) -> None:
-    if any(leaf.path[0] == "log_prob" for leaf in extras or ()):
-        raise ValueError(
-            "random_steps cannot be used with an agent that gives log_prob, which would be that of its own action "
-            "and not of the random one that is stored. Leave out one of the two."
-        )

@@ -9,16 +9,16 @@ import numpy as np
 from fastrl_lite._core.stepping import LEDGER, Packer, as_reward
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.agents.memory import Memory
+from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.cells import blank, raw_bytes, stubs_as_bytes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, encoder, fitted_leaf, from_bytes, warn_of_huge_reward
+from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, encoder, fitted_leaf, from_bytes
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
 from fastrl_lite.envs.kinds import explain_old_step, is_game
-from fastrl_lite.envs.ledger import SCALARS, make_packer
-from fastrl_lite.envs.random_actions import refuse_log_prob
+from fastrl_lite.envs.ledger import SCALARS, find_bad_reward, make_packer
 from fastrl_lite.envs.spaces import StateKeys, spaces_of
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 from fastrl_lite.runtime.node import State
@@ -26,7 +26,7 @@ from fastrl_lite.runtime.node import State
 
 @dataclasses.dataclass(slots=True)
 class StepOptions:
-    """What the stepper wants of every slot in this pass."""
+    """What the stepper wants of every env in this pass."""
 
     agent: Agent | None
     seed: int | None
@@ -85,13 +85,15 @@ class SingleEnv:
     def step(self, options: StepOptions, is_random: bool) -> PackedStep:
         state = self._state
         extras: list[Raw] = []
+        if self.handle.is_taken:
+            raise self.handle.taken_error()
         if options.agent is None:
-            action = self.handle.actions.sample()
+            action = stored_action = self.handle.actions.sample()
         else:
-            action, extras = self._ask_agent(options.agent, options)
+            action, stored_action, extras = self._ask_agent(options.agent, options)
             if is_random:
-                action = self._draw_in_place_of_agent()
-        self._action = self._encode_action(action)
+                action = stored_action = self._draw_in_place_of_agent()
+        self._action = self._encode_action(stored_action)
         try:
             observation, reward, terminated, truncated, info = self.env.step(action)
         except ValueError as error:
@@ -111,13 +113,13 @@ class SingleEnv:
         values = [*state, *self._action, *self._state, *extras]
         cells = _swap_cells_for_stubs(values) if schema.cell_count else None
         record = packer.pack_step(values, self._reward, terminated, truncated, options.terminate_on_truncation)
-        if packer.has_overflowed:
-            warn_of_huge_reward()
+        if packer.has_bad_reward:
+            raise find_bad_reward(SimpleStep.from_record(schema, record + (cells or b"")).to_rows())[1]
         return schema, record if cells is None else record + cells
 
     def _draw_in_place_of_agent(self) -> Tree:
         assert self._driver is not None
-        refuse_log_prob(self._driver.extras)
+        self._driver.check_random_steps()
         return self.handle.actions.sample()
 
     def forget_agent(self) -> None:
@@ -140,7 +142,8 @@ class SingleEnv:
         self._packer = make_packer(schema, (leaf for leaf in schema.leaves if leaf not in SCALARS), self.ledger)
         return self._packer
 
-    def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, list[Raw]]:
+    def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, Tree, list[Raw]]:
+        """The action for the env, the action for the row, and the extras."""
         spaces, memory = self._spaces, options.memory
         if self._driver is None:
             self._info_keys = options.info_keys
@@ -153,7 +156,8 @@ class SingleEnv:
         if memory is not None:
             self._memory = [extras[leaf.path][0] for leaf in memory.next_leaves]
         raw_extras = [raw_bytes(array) for array, _ in extras.values()] if extras else []
-        return spaces.action_of_one_env(actions, 0), raw_extras
+        action, unclipped = spaces.action_of_one_env(actions, 0), self._driver.unclipped
+        return action, action if unclipped is None else spaces.action_of_one_env(unclipped, 0), raw_extras
 
     def _context(self) -> dict[str, Tree]:
         """What an agent is told of the last step."""
@@ -183,12 +187,12 @@ class SingleEnv:
     @classmethod
     def load(cls, state: State) -> "SingleEnv":
         ledger = np.array([tuple(state["ledger"][name] for name in LEDGER.names or ())], LEDGER)
-        slot = cls(EnvHandle(EnvState(**state["env"])), ledger)
-        slot.is_running, slot.is_waiting = state["is_running"], state["is_waiting"]
-        slot._state, slot._action, slot._reward = state["state"], state["action"], state["reward"]
-        slot._image, slot._info = state["image"], state["info"]
-        slot._memory = state["memory"]
-        return slot
+        env = cls(EnvHandle(EnvState(**state["env"])), ledger)
+        env.is_running, env.is_waiting = state["is_running"], state["is_waiting"]
+        env._state, env._action, env._reward = state["state"], state["action"], state["reward"]
+        env._image, env._info = state["image"], state["info"]
+        env._memory = state["memory"]
+        return env
 
 
 def check_single(env: object) -> gym.Env:

@@ -1,4 +1,4 @@
-"""What the two steppers share: arguments, workers, saving and closing."""
+"""The base class of both steppers: their common arguments, spaces, checkpoints and closing."""
 
 import copy
 import functools
@@ -15,12 +15,11 @@ from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.driver import Agent, check_agent, check_memory
-from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
-from fastrl_lite.envs.spaces import EnvSpaces, StateKeys, check_state_keys, spaces_of
+from fastrl_lite.envs.spaces import EnvSpaces, check_state_keys, spaces_of
 from fastrl_lite.runtime.demand import OnDemand
 from fastrl_lite.runtime.node import Setting, State
 from fastrl_lite.runtime.node_pipe import Source
@@ -30,9 +29,6 @@ class Stepper(Source, OnDemand):
     """A subclass keeps all its progress in `_run`, so that a copy or a resume can replace that in one step."""
 
     _run: object
-    _agent_memory: Memory | None = None
-    _state_keys: StateKeys = None
-    _random_steps = 0
 
     def __init__(
         self,
@@ -59,12 +55,12 @@ class Stepper(Source, OnDemand):
 
     @functools.cached_property
     def observation_space(self) -> gym.Space:
-        """That of one env, or of one agent of a game, with only the parts that `state_keys` keeps."""
+        """The observation space of one env or one agent of a game, with only the parts that `state_keys` keeps."""
         return self._find_spaces().observation
 
     @functools.cached_property
     def action_space(self) -> gym.Space:
-        """That of one env, or of one agent of a game. It is a copy, so sampling it changes no row."""
+        """The action space of one env or one agent of a game. It is a copy, so sampling it changes no row."""
         return copy.deepcopy(self._find_spaces().action)
 
     def _find_spaces(self) -> EnvSpaces:
@@ -75,7 +71,7 @@ class Stepper(Source, OnDemand):
         return self._preview_spaces()
 
     def _preview_spaces(self) -> EnvSpaces:
-        """While no env is open. It must not change the rows that come later."""
+        """Find the spaces while no env is open. This must not change the rows that come later."""
         raise NotImplementedError
 
     def _check_open(self) -> None:

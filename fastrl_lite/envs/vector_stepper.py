@@ -20,9 +20,8 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.factory import describe_envs
-from fastrl_lite.envs.fields import warn_of_huge_reward
-from fastrl_lite.envs.groups.autoreset import check_autoreset
-from fastrl_lite.envs.groups.base import EnvGroup, ask_agent, randomize
+from fastrl_lite.envs.groups.autoreset import check_autoreset, choose_mode
+from fastrl_lite.envs.groups.base import EnvGroup, ask_agent, randomize, store_actions
 from fastrl_lite.envs.groups.games import GameGroup
 from fastrl_lite.envs.groups.list import ListGroup
 from fastrl_lite.envs.groups.rollout import Rollout, select_carried
@@ -32,9 +31,10 @@ from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.kinds import is_game
 from fastrl_lite.envs.ledger import draw_new_ids
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
-from fastrl_lite.envs.random_actions import WarmUp, refuse_log_prob
+from fastrl_lite.envs.random_actions import WarmUp
 from fastrl_lite.envs.spaces import EnvSpaces
 from fastrl_lite.envs.stepper import Stepper
+from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 from fastrl_lite.runtime.node import END, ItemKind, Limit, Setting, State
 from fastrl_lite.runtime.sharding import Shard
@@ -42,15 +42,15 @@ from fastrl_lite.runtime.sharding import Shard
 _BATCH_BYTES = 64 << 20  # stepping, packing and merging each hold a copy of a batch
 
 
-class _AtMost(int):
+class _DefaultLength(int):
     """The default `rollout_len`, which wide rows shorten. A length that the user gave is kept, whatever it costs."""
 
 
-_DEFAULT_ROLLOUT_LEN = _AtMost(32)
+_DEFAULT_ROLLOUT_LEN = _DefaultLength(32)
 
 
 @dataclasses.dataclass
-class _Stepping:
+class _OpenEnvs:
     """What exists only while the envs are open in this process."""
 
     group: EnvGroup
@@ -72,7 +72,7 @@ class _Run:
     asked_rows: int | None = None  # see `OnDemand`
     ready: deque[StepBatch] = dataclasses.field(default_factory=deque)  # rows that were stepped and not yet given
     carried: State | None = None  # for the next `Rollout`, while there is none
-    stepping: _Stepping | None = None
+    stepping: _OpenEnvs | None = None
 
     def finish_rollout(self, rollout: Rollout, calls: int, terminate_on_truncation: bool) -> None:
         rows = rollout.finish(calls, terminate_on_truncation)
@@ -80,23 +80,35 @@ class _Run:
             self.warm_up.stepped += count
             self.ready.append(StepBatch.from_rows(rows))
 
-    def put_rollout_away(self) -> None:
+    def release_rollout(self) -> None:
         if self.stepping is not None:
             self.carried, self.stepping = self.stepping.rollout.save_carried(), None
 
 
 class VectorStepper(Stepper):
-    """Steps many envs with one call of the agent, and yields the rows of `rollout_len` calls as a `StepBatch`.
+    """Step many envs with one batched call of the agent, and yield their rows as `StepBatch`es.
 
-    `envs` is an id with `num_envs`; a list of ids, tasks, factories or envs; a Gymnasium `VectorEnv` in any
-    autoreset mode; or a factory of one. An env may be a PettingZoo parallel env, whose rows then have `agent_id`, and
-    with `global_state` its `state()`. With `n`, each pass yields exactly `n` rows over all workers.
-    Unless `rollout_len` is given, a batch has fewer calls where 32 would pass 64 MiB. `memory` is a recurrent agent's
-    state at the start of an episode. `state_keys` keeps only those parts of a Dict observation. The first
-    `random_steps` rows, over all workers, take random actions.
+    Iterating again continues the same episodes. `close()` closes the envs that the stepper made.
 
-    `autoreset` is a vector env's mode, whatever it declares: "next_step", "same_step" or "disabled". With
-    `final_obs="repeat"`, the last `state` of an episode stands in for a final observation that the env does not give.
+    Args:
+        envs: An env id or a task `{"id": ..., "kwargs": {...}}`, with `num_envs`; a list of ids, tasks, factories or
+            envs; or a Gymnasium `VectorEnv` or a factory of one. An env may be a PettingZoo parallel env, whose rows
+            have `agent_id`.
+        agent: A function or module from a batch of observations to actions or `(actions, extras)`, or an `AgentHead`.
+            None takes random actions.
+        num_envs: How many envs to make from one id, task or factory, over all workers.
+        seed: Env `i` is seeded once, with `env_seed(seed, i)`. Random actions and exploration follow from it too.
+        n: The exact number of rows in each pass, over all workers. None is endless.
+        rollout_len: The calls of the agent in one batch. The default is 32, or fewer where a batch would pass 64 MiB.
+        terminate_on_truncation: Also set `terminated` at a time limit. It never changes `discount`.
+        info_keys: Keys of `info` to store, as `k` and `next_k`. A dict maps each key to its default.
+        memory: A recurrent agent's hidden state at the start of an episode.
+        state_keys: The parts of a Dict observation to keep. By default, all.
+        random_steps: The number of warm-up rows, over all workers, that take random actions.
+        autoreset: A vector env's mode: "next_step", "same_step" or "disabled". It is needed where the env declares
+            none, and vouches for the final observations of a same-step env under a wrapper of your own.
+        final_obs: "repeat" lets an episode's last `state` stand in for a final observation that the env does not give.
+        global_state: Also store a game's `state()`, as `global_state` and `next_global_state`.
     """
 
     _run: _Run
@@ -123,12 +135,21 @@ class VectorStepper(Stepper):
         self._has_global_state = bool(global_state)
         self.num_envs = check_optional_int("num_envs", num_envs)
         self.n = check_optional_int("n", n, 0)
-        self.rollout_len = rollout_len if isinstance(rollout_len, _AtMost) else check_int("rollout_len", rollout_len)
+        self.rollout_len = (
+            rollout_len if isinstance(rollout_len, _DefaultLength) else check_int("rollout_len", rollout_len)
+        )
         self._plan = EnvPlan(envs, self.num_envs)
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
         self._takeovers = 0
         super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
+        if (vector := as_vector_env(self._plan.sources[0])) is not None:
+            choose_mode(vector, self._autoreset)  # for its errors
+            if seed is not None and envpool.find_pool(vector) is not None:
+                raise ValueError(
+                    "an EnvPool takes its seeds when it is made, so seed cannot apply to this one. "
+                    "Pass a factory of the pool, or leave out seed."
+                )
 
     def prepare_pass(self) -> None:
         if self._shard.workers > 1 or get_worker_info() is not None:
@@ -170,6 +191,9 @@ class VectorStepper(Stepper):
         """Make up to `rollout_len` calls, and no more than are needed for the rows `left` in the pass, or asked for."""
         run, stepping = self._run, self._open()
         group, rollout, driver = stepping.group, stepping.rollout, stepping.driver
+        for handle in run.handles.values():
+            if handle.is_taken:
+                raise handle.taken_error()
         if run.needs_reset:
             rollout.clear_flags()
             group.reset(rollout, list(range(len(run.handles))))
@@ -186,13 +210,16 @@ class VectorStepper(Stepper):
         try:
             while calls < rollout.calls and rows < wanted:
                 count = min(group.size, left - rows) if left is not None and group.can_step_some else group.size
-                actions = None if driver is None else ask_agent(driver, rollout, calls)
+                actions = None if driver is None else ask_agent(driver, rollout, calls, count)
                 if random_rows and driver is not None and actions is not None:
-                    refuse_log_prob(driver.extras)
+                    driver.check_random_steps()
                     random_rows -= randomize(actions, group, rollout, calls, min(random_rows, count))
                 group.step(rollout, calls, actions, count)
-                if driver is not None and driver.looks_back:
-                    rollout.remember(calls, count)
+                if driver is not None:
+                    if driver.unclipped is not None:
+                        store_actions(driver.unclipped, rollout, calls, count)
+                    if driver.looks_back:
+                        rollout.remember(calls, count)
                 if may_stop_early:
                     rows += group.size - int(np.count_nonzero(rollout.is_filler[calls]))
                 calls += 1
@@ -201,14 +228,14 @@ class VectorStepper(Stepper):
         finally:
             if calls:  # after an exception, the calls that went well open the next pass
                 _interrupts.call_unforced(run.finish_rollout, rollout, calls, self.terminate_on_truncation)
+        if rollout.reward_error is not None:
+            raise rollout.reward_error
         run.needs_reset = False
-        if rollout.has_huge_reward:
-            warn_of_huge_reward()
 
-    def _open(self) -> _Stepping:
+    def _open(self) -> _OpenEnvs:
         run = self._run
         if run.stepping is not None and run.stepping.rollout_len is not self.rollout_len:
-            run.put_rollout_away()
+            run.release_rollout()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
             arguments = stepping.group.action_spaces, run.info_keys.taken, self.seed, self._agent_memory
@@ -216,7 +243,7 @@ class VectorStepper(Stepper):
             stepping.rollout.forget_extras()
         return stepping
 
-    def _open_envs(self) -> _Stepping:
+    def _open_envs(self) -> _OpenEnvs:
         """Make this worker's envs, or bring them back, and reset those that are not in an episode."""
         run = self._run
         env_ids = self._shard.envs(len(self._plan.sources))
@@ -227,13 +254,16 @@ class VectorStepper(Stepper):
             if env_id not in run.handles:
                 run.handles[env_id] = EnvHandle(EnvState(None if seed is None else env_seed(seed, env_id)))
             handle, source = run.handles[env_id], self._plan.source_of(env_id, len(env_ids))
-            was_restored = handle.open(source, (env_id, run.restart_count, self._takeovers))
+            was_restored = handle.open(source)
+            self._check_env(handle)
             if not was_restored or run.carried is None:
                 to_reset.append(position)
             vector = as_vector_env(handle.env)
             if vector is not None:
                 run.is_vector = True
                 env_ids = self._vector_ids(vector, env_ids, position)
+                handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._takeovers))
+                vector = as_vector_env(handle.env)
                 break
         group = self._make_group(vector)
         column_env_ids: Sequence[int] = env_ids
@@ -241,7 +271,7 @@ class VectorStepper(Stepper):
         if isinstance(group, GameGroup):
             column_env_ids, agent_ids = [env_ids[game] for game in group.game_of_seat], group.agent_of_seat
             run.info_keys.reserve("agent_id")
-        most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _AtMost) else None
+        most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _DefaultLength) else None
         rollout = Rollout(
             group.spaces,
             column_env_ids,
@@ -251,6 +281,7 @@ class VectorStepper(Stepper):
             run.info_keys,
             self._agent_memory,
             agent_ids,
+            clips_rewards=vector is not None and ale.needs_clipping(vector),
         )
         if run.carried is not None:
             rollout.load_carried(run.carried)
@@ -258,7 +289,10 @@ class VectorStepper(Stepper):
             draw_new_ids(rollout.ledgers)
         group.reset(rollout, to_reset)
         run.carried, run.needs_new_ids = None, False
-        return _Stepping(group, rollout, self.rollout_len)
+        return _OpenEnvs(group, rollout, self.rollout_len)
+
+    def _check_env(self, handle: EnvHandle) -> None:
+        """A subclass may refuse an env here, before it is reset."""
 
     def _make_group(self, vector: gym.vector.VectorEnv | None) -> EnvGroup:
         handles, repeats_final = self._handles(), self._final_obs is not None
@@ -288,7 +322,7 @@ class VectorStepper(Stepper):
             raise ValueError(f"{env} is a vector env where {len(env_ids)} single env(s) were due: {HOW_TO_DIVIDE}")
         return env_ids
 
-    # The rest of the contract
+    # Hooks of the runtime
 
     def ask_for_rows(self, rows: int | None) -> None:
         self._run.asked_rows = rows
@@ -326,7 +360,7 @@ class VectorStepper(Stepper):
 
     def restrict_to(self, shard: Shard) -> None:
         run = self._run
-        run.put_rollout_away()
+        run.release_rollout()
         run.ready = deque(shard.keep(run.ready))
         if run.is_vector:  # it cannot be split, so each worker starts one of its own
             run.handles, run.carried = {}, None
@@ -361,7 +395,7 @@ class VectorStepper(Stepper):
 
     def _adopt_copy(self) -> None:
         run = self._run
-        run.put_rollout_away()
+        run.release_rollout()
         run.needs_new_ids = bool(run.handles)
         if run.is_vector:  # its threads, if it has any, did not come along
             run.handles = {env_id: EnvHandle(handle.save()) for env_id, handle in run.handles.items()}

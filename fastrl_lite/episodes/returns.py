@@ -5,7 +5,7 @@ All need single steps. The loops are in `_core/returns.pyx`.
 
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fastrl_lite.episodes.links import NO_ROW, EpisodeKey, Episodes, Links, ends
 from fastrl_lite.episodes.windows import check_gamma
 
 LEAST_VARIANCE = 1e-8
+_WARM_UP_STEPS = 100
 _PRIOR = (1e-4, 0.0, 1.0)  # count, mean, variance: a sliver of a row, so that the first has a deviation to divide by
 
 
@@ -115,9 +116,33 @@ def returns_to_go(rows: Rows, gamma: float) -> tuple[np.ndarray, np.ndarray]:
 class ReturnScale:
     """The running deviation of the discounted return."""
 
-    def __init__(self, moments: Iterable[float] = _PRIOR, returns: dict[EpisodeKey, float] | None = None) -> None:
-        self.moments = np.array(list(moments), np.float64)
-        self.returns = dict(returns or {})  # so far, of the episodes that go on
+    def __init__(self) -> None:
+        self.moments = np.array(_PRIOR, np.float64)
+        self.returns: dict[EpisodeKey, float] = {}  # so far, of the episodes that go on
+        # Until the deviation is trusted: the first reward, and the two conditions of `_is_trusted`.
+        self.warm_up: tuple[float | None, bool, bool] | None = None, False, False
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"moments": self.moments.tolist(), "returns": dict(self.returns)}
+        return state if self.warm_up is None else state | {"warm_up": self.warm_up}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.moments, self.returns = np.array(state["moments"], np.float64), dict(state["returns"])
+        self.warm_up = state.get("warm_up")
+
+    def _is_trusted(self, arrays: Arrays, rewards: np.ndarray, gamma: float) -> np.ndarray:
+        """For each row, whether returns have varied, and some env is past its first episode or its 100th step."""
+        assert self.warm_up is not None
+        first, has_varied, is_mature = self.warm_up
+        first = float(rewards[0]) if first is None else first
+        step_n, episode_n = (
+            number_column(arrays, name, np.int64) if (name,) in arrays else np.full(len(rewards), 2)
+            for name in ("step_n", "episode_n")
+        )
+        varied = np.logical_or.accumulate((rewards != first) | ((gamma * rewards != 0) & (step_n > 1))) | has_varied
+        mature = np.logical_or.accumulate((episode_n > 1) | (step_n > _WARM_UP_STEPS)) | is_mature
+        self.warm_up = None if varied[-1] and mature[-1] else (first, bool(varied[-1]), bool(mature[-1]))
+        return varied & mature
 
     def divide(self, arrays: Arrays, gamma: float) -> np.ndarray:
         """Take in each reward, and give it divided by the deviation at that row."""
@@ -131,4 +156,8 @@ class ReturnScale:
         self.returns.update(zip(keys, returns.tolist()))
         for episode in episodes.of_row[ends_episode(arrays)].tolist():
             self.returns.pop(keys[episode], None)
+        if self.warm_up is not None:
+            scaled = np.where(
+                self._is_trusted(arrays, rewards, gamma), scaled, scaled.clip(-abs(rewards), abs(rewards))
+            )
         return scaled

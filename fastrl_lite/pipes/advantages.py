@@ -1,6 +1,5 @@
 """Advantages and value targets, for the rows of a batch in any order. `episodes/returns.py` does the sums."""
 
-import warnings
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -31,14 +30,6 @@ class _Estimator(SummingStage):
     def _estimate(self, batch: StepBatch, steps: ValuedSteps) -> tuple[np.ndarray, np.ndarray]:
         """The advantages and the value targets, as float32."""
         raise NotImplementedError
-
-    def check_workers(self, workers: int) -> None:
-        if self._value.learns_here_only():
-            warnings.warn(
-                f"each worker gets a copy of the critic, which training will not change: put {pipe_name(self)} "
-                "after the workers",
-                stacklevel=2,
-            )
 
     def push(self, item: object) -> list[StepBatch]:
         if type(item) is SimpleStep and not item.is_collated:
@@ -73,10 +64,16 @@ class _Estimator(SummingStage):
 
 @method("gae")
 class GAE(_Estimator):
-    """Adds `advantage` and `value_target` to each batch of single steps, and `value` unless the rows have it.
+    """Generalized advantage estimation: add `advantage` and `value_target` to each batch of single steps.
 
-    `value(state)` gives `[rows]` or `[rows, 1]`. A trace stops at an episode's end, at a gap and at the batch's end,
+    It also adds `value`, unless the rows have it. A trace stops at an episode's end, at a gap and at the batch's end,
     and there bootstraps from `value(next_state)` times `discount`.
+
+    Args:
+        pipe: Batches, usually from `rollouts`.
+        value: The critic, from a batch of states to `[rows]` or `[rows, 1]`. It runs in eval mode, with no gradients.
+        gamma: The discount factor.
+        lam: GAE's lambda.
     """
 
     def __init__(self, pipe: Iterable[object], value: RowFunction, gamma: float = 0.99, lam: float = 0.95) -> None:
@@ -92,10 +89,18 @@ class GAE(_Estimator):
 
 @method("vtrace")
 class VTrace(_Estimator):
-    """As `GAE`, for rows of an older policy, by the V-trace of IMPALA.
+    """IMPALA's V-trace: add `advantage` and `value_target` to batches of single steps from an older policy.
 
-    `log_prob(state, action)` is the learner's, and the rows' `log_prob` the actor's. Their ratio is cut off at
-    `rho_max` in each TD error and advantage, and at `c_max` in the trace.
+    It also adds `value`, unless the rows have it. The rows need the actor's `log_prob`. Both functions run in eval
+    mode, with no gradients.
+
+    Args:
+        pipe: Batches, usually from `rollouts`.
+        value: The critic, from a batch of states to `[rows]` or `[rows, 1]`.
+        log_prob: The learner's `log_prob(state, action)`.
+        gamma: The discount factor.
+        rho_max: The largest importance ratio in a TD error or an advantage.
+        c_max: The largest importance ratio in the trace.
     """
 
     needed_fields = (*_Estimator.needed_fields, "action", "log_prob")

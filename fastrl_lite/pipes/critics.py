@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastrl_lite._holders import Portable
-from fastrl_lite.agents.calling import find_module, learns_here_only, memory_parameter
+from fastrl_lite.agents.calling import eval_mode, find_module, find_modules, memory_parameter
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import map_tensors
 from fastrl_lite.data.tree import Tree
@@ -28,20 +28,18 @@ class Critic:
         self._function = Portable(function)
         self._memory = memory_parameter(function)
 
-    def learns_here_only(self) -> bool:
-        return learns_here_only(self._function.value)
-
     def __call__(self, batch: StepBatch, fields: list[str], memory_field: str) -> np.ndarray:
-        """Its float32 answers, with these fields as its arguments. It gets copies, which it may change."""
+        """Call it in eval mode on copies of these fields, and return its outputs as float32."""
         names = [*fields, memory_field] if self._wants_memory(batch, memory_field) else fields
         row_bytes = sum(leaf.likely_bytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
+        modules = find_modules(self._function.value)
         answers = np.empty(len(batch), np.float32)
         for start in range(0, len(batch), rows_a_call):
             part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
             inputs = self._moved(dict(part.select(*names)))
             memory = {"memory": inputs.pop(memory_field)} if memory_field in inputs else {}
-            with torch.no_grad():
+            with torch.no_grad(), eval_mode(modules):
                 answer = self._function.value(*inputs.values(), **memory)
             answers[start : start + len(part)] = self._checked(answer, len(part))
         return answers

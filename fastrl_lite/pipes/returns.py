@@ -161,7 +161,8 @@ class ReturnsToGo(SummingStage):
 class RewardScaler(SummingStage):
     """Divide `reward` by the running deviation of the discounted return. `total_reward` stays raw.
 
-    The deviation moves with each row, so it does not matter where batches are cut.
+    The deviation moves with each row, so it does not matter where batches are cut. No reward is scaled up until
+    returns have varied, and some env is past its first episode or its 100th step.
 
     Args:
         pipe: Single steps, one by one or in batches.
@@ -197,7 +198,7 @@ class RewardScaler(SummingStage):
         return {"gamma": self.gamma, "clip": self.clip}
 
     def state_dict(self) -> State:
-        return {"moments": self._scale.moments.tolist(), "returns": dict(self._scale.returns)}
+        return self._scale.state_dict()
 
     def load_state_dict(self, state: State) -> None:
-        self._scale = ReturnScale(state["moments"], state["returns"])
+        self._scale.load_state_dict(state)

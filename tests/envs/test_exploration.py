@@ -123,17 +123,32 @@ def test_a_sigma_that_was_lowered_is_resumed():
     assert table(resumed, "action") == [([0, 0],)] * 2
 
 
-def test_extras_pass_and_a_log_prob_of_other_actions_gets_a_warning(recwarn):
-    def rows(pipe, action, name):
-        return collect(vector_stepper([Steered] * 2, 1, AgentHead(pipe(model(lambda state: (action, {name: 3}))))))
+def giving(name, action):
+    return model(lambda state: (torch.full((len(state), 2), action), {name: 3}))
 
-    assert rows(lambda pipe: ActionClip(OrnsteinUhlenbeck(pipe, 1)), 0.0, "value").value.tolist() == [3, 3]
-    assert rows(ActionClip, 0.0, "log_prob").log_prob.tolist() == [3, 3]
-    assert not recwarn
-    with pytest.warns(UserWarning, match="ActionClip changes actions whose log_prob"):
-        assert rows(ActionClip, -5.0, "log_prob").action.tolist() == [[-1, 0]] * 2
-    with pytest.warns(UserWarning, match="NormalExploration changes actions whose log_prob"):
-        rows(lambda pipe: NormalExploration(pipe, 1), 0.0, "log_prob")
+
+def test_extras_pass_through_noise_and_clipping():
+    agent = AgentHead(ActionClip(OrnsteinUhlenbeck(giving("value", -5.0), 1)))
+    assert table(vector_stepper([Steered] * 2, 1, agent), "value", "action") == [(3, [-1, 0])] * 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_a_log_prob_only_the_env_gets_the_clipped_action(kind):
+    agent = AgentHead(ActionClip(ActionClip(giving("log_prob", -5.0))))
+    rows = take(make_stepper(kind, [Steered] * 2, agent, info_keys={"got": np.zeros(2, np.float32)}), 15)
+    assert table(rows, "action", "next_got", "log_prob") == [([-5, -5], [-1, 0], 3)] * 15
+
+
+@pytest.mark.parametrize("pipe", [NormalExploration, OrnsteinUhlenbeck, EpsilonSelector])
+def test_exploration_after_a_log_prob_is_refused(stepper, pipe):
+    with pytest.raises(ValueError, match="log_prob"):
+        list(stepper([Steered], 1, AgentHead(pipe(giving("log_prob", 0.0), 0.5))))
+
+
+@pytest.mark.parametrize("pipe", [lambda pipe: pipe, ActionClip, lambda pipe: NormalExploration(pipe, 1)])
+def test_a_scalar_does_not_fill_an_action_of_several_entries(stepper, pipe):
+    with pytest.raises(ValueError, match=r"shape \(\)"):
+        list(stepper([Steered] * 2, 1, AgentHead(pipe(model(lambda state: 0.05)))))
 
 
 def test_clipping_reaches_each_box_of_a_nested_space_and_rounds_no_bound(stepper):

@@ -192,7 +192,9 @@ def test_each_agent_explores_by_itself():
         return collect([first, rest]).action
 
     continuous = functools.partial(spread, continuous_actions=True)
-    noisy = actions(lambda pipe: ActionClip(OrnsteinUhlenbeck(pipe, 0.1)), continuous, lambda state: 0.5)
+    noisy = actions(
+        lambda pipe: ActionClip(OrnsteinUhlenbeck(pipe, 0.1)), continuous, lambda s: torch.full((3, 5), 0.5)
+    )
     assert noisy[:3].unique().numel() == 15
     chosen = actions(lambda pipe: EpsilonSelector(pipe, 0, 1, max_steps=10), spread, lambda s: torch.zeros(3).long())
     assert chosen[12:30].any() and not chosen[30:].any()  # ten decisions of each agent, and not of all together

@@ -229,7 +229,7 @@ def test_the_block_passes_both_on():
         env = gym.wrappers.TransformObservation(Count(3), lambda at: {"at": at, "mission": "go"}, space)
         return gym.wrappers.TransformAction(env, lambda action: action, Box(1, 2, (2,)))
 
-    rows = collect(GymTransformBlock(lambda state: 0, n=5, state_keys=["at"], random_steps=3)([make]))
+    rows = collect(GymTransformBlock(lambda state: [0, 0], n=5, state_keys=["at"], random_steps=3)([make]))
     assert rows.state.keys() == {"at"} and rows.action.all(1).tolist() == [True] * 3 + [False] * 2
 
 

@@ -262,11 +262,18 @@ def test_a_vector_env_of_sequences_with_parts_is_refused():
         list(VectorStepper(SyncVectorEnv([lambda: Pairs(3)] * 2), n=2))
 
 
-def test_gymnasiums_default_is_assumed_with_a_warning_and_checked():
-    with pytest.warns(UserWarning, match="assuming next-step.*autoreset="):
-        assert first_rows(VectorStepper(Says("next_step"), n=14)) == first_rows(counts())
-    with pytest.warns(UserWarning, match="assuming next-step"), pytest.raises(ValueError, match="gave a reward"):
-        list(VectorStepper(Says("same_step", final="other"), n=14))
+@pytest.mark.parametrize("mode", ["next_step", "same_step"])
+def test_a_mode_is_never_assumed(mode, monkeypatch):
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)  # as ALE leaves it
+    with pytest.raises(ValueError, match="autoreset="):
+        VectorStepper(Says(mode, final="other"))
+    with pytest.raises(ValueError, match="autoreset="):
+        list(VectorStepper(lambda: Says(mode, final="other"), n=14))
+
+
+def test_a_stated_next_step_mode_is_checked():
+    with pytest.raises(ValueError, match="gave a reward"):
+        list(VectorStepper(Says("same_step", final="other"), n=14, autoreset="next_step"))
 
 
 def test_a_wrapper_may_shift_the_rewards_of_a_declared_next_step_env():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from toy_envs import by_env, collect
 
-from fastrl_lite import VectorStepper, data_loader
+from fastrl_lite import VectorStepper, data_loader, env_seed
 
 FIELDS = ("state", "action", "reward", "next_state", "terminated", "truncated", "discount", "step_n", "episode_n")
 ENVS, CALLS = 3, 40
@@ -52,8 +52,7 @@ def test_rows_match_a_naive_loop(name, policy):
 
 def test_random_actions_differ_between_envs_and_repeat_with_a_seed():
     def run():
-        with pytest.warns(UserWarning, match="EnvPool seeds are fixed"):
-            return by_env(collect(VectorStepper(lambda: pool("CartPole-v1"), seed=1, n=60)), "action", "state")
+        return by_env(collect(VectorStepper(lambda: pool("CartPole-v1"), seed=1, n=60)), "action", "state")
 
     first = run()
     assert first == run()
@@ -77,7 +76,6 @@ def first_states(batches):
     return {env: states[0][0] for env, states in by_env(rows[rows.step_n == 1], "state").items()}
 
 
-@pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed")
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("factory", [seeded_pool, pool_with_a_seed_for_each_env, wrapped_pool])
 def test_workers_get_pools_of_their_own(factory, seed):
@@ -86,7 +84,16 @@ def test_workers_get_pools_of_their_own(factory, seed):
 
     states = run()
     assert len(set(map(tuple, states.values()))) == 4 and states == run()
-    assert [states[0], states[2]] == factory(2).reset()[0].tolist()  # the first worker keeps the factory's seeds
+    if seed is None:  # the first worker keeps the factory's seeds
+        assert [states[0], states[2]] == factory(2).reset()[0].tolist()
+    else:
+        expected = envpool.make_gymnasium("CartPole-v1", num_envs=4, seed=[env_seed(seed, i) for i in range(4)])
+        assert list(states.values()) == expected.reset()[0].tolist()
+
+
+def test_a_live_pool_with_a_seed_is_refused():
+    with pytest.raises(ValueError, match="seed"):
+        VectorStepper(seeded_pool(2), seed=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*could not be captured")

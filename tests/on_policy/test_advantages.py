@@ -227,9 +227,28 @@ def test_a_critic_on_another_device_gets_its_inputs_there(device):
         assert rollout.value_target.tolist() == [6, 5, 3] and rollout.advantage.is_cpu
 
 
-def test_a_critic_that_is_trained_elsewhere_warns_in_workers():
-    with pytest.warns(UserWarning, match="copy of the critic"):
-        data_loader(vector_stepper([count(3)] * 2).gae(Elsewhere("cpu")), 2)
+class Regularized(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.dropout, self.frozen = (
+            torch.nn.BatchNorm1d(1, eps=1e-12),
+            torch.nn.Dropout(),
+            torch.nn.Dropout(),
+        )
+        self.frozen.eval()
+
+    def forward(self, state, action=None):
+        return self.dropout(self.norm(state[:, None]))
+
+
+@pytest.mark.parametrize("as_given", [lambda m: m, lambda m: m.forward, lambda m: lambda *inputs: m(*inputs)])
+def test_a_critic_runs_in_eval_mode_and_gets_its_modes_back(as_given):
+    critic = Regularized()
+    rows = collect(vector_stepper([count(3)] * 2, 5, lambda state: (0, {"log_prob": 1.0})))
+    for estimate in (GAE, lambda pipe, value: VTrace(pipe, value, value)):
+        got, expected = (collect(estimate([rows], value)) for value in (as_given(critic), lambda state, *_: state))
+        torch.testing.assert_close(got.advantage, expected.advantage)
+    assert critic.dropout.training and not critic.frozen.training and critic.norm.num_batches_tracked == 0
 
 
 # Bad input

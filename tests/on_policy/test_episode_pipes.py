@@ -102,22 +102,42 @@ def test_workers_get_whole_stored_episodes(tmp_path):
 
 def naive_scaling(rows, gamma, clip):
     so_far, returns, scaled = collections.defaultdict(float), [], []
-    for episode, reward in table(rows, "episode_id", "reward"):
+    is_mature = False
+    for episode, reward, step_n, episode_n in table(rows, "episode_id", "reward", "step_n", "episode_n"):
+        is_mature |= step_n > 100 or episode_n > 1
         so_far[episode] = gamma * so_far[episode] + reward
         returns.append(so_far[episode])
         weight = len(returns) + 1e-4  # the prior is a sliver of a row, with mean 0 and variance 1
         variance = (np.sum(np.square(returns)) + 1e-4) / weight - (sum(returns) / weight) ** 2
-        scaled.append(np.clip(reward / np.sqrt(variance + 1e-8), -clip, clip))
+        least = 0 if is_mature and len(set(returns)) > 1 else 1
+        scaled.append(np.clip(reward / max(least, np.sqrt(variance + 1e-8)), -clip, clip))
     return scaled
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_scaling_matches_a_naive_loop_wherever_batches_are_cut(kind):
     raw = collect(make_stepper(kind, ENVS).rollouts(7, count=8))
-    scaled = collect(make_stepper(kind, ENVS).scale_rewards(0.9, clip=3).rollouts(7, count=8))
-    assert scaled.reward.dtype == torch.float32 and scaled.reward.max() == 3 > scaled.reward[-1]
-    np.testing.assert_allclose(scaled.reward, naive_scaling(raw, 0.9, 3), rtol=1e-5)
+    scaled = collect(make_stepper(kind, ENVS).scale_rewards(0.9, clip=1.5).rollouts(7, count=8))
+    assert scaled.reward.dtype == torch.float32 and scaled.reward.max() == 1.5 > scaled.reward[-1]
+    np.testing.assert_allclose(scaled.reward, naive_scaling(raw, 0.9, 1.5), rtol=1e-5)
     assert scaled.total_reward.tolist() == raw.total_reward.tolist()
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_scaled_up"),
+    [
+        (lambda: VectorStepper("CartPole-v1", num_envs=256, seed=0, n=4000, rollout_len=1), False),
+        (lambda: vector_stepper([count(1)] * 2, 20), False),  # all its returns are equal
+        (lambda: vector_stepper([count(999, reward=1e-3)], 120), True),
+    ],
+)
+def test_no_reward_is_scaled_up_before_there_is_a_deviation(steps, is_scaled_up):
+    loader, resumed = (data_loader(steps().scale_rewards()) for _ in range(2))
+    first = next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    raw, scaled = collect(steps()), collect([first, *resumed])
+    assert (scaled.reward[:100] <= raw.reward[:100]).all() and (scaled.reward > raw.reward).any() == is_scaled_up
+    np.testing.assert_allclose(scaled.reward[:600], naive_scaling(raw[:600], 0.99, 10), rtol=1e-4)
 
 
 def test_each_worker_scales_its_own_rows_and_ended_episodes_are_forgotten():

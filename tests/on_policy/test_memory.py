@@ -168,8 +168,8 @@ def test_without_memory_those_names_are_the_agents_own():
     assert table(steps, "memory") == [(7,), (7,)]
 
 
-def test_a_forgotten_memory_argument_warns():
-    with pytest.warns(UserWarning, match="give the stepper memory="):
+def test_a_forgotten_memory_argument_is_refused():
+    with pytest.raises(ValueError, match="memory="):
         list(vector_stepper([count(3)], 2, lambda state, memory=0: (0, {"next_memory": memory + 1})))
 
 

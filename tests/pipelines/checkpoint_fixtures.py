@@ -58,8 +58,8 @@ def plain_steps():
     return [step.replace(episode_id=step.episode_n) for step in single_stepper([count(5)], 20, seed=0)]
 
 
-def block(**options):
-    return fl.GymTransformBlock(None, 0, bs=4, n=30, **options)(ENVS)
+def block(agent=None, **options):
+    return fl.GymTransformBlock(agent, 0, **{"bs": 4, "n": 30, "terminate_on_truncation": True} | options)(ENVS)
 
 
 def stored_steps():
@@ -83,7 +83,7 @@ CASES = {
     "nstep_batches": (lambda: vector_stepper(ENVS, 12, seed=0).nstep(3).firstlast(0.5).batch_steps(5), 0, 2),
     "two_workers": (lambda: vector_stepper(ENVS, 20, seed=0).nstep(3).firstlast(0.5).batch_steps(3), 2, 3),
     "torch_pipes": (lambda: Tagging(single_stepper(ENVS, seed=0).map(doubled).filter(has_rows)).header(30), 0, 11),
-    "block": (lambda: fl.GymTransformBlock(exploring(), 0, nsteps=3, firstlast=True, bs=4, n=40)(ENVS), 2, 3),
+    "block": (lambda: block(exploring(), nsteps=3, firstlast=True, n=40), 2, 3),
     "plain_source": (lambda: dp.iter.IterableWrapper(plain_steps()).nstep(3).firstlast(), 0, 6),
     "between_passes": (lambda: single_stepper(ENVS, 5, seed=0).nstep(3).firstlast(), 0, 99),
     "concat": (lambda: vector_stepper(ENVS, 3, seed=0).concat(vector_stepper(ENVS, 8, seed=1)), 0, 3),

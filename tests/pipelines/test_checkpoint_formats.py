@@ -11,6 +11,13 @@ from toy_envs import assert_same_rows, collect, single_stepper, table, vector_st
 from fastrl_lite import StepBatch, data_loader
 
 
+@pytest.fixture(autouse=True)
+def begun_as_released(monkeypatch):
+    """The stored runs began with the releases' action seeds and reward scales, so those to compare with must too."""
+    monkeypatch.setattr("fastrl_lite.envs.handle._ACTION_SEED_OFFSET", 0)
+    monkeypatch.setattr("fastrl_lite.episodes.returns.ReturnScale._is_trusted", lambda *arguments: True)
+
+
 def stored(name, version):
     return torch.load(fixture_path(name, version), weights_only=True)
 
@@ -59,6 +66,11 @@ def test_a_state_names_nothing_of_ours_even_after_a_migration(name):
 def test_a_default_that_has_changed_is_refused_by_the_argument_that_restores_it(name, build, argument, version):
     with pytest.raises(ValueError, match=argument):
         data_loader(build()).load_state_dict(stored(name, version))
+
+
+def test_a_block_that_terminated_on_truncation_is_refused_by_that_argument():
+    with pytest.raises(ValueError, match="terminate_on_truncation=True"):
+        data_loader(block(terminate_on_truncation=False)).load_state_dict(stored("block_plain", 2))
 
 
 @pytest.mark.parametrize("version", [1, 2])

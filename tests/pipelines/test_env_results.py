@@ -5,7 +5,6 @@ import functools
 import itertools
 import subprocess
 import sys
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -94,10 +93,9 @@ class Native(gym.vector.VectorEnv):
 
 
 def native(mode, envs, steps):
-    return VectorStepper(Native(envs[0](), mode), n=steps)
+    return VectorStepper(Native(envs[0](), mode), n=steps, autoreset=mode)
 
 
-@pytest.mark.filterwarnings("ignore:the final observation")
 @pytest.mark.parametrize("is_nested", [False, True])
 @pytest.mark.parametrize("when", ["first reset", "step", "final", "later reset"])
 @pytest.mark.parametrize(
@@ -278,14 +276,32 @@ def test_gymnasiums_plain_wrappers_hide_nothing():
     assert (rows.next_state == rows.state + 1).all()
 
 
-@pytest.mark.parametrize("vector", [AsyncVectorEnv, lambda envs, **options: Calling(SyncVectorEnv(envs, **options))])
-@pytest.mark.parametrize(("env", "expected"), [(Reusing, 1), (count(3), 0)])
-def test_an_overwritten_final_observation_that_cannot_be_saved_gives_one_warning(vector, env, expected):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with VectorStepper(lambda: vector([env], autoreset_mode=SAME_STEP), n=9) as steps:
-            list(steps)
-    assert sum("final observation" in str(warning.message) for warning in caught) == expected
+def test_an_overwritten_final_observation_that_cannot_be_saved_is_refused():
+    steps = VectorStepper(lambda: AsyncVectorEnv([Reusing], autoreset_mode=SAME_STEP), n=9)
+    with steps, pytest.raises(ValueError, match="autoreset="):
+        list(steps)
+    with VectorStepper(lambda: AsyncVectorEnv([count(3)], autoreset_mode=SAME_STEP), n=9) as steps:
+        assert table(steps) == table(vector_stepper([count(3)], 9))
+
+
+class Halved(gym.vector.VectorRewardWrapper):
+    def rewards(self, rewards):
+        return rewards / 2
+
+
+def test_a_same_step_env_under_an_unknown_wrapper_must_be_vouched_for():
+    expected = table(vector_stepper([count(2), count(3)], 8), "state", "next_state")
+    for make in (lambda: Calling(two_counts(SAME_STEP)), lambda: VectorWrapper(Calling(two_counts(SAME_STEP)))):
+        with pytest.raises(ValueError, match=r"Calling.*autoreset="):
+            VectorStepper(make())
+        assert table(VectorStepper(make, n=16, autoreset="same_step"), "state", "next_state") == expected
+    assert table(VectorStepper(Halved(two_counts(SAME_STEP)), n=16), "state", "next_state") == expected
+
+
+def test_episode_statistics_that_a_masked_reset_spoils_are_refused():
+    env = vector_wrappers.RecordEpisodeStatistics(two_counts(DISABLED))
+    with pytest.raises(ValueError, match="info_keys"):
+        list(VectorStepper(env, n=8, info_keys={"episode.r": 0.0}))
 
 
 def breakout(**kwargs):
@@ -333,9 +349,9 @@ def test_an_argument_that_the_vector_form_lacks():
 
 
 def test_a_seed_that_is_too_large_for_ale():
-    with pytest.raises(ValueError, match=f"seed must be at most {2**31 - 2} for ALE"):
-        list(VectorStepper("ALE/Breakout-v5", num_envs=2, seed=2**31 - 1, n=2))
-    assert len(collect(VectorStepper("ALE/Breakout-v5", num_envs=2, seed=2**31 - 2, n=2))) == 2
+    with pytest.raises(ValueError, match=f"seed must be at most {2**31 - 1} for ALE"):
+        list(VectorStepper("ALE/Breakout-v5", num_envs=2, seed=2**31, n=2))
+    assert len(collect(VectorStepper("ALE/Breakout-v5", num_envs=2, seed=2**31 - 1, n=2))) == 2
 
 
 def test_unseeded_workers_do_not_share_the_generator_of_a_class(stepper):
@@ -415,16 +431,27 @@ def test_a_wrapper_may_change_an_info_value():
     assert rows.next_mask.tolist() == [2, 4]
 
 
-@pytest.mark.parametrize(("reward", "first"), [(1e39, np.inf), (-(10**39), -np.inf), (2.0**127, 2.0**127)])
-def test_a_reward_that_float32_cannot_hold_is_infinite_with_a_warning(any_stepper, reward, first):
-    with pytest.warns(UserWarning, match="too large for float32"):
-        rows = table(any_stepper([count(3, reward=reward)], 2), "reward", "total_reward")
-    assert rows == [(first, first), (first, first * np.inf)]
+class Spoilt(Count):
+    """The second step of its first episode pays `bad`, and so does the third."""
+
+    def __init__(self, bad):
+        super().__init__(3)
+        self.bad = bad
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, self.bad if self.k > 1 and not self.episode else reward, *rest
 
 
-@pytest.mark.filterwarnings("error")
-def test_an_infinite_reward_is_no_overflow(any_stepper):
-    assert table(any_stepper([count(3, reward=np.inf)], 1), "reward") == [(np.inf,)]
+@pytest.mark.parametrize(("bad", "step"), [(np.nan, 2), (-np.inf, 2), (1e40, 2), (-(10**39), 2), (2.0**127, 3)])
+def test_a_reward_or_a_total_that_is_not_finite_is_never_given(any_stepper, bad, step):
+    steps, given = any_stepper([count(3), lambda: Spoilt(bad)], 6), []
+    with pytest.raises(ValueError, match=f"env 1 .* step {step} "):
+        given.extend(steps)
+    given.extend(steps)  # the envs start new episodes
+    rows = collect(given)
+    assert rows.total_reward.isfinite().all() and (rows.next_state == rows.state + 1).all()
+    assert rows[rows.env_id == 1].step_n.tolist()[:step] == [*range(1, step), 1]
 
 
 # Messages

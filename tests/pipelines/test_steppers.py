@@ -39,7 +39,7 @@ class Nested(gym.Env):
 
 def naive_rows(make, seed, steps):
     env = gym.make(make) if isinstance(make, str) else make()
-    env.action_space.seed(seed)
+    env.action_space.seed(seed + 2**31)
     state, _ = env.reset(seed=seed)
     total = 0.0
     for _ in range(steps):
@@ -99,7 +99,7 @@ def test_reset_filler_never_becomes_a_row(mode):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_nested_spaces_in_a_vector_env(mode):
     def agent(obs):
-        return {"turn": obs["pair"][0] % 3, "push": 0.25}
+        return {"turn": obs["pair"][0] % 3, "push": torch.full((len(obs["pair"][0]), 2), 0.25)}
 
     rows = collect(VectorStepper(lambda: SyncVectorEnv([Nested] * 2, autoreset_mode=mode), agent, seed=0, n=80))
     expected = collect(VectorStepper([Nested], agent, seed=0, n=25))
@@ -109,7 +109,7 @@ def test_nested_spaces_in_a_vector_env(mode):
 def test_native_cartpole_equals_a_naive_loop():
     rows = collect(VectorStepper("CartPole-v1", num_envs=8, seed=5, n=900))
     envs = gym.make_vec("CartPole-v1", 8)
-    envs.action_space.seed(5)
+    envs.action_space.seed(5 + 2**31)
     state, filler, expected = envs.reset(seed=5)[0], np.zeros(8, bool), []
     while len(expected) < 900:
         next_state, _, terminated, truncated, _ = envs.step(envs.action_space.sample())

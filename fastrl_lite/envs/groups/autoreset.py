@@ -4,7 +4,6 @@ Gymnasium has `final_obs`, an entry for each env, and `final_info`, batched like
 `final_obs` like an observation. Gymnasium before 1.0 and ManiSkill call it `final_observation`.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,11 +17,11 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import fitted, nested, on_host, parts
 from fastrl_lite.envs.info_keys import RawInfo
-from fastrl_lite.envs.kinds import is_simulator
-from fastrl_lite.envs.vendors.simulators import Simulator
+from fastrl_lite.envs.kinds import list_wrappers
 
 MODES = {"next_step": AutoresetMode.NEXT_STEP, "same_step": AutoresetMode.SAME_STEP, "disabled": AutoresetMode.DISABLED}
 _NAMES = {mode: name for name, mode in MODES.items()}
+_SAME_STEP = (AutoresetMode.SAME_STEP, AutoresetMode.SAME_STEP.value)
 _HOW_TO_SAY = "pass autoreset='next_step', 'same_step' or 'disabled'"
 
 
@@ -40,26 +39,36 @@ def check_autoreset(autoreset: str | AutoresetMode | None, final_obs: str | None
 
 
 def choose_mode(env: gym.vector.VectorEnv, autoreset: str | None) -> Mode:
-    """What the user says comes before what the env declares."""
+    """The user's `autoreset` if there is one, and otherwise the mode that the env declares."""
     declared = _declared_mode(env)
     if autoreset is not None:
         mode = MODES[autoreset]
         if (real := _known_mode(env) or mode) is not mode:
             raise ValueError(f"autoreset is {autoreset!r}, but {env} was made to reset in {_NAMES[real]!r} mode")
         return Mode(mode, is_declared=declared in (mode, mode.value))
-    if declared is not None:
-        try:
-            return Mode(AutoresetMode(declared), is_declared=True)
-        except ValueError:
-            raise ValueError(f"{env} declares the unknown autoreset mode {declared!r}: {_HOW_TO_SAY}") from None
-    if _is_simulated(env):
-        raise ValueError(f"{env} declares no metadata['autoreset_mode']: {_HOW_TO_SAY}")
-    warnings.warn(
-        f"{env} declares no metadata['autoreset_mode']; assuming next-step, which is Gymnasium's default. "
-        f"To be sure of the ends of episodes, {_HOW_TO_SAY}.",
-        stacklevel=2,
-    )
-    return Mode(AutoresetMode.NEXT_STEP, is_declared=False)
+    if declared is None:
+        raise ValueError(f"{env} declares no metadata['autoreset_mode'] of its own: {_HOW_TO_SAY}")
+    try:
+        mode = AutoresetMode(declared)
+    except ValueError:
+        raise ValueError(f"{env} declares the unknown autoreset mode {declared!r}: {_HOW_TO_SAY}") from None
+    for wrapper in list_wrappers(env):
+        if not _keeps_finals(wrapper) and _declared_mode(wrapper.env) in _SAME_STEP:
+            raise ValueError(
+                f"{type(wrapper).__name__} wraps a same-step env, whose final observations and infos it may not treat "
+                "like the others. Pass autoreset='same_step' if it does, or make the env in next-step mode."
+            )
+    return Mode(mode, is_declared=True)
+
+
+def _keeps_finals(wrapper: VectorWrapper) -> bool:
+    """Whether it is known to leave observations alone, or to transform the final ones too."""
+    step = type(wrapper).step
+    if isinstance(wrapper, gym.vector.VectorObservationWrapper):
+        return step is not gym.vector.VectorObservationWrapper.step and type(wrapper).__module__.startswith(
+            "gymnasium."
+        )
+    return step.__module__.startswith("gymnasium.")
 
 
 def _known_mode(env: gym.vector.VectorEnv) -> AutoresetMode | None:
@@ -72,15 +81,11 @@ def _known_mode(env: gym.vector.VectorEnv) -> AutoresetMode | None:
     return None if mode is None else AutoresetMode(mode)
 
 
-def _is_simulated(env: gym.vector.VectorEnv) -> bool:
-    return isinstance(env, Simulator) or is_simulator(env.unwrapped)
-
-
 def _declared_mode(env: gym.vector.VectorEnv) -> object:
     """A wrapper's own mode if it declares one, and otherwise that of the env inside."""
-    if _is_simulated(env) and (env.metadata is gym.vector.VectorEnv.metadata or env.metadata is gym.Env.metadata):
-        return None  # any mode in there was left by another env, such as ALE's
     inner = env.unwrapped
+    if env.metadata is gym.vector.VectorEnv.metadata or env.metadata is gym.Env.metadata:
+        return getattr(inner, "autoreset_mode", None)  # a mode in that dict may be another env's, such as ALE's
     mode = env.metadata.get("autoreset_mode")
     may_be_overwritten = mode == inner.metadata.get("autoreset_mode") and (env is inner or _shares_metadata(inner))
     if mode is None or may_be_overwritten:

@@ -11,7 +11,7 @@ from fastrl_lite.agents.driver import Driver
 from fastrl_lite.data.columns import select
 from fastrl_lite.data.tree import Tree, tree_map
 from fastrl_lite.envs.fields import Spaces
-from fastrl_lite.envs.groups.rollout import Rollout, Where
+from fastrl_lite.envs.groups.rollout import Rollout, Where, put
 
 
 class EnvGroup(Protocol):
@@ -32,14 +32,14 @@ class EnvGroup(Protocol):
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         """Step the first `count` envs, at random if there are no actions, and reset those that end.
 
-        `actions` has a row for each of `rollout.asked_columns(call)`. It fills in the results of `call`, and the
-        states of the next.
+        `actions` has a row for each of `rollout.asked_columns(call, count)`. It fills in the results of `call`, and
+        the states of the next.
         """
 
 
-def ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
-    """An array for each leaf, with a row for each of `rollout.asked_columns(call)`. The extras go into the rollout."""
-    columns = rollout.asked_columns(call) if rollout.has_agents else None
+def ask_agent(driver: Driver, rollout: Rollout, call: int, count: int) -> list[np.ndarray]:
+    """The actions of `rollout.asked_columns(call, count)`, as an array for each leaf. Extras go into the rollout."""
+    columns = rollout.asked_columns(call, count) if rollout.has_agents or count < rollout.size else None
     where: Where = call
     context, memories = rollout.context, rollout.memories
     if columns is not None:
@@ -52,6 +52,12 @@ def ask_agent(driver: Driver, rollout: Rollout, call: int) -> list[np.ndarray]:
     return actions
 
 
+def store_actions(actions: list[np.ndarray], rollout: Rollout, call: int, count: int) -> None:
+    """Put these in the rows of a finished call, in place of the actions that the envs got."""
+    columns = rollout.asked_columns(call, count)
+    put(rollout.actions, call if columns is None else (call, columns), actions)
+
+
 def _context_of(rollout: Rollout, columns: np.ndarray) -> dict[str, Tree]:
     return tree_map(lambda values: select(values, columns), rollout.context())
 
@@ -60,7 +66,7 @@ def randomize(actions: list[np.ndarray], group: EnvGroup, rollout: Rollout, call
     """Put random actions in place of the agent's, for at most so many of the call's rows. Returns their number."""
     columns = np.flatnonzero(~rollout.is_filler[call])[:most]
     if len(columns):
-        are_all_asked = rollout.asked_columns(call) is None
+        are_all_asked = rollout.asked_columns(call, group.size) is None
         rows = columns if are_all_asked else slice(len(columns))
         for array, drawn in zip(actions, group.draw_actions(columns.tolist())):
             array[rows] = drawn

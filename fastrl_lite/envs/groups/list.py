@@ -72,9 +72,9 @@ class ListGroup:
         if actions is not None:
             if self.spaces.has_plain_actions:
                 (array,) = actions
-                rollout.actions[0][call] = array
+                rollout.actions[0][call, :count] = array
                 return list(map(array.__getitem__, range(count)))  # iterating an array ends in a slow IndexError
-            put(rollout.actions, call, actions)
+            put(rollout.actions, (call, slice(count)), actions)
             return [self.spaces.action_of_one_env(actions, env) for env in range(count)]
         drawn = [handle.actions.sample() for handle in self.handles[:count]]
         if self.spaces.has_plain_actions:

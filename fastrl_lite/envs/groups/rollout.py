@@ -12,7 +12,7 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Spaces, action_for_agent
 from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
-from fastrl_lite.envs.ledger import make_packer, new_ledgers
+from fastrl_lite.envs.ledger import find_bad_reward, make_packer, new_ledgers
 from fastrl_lite.runtime.node import State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -26,6 +26,7 @@ class Rollout:
     With `resets_by_stepping`, each call's next state is the next call's state, and the two share their memory.
     With `most_bytes`, `calls` falls as far as is needed, though not below 1, to keep the packed rows within that.
     With `agent_ids`, each column is an agent of a game, and is filler while that agent is absent.
+    With `clips_rewards`, `reward` holds raw rewards, which the rows and the agent get clipped to [-1, 1].
     """
 
     def __init__(
@@ -38,10 +39,11 @@ class Rollout:
         info_keys: InfoKeys,
         memory: Memory | None,
         agent_ids: Sequence[int] = (),
+        clips_rewards: bool = False,
     ) -> None:
         self.spaces, self.info_keys = spaces, info_keys
         self.calls, self.size, self._most_bytes = calls, len(env_ids), most_bytes
-        self.has_agents = bool(agent_ids)
+        self.has_agents, self._clips_rewards = bool(agent_ids), clips_rewards
         self._agent_ids = np.array(agent_ids, np.int64)
         self._own_extras = {AGENT_ID: np.tile(self._agent_ids, (calls, 1))} if self.has_agents else {}
         self._extras: dict[Leaf, np.ndarray] = dict(self._own_extras)
@@ -61,7 +63,7 @@ class Rollout:
         self.terminated, self.truncated, self.is_filler = self._flags
         self.infos: list[Info] = [{} for _ in env_ids]
         self.ledgers = new_ledgers(env_ids)
-        self.has_huge_reward = False  # in the rows last finished: one that float32 turned into infinity
+        self.reward_error: ValueError | None = None  # why the rows last finished were cut short
         # What an agent is told of the last call.
         self.is_first = np.ones(self.size, bool)
         self.last_reward = np.zeros(self.size, np.float32)
@@ -82,7 +84,7 @@ class Rollout:
         arrays = dict(zip(leaves, [*self.states, *self.actions, *self.next_states, *self._extras.values()]))
         self._cells = {leaf: arrays.pop(leaf) for leaf in leaves if leaf.varies}  # which are objects, and not packed
         self._packed = tuple(arrays.values()), sum(not leaf.varies for leaf in spaces.state), self.reward, self._flags
-        self._packer = make_packer(self._schema, arrays, self.ledgers)
+        self._packer = make_packer(self._schema, arrays, self.ledgers, self._clips_rewards)
         return self._packer
 
     def _set_extras(self, extras: dict[Leaf, np.ndarray]) -> None:
@@ -101,8 +103,10 @@ class Rollout:
     def forget_extras(self) -> None:
         self._set_extras(dict(self._own_extras))
 
-    def asked_columns(self, call: int) -> np.ndarray | None:
-        """Those that the agent is asked about in this call, or None for all."""
+    def asked_columns(self, call: int, count: int) -> np.ndarray | None:
+        """The columns that take an action in a call that steps the first `count`, or None for all."""
+        if count < self.size:
+            return np.arange(count)
         if not (self.has_agents and self.is_filler[call].any()):
             return None
         return np.flatnonzero(~self.is_filler[call])
@@ -141,6 +145,8 @@ class Rollout:
         if self._memory is not None:
             for array, leaf in zip(self.memories, self._memory.next_leaves):
                 array[:stepped] = self._extras[leaf][call, :stepped]
+        if self._clips_rewards:
+            self.last_reward.clip(-1, 1, self.last_reward)
         self.is_first[:stepped] = False
         was_reset = self.is_filler[call] if self.resets_by_stepping else self.terminated[call] | self.truncated[call]
         if self.has_agents:
@@ -186,9 +192,12 @@ class Rollout:
         is_row = ~self.is_filler[:calls] if self._cells else None
         arrays, state_leaves, reward, flags = self._packed
         records = packer.pack_rollout(arrays, state_leaves, reward, flags, calls, terminate_on_truncation)
-        rows, self.has_huge_reward = Rows(self._schema, records), packer.has_overflowed
+        rows, self.reward_error = Rows(self._schema, records), None
         if is_row is not None:
             self._move_cells(rows, is_row)
+        if packer.has_bad_reward:
+            good_rows, self.reward_error = find_bad_reward(rows)
+            return rows[:good_rows]
         return rows
 
     def _move_cells(self, rows: Rows, is_row: np.ndarray) -> None:

@@ -1,6 +1,5 @@
 """A Gymnasium vector env, in any autoreset mode, as a group of envs."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -23,7 +22,7 @@ from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.groups.vector_infos import SubEnvs, VectorInfos, can_be_watched
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
-from fastrl_lite.envs.kinds import explain_old_step
+from fastrl_lite.envs.kinds import explain_old_step, list_wrappers
 from fastrl_lite.envs.spaces import StateKeys, spaces_of
 from fastrl_lite.envs.vendors import ale
 
@@ -62,12 +61,14 @@ class VectorGroup:
         self._is_stated, self._repeats_final = autoreset is not None, repeats_final
         self.resets_by_stepping = self.mode is AutoresetMode.NEXT_STEP
         self._info_keys = info_keys
+        if self.mode is AutoresetMode.DISABLED:
+            _check_episode_statistics(env, info_keys)
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
         self._sub_envs = SubEnvs(env, info_keys, state_keys) if can_be_watched(env) else None
         self._infos = VectorInfos(env, info_keys, self._sub_envs, repeats_final)
         self._lives = ale.LifeWatcher() if ale.is_atari_vector(inner) else None
         is_number = isinstance(env.single_observation_space, gym.spaces.Discrete)  # which no reset can overwrite
-        self._trusts_finals = is_number or self._sub_envs is not None or self._lives is not None
+        self._trusts_finals = is_number or self._is_stated or self._sub_envs is not None or self._lives is not None
         self._checks_fillers = self.resets_by_stepping
 
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
@@ -204,10 +205,10 @@ class VectorGroup:
             put(rollout.next_states, (call, env), finals.get(env, last_state))
         if finals and not self._trusts_finals:
             if not self._shows_a_reset(rollout, call, envs, info):
-                warnings.warn(
+                raise ValueError(
                     f"the final observation that {self.env} gave equals the next episode's first. If the env rewrites "
-                    "one array, its reset has overwritten that next_state: return a copy from step.",
-                    stacklevel=2,
+                    "one array, its reset has overwritten that next_state: return a copy from step. If the two "
+                    "really are equal, pass autoreset='same_step'."
                 )
             self._trusts_finals = True  # an env that rewrites one array does so from its first episode on
 
@@ -221,3 +222,15 @@ class VectorGroup:
 
     def _watched(self) -> AbstractContextManager[None]:
         return nullcontext() if self._sub_envs is None else self._sub_envs.watched()
+
+
+def _check_episode_statistics(env: gym.vector.VectorEnv, info_keys: InfoKeys) -> None:
+    """Gymnasium's vector `RecordEpisodeStatistics` restarts every env's sums when only some envs are reset."""
+    for wrapper in list_wrappers(env):
+        if isinstance(wrapper, gym.wrappers.vector.RecordEpisodeStatistics):
+            name = vars(wrapper).get("_stats_key", "episode")
+            if any(key.partition(".")[0] == name for key in info_keys.keys):
+                raise ValueError(
+                    f"info_keys reads {name!r} from a vector RecordEpisodeStatistics, whose sums are wrong when "
+                    "autoreset is disabled. Use the rows' total_reward and step_n, or wrap each env instead."
+                )

@@ -1,16 +1,20 @@
-"""What is peculiar to ALE: an env's whole state, the seeds that it takes, and episodes that end with no reset.
+"""ALE's Atari envs: saving an emulator's whole state, raw scores, and episodes that end at a lost life.
 
 `clone_state` leaves out the action that sticky actions would repeat, and ALE can neither read nor set it. It can be
 set by pressing it for a while and going back, and recognised by what the next frames do.
 """
 
+import functools
 import math
 import sys
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
 
 from fastrl_lite.envs.info_keys import RawInfo
+from fastrl_lite.envs.kinds import list_wrappers
 
 if TYPE_CHECKING:
     from ale_py import Action, ALEState, AtariEnv
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 Saved = tuple[dict[str, Any], "ALEState", "Action | int | None"]  # attributes, the emulator, and the sticky action
 
 _NOOP = 0
+_CLIPS = "stepper_clips_rewards"
 _SEED_LIMIT = 2**31
 
 
@@ -26,16 +31,48 @@ def is_atari(env: object) -> bool:
     return module is not None and isinstance(env, module.AtariEnv)
 
 
-def is_atari_vector(env: object) -> bool:
+def is_atari_vector(env: Any) -> bool:
     module = sys.modules.get("ale_py.vector_env")
     return module is not None and isinstance(env, module.AtariVectorEnv)
 
 
-def check_seed(env: Any, seed: int) -> None:
-    """ALE's vector env adds each env's position to the seed, and needs an int32."""
-    if is_atari_vector(env.unwrapped) and seed + env.num_envs > _SEED_LIMIT:
-        largest = _SEED_LIMIT - env.num_envs
-        raise ValueError(f"seed must be at most {largest} for ALE's vector env of {env.num_envs} env(s), not {seed}")
+def seed_array(seeds: list[int]) -> np.ndarray:
+    """The seeds of its sub-envs, as ALE's vector env takes them."""
+    if max(seeds) >= _SEED_LIMIT:
+        raise ValueError(f"seed must be at most {_SEED_LIMIT - 1} for ALE's vector env, not {max(seeds)}")
+    return np.array(seeds)
+
+
+def make_vector(make: Callable[..., gym.vector.VectorEnv], options: Mapping[str, Any]) -> gym.vector.VectorEnv:
+    """ALE's vector env with raw rewards. If `options` would clip them, the stepper does, after it has summed them."""
+    env = make(**{**options, "reward_clipping": False})
+    vars(env.unwrapped)[_CLIPS] = options.get("reward_clipping", True)
+    return env
+
+
+def with_raw_rewards(env: Any) -> Any:
+    """What a factory returned, made again by `make_vector` if it is a bare vector env whose spec shows clipping."""
+    if not is_atari_vector(env) or env.spec is None or not env.spec.kwargs.get("reward_clipping", True):
+        return env
+    return make_vector(functools.partial(gym.make_vec, env.spec), env.spec.kwargs)
+
+
+def needs_clipping(env: gym.vector.VectorEnv) -> bool:
+    """Whether `make_vector` has left the clipping of this env's rewards to the stepper."""
+    return bool(vars(env.unwrapped).get(_CLIPS))
+
+
+def why_not_game_scores(env: Any) -> str | None:
+    """The option by which an Atari env's returns are not the scores of whole games, if there is one."""
+    if is_atari_vector(inner := getattr(env, "unwrapped", env)):
+        options = {} if inner.spec is None else inner.spec.kwargs
+        if options.get("reward_clipping", True):
+            return "reward_clipping, unless gym.make_vec was told otherwise"
+        return next((name for name in ("episodic_life", "life_loss_info") if options.get(name)), None)
+    layers = list_wrappers(env)
+    if any(isinstance(layer, gym.wrappers.AtariPreprocessing) and layer.terminal_on_life_loss for layer in layers):
+        return "terminal_on_life_loss"
+    return None
 
 
 def save(env: "AtariEnv") -> Saved:
