@@ -11,7 +11,6 @@ from fastrl_lite._core.arrays cimport array_data, new_records, new_vector
 cnp.import_array()
 
 cdef enum:
-    NO_ROW = -1
     SMALLEST_TABLE = 64
     RECENT_ENVS = 1024
     KIND_BITS = 3
@@ -43,11 +42,6 @@ cdef inline int64_t integer_at(Column column, Py_ssize_t row) noexcept:
     cdef int64_t value
     memcpy(&value, column.data + row * column.stride, sizeof(value))
     return value
-
-
-cdef inline int64_t plus(int64_t value, int64_t more) noexcept:
-    """Wraps around, where signed overflow would be undefined."""
-    return <int64_t>(<uint64_t>value + <uint64_t>more)
 
 
 @cython.final
@@ -356,6 +350,8 @@ cdef class RingLinks:
 
     cdef int64_t end_of_episode_before(self, Steps steps, Py_ssize_t row, Step *step) noexcept:
         """The last row of the env's episode before this row's, if that has no successor yet."""
+        if step.step_n > 1:  # its first steps are missing
+            return NO_ROW
         # A stepper counts each env's ids up, which tells it from another writer's env of the same env_id.
         cdef Entry *entry = self.episodes.find(step.env_id, plus(step.episode_id, -1))
         if not (steps.has_env_id and entry.number and entry.key >= self.first):

@@ -6,12 +6,12 @@ from libc.math cimport sqrt
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from fastrl_lite._core.arrays cimport new_vector
+from fastrl_lite._core.linking cimport NO_ROW, checked_row
 from fastrl_lite._core.native cimport prefetch
 
 cnp.import_array()
 
 cdef enum:
-    NO_ROW = -1
     LOOK_AHEAD = 32  # rows
 
 
@@ -19,12 +19,6 @@ cdef Py_ssize_t one_length(columns) except -1:
     if len({len(column) for column in columns}) != 1:
         raise ValueError("the columns differ in length")
     return len(columns[0])
-
-
-cdef inline Py_ssize_t checked_row(Py_ssize_t row, Py_ssize_t count) except -1:
-    if not 0 <= row < count:
-        raise ValueError(f"a link leads to row {row}, outside a batch of {count}")
-    return row
 
 
 def sum_td_errors(

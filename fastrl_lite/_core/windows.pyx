@@ -1,7 +1,7 @@
 """Cutting episodes into windows, and folding each window into one row.
 
-Single steps are held in lists, and batches as links between rows. Both go by `due` and `goes_on` to cut, and by
-`take_in` and `Fold.write` to fold, so they agree to the bit.
+Single steps are held in lists, and batches as links between rows. Both cut by `count_ready` and `continues`, and fold
+by `add_step` and `Fold.write`, so they agree to the bit.
 """
 
 cimport cython
@@ -12,13 +12,10 @@ from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 
 from fastrl_lite._core.arrays cimport array_data, count_records, new_records, new_vector
-from fastrl_lite._core.linking cimport FOLLOWS, Entry, Step, Table, kind_between
+from fastrl_lite._core.linking cimport FOLLOWS, NO_ROW, Entry, Step, Table, checked_row, kind_between, plus
 from fastrl_lite._core.native cimport copy_bytes
 
 cnp.import_array()
-
-cdef enum:
-    NO_ROW = -1
 
 
 cdef inline const char *bytes_of(object record, Py_ssize_t row_bytes) except NULL:
@@ -48,25 +45,20 @@ cdef inline int64_t integer_at(const char *record, Py_ssize_t offset) noexcept:
     return value
 
 
-cdef inline int64_t plus(int64_t value, int64_t more) noexcept:
-    """Wraps around, where signed overflow would be undefined."""
-    return <int64_t>(<uint64_t>value + <uint64_t>more)
-
-
-cdef struct Parts:  # the rows held from earlier batches and then the new ones, numbered as if they were joined
+cdef struct RecordPair:  # the rows held from earlier batches and then the new ones, numbered as if they were joined
     const char *held
     const char *new
     Py_ssize_t carried, count, row_bytes
 
 
-cdef Parts parts_of(cnp.ndarray held, cnp.ndarray new, Py_ssize_t row_bytes) except *:
+cdef RecordPair pair_of(cnp.ndarray held, cnp.ndarray new, Py_ssize_t row_bytes) except *:
     cdef Py_ssize_t carried = count_records(held, row_bytes), count = carried + count_records(new, row_bytes)
     if count >= INT32_MAX:
         raise ValueError(f"cannot make windows of {count} rows at once")
-    return Parts(held.data, new.data, carried, count, row_bytes)
+    return RecordPair(held.data, new.data, carried, count, row_bytes)
 
 
-cdef inline const char *record_at(Parts *parts, Py_ssize_t row) noexcept:
+cdef inline const char *record_at(RecordPair *parts, Py_ssize_t row) noexcept:
     if row < parts.carried:
         return parts.held + row * parts.row_bytes
     return parts.new + (row - parts.carried) * parts.row_bytes
@@ -80,10 +72,15 @@ cdef inline bint is_kept(Step *step, Py_ssize_t n) noexcept:
     return step.ends or step.step_n == 1 or plus(step.next_step_n, -1) % n == 0
 
 
-cdef inline bint goes_on(Step *earlier, Step *later) except -1:
+cdef inline bint continues(Step *earlier, Step *later) except -1:
     """Whether a window goes on from one row to the next of its episode. A gap stops it, and an overlap is an error."""
     if kind_between(earlier, later) == FOLLOWS:
         return True
+    if earlier.next_step_n <= earlier.step_n:
+        raise ValueError(
+            f"a row has step_n {earlier.step_n} and next_step_n {earlier.next_step_n}, so it spans no step. Code that "
+            "changes step_n must change next_step_n too"
+        )
     if later.step_n < earlier.next_step_n and earlier.step_n < later.next_step_n:
         raise ValueError(
             f"these rows are merged already, or repeated: a row with step_n {earlier.step_n} and next_step_n "
@@ -93,7 +90,7 @@ cdef inline bint goes_on(Step *earlier, Step *later) except -1:
     return False
 
 
-cdef inline Py_ssize_t due(Py_ssize_t held, Py_ssize_t n, bint is_sliding, bint is_closing) noexcept:
+cdef inline Py_ssize_t count_ready(Py_ssize_t held, Py_ssize_t n, bint is_sliding, bint is_closing) noexcept:
     """Of so many rows of an episode, how many leave now. Each starts a sliding window, or together they are one."""
     if is_closing:
         return held
@@ -104,7 +101,7 @@ cdef struct Sum:
     double reward, discount
 
 
-cdef inline void take_in(Sum *total, Sum later, double gamma) noexcept:
+cdef inline void add_step(Sum *total, Sum later, double gamma) noexcept:
     """Add the next step, so that `reward + gamma * discount * value(next_state)` stays right with its `next_state`."""
     total.discount *= gamma
     total.reward += total.discount * later.reward
@@ -142,10 +139,10 @@ cdef class StepFields:
         return self.at(bytes_of(record, self.row_bytes))
 
     cdef inline bint joins(self, Step *earlier, Step *later) except -1:
-        """`goes_on`, for rows that may lack fields. With no `episode_id`, a `step_n` that starts again is a new one."""
+        """`continues`, for rows that may lack fields. With no `episode_id`, a lower `step_n` starts a new episode."""
         if self.step_n < 0:
             return True
-        return (self.episode_id >= 0 or later.step_n > earlier.step_n) and goes_on(earlier, later)
+        return (self.episode_id >= 0 or later.step_n > earlier.step_n) and continues(earlier, later)
 
     def read(self, record):
         cdef Step step = self.of(record)
@@ -183,7 +180,7 @@ cdef struct Queue:  # the rows that one episode of a batch holds
     int32_t oldest, newest, held
 
 
-cdef struct Found:  # the windows of a batch, and the links between its rows
+cdef struct BatchWindows:  # the windows of a batch, and the links between its rows
     int32_t *following
     int32_t *firsts
     int32_t *lengths
@@ -238,7 +235,7 @@ cdef class Cutter:
         cdef list held = self.episodes.get(key)
         if held is None:
             return 0
-        cdef Py_ssize_t first, at, count = len(held), leaving = due(count, self.n, self.is_sliding, is_closing)
+        cdef Py_ssize_t first, at, count = len(held), leaving = count_ready(count, self.n, self.is_sliding, is_closing)
         cdef tuple packed
         for first in range(leaving if self.is_sliding else min(leaving, 1)):
             window = []
@@ -252,11 +249,13 @@ cdef class Cutter:
         return 0
 
     def cut_rows(self, StepFields fields not None, cnp.ndarray held, cnp.ndarray new, bint is_last):
-        cdef Parts parts = parts_of(held, new, fields.row_bytes)
+        cdef RecordPair parts = pair_of(held, new, fields.row_bytes)
         cdef Py_ssize_t row, episode, other, waiting = 0
         arrays = [new_vector(parts.count, cnp.NPY_INT32) for _ in range(4)]
         cdef cnp.ndarray following = arrays[0], firsts = arrays[1], lengths = arrays[2], still_held = arrays[3]
-        cdef Found found = Found(<int32_t *>following.data, <int32_t *>firsts.data, <int32_t *>lengths.data, 0)
+        cdef BatchWindows found = BatchWindows(
+            <int32_t *>following.data, <int32_t *>firsts.data, <int32_t *>lengths.data, 0
+        )
         cdef cnp.ndarray memory = new_vector((parts.count + 1) * sizeof(Queue), cnp.NPY_UINT8)
         cdef Queue *queues = <Queue *>memory.data  # by the table's numbers; 0 is that of an absent episode
         cdef Queue *queue
@@ -295,8 +294,8 @@ cdef class Cutter:
                 waiting += 1
         return following, firsts[: found.count], lengths[: found.count], still_held[:waiting]
 
-    cdef inline void release_rows(self, Queue *queue, bint is_closing, Found *found) noexcept:
-        cdef Py_ssize_t leaving = due(queue.held, self.n, self.is_sliding, is_closing), freed
+    cdef inline void release_rows(self, Queue *queue, bint is_closing, BatchWindows *found) noexcept:
+        cdef Py_ssize_t leaving = count_ready(queue.held, self.n, self.is_sliding, is_closing), freed
         while leaving:
             freed = 1 if self.is_sliding else leaving
             found.firsts[found.count] = queue.oldest
@@ -332,11 +331,11 @@ def check_window(list window not None, fields_of):
 # Windows of a batch
 
 
-cdef Found found_in(cnp.ndarray following, cnp.ndarray firsts, cnp.ndarray lengths, Py_ssize_t rows) except *:
+cdef BatchWindows found_in(cnp.ndarray following, cnp.ndarray firsts, cnp.ndarray lengths, Py_ssize_t rows) except *:
     if firsts is None:
         raise ValueError("expected the first row of each window")
     cdef Py_ssize_t window, count = cnp.PyArray_SIZE(firsts)
-    cdef Found found = Found(
+    cdef BatchWindows found = BatchWindows(
         <int32_t *>array_data(following, cnp.NPY_INT32, rows, False),
         <int32_t *>array_data(firsts, cnp.NPY_INT32, count, False),
         <int32_t *>array_data(lengths, cnp.NPY_INT32, count, False),
@@ -348,15 +347,9 @@ cdef Found found_in(cnp.ndarray following, cnp.ndarray firsts, cnp.ndarray lengt
     return found
 
 
-cdef inline Py_ssize_t checked_row(int64_t row, Py_ssize_t rows) except -1:
-    if not 0 <= row < rows:
-        raise ValueError(f"a window leads to row {row}, outside a batch of {rows}")
-    return row
-
-
 def list_members(cnp.ndarray following not None, cnp.ndarray firsts, cnp.ndarray lengths):
     cdef Py_ssize_t window, row, count = 0, rows = cnp.PyArray_SIZE(following)
-    cdef Found found = found_in(following, firsts, lengths, rows)
+    cdef BatchWindows found = found_in(following, firsts, lengths, rows)
     for window in range(found.count):
         count += found.lengths[window]
     cdef cnp.ndarray members = new_vector(count, cnp.NPY_INT32)
@@ -371,7 +364,7 @@ def list_members(cnp.ndarray following not None, cnp.ndarray firsts, cnp.ndarray
 
 
 def pick_records(cnp.ndarray held, cnp.ndarray new, Py_ssize_t row_bytes, cnp.ndarray picks not None):
-    cdef Parts parts = parts_of(held, new, row_bytes)
+    cdef RecordPair parts = pair_of(held, new, row_bytes)
     cdef Py_ssize_t at, count = cnp.PyArray_SIZE(picks)
     cdef int32_t *rows = <int32_t *>array_data(picks, cnp.NPY_INT32, count, False)
     cdef cnp.ndarray records = new_records(count, row_bytes)
@@ -435,13 +428,13 @@ cdef class Fold:
             if packed[0] is not start[0]:
                 return None
             last = bytes_of(packed[1], self.row_bytes)
-            take_in(&total, self.sum_at(last), gamma)
+            add_step(&total, self.sum_at(last), gamma)
         self.write(PyBytes_AS_STRING(merged), first, last, total)
         return merged
 
     def linked(self, held, new, following, firsts, lengths, double gamma):
-        cdef Parts parts = parts_of(held, new, self.row_bytes)
-        cdef Found found = found_in(following, firsts, lengths, parts.count)
+        cdef RecordPair parts = pair_of(held, new, self.row_bytes)
+        cdef BatchWindows found = found_in(following, firsts, lengths, parts.count)
         cdef cnp.ndarray merged = new_records(found.count, self.row_bytes)
         cdef Py_ssize_t window, row
         cdef const char *first
@@ -454,7 +447,7 @@ cdef class Fold:
             for _ in range(found.lengths[window] - 1):
                 row = checked_row(found.following[row], parts.count)
                 last = record_at(&parts, row)
-                take_in(&total, self.sum_at(last), gamma)
+                add_step(&total, self.sum_at(last), gamma)
             self.write(merged.data + window * self.row_bytes, first, last, total)
         return merged
 
@@ -475,6 +468,6 @@ cdef class Fold:
                 if members[at] == NO_ROW:
                     break
                 last = records.data + checked_row(members[at], rows) * self.row_bytes
-                take_in(&total, self.sum_at(last), gamma)
+                add_step(&total, self.sum_at(last), gamma)
             self.write(merged.data + window * self.row_bytes, first, last, total)
         return merged

@@ -19,7 +19,7 @@ from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.datasets.dataset import Summary
 from fastrl_lite.datasets.store import DatasetStorage
 from fastrl_lite.datasets.tables.opening import list_files
-from fastrl_lite.episodes.statistics import FIELDS, Episodes, Statistics
+from fastrl_lite.episodes.statistics import FIELDS, EpisodeStatistics, Statistics
 from fastrl_lite.errors import StorageError
 from fastrl_lite.interop.plots import charts
 from fastrl_lite.interop.reading import rows_in_piece
@@ -112,7 +112,7 @@ def _report(source: Place, verified: int | None) -> _Report:
 def _survey_buffer(buffer: ReplayBuffer) -> tuple[Statistics, Sequence[Leaf]]:
     schema = buffer.row_schema()
     rows = len(buffer)
-    statistics = Episodes(scan(buffer, FIELDS)).statistics()
+    statistics = EpisodeStatistics(scan(buffer, FIELDS)).statistics()
     statistics["rows"] = rows  # the scan counts none if the rows have none of those fields
     return statistics, () if schema is None else schema.leaves
 
@@ -129,7 +129,7 @@ def _survey_store(store: Place) -> tuple[Statistics, Sequence[Leaf], float | Non
             gammas.add(batch.merged_gamma)
             yield batch
 
-    statistics = Episodes(batches()).statistics()
+    statistics = EpisodeStatistics(batches()).statistics()
     return statistics, list(leaves), joint_gamma(gammas, str(store.location))
 
 

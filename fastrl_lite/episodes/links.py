@@ -43,8 +43,8 @@ class Links(NamedTuple):
         return any(self.kinds_found >> kind & 1 for kind in kinds)
 
 
-class Episodes:
-    """Those of one batch, numbered from 0 in the order of their first rows."""
+class EpisodeNumbers:
+    """The episodes of one batch, numbered from 0 in the order of their first rows."""
 
     def __init__(self, rows: Rows | Arrays) -> None:
         columns = step_columns(rows)

@@ -14,7 +14,7 @@ from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.episodes.links import NO_ROW, EpisodeKey, Episodes, Links, ends_episode, link
+from fastrl_lite.episodes.links import NO_ROW, EpisodeKey, EpisodeNumbers, Links, ends_episode, link
 from fastrl_lite.episodes.windows import check_gamma
 
 LEAST_VARIANCE = 1e-8
@@ -149,7 +149,7 @@ class ReturnScale:
         rewards = number_column(arrays, "reward", np.float64)
         if not np.isfinite(rewards).all():
             raise ValueError(f"a reward of {rewards[~np.isfinite(rewards)][0]} would spoil the scale of all later ones")
-        episodes = Episodes(arrays)
+        episodes = EpisodeNumbers(arrays)
         keys = episodes.list_keys()
         returns = np.array([self.returns.get(key, 0.0) for key in keys])
         scaled = scale_rewards(episodes.of_row, rewards, returns, self.moments, gamma, LEAST_VARIANCE)

@@ -1,7 +1,7 @@
 """The lengths and returns of episodes, from rows in any order, single or merged.
 
-A row is turned into the summary of an episode of which only that row is known, and summaries with one `episode_id` are
-merged. So memory grows with the number of episodes, and not with that of rows.
+A row is turned into the summary of an episode of which only that row is known, and summaries with one `env_id` and
+`episode_id` are merged. So memory grows with the number of episodes, and not with that of rows.
 
 An episode's length comes from its highest `next_step_n`, and its return is the `total_reward` of its latest row. Rows
 without `total_reward` have their rewards summed, which is right only if each step is in exactly one row, undiscounted.
@@ -15,6 +15,7 @@ import numpy as np
 
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy, varies
+from fastrl_lite.episodes.links import is_terminal
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,7 +59,7 @@ class Statistics(TypedDict):
     unfinished: int
 
 
-class Episodes:
+class EpisodeStatistics:
     """The episodes of these batches, as arrays in the order of their last rows. It reads only `FIELDS`.
 
     A length that is not known is 0, and a return that is not known is NaN. `may_be_cut` says that rows may have been
@@ -87,7 +88,7 @@ class Episodes:
         self.lengths = np.where(found["has_steps"], found["stop"] - first_step_n, found["rows"])
 
         is_summed = found["has_rewards"] & ~found["has_total"]
-        is_covered = found["coverage"] == _scramble(found["stop"]) - _scramble(found["first_step"])
+        is_covered = found["coverage"] == _hash(found["stop"]) - _hash(found["first_step"])
         is_covered &= ~self.finished | (found["last_stop"] == found["stop"])
         is_sound = found["is_undiscounted"] & (found["end_rows"] <= 1) & (is_covered | ~found["has_steps"])
         self.is_summable = bool(is_sound[is_summed].all())
@@ -129,13 +130,13 @@ class Episodes:
 def list_episodes(buffer: "ReplayBuffer") -> "pd.DataFrame":
     """What `ReplayBuffer.episodes` returns."""
     schema = buffer.row_schema()
-    if schema is not None and "episode_id" not in schema.fields:
-        raise ValueError("episodes need the field 'episode_id', which these rows lack")
     numbers = set() if schema is None else {leaf.name for leaf in schema.leaves if not leaf.shape and not leaf.varies}
+    if schema is not None and "episode_id" not in numbers:
+        raise ValueError("episodes need the field 'episode_id', of one number a row, which these rows lack")
     # Of standard rows only each episode's latest counts, and the buffer's index knows the few that can be it.
     stops = buffer.read_stops(FIELDS) if numbers >= set(FIELDS) else None
     batches = buffer.scan(fields=FIELDS) if stops is None else [stops]
-    return Episodes(batches, may_be_cut=buffer.total_added > len(buffer)).to_pandas()
+    return EpisodeStatistics(batches, may_be_cut=buffer.total_added > len(buffer)).to_pandas()
 
 
 def _scalars_of(batch: StepBatch) -> dict[str, np.ndarray]:
@@ -168,13 +169,12 @@ def _summarize(scalars: dict[str, np.ndarray], count: int, first_position: int, 
         "position": positions,
         "rows": np.full(count, has_ids, np.int64),
         "end_rows": is_end.astype(np.int64),
-        # The flag alone may come from `terminate_on_truncation`, and a zero discount alone from merging with gamma 0.
-        "terminated": is_flagged & (column("discount", 0, np.float64) == 0),
+        "terminated": is_terminal(is_flagged, column("discount", 0, np.float64)),
         "has_steps": np.full(count, "step_n" in scalars),
         "first_step": step_n,
         "stop": stop,
         "last_stop": stop,
-        "coverage": _scramble(stop) - _scramble(step_n),
+        "coverage": _hash(stop) - _hash(step_n),
         "is_undiscounted": is_undiscounted,
         "has_rewards": np.full(count, has_ids and "reward" in scalars),
         "reward": column("reward", math.nan, np.float64),
@@ -187,21 +187,21 @@ def _summarize(scalars: dict[str, np.ndarray], count: int, first_position: int, 
     return {name: values[is_end] for name, values in summaries.items()}
 
 
-def _scramble(steps: np.ndarray) -> np.ndarray:
+def _hash(steps: np.ndarray) -> np.ndarray:
     """A hash. Its differences over rows add up to that over their whole range only if they cover each step once."""
     mixed = steps.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
 
 
 def _merge(parts: list[Summaries]) -> Summaries:
-    """One summary for each id. It empties the parts, a column at a time, so that they are never held twice."""
+    """One for each episode. It empties the parts, a column at a time, so that they are never held twice."""
 
     def joined(name: str) -> np.ndarray:
         return np.concatenate([part[name] for part in parts])
 
-    order = np.lexsort((joined("last_stop"), joined("end_rows") > 0, joined("id")))  # each episode's latest row last
-    ids = joined("id")[order]
-    starts = np.flatnonzero(np.append(len(ids) > 0, ids[1:] != ids[:-1]))
+    order = np.lexsort((joined("last_stop"), joined("end_rows") > 0, joined("env_id"), joined("id")))  # latest row last
+    ids, env_ids = joined("id")[order], joined("env_id")[order]
+    starts = np.flatnonzero(np.append(len(ids) > 0, (ids[1:] != ids[:-1]) | (env_ids[1:] != env_ids[:-1])))
     latest = order[np.append(starts, len(order))[1:] - 1]
     merged = {}
     for name in list(parts[0]):

@@ -51,7 +51,7 @@ class NStepSampler(RowBuilder):
 
     def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:
         index.check_spans_are_known(rows, "NStepSampler")
-        if index.links.newest_overlap >= rows.first:
+        if self._n > 1 and index.links.newest_overlap >= rows.first:
             raise ValueError(
                 f"NStepSampler would count rewards twice, since row {index.links.newest_overlap} overlaps the next of "
                 "its episode, whose step_n is below its next_step_n. Store the steps without nstep and firstlast"

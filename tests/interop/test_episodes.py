@@ -6,7 +6,7 @@ import torch
 from toy_envs import collect, count, vector_stepper
 
 from fastrl_lite import ReplayBuffer, StepBatch, VectorStepper
-from fastrl_lite.episodes.statistics import Episodes
+from fastrl_lite.episodes.statistics import EpisodeStatistics
 
 ENVS = [count(3, "terminated"), count(4, "truncated"), count(5, "both")]
 # Seven steps of each, as (env_id, length, return, end).
@@ -18,7 +18,7 @@ EXPECTED = [
 
 
 def statistics(batches):
-    return Episodes(batches).statistics()
+    return EpisodeStatistics(batches).statistics()
 
 
 def episodes_of(rows, capacity=1000):
@@ -215,3 +215,16 @@ def test_many_episodes_in_many_batches_are_each_counted_once():
     rows = StepBatch({"episode_id": ids, "reward": ids.float(), "terminated": torch.arange(200_000) >= 100_000})
     found = statistics(rows[at : at + 7000] for at in range(0, len(rows), 7000))
     assert (found["episodes"], found["mean_length"], found["mean_return"]) == (100_000, 2, 99_999)
+
+
+def test_envs_that_each_count_their_episodes_from_0_are_kept_apart():
+    buffer = ReplayBuffer(9)
+    buffer.extend({"env_id": [0] * 3 + [1] * 5, "episode_id": [0] * 8, "step_n": [1, 2, 3, 1, 2, 3, 4, 5]})
+    assert buffer.episodes()[["env_id", "length"]].values.tolist() == [[0, 3], [1, 5]]
+
+
+def test_an_episode_id_that_is_text_is_refused():
+    buffer = ReplayBuffer(9)
+    buffer.add({"episode_id": "a", "terminated": True})
+    with pytest.raises(ValueError, match="episode_id"):
+        buffer.episodes()

@@ -11,7 +11,7 @@ from fastrl_lite._optional import require
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.tree import label
-from fastrl_lite.episodes.statistics import FIELDS, Episodes
+from fastrl_lite.episodes.statistics import FIELDS, EpisodeStatistics
 from fastrl_lite.interop.reading import numeric_leaves
 from fastrl_lite.interop.sources import BatchSource, scan
 
@@ -30,7 +30,7 @@ def plot(source: BatchSource, path: str | os.PathLike | None = None) -> "Figure"
     """A matplotlib figure of a buffer or a store, from one pass over its rows. It is saved to `path` if given."""
     require("matplotlib.figure", "plot")
     actions = _Actions()
-    episodes = Episodes(actions.watch(scan(source, (*FIELDS, "action"))))
+    episodes = EpisodeStatistics(actions.watch(scan(source, (*FIELDS, "action"))))
     figure = _new_figure(panels=2 + max(1, len(actions.samples)))
     return_axes, length_axes, *action_axes = figure.axes
     _draw_returns(return_axes, episodes)
@@ -96,7 +96,7 @@ def _new_figure(panels: int) -> "Figure":
     return figure
 
 
-def _draw_returns(axes: "Axes", episodes: Episodes) -> None:
+def _draw_returns(axes: "Axes", episodes: EpisodeStatistics) -> None:
     from matplotlib.ticker import EngFormatter
 
     has_return = episodes.finished & episodes.knows_return
@@ -125,7 +125,7 @@ def _draw_returns(axes: "Axes", episodes: Episodes) -> None:
         axes.legend(ncols=2, fontsize="small")
 
 
-def _draw_lengths(axes: "Axes", episodes: Episodes) -> None:
+def _draw_lengths(axes: "Axes", episodes: EpisodeStatistics) -> None:
     lengths, counts = np.unique(episodes.lengths[episodes.finished & (episodes.lengths > 0)], return_counts=True)
     if not len(lengths):
         _draw_nothing(axes, "Episode length", "no finished episode with a length")
