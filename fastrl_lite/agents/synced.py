@@ -1,13 +1,17 @@
 """A policy whose weights follow the learner's into every worker."""
 
 import copy
+import errno
+import multiprocessing.context
 import os
+import pickle
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
+import cloudpickle
 import torch
 
 from fastrl_lite._process import after_fork, scratch_directory
@@ -20,7 +24,7 @@ from fastrl_lite.runtime.node import State
 
 
 class Channel(Protocol):
-    """Where a copy of a policy hears of new weights."""
+    """Where a copy of a policy gets published weights."""
 
     def newer_than(self, serial: int) -> tuple[int, bytes] | None:
         """The last publication and its serial number, unless that number is `serial`."""
@@ -37,13 +41,22 @@ class _FileChannel:
     def __init__(self, path: Path) -> None:
         self.path = str(path)
 
-    def send(self, serial: int, weights: bytes) -> None:
+    def send(self, serial: int, pieces: list[bytes | memoryview]) -> None:
+        draft = Path(self.path + ".new")
         try:
-            with open(self.path + ".new", "wb") as file:
-                file.writelines([serial.to_bytes(8, "little"), weights])
-            os.replace(self.path + ".new", self.path)
+            with open(draft, "wb") as file:
+                file.writelines([serial.to_bytes(8, "little"), *pieces])
+            os.replace(draft, self.path)
         except OSError as error:
-            raise StorageError(f"cannot publish weights in {self.path}: {error.strerror}") from error
+            draft.unlink(missing_ok=True)
+            advice = ""
+            if error.errno == errno.ENOSPC:
+                megabytes = 2 * sum(map(len, pieces)) // 10**6 + 1
+                advice = (
+                    f". Shared memory must have room for two copies of the weights, {megabytes} MB. Raise its size "
+                    "with `docker run --shm-size`, or `mount -o remount,size=... /dev/shm`"
+                )
+            raise StorageError(f"cannot publish weights in {self.path}: {error.strerror}{advice}") from error
 
     def newer_than(self, serial: int) -> tuple[int, bytes] | None:
         try:
@@ -57,8 +70,12 @@ class _FileChannel:
 class SyncedPolicy:
     """An agent that acts on the weights that `module` had at the last `publish()`, here and in every worker.
 
-    It acts with a copy of the module, on the CPU, and in eval mode unless `training` is set, as layers that explore
-    by noise need. Its rows carry `model_version`.
+    It acts with a copy of the module on the CPU, and its rows carry `model_version`. Weights pass through shared
+    memory, which needs room for two copies of them.
+
+    Args:
+        module: The learner's policy, on any device.
+        training: Act in training mode, as layers that explore by noise need. By default it acts in eval mode.
     """
 
     def __init__(self, module: torch.nn.Module, *, training: bool = False) -> None:
@@ -78,7 +95,7 @@ class SyncedPolicy:
 
     @property
     def model_version(self) -> int:
-        """0 at first, and one more at each `publish()`."""
+        """The version of the published weights: 0 at first, and one more at each `publish()`."""
         return self._version
 
     def publish(self) -> int:
@@ -89,9 +106,9 @@ class SyncedPolicy:
             return self._version
 
     def state_dict(self) -> State:
-        """The published weights and their version, for a checkpoint."""
+        """Return the published weights and their version, for a checkpoint."""
         with self._lock:
-            self._catch_up()
+            self._load_newest()
             weights = copy.deepcopy(self._acting.state_dict())
             publication = self._channel.newer_than(-1) if self._acting.training else None
             if publication is not None:  # acting has moved buffers on since then, such as a batch norm's
@@ -109,7 +126,7 @@ class SyncedPolicy:
         self, observation: Tree, step: StepBatch | None = None, *, memory: Tree = None
     ) -> tuple[Tree, dict[str, Tree]]:
         with self._lock, torch.no_grad():
-            self._catch_up()
+            self._load_newest()
             answer = call(self._acting, self._module_step_parameter, observation, step, memory)
             actions, extras = split_extras(answer)
             return WithExtras((actions, {**extras, "model_version": self._version}))
@@ -126,11 +143,15 @@ class SyncedPolicy:
     def __getstate__(self) -> dict[str, object]:
         # The learner's module stays behind: it may be on a GPU, or in the middle of an update.
         state = vars(self) | dict.fromkeys(["module", "_publisher", "_lock"]) | {"_acting_serial": -1}
+        if multiprocessing.context.get_spawning_popen() is not None:
+            state["_acting"] = cloudpickle.dumps(self._acting)  # or torch would share its tensors between processes
         channel_for = channel_for_copies.get(None)
         return state if channel_for is None else state | {"_outbox": None, "_channel": channel_for(self._channel)}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
+        if isinstance(acting := state["_acting"], bytes):
+            self._acting = pickle.loads(acting)
         self._make_lock()
         after_fork(self, SyncedPolicy._make_lock)
 
@@ -145,7 +166,7 @@ class SyncedPolicy:
         self._outbox.send(self._serial + 1, encode_weights(weights, version))
         self._version, self._serial = version, self._serial + 1
 
-    def _catch_up(self) -> None:
+    def _load_newest(self) -> None:
         publication = self._channel.newer_than(self._acting_serial)
         if publication is None:
             return
