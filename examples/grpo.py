@@ -21,7 +21,7 @@ from fastrl_lite import Ragged, StepBatch, StoreReader, SyncedPolicy
 from fastrl_lite.stores import SQLExperienceStorage, SQLTaskStorage
 
 GROUP, GROUPS_AN_UPDATE = 8, 2  # answers to each task, and tasks to each gradient step
-PROMPT_TOKENS, ANSWER_TOKENS = 96, 12  # at most; a longer prompt keeps its end
+PROMPT_TOKENS, ANSWER_TOKENS = 96, 12  # at most; a longer prompt keeps its start token and its end
 CLIP = 0.2
 PATIENCE_SECONDS = 120  # for one group
 
@@ -48,21 +48,18 @@ class Actor(nn.Module):
         self.model, self.end = model, end
 
     def forward(self, prompt: torch.Tensor) -> tuple[Ragged, dict[str, Ragged]]:
-        # Plain sampling, whatever the model's own settings, so that the log-probabilities are those of the policy.
-        plain = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-        prompts = prompt.expand(GROUP, -1)
-        output = self.model.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=ANSWER_TOKENS,
-            eos_token_id=self.end,
-            pad_token_id=self.end,
-            output_logits=True,
-            return_dict_in_generate=True,
-            **plain,
-        )
-        tokens = output.sequences[:, len(prompt) :]
-        log_probs = torch.stack(output.logits, 1).log_softmax(-1).gather(2, tokens[..., None]).squeeze(2)
+        # Not `generate`, whose sampling follows the model's own settings: these are the policy's log-probabilities.
+        inputs, cache, drawn, drawn_log_probs = prompt.expand(GROUP, -1), None, [], []
+        has_ended = torch.zeros(GROUP, 1, dtype=torch.bool)
+        while len(drawn) < ANSWER_TOKENS and not has_ended.all():
+            mask = torch.ones(GROUP, len(prompt) + len(drawn), dtype=torch.long)
+            output = self.model(inputs, attention_mask=mask, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            choices, cache = output.logits[:, -1].log_softmax(-1), output.past_key_values
+            inputs = torch.multinomial(choices.exp(), 1)
+            has_ended |= inputs == self.end
+            drawn.append(inputs)
+            drawn_log_probs.append(choices.gather(1, inputs))
+        tokens, log_probs = torch.cat(drawn, 1), torch.cat(drawn_log_probs, 1)
         is_end = tokens == self.end
         is_real = is_end.cumsum(1) == is_end  # no end comes before it
         answers, log_probs = (Ragged.from_values(padded[is_real], is_real.sum(1)) for padded in (tokens, log_probs))
@@ -79,11 +76,12 @@ def generate(
 ) -> None:
     """Write a group of rows for each task, over and over. `room` keeps it within one update of the trainer."""
     torch.manual_seed(seed)
-    torch.set_num_threads(1)  # a forked process cannot use its parent's threads
+    torch.set_num_threads(1)  # the trainer needs the other cores
     laps = (task for _ in itertools.count() for (task,) in tasks.scan(1))
     for group, task in enumerate(laps):
         room.acquire()
-        prompt = torch.tensor(tokenizer(f"{task['question']}\nAnswer:").input_ids[-PROMPT_TOKENS:])
+        text = f"{task['question']}\nAnswer:"
+        prompt = torch.tensor(tokenizer(text, truncation=True, max_length=PROMPT_TOKENS).input_ids)
         answers, extras = policy(prompt)
         texts = [tokenizer.decode(answer, skip_special_tokens=True) for answer in answers]
         rollouts.write(
@@ -117,12 +115,12 @@ def learn(rows: StepBatch, model: nn.Module, optimizer: torch.optim.Optimizer) -
 
 def train(task_file: Path, name: str, updates: int, learning_rate: float, seed: int) -> Iterator[StepBatch]:
     """Yields the rows of each update, once it is made."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, truncation_side="left")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()  # dropout would blur the ratios
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
     policy = SyncedPolicy(Actor(model, tokenizer.eos_token_id))
-    fork = multiprocessing.get_context("fork")
-    room = fork.Semaphore(2 * GROUPS_AN_UPDATE)
+    spawn = multiprocessing.get_context("spawn")  # a fork is not safe once a model has been loaded, or CUDA started
+    room = spawn.Semaphore(2 * GROUPS_AN_UPDATE)
     with (
         tempfile.TemporaryDirectory() as directory,
         SQLTaskStorage.load_from_dataset(task_file, Path(directory) / "run.db") as tasks,
@@ -130,7 +128,7 @@ def train(task_file: Path, name: str, updates: int, learning_rate: float, seed: 
     ):
         if not all({"question", "answer"} <= task.keys() for task in next(tasks.scan(1000), [{}])):
             raise CliError(f"{task_file} needs tasks that each have a question and an answer")
-        generator = fork.Process(target=generate, args=(policy, tokenizer, tasks, rollouts, room, seed), daemon=True)
+        generator = spawn.Process(target=generate, args=(policy, tokenizer, tasks, rollouts, room, seed), daemon=True)
         generator.start()
         try:
             groups = iter(StoreReader(rollouts, GROUP, timeout=PATIENCE_SECONDS).group_rows("group", GROUP))
