@@ -17,6 +17,7 @@ from fastcore.script import CliError
 from fastrl_lite import ReplayBuffer
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "dqn.py"
+pytestmark = pytest.mark.filterwarnings("error")
 dqn = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 LEARNED, TARGET = 150, 250  # random actions return about 22, and these seeds under 100 before training
@@ -29,7 +30,7 @@ def saved(directory):
 
 def kill_after_first_checkpoint(directory, workers):
     flags = ["--checkpoint", str(directory), "--workers", str(workers), "--target", str(NEVER)]
-    process = subprocess.Popen([sys.executable, SCRIPT, *flags], start_new_session=True)
+    process = subprocess.Popen([sys.executable, "-W", "error::UserWarning", SCRIPT, *flags], start_new_session=True)
     try:
         while not (directory / "checkpoint.pt").exists():
             assert process.poll() is None

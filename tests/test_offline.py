@@ -5,10 +5,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from toy_envs import collect
 
 from fastrl_lite import VectorStepper
 
+pytestmark = pytest.mark.filterwarnings("error")
 offline = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "offline.py")))
 
 

@@ -14,6 +14,7 @@ from toy_games import Visits
 
 from fastrl_lite import VectorStepper, evaluate
 
+pytestmark = pytest.mark.filterwarnings("error")
 ppo = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo.py")))
 SPREAD = "mpe2.simple_spread.simple_spread"
 

@@ -5,6 +5,9 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
+pytestmark = pytest.mark.filterwarnings("error")
 sac = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "sac.py")))
 
 
