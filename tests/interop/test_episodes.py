@@ -121,7 +121,8 @@ def in_pieces(rows):
 
 @pytest.mark.parametrize("dropped", [(), ("total_reward",), ("episode_id",)], ids=str)
 def test_a_nan_return_shows(dropped):
-    rows = collect(vector_stepper([count(2), count(2, reward=math.nan)], 10))
+    rows = collect(vector_stepper([count(2)] * 2, 10))
+    rows = rows.replace(**{name: rows[name].where(rows.env_id == 0, math.nan) for name in ("reward", "total_reward")})
     found = in_pieces(without(rows, *dropped))
     assert found["episodes"] == 10 and all(math.isnan(found[f"{name}_return"]) for name in ("mean", "min", "max"))
     if "episode_id" not in dropped:
