@@ -5,9 +5,11 @@ import fcntl
 import mmap
 import os
 import shutil
+import stat
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,6 +26,7 @@ Bytes = bytes | bytearray | memoryview  # a view has one axis, and items of one 
 LONG_WAIT_SECONDS = 5.0  # for a lock, after which a warning says so
 _EXCLUSIVE, _SHARED = fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_SH | fcntl.LOCK_NB
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses to read or write 2 GiB in one call
+_new_mode: ContextVar[int | None] = ContextVar("new_mode", default=None)
 
 
 @contextmanager
@@ -49,17 +52,23 @@ class File:
 
     descriptor = -1
 
-    def __init__(self, path: Path | str, flags: int, directory: "File | None" = None) -> None:
-        """With its open `directory`, it is found wherever that has moved to."""
+    def __init__(self, path: Path | str, flags: int, directory: "File | None" = None, mode: int | None = None) -> None:
+        """With its open `directory`, it is found wherever that has moved to. A new file gets any `mode` given."""
         self.path = Path(path)
+        if mode is None and flags & os.O_CREAT:
+            mode = _new_mode.get()
+        name, parent = (path, None) if directory is None else (self.path.name, directory.descriptor)
         with reported(path):
-            if directory is None:
-                self.descriptor = os.open(path, flags, 0o666)
-            else:
-                self.descriptor = os.open(self.path.name, flags, 0o666, dir_fd=directory.descriptor)
+            self.descriptor = os.open(name, flags, 0o666 if mode is None else mode, dir_fd=parent)
+        if mode is not None:
+            with suppress(OSError):  # the umask may have narrowed it, and some file systems have no modes
+                os.fchmod(self.descriptor, mode)
 
     def size(self) -> int:
-        return os.lseek(self.descriptor, 0, os.SEEK_END)
+        try:
+            return os.lseek(self.descriptor, 0, os.SEEK_END)
+        except OSError as error:
+            raise failure(self.path, error) from error
 
     def check_size(self, nbytes: int) -> None:
         size = self.size()
@@ -151,6 +160,25 @@ class File:
             self.close()
 
 
+def mode_of(*paths: Path) -> int | None:
+    """The permissions that all of these files give. None if none of them exists."""
+    shared = None
+    for path in paths:
+        with suppress(OSError):
+            shared = stat.S_IMODE(path.stat().st_mode) & (0o777 if shared is None else shared)
+    return shared
+
+
+@contextmanager
+def creating_with(mode: int | None) -> Iterator[None]:
+    """New `File`s get these permissions from the start, and stay writable by their owner."""
+    token = _new_mode.set(None if mode is None else mode | 0o600)
+    try:
+        yield
+    finally:
+        _new_mode.reset(token)
+
+
 def as_bytes(array: np.ndarray) -> memoryview:
     """A contiguous array, in place."""
     return array.data.cast("B") if array.size else memoryview(b"")
@@ -215,10 +243,12 @@ def _wait_for_lock(file: File, operation: int) -> None:
 
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[File]:
-    """A file that takes the place of `path` in one step, once it is whole. Callers must not overlap."""
+    """A file that takes the place and the mode of `path` in one step, once it is whole. Callers must not overlap."""
     draft = path.with_name(path.name + ".new")
     try:
-        with File(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC) as file:
+        with suppress(OSError):
+            draft.unlink()  # left by a kill, and perhaps read-only
+        with File(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, mode=mode_of(path)) as file:
             yield file
             if sync:
                 file.sync()

@@ -1,7 +1,9 @@
 """Waiting for a lock by asking again and again. A call that blocks could neither time itself nor heed Ctrl-C."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from fastrl_lite import _interrupts
@@ -10,6 +12,26 @@ Result = TypeVar("Result")
 
 _PAUSE_FRACTION = 1 / 16  # of the time waited so far, so that a short wait is not made much longer
 _LONGEST_PAUSE_SECONDS = 0.02
+_limit: ContextVar[float | None] = ContextVar("limit", default=None)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """For finalizers: a longer wait is a `TimeoutError`. None heeds Ctrl-C, which a finalizer would swallow."""
+    token = _limit.set(seconds)
+    try:
+        yield
+    finally:
+        _limit.reset(token)
+
+
+def check_wait(waited: float) -> None:
+    """Raise if a wait of so many seconds must end."""
+    limit = _limit.get()
+    if limit is not None and waited > limit:
+        raise TimeoutError(f"another writer kept its lock for {limit:g} seconds")
+    if limit is None and waited > _interrupts.OVERDUE_SECONDS:
+        _interrupts.check()
 
 
 def retry_while_busy(
@@ -28,9 +50,8 @@ def retry_while_busy(
             if not is_busy(error):
                 raise
         waited = time.monotonic() - started
+        check_wait(waited)
         if waited > long_wait_seconds and not is_long:
             is_long = True
             on_long_wait()
-        if waited > _interrupts.OVERDUE_SECONDS:
-            _interrupts.check()
         time.sleep(min(waited * _PAUSE_FRACTION, _LONGEST_PAUSE_SECONDS))

@@ -31,6 +31,15 @@ _OTHER_FORMATS = re.compile(
     r"\.(txt|[ct]sv|xlsx?|np[yz]|h5|hdf5?|arrow|feather|pkl|pickle|gz|bz2|xz|zst|tar|zip)\Z", re.IGNORECASE
 )
 _SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?P<path>[^?]+)", re.IGNORECASE)
+# A URL with a typo, in quotes or without its scheme, or libpq's keywords. It may hold a password.
+_SERVER_ADDRESS = re.compile(
+    r"""://
+    | ^\W*(rediss?|unix|postgres(ql)?|sqlite|mysql|mariadb)(\+\w+)?(:/|//.*@)
+    | ^(\s*['"]?//)?[^/]*:.*@
+    | ^[\w.-]+:\d{4,5}(/\d+)?$
+    | (password|\bpwd|\bdbname)\s*=""",
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
+)
 
 
 class Location(NamedTuple):
@@ -56,13 +65,23 @@ class Location(NamedTuple):
 def parse_location(location: PathOrUrl) -> Location:
     """A scheme decides first, then a directory that exists, then a suffix. Anything else is a directory to be."""
     if not isinstance(location, str | os.PathLike):
-        raise TypeError(f"location must be a path or a URL, not {location!r}")
+        raise TypeError(f"location must be a path or a URL, not a {type(location).__name__}")
     text = os.fspath(location)
     backend = backend_of_scheme(text)
     if backend is not None:
         return Location(backend, text, sqlite_path(text))
+    check_is_path(text)
     backend = None if os.path.isdir(text) else backend_of_suffix(text)
     return Location(backend or Backend.DIRECTORY, text, _absolute(text))
+
+
+def check_is_path(location: PathOrUrl, argument: str = "location") -> None:
+    """Refuse a server's address, so that no password becomes a file's name. The error does not quote it."""
+    if _SERVER_ADDRESS.search(os.fspath(location)) and not os.path.exists(location):
+        raise ValueError(
+            f"{argument} is not a path, and no URL that can be used here. A URL is a str that starts with its scheme, "
+            "such as redis:// or postgresql://, with no quotes or blanks around it"
+        )
 
 
 def backend_of_scheme(text: str) -> Backend | None:

@@ -75,7 +75,7 @@ def test_collect_equals_the_pipeline(run):
 def test_continuing_a_buffer(run):
     line = "collect CartPole-v1 --steps 100 --out a"
     assert run(f"{line} --seed 0 --capacity 300").err == run(f"{line} --seed 1").err == ""
-    assert "seed 0 was used" in run(f"{line} --seed 0").err
+    assert not run(f"{line} --seed 0").err
     before = files()
     assert "--evict" in run(f"{line} --seed 2", 1).err and "capacity 300" in run(f"{line} --capacity 900", 1).err
     assert files() == before
@@ -101,7 +101,7 @@ def test_another_gamma_is_refused_before_anything_is_written(run, place, request
     for refused in (
         f"{line} --out {place} --nsteps 3 --gamma 0.5",
         f"{line} --out {place} --nskips 2",
-        f"convert other.jsonl {place} --evict",
+        f"convert other.jsonl {place} --append --evict",
     ):
         assert "--gamma 0.9" in run(refused, 1).err
     assert rows_and_gamma() == (40, 0.9)
@@ -206,7 +206,7 @@ def test_convert_goes_through_every_kind_of_place(run, redis_server, postgres_se
         ("inspect absent.db", "absent.db"),
         ("inspect other", "manifest.json"),
         ("convert absent.jsonl new/a", "absent.jsonl"),
-        ("convert ring ./ring", "same place"),
+        ("convert ring ./ring --append", "same place"),
         ("convert bad.jsonl new/a", "line 2"),
         ("convert uneven.jsonl new/a", "'x'"),
         ("convert uneven.jsonl new/a.parquet", "'x'"),
@@ -350,7 +350,10 @@ def test_a_fault_late_in_a_dataset_leaves_no_half_written_target(run, target):
     if target.startswith("old"):
         run(f"convert good.parquet {target}")
     before = files()
-    assert "row 39999: column 'state'" in run(f"convert bad.parquet {target} --evict", 1).err and files() == before
+    assert (
+        "row 39999: column 'state'" in run(f"convert bad.parquet {target} --append --evict", 1).err
+        and files() == before
+    )
 
 
 def test_ctrl_c_leaves_no_converted_parquet_file_but_keeps_what_was_collected(run, ctrl_c_in_a_finalizer):
@@ -396,7 +399,7 @@ def test_a_suffix_of_another_format_is_refused_unless_it_is_a_directory(run, nam
     with pytest.raises(ValueError, match="keeps no rows"):
         open_store(name, capacity=9)
     assert files() == before
-    run(f"convert ring {name}/"), run(f"convert ring {name} --evict")
+    run(f"convert ring {name}/"), run(f"convert ring {name} --append --evict")
     assert open_store(name).total_added == 18
 
 
@@ -421,3 +424,28 @@ def test_inspect_shows_a_return_that_is_no_number(run):
     FileStorage("a.jsonl").write({"episode_id": [1, 2], "reward": [1, float("nan")], "terminated": [True, True]})
     FileStorage("b.jsonl").write({"episode_id": [1], "terminated": [True]})
     assert "mean nan" in run("inspect a.jsonl").out and "\nreturn" not in run("inspect b.jsonl").out
+
+
+@pytest.mark.parametrize("target", ["y", "y.jsonl", "y.parquet", "y.db"])
+def test_a_target_with_rows_takes_more_only_with_append(run, target):
+    run("collect CartPole-v1 --steps 5 --out x.db")
+    run(f"convert x.db {target}")
+    before = files()
+    assert "--append" in run(f"convert x.db {target}", 1).err and files() == before
+    run(f"convert x.db {target} --append --evict")
+    assert open_store(target).total_added == 10
+
+
+@pytest.mark.parametrize("out", ["x --evict", "x.jsonl", "x.parquet", "x.db"])
+def test_one_seed_gives_new_rows_at_each_run_and_the_same_in_another_place(run, out):
+    def collect_thrice(folder):
+        runs = []
+        for _ in range(3):
+            assert not run(f"collect CartPole-v1 --steps 4 --seed 3 --out {folder}/{out}").err
+            with open_store(f"{folder}/{out.split()[0]}", read_only=True) as place:
+                runs.append(str(next(place.scan(99)).state[-4:].tolist()))
+        return runs
+
+    runs = collect_thrice("a")
+    assert len(set(runs)) == 3 and collect_thrice("b") == runs
+    assert runs[0] == str(collect(VectorStepper("CartPole-v1", num_envs=1, seed=3, n=4)).state.tolist())

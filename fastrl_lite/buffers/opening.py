@@ -1,7 +1,6 @@
 """From a location to its ring. Whatever is not a Redis URL is a directory here, whatever its suffix."""
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,9 +12,7 @@ from fastrl_lite.buffers.rings.directory.manifest import Manifest, OlderFormat
 from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
 from fastrl_lite.buffers.rings.redis import open_or_create_redis, open_redis, redis_exists
 from fastrl_lite.errors import StorageError
-from fastrl_lite.locations import Backend, PathOrUrl, parse_location
-
-_LOOKS_LIKE_URL = re.compile(r"(rediss?|unix|postgres\w*|sqlite):/|[\w+]+://", re.IGNORECASE)
+from fastrl_lite.locations import Backend, PathOrUrl, backend_of_scheme, parse_location
 
 
 def open_ring(location: PathOrUrl, read_only: bool) -> tuple[Ring, bytes | None]:
@@ -91,13 +88,11 @@ def ring_exists(location: PathOrUrl) -> bool:
 
 def directory_of(location: PathOrUrl) -> Path:
     _check_type(location)
-    # A mistyped URL must not become a directory with a password in its name.
-    url = _LOOKS_LIKE_URL.match(os.fspath(location))
-    if url is not None:
-        raise ValueError(f"location must be a directory, or start with redis://, rediss:// or unix://, not {url[0]}")
-    path = parse_location(location).path
-    assert path is not None  # only a URL has none
-    return path
+    parsed = parse_location(location)
+    if parsed.path is None or backend_of_scheme(parsed.text):
+        scheme = parsed.text.partition("/")[0]
+        raise ValueError(f"location must be a directory, or start with redis://, rediss:// or unix://, not {scheme}//")
+    return parsed.path
 
 
 def _is_redis(location: PathOrUrl) -> bool:
@@ -107,4 +102,5 @@ def _is_redis(location: PathOrUrl) -> bool:
 
 def _check_type(location: object) -> None:
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-        raise TypeError(f"location must be a directory or a Redis URL, not {location!r}")
+        given = "empty" if location == "" else f"a {type(location).__name__}"  # its text may hold a password
+        raise TypeError(f"location must be a directory or a Redis URL, not {given}")

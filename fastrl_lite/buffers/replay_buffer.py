@@ -16,12 +16,14 @@ from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
 from fastrl_lite._files import Result
+from fastrl_lite._finalizer import Finalizer
 from fastrl_lite._optional import require
 from fastrl_lite._process import scratch_directory
 from fastrl_lite.buffers import access, opening, snapshot, summaries
 from fastrl_lite.buffers.access import RowIndex
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.buffers.rings.base import Ring, Wait
+from fastrl_lite.buffers.rings.directory.manifest import MANIFEST_NAME
 from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.redis.server import RedisServer
@@ -29,6 +31,7 @@ from fastrl_lite.buffers.rings.view import ViewRing, check_has_episodes
 from fastrl_lite.buffers.sampling import Sampling, as_priorities
 from fastrl_lite.buffers.span import MAX_CAPACITY, Span
 from fastrl_lite.data import SimpleStep, StepBatch, display
+from fastrl_lite.data.columns import move
 from fastrl_lite.data.convert import Row, RowsLike, to_rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import Device
@@ -47,6 +50,8 @@ if TYPE_CHECKING:
 class ReplayBuffer:
     """A ring buffer of rows with any named fields. The first write fixes their names, shapes and dtypes.
 
+    A buffer with a location is flushed by `close`, when its handle is dropped, and at exit.
+
     Args:
         capacity: How many rows it holds. Each further row evicts the oldest.
         location: None for memory, a directory for memory-mapped files, or a Redis URL. A buffer that is stored there
@@ -59,6 +64,7 @@ class ReplayBuffer:
     """
 
     _free_shared_memory: Callable[[], object] | None = None  # only on the handle that made it
+    _finalizer: Finalizer | None = None  # only on a writable handle with a location
 
     def __init__(
         self,
@@ -82,7 +88,10 @@ class ReplayBuffer:
         self._configure(sampler, seed, device, read_only=False)
 
         if location is not None:
-            self._attach(*opening.open_or_create_ring(location, capacity, frames), location)
+            ring, stored_sampler = opening.open_or_create_ring(location, capacity, frames)
+            self._attach(ring, stored_sampler, location)
+            if stored_sampler is None:
+                self._sampling.save_changes()  # at once, so that no kill leaves a buffer that opens as uniform
         elif shared:
             directory, self._free_shared_memory = scratch_directory(self)
             DirectoryRing.create_if_absent(directory, capacity, frames, durable=False)
@@ -102,7 +111,9 @@ class ReplayBuffer:
     ) -> Self:
         """Open a stored buffer or a snapshot, with the sampler that was saved there unless one is given.
 
-        A read-only open changes nothing that is stored. A writable one upgrades a buffer of an earlier release.
+        A read-only open changes nothing that is stored, and without a `seed` draws afresh. A writable one goes on with
+        a stored random state, and upgrades a buffer of an earlier release. A sampler that needs your code, such as a
+        `HindsightSampler`, must be given again before `sample` can be called.
         """
         buffer: Self = object.__new__(cls)
         buffer._configure(sampler, seed, device, read_only)
@@ -141,7 +152,18 @@ class ReplayBuffer:
         self.location = None if location is None else os.fspath(location)
         if ring.reach is Reach.NETWORK and location is not None:
             self.location = ring.name  # which has no password
-        self._sampling.start(ring, stored_sampler)
+        self._sampling.start(ring, stored_sampler, is_resume=not self.read_only)
+        self._flush_unless_closed(ReplayBuffer.flush)
+
+    def _flush_unless_closed(self, flush: Callable[["ReplayBuffer"], None]) -> None:
+        if self.location is not None and not self.read_only:
+            ring = self._ring
+            manifest = ring.directory / MANIFEST_NAME if isinstance(ring, DirectoryRing) else None
+            self._finalizer = Finalizer(self, flush, manifest, ring, ring.thread_lock)
+
+    def __del__(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.run(self)
 
     # What it holds
 
@@ -268,23 +290,27 @@ class ReplayBuffer:
         """The mean and the standard deviation of a field over all rows, each in the shape that it has in one."""
         self._read(lambda ring, span: access.check_field(ring, field))
         found = summaries.mean_and_deviation(self.scan(fields=[field]), field)
-        return found if self.device is None else tree_map(lambda tensor: tensor.to(self.device), found)
+        return found if self.device is None else move({field: found}, self.device)[field]
 
     def view(
         self, episodes: Iterable[int], *, sampler: Sampler | None = None, seed: int | None = None
     ) -> "ReplayBuffer":
-        """A read-only buffer over the rows of these `episode_id`s, with no copy. Its rows keep their keys."""
+        """A read-only buffer over the rows of these `episode_id`s, with no copy.
+
+        Its rows keep their keys, and start with their priorities if `sampler` has priorities too.
+        """
         check_has_episodes(self.row_schema())
         ids = np.unique(access.as_keys(episodes if isinstance(episodes, np.ndarray | torch.Tensor) else list(episodes)))
         view: ReplayBuffer = object.__new__(ReplayBuffer)
         view._configure(sampler, seed, self.device, read_only=True)
         view._attach(self._ring.narrowed(ids) if isinstance(self._ring, ViewRing) else ViewRing(self, ids))
+        view._sampling.inherit_priorities(self._sampling)
         return view
 
     def split(self, fraction: float, seed: int | None = None) -> tuple["ReplayBuffer", "ReplayBuffer"]:
         """Two views that share no episode, the second with that fraction of the episodes that are there now.
 
-        Each samples as this buffer does, with a sampler of its own.
+        Each samples as this buffer does, with a sampler of its own that starts from this one's priorities.
         """
         fraction = check_float("fraction", fraction, 0, 1)
         rng = np.random.default_rng(check_optional_int("seed", seed, 0))
@@ -304,13 +330,20 @@ class ReplayBuffer:
         if not self.read_only:
             ring.flush()  # first, so that the rows are safe even if the sampler finds no room
             self._sampling.save_changes()
+        elif self._sampling.has_updated and self.reach is not Reach.PROCESS:
+            remedy = "save() the view" if isinstance(ring, ViewRing) else "open it with read_only=False"
+            raise StorageError(f"{ring.name} is read-only, so flush cannot store its changed priorities; {remedy}")
+
+    def _flush_priorities(self) -> None:
+        if self._sampling.has_updated:
+            self.flush()
 
     def close(self) -> None:
         """Flush, and let go of the rows. Those in memory, or in shared memory that this handle made, are freed."""
         if self._closed:
             return
         try:
-            if self._free_shared_memory is None and self.reach is not Reach.PROCESS:
+            if not self.read_only and self._free_shared_memory is None and self.reach is not Reach.PROCESS:
                 self.flush()
         finally:
             self._release()
@@ -323,6 +356,8 @@ class ReplayBuffer:
 
     def _release(self) -> None:
         self._closed = True
+        if self._finalizer is not None:
+            self._finalizer.cancel()
         self._sampling.release()
         self._ring.close()
         if self._free_shared_memory is not None:
@@ -373,7 +408,7 @@ class ReplayBuffer:
         return copy.deepcopy(self)  # a shallow one would share this handle's sampler and files
 
     def __getstate__(self) -> dict[str, object]:
-        state = vars(self) | {"_free_shared_memory": None}
+        state = vars(self) | {"_free_shared_memory": None, "_finalizer": None}
         if isinstance(self.open_ring(), MemoryRing):
             state["_ring"] = tree_map(_tensor_to_array, self.state_dict())  # arrays cost a worker no descriptors
         elif self.location is not None:
@@ -385,6 +420,7 @@ class ReplayBuffer:
         if isinstance(state["_ring"], dict):
             self._ring, _ = snapshot.from_state_dict(tree_map(_array_to_tensor, state["_ring"]))
         self._sampling.ring = self._ring
+        self._flush_unless_closed(ReplayBuffer._flush_priorities)  # the rows are for the original to flush
 
     # For pipes, commands, views and mixtures
 

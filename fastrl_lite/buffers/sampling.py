@@ -17,8 +17,9 @@ from fastrl_lite.buffers.rings.view import ViewRing
 from fastrl_lite.buffers.span import Span
 from fastrl_lite.data import StepBatch, codec
 from fastrl_lite.errors import NothingToSample, StorageError
-from fastrl_lite.samplers import EpochSampler, RingView, Sampler, SequenceSampler, UniformSampler
+from fastrl_lite.samplers import EpochSampler, PrioritizedSampler, RingView, Sampler, SequenceSampler, UniformSampler
 from fastrl_lite.samplers.anchored import BASES, RowBuilder, base_of, has_priorities
+from fastrl_lite.samplers.base import Restrictable
 from fastrl_lite.samplers.ring_view import PADDING, check_keys
 from fastrl_lite.samplers.stored import BUILT_IN, CRC_BYTES, StoredSampler
 
@@ -47,11 +48,14 @@ class Sampling:
         after_fork(self, Sampling._enter_child)
         self._differs_from_stored = False  # in its class or its settings
         self._has_drawn = False
-        self._has_updated = False  # its priorities, since they were last saved
+        self.has_updated = False  # its priorities, since they were last saved
         self._started_from: bytes | None = None  # the digest of what was stored when this handle last looked
 
-    def start(self, ring: Ring, data: bytes | None) -> None:
-        """Take up the given sampler, or else the stored one; and the stored state, if it is of that kind."""
+    def start(self, ring: Ring, data: bytes | None, is_resume: bool) -> None:
+        """Take up the given sampler, or else the stored one; and the stored state, if it is of that kind.
+
+        Only a resume goes on with the stored random state: every run that merely reads would draw the same rows.
+        """
         self.ring, self._rewinds = ring, ring.rewinds
         stored = self._decode(data)
         with codec.damaged(ring.sampler_place):
@@ -60,7 +64,7 @@ class Sampling:
                 sampler = copy.copy(sampler)  # state belongs to one handle, so a second one gets a sampler of its own
             self.sampler = sampler
             self._restart(stored)
-            if self._seed is None and stored.rng_state:
+            if is_resume and self._seed is None and stored.rng_state:
                 self._rng.bit_generator.state = stored.rng_state
         self._mark_saved(None if stored is _NOTHING_STORED else data)
         self._mark_in_use()
@@ -71,6 +75,22 @@ class Sampling:
         if self._is_given:
             is_as_stored = stored.kind == type(sampler).__name__ and stored.settings == sampler.settings()
             self._differs_from_stored = not is_as_stored or (data is not None and stored is _NOTHING_STORED)
+
+    def inherit_priorities(self, other: "Sampling") -> None:
+        """For a view of the other's rows, if both have priorities."""
+        ring, source, own = self.ring, base_of(other.sampler), base_of(self.sampler)
+        if not (isinstance(ring, ViewRing) and isinstance(source, PrioritizedSampler)):
+            return
+
+        def inherit(span: Span) -> None:
+            keys = ring.list_keys()
+            other.ring.at_one_moment(lambda span: other.restart_if_rewound())
+            if isinstance(other.ring, ViewRing):
+                keys = other.ring.inner_keys(keys, PADDING)
+            own.load_state_dict(source.renumbered_state(keys, span.first))
+
+        if type(own) is type(source):
+            ring.at_one_moment(inherit)
 
     def release(self) -> None:
         """Leave the sampler free for another buffer."""
@@ -139,7 +159,7 @@ class Sampling:
             if values.size != own_keys.size:
                 raise ValueError(f"priorities has {values.size} values for {own_keys.size} keys")
             sampler.update_priorities(RingView(ring, span), own_keys.reshape(-1), values.reshape(-1))
-            self._has_updated = True
+            self.has_updated = True
 
         ring.at_one_moment(update, False, _NEVER)
 
@@ -164,8 +184,19 @@ class Sampling:
     # The state that is stored with the rows
 
     def restart_if_rewound(self) -> bool:
-        """If the ring has been put back to an earlier time, what the sampler knows is of other rows."""
+        """If the ring has been put back to an earlier time, what the sampler knows is of other rows.
+
+        A view that was only renumbered has the same rows under new keys, and the state moves with them.
+        """
         if self.ring.rewinds == self._rewinds:
+            return False
+        if isinstance(self.ring, ViewRing) and (keys := self.ring.take_earlier_keys()) is not None:
+            base = base_of(self.sampler)
+            state = base.renumbered_state(keys, self.ring.first) if isinstance(base, Restrictable) else None
+            self.sampler.start(self.ring.capacity)
+            if state is not None:
+                base.load_state_dict(state)
+            self._rewinds = self.ring.rewinds
             return False
         data = self.ring.load_sampler()
         self._restart(self._decode(data))
@@ -175,8 +206,7 @@ class Sampling:
 
     def encode(self, with_rng: bool) -> bytes:
         self.restart_if_rewound()
-        sampler, rng_state = self.sampler, self._rng.bit_generator.state if with_rng else None
-        return StoredSampler(type(sampler).__name__, sampler.settings(), sampler.state_dict(), rng_state).encode()
+        return StoredSampler.of(self.sampler, self._rng.bit_generator.state if with_rng else None).encode()
 
     def save_changes(self) -> None:
         def save(span: Span) -> None:
@@ -187,7 +217,8 @@ class Sampling:
             self._mark_saved(encoded)
 
         is_new_choice = self._differs_from_stored and (self._has_drawn or self._started_from is None)
-        if self._owner_process == self._process and (self.sampler.changed or is_new_choice):  # and not a forked copy
+        is_own = self._owner_process == self._process or self.has_updated  # a forked copy saves only what it did
+        if is_own and (self.sampler.changed or is_new_choice):
             self.ring.at_one_moment(save, write=True)
 
     def _encode_changes(self, data: bytes | None) -> bytes | None:
@@ -197,7 +228,7 @@ class Sampling:
         """
         sampler = self.sampler
         is_ours = (self._is_built_in or self._row_builder is not None) and type(base_of(sampler)) in BASES
-        has_own_state = sampler.changed and (self._has_updated or not is_ours)
+        has_own_state = sampler.changed and (self.has_updated or not is_ours)
         if has_own_state or (stored := self._decode(data)) is _NOTHING_STORED:
             return self.encode(with_rng=False)
         if not (sampler.changed or (self._has_drawn and _digest(data) == self._started_from)):
@@ -229,7 +260,7 @@ class Sampling:
 
     def _mark_saved(self, data: bytes | None) -> None:
         self.sampler.changed = False
-        self._differs_from_stored = self._has_updated = False
+        self._differs_from_stored = self.has_updated = False
         self._started_from = _digest(data)
 
     # The state in a loader's checkpoint
@@ -244,7 +275,7 @@ class Sampling:
             self.ring.renumber(*saved["numbering"])
         self._rewinds = self.ring.rewinds
         self._restart(stored)
-        self.sampler.changed = self._differs_from_stored = self._has_updated = False
+        self.sampler.changed = self._differs_from_stored = self.has_updated = False
         if stored.kind == type(self.sampler).__name__:
             stored.restore_settings(self.sampler)
         self._rng.bit_generator.state = stored.rng_state or {}
@@ -270,6 +301,7 @@ class Sampling:
     def _enter_child(self) -> None:
         """Another thread of the parent may have held the generator's lock, which nobody would release here."""
         self._process = os.getpid()  # kept, since asking at each draw would be a system call
+        self.has_updated = False
         state, self._rng = self._rng.bit_generator.state, np.random.default_rng(0)
         self._rng.bit_generator.state = state
 

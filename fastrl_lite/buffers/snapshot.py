@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from fastrl_lite._files import File
+from fastrl_lite._files import File, creating_with, mode_of
 from fastrl_lite.buffers.rings.base import LogPiece, Ring, Wait
 from fastrl_lite.buffers.rings.directory import housekeeping
-from fastrl_lite.buffers.rings.directory.manifest import Manifest
+from fastrl_lite.buffers.rings.directory.manifest import MANIFEST_NAME, Manifest
 from fastrl_lite.buffers.rings.directory.ring import DirectoryRing
 from fastrl_lite.buffers.rings.memory import MemoryRing
 from fastrl_lite.buffers.rings.redis.ring import RedisRing
@@ -47,7 +47,9 @@ def to_directory(ring: Ring, encode_sampler: EncodeSampler, directory: Path) -> 
 
 def copy_over(directory: Path, ring: Ring, get_sampler: Callable[[], bytes | None], is_snapshot: bool) -> None:
     """Build the new files beside the old ones; replacing the manifest is the one step that switches over."""
-    housekeeping.remove_other_data(directory, kept=_manifest_in(directory))
+    old = _manifest_in(directory)
+    housekeeping.remove_other_data(directory, kept=old)
+    mode = None if old is None else mode_of(directory / MANIFEST_NAME, *_data_files(directory, old))
     manifest = Manifest(ring.capacity, ring.frames, is_snapshot=is_snapshot, notes=ring.read_notes())
     marker = directory / manifest.file_name("saving")  # shows the new files to be leftovers, should we be killed
 
@@ -60,17 +62,25 @@ def copy_over(directory: Path, ring: Ring, get_sampler: Callable[[], bytes | Non
         return get_sampler()
 
     try:
-        File(marker, os.O_WRONLY | os.O_CREAT).close()
-        housekeeping.create_cursor(directory, manifest, sync=False)
-        with closing(DirectoryRing(directory, manifest, read_only=False, is_draft=True)) as draft:
-            sampler = ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft), wait=Wait.FULLY)
-            if sampler is not None:
-                draft.save_sampler(sampler)
-            draft.flush()
-            draft.manifest.write(directory)
+        with creating_with(mode):
+            File(marker, os.O_WRONLY | os.O_CREAT).close()
+            housekeeping.create_cursor(directory, manifest, sync=False)
+            with closing(DirectoryRing(directory, manifest, read_only=False, is_draft=True)) as draft:
+                sampler = ring.at_one_moment(functools.partial(copy_rows_and_encode_sampler, draft), wait=Wait.FULLY)
+                if sampler is not None:
+                    draft.save_sampler(sampler)
+                draft.flush()
+                if mode is not None and ~mode & 0o600:
+                    for path in _data_files(directory, manifest):
+                        path.chmod(mode)
+                draft.manifest.write(directory)
     finally:
         housekeeping.remove_other_data(directory, kept=_manifest_in(directory))
         marker.unlink(missing_ok=True)
+
+
+def _data_files(directory: Path, manifest: Manifest) -> list[Path]:
+    return [path for path in directory.glob(manifest.file_name("*")) if not path.suffix.startswith(".writer-")]
 
 
 def _manifest_in(directory: Path) -> Manifest | None:

@@ -12,13 +12,15 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from fastrl_lite._arguments import check_int, check_optional_int
-from fastrl_lite._files import File, check_disk, check_memory, replacing, reported
+from fastrl_lite._files import File, check_disk, check_memory, replacing, reported, sync_path
+from fastrl_lite._finalizer import Finalizer
 from fastrl_lite._process import scratch_directory
 from fastrl_lite.buffers.blocks import rows_in_chunk
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import dense_leaves
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, to_array, to_tensor
 from fastrl_lite.errors import StorageError
+from fastrl_lite.locations import check_is_path
 
 Index = int | slice | torch.Tensor | np.ndarray
 
@@ -34,6 +36,7 @@ class PytorchTensorStorage:
     _array: np.ndarray
     _data: torch.Tensor | None
     _file: File | None
+    _finalizer: Finalizer | None = None  # only on a handle that opened a user's file for writing
 
     def __init__(self, single_instance_space: spaces.Space, data: torch.Tensor, mutable: bool = True) -> None:
         self._start_empty(single_instance_space, mutable=mutable, growable=False, is_memmap=False)
@@ -78,7 +81,9 @@ class PytorchTensorStorage:
         storage: Self = object.__new__(cls)
         storage._start_empty(single_instance_space, mutable=True, growable=capacity is None, is_memmap=is_memmap)
         if is_memmap and cache_path is not None:
+            check_is_path(cache_path, "cache_path")
             storage._create_file(Path(cache_path).absolute(), capacity, memmap_existok)
+            storage._sync_unless_closed()
         elif is_memmap or multiprocessing:
             storage._create_scratch_file(capacity)
         else:
@@ -106,6 +111,7 @@ class PytorchTensorStorage:
         )
         mapped._open_file(Path(path).absolute(), capacity)
         if is_memmap:
+            mapped._sync_unless_closed()
             return mapped
         copy: Self = object.__new__(cls)
         copy._start_empty(single_instance_space, mutable=True, growable=growable, is_memmap=False)
@@ -115,6 +121,15 @@ class PytorchTensorStorage:
         copy._array[...] = mapped._array
         copy._mutable = not read_only
         return copy
+
+    def _sync_unless_closed(self) -> None:
+        if self._file is not None and self._mutable:
+            path = self._file.path
+            self._finalizer = Finalizer(self, lambda storage: sync_path(path), path)
+
+    def __del__(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.run(self)
 
     def _create_file(self, path: Path, capacity: int | None, exist_ok: bool) -> None:
         nbytes = (capacity or 0) * self._leaf.nbytes
@@ -217,12 +232,15 @@ class PytorchTensorStorage:
     def dumps(self, path: str | os.PathLike) -> None:
         """Write the raw bytes to `path`, which changes in one step."""
         self._check_open()
+        check_is_path(path, "path")
         if self._file is not None and os.path.exists(path) and os.path.samefile(path, self._file.path):
             self._flush()
         else:
             self._dump(Path(path), len(self))
 
     def close(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.cancel()
         if not self._closed and self._remove_scratch is None:
             self._flush()
         if self._file is not None:
@@ -244,7 +262,7 @@ class PytorchTensorStorage:
         if self._file is None:
             return vars(self) | {"_data": self.data, "_array": np.empty(0), "_handle": None}
         # A mapping would be pickled as a private copy, so a file travels as its path.
-        left_behind = dict.fromkeys(["_data", "_array", "_file", "_remove_scratch"])
+        left_behind = dict.fromkeys(["_data", "_array", "_file", "_remove_scratch", "_finalizer"])
         return vars(self) | left_behind | {"_handle": (self._file.path, len(self))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

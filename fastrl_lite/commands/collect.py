@@ -12,10 +12,11 @@ from typing import Annotated
 
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._seeding import later_seed
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.commands.progress import progress_bar
-from fastrl_lite.commands.targets import open_target
+from fastrl_lite.commands.targets import count_rows_added, open_target
 from fastrl_lite.data.display import printable
 from fastrl_lite.envs import VectorStepper
 from fastrl_lite.pipes import StorageSink
@@ -36,7 +37,7 @@ def collect(
     nsteps: int = 1,  # Steps merged into each row
     nskips: int = 1,  # Keep every so many steps, merging in the rewards of the others
     gamma: float = 0.99,  # The discount for merging
-    seed: int | None = None,  # Seeds the envs and the random actions
+    seed: int | None = None,  # Seeds the envs and the random actions, together with the rows that --out has had
     capacity: int | None = None,  # Rows that a new buffer holds (default: --steps)
     policy: str | None = None,  # An agent, as module:callable (default: random actions)
     workers: int = 0,  # Processes to divide the envs among
@@ -48,9 +49,12 @@ def collect(
         check_int(flag, value)
     check_int("--workers", workers, 0)
     check_optional_int("--capacity", capacity)
+    check_optional_int("--seed", seed, 0)
     sys.path.insert(0, os.getcwd())  # for the user's own policy or env, as under `python -m`
     agent = None if policy is None else _load_policy(policy)
-    stepper = VectorStepper(env, agent, num_envs=num_envs, seed=seed, n=steps)
+    rows_before = 0 if seed is None else count_rows_added(out)
+    own_seed = later_seed(seed, rows_before) if rows_before else seed  # so that a second run repeats no row
+    stepper = VectorStepper(env, agent, num_envs=num_envs, seed=own_seed, n=steps)
     kept_steps = stepper.nskip(nskips, accumulate=True, gamma=gamma) if nskips > 1 else stepper
     rows = kept_steps.nstep(nsteps).firstlast(gamma)
     expected_rows = steps if nskips == 1 else None
@@ -62,7 +66,8 @@ def collect(
     opening = open_target(out, steps, gamma=merged_gamma, capacity=capacity, frames=frames, evict=evict)
     with closing(stepper), opening as target:
         earlier_runs = _noted_runs(target) if isinstance(target, ReplayBuffer) else []
-        _warn_if_unsuited(run, earlier_runs, str(target.location))
+        if earlier_runs and (before := earlier_runs[-1].get("env")) != env:
+            warnings.warn(f"{target.location} was filled with env {before}, not {env}", stacklevel=2)
         counts: Iterable[int]
         if isinstance(target, ParquetStorage):  # which workers cannot write to
             loader = data_loader(rows, workers)
@@ -98,13 +103,3 @@ def _noted_runs(buffer: ReplayBuffer) -> list[Run]:
     if not isinstance(noted, list):
         return []
     return [run for run in noted if isinstance(run, dict)]
-
-
-def _warn_if_unsuited(run: Run, earlier_runs: list[Run], location: str) -> None:
-    if not earlier_runs:
-        return
-    seed = run["seed"]
-    if seed is not None and any(earlier.get("seed") == seed for earlier in earlier_runs):
-        warnings.warn(f"seed {seed} was used for {location} before, so rows may repeat", stacklevel=2)
-    if (before := earlier_runs[-1].get("env")) != run["env"]:
-        warnings.warn(f"{location} was filled with env {before}, not {run['env']}", stacklevel=2)

@@ -11,7 +11,7 @@ from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.buffers.frames import FRAME_MODES
 from fastrl_lite.commands.progress import progress_bar
 from fastrl_lite.commands.sources import Place, minari_id, open_source
-from fastrl_lite.commands.targets import Target, open_target
+from fastrl_lite.commands.targets import Target, has_rows, open_target
 from fastrl_lite.data.display import printable
 from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.interop.minari.export import export
@@ -23,8 +23,9 @@ from fastrl_lite.stores.parts import PartsStorage
 
 def convert(
     source: str,  # A directory, a Redis or database URL, a store's or a dataset's file, or minari:NAME/ID-v0
-    target: str,  # The same, but as a file .parquet, .jsonl or .db. A new buffer holds all rows; others are continued
+    target: str,  # The same, but as a file .parquet, .jsonl or .db. A new buffer holds all rows
     frames: Annotated[str | None, {"choices": FRAME_MODES}] = None,  # For a new directory (default: as the source)
+    append: bool = False,  # Allow a target that has rows, and add to them
     evict: bool = False,  # Allow evicting the target's earlier rows
     names: str | None = None,  # A data file's columns for our fields, as in state=x,y,action=a,episode_id=run
     drop: str | None = None,  # A data file's columns to ignore, with commas between
@@ -35,6 +36,8 @@ def convert(
     if dataset_id is None and (wrong_format := parse_location(target).wrong_format()):
         raise ValueError(wrong_format)  # before a large source is read
     with closing(open_source(source, names, drop, derive)) as reader:
+        if dataset_id is None and not append and has_rows(target):
+            raise ValueError("the target has rows already; pass --append to add to them, or choose another place")
         total, gamma = _survey(reader, must_check=dataset_id is not None or not _is_new(target))
         with progress_bar(total) as bar:
             if dataset_id is not None:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.commands.sources import Place, minari_id
+from fastrl_lite.errors import StorageError
 from fastrl_lite.interop.sources import gamma_of
 from fastrl_lite.locations import Location, parse_location
 from fastrl_lite.opening import open_own_store
@@ -21,6 +22,9 @@ from fastrl_lite.stores import ParquetStorage
 
 class Store(Place, RowSink, Protocol):
     """An open file or database."""
+
+    @property
+    def total_added(self) -> int: ...
 
 
 Target = ReplayBuffer | Store
@@ -74,6 +78,31 @@ def open_target(
         raise
     finally:
         target.close()
+
+
+def has_rows(location: str) -> bool:
+    with _existing(location) as place:
+        return place is not None and not _is_empty(place)
+
+
+def count_rows_added(location: str) -> int:
+    """The rows that a place has had, evicted ones included."""
+    with _existing(location) as place:
+        return 0 if place is None else place.total_added
+
+
+@contextmanager
+def _existing(location: str) -> Iterator[Target | None]:
+    """The place, read-only. None if it cannot be opened so, which leaves any fault for `open_target` to report."""
+    parsed = parse_location(location)
+    place: Target | None = None
+    with suppress(StorageError):
+        place = ReplayBuffer.open(location) if parsed.is_buffer else open_own_store(parsed, read_only=True)
+    try:
+        yield place
+    finally:
+        if place is not None:
+            place.close()
 
 
 def _missing_paths(location: Location) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.padding import check_padding, leaves_to_pad, mask_path, pad_cells, pad_column
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import Device, SimpleStep, gamma_of, pack_steps, replaced
+from fastrl_lite.data.step import Device, SimpleStep, gamma_of, pack_steps, replaced, settle_span
 from fastrl_lite.data.tree import FieldPath, Tree, flatten, pick, tree_map, unflatten
 
 if TYPE_CHECKING:
@@ -199,7 +199,11 @@ class StepBatch:
         return _unpickle, (packed, ops.device_of(self.unpacked_fields))
 
     def replace(self, **columns: Any) -> "StepBatch":
-        """A batch with these columns changed or added. The others are copies."""
+        """A batch with these columns changed or added. The others are copies.
+
+        A new `step_n` moves `next_step_n` along. Adding a `next_step_n` of `step_n + 1` declares single steps, which
+        have no gamma.
+        """
         given = StepBatch(columns)
         if columns and len(given) != self._length:
             raise ValueError(f"field {given.fields[0]!r} has {len(given)} rows, but the batch has {self._length}")
@@ -257,11 +261,13 @@ class StepBatch:
 
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""
-        return self._map(lambda column: column.to(device, non_blocking=non_blocking))
+        return StepBatch.from_tensors(ops.move(dict(self), device, non_blocking), self._length, self.merged_gamma)
 
     def pin_memory(self) -> "StepBatch":
         """This batch in page-locked memory, for quick copies to a GPU."""
-        return self._map(torch.Tensor.pin_memory)
+        return StepBatch.from_tensors(
+            ops.map_tensors(torch.Tensor.pin_memory, dict(self)), len(self), self.merged_gamma
+        )
 
     def to_pandas(self) -> "pd.DataFrame":
         """A DataFrame with a row for each row; nested fields become columns such as `state.pixels`."""
@@ -323,9 +329,12 @@ class StepBatch:
 
     def _with(self, columns: dict[str, Tree]) -> "StepBatch":
         unpacked = replaced(self.unpacked_fields, columns)
+        gamma = self.merged_gamma
+        if "step_n" in columns or NEXT_STEP_N in columns:
+            gamma = settle_span(self, columns, unpacked)
         if self.packed_rows is None:
-            return StepBatch.from_tensors(unpacked, self._length, self.merged_gamma)
-        return StepBatch.from_rows(self.packed_rows, unpacked)
+            return StepBatch.from_tensors(unpacked, self._length, gamma)
+        return StepBatch.from_rows(self.packed_rows.with_gamma(gamma), unpacked)
 
     def _title(self) -> str:
         return f"StepBatch of {display.counted(self._length, 'row')}"
@@ -335,9 +344,6 @@ class StepBatch:
             raise IndexError(f"row {position} is outside a batch of {self._length}")
         start = position % self._length
         return next(iter(self[start : start + 1]))
-
-    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "StepBatch":
-        return StepBatch.from_tensors(ops.map_tensors(function, dict(self)), self._length, self.merged_gamma)
 
 
 # These two are not methods, since `__getattr__` makes those slow to look up, and sampling is timed by them.
@@ -384,4 +390,5 @@ def _can_be_packed(values: dict[str, Tree]) -> bool:
 def _unpickle(packed: tuple[Schema, np.ndarray] | tuple[Schema, np.ndarray, np.ndarray], device: str) -> StepBatch:
     # Batches that users have saved with `torch.save` name this function.
     batch = StepBatch.from_rows(Rows(*packed))
+    device = ops.loaded_device(device)
     return batch if device == "cpu" else batch.to(device)

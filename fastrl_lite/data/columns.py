@@ -13,10 +13,11 @@ from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.ragged import Ragged, is_marked, mark_ragged, ragged_dtype, unchecked_ragged
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.texts import holds_text, text_array, texts_as_array, texts_as_lists
-from fastrl_lite.data.tree import FieldPath, Tree, flatten, tree_map
+from fastrl_lite.data.tree import FieldPath, Tree, flatten, label, tree_map
 from fastrl_lite.data.values import as_tensor, dtype_name
 
 Column = torch.Tensor | Ragged | list[Any] | str
+_LOAD_STATE = getattr(torch.serialization, "_serialization_tls", None)
 
 
 def as_column(value: object, path: FieldPath) -> Column:
@@ -50,6 +51,36 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Tree) ->
         return column.map_tensors(function) if isinstance(column, Ragged) else texts_as_lists(texts_as_array(column))
 
     return tree_map(apply, tree)
+
+
+def move(fields: Tree, device: torch.device | str | int, non_blocking: bool = False) -> Tree:
+    """Every tensor on `device`. If that cannot hold the dtype of a field, the error names the field."""
+    try:
+        return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), fields)
+    except (TypeError, RuntimeError) as error:
+        for path, column in flatten(fields) if str(device).startswith("mps") else ():
+            if getattr(column, "dtype", None) in (torch.float64, torch.complex128):
+                raise TypeError(
+                    f"field {label(path)!r} is {column.dtype}, which MPS does not have. "
+                    "Store it as float32, or cast or drop it before the move"
+                ) from error
+        raise
+
+
+def loaded_device(saved: str) -> str:
+    """Where rows that were pickled on the device `saved` go: there, or where `torch.load`'s `map_location` says.
+
+    Packed rows hold no tensor for torch to map, so this reads the argument where torch keeps it during a load.
+    """
+    target = getattr(_LOAD_STATE, "map_location", None)
+    if target is None:
+        return saved
+    if isinstance(target, dict):
+        return str(target.get(saved, saved))
+    if callable(target):
+        storage = target(torch.UntypedStorage(0), saved)
+        return saved if storage is None else str(storage.device)
+    return str(target)
 
 
 def clone(tree: Tree) -> Tree:

@@ -12,7 +12,7 @@ from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import SimpleStep, gamma_of, pack_steps
-from fastrl_lite.data.tree import MAX_DEPTH
+from fastrl_lite.data.tree import flatten
 
 SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
 # Rows have been stored with fields of these names too, so they are a sampler's only beside a `sample_key`.
@@ -58,13 +58,10 @@ def is_single(item: object) -> bool:
     """Whether `item` can only be one row. Collated steps are many, and so is a dict in which nothing is a scalar."""
     if type(item) is SimpleStep:
         return not item.is_collated
-    return isinstance(item, dict) and _has_scalar(item, MAX_DEPTH)
+    return isinstance(item, dict) and any(_is_scalar(value) for _, value in flatten(item))
 
 
-def _has_scalar(value: object, depth: int) -> bool:
-    if isinstance(value, Mapping | tuple):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return depth > 0 and any(_has_scalar(part, depth - 1) for part in parts)
+def _is_scalar(value: object) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return not value.ndim
     return value is None or np.isscalar(value)
@@ -78,4 +75,10 @@ def _stored_fields(row: object) -> dict[str, object]:
 
 
 def _sampler_fields(rows: Row | StepBatch) -> frozenset[str]:
-    return _IN_A_SAMPLE if "sample_key" in rows else SAMPLER_FIELDS
+    """Those to leave out. Outside a sample, a field that a sampler would overwrite is refused."""
+    if "sample_key" in rows:
+        return _IN_A_SAMPLE
+    for name in ("sample_weight", "sample_mask"):
+        if name in rows:
+            raise ValueError(f"field {name!r} has a name that samplers use for their own column: rename it, or drop it")
+    return frozenset()

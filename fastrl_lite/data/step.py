@@ -1,6 +1,6 @@
 """One row."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
 from fastrl_lite.data.cells import raw_bytes
-from fastrl_lite.data.columns import Column, as_column, clone, device_of, map_tensors, one_row
+from fastrl_lite.data.columns import Column, as_column, clone, device_of, loaded_device, map_tensors, move, one_row
 from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.ragged import is_marked, mark_ragged
 from fastrl_lite.data.rows import Record, Rows, record_cells
@@ -156,22 +156,30 @@ class SimpleStep(Mapping[str, Tree]):
         return tuple(self)
 
     def replace(self, **fields: Any) -> "SimpleStep":
-        """A step with these fields changed or added. The others are copies."""
+        """A step with these fields changed or added. The others are copies.
+
+        A new `step_n` moves `next_step_n` along. Adding a `next_step_n` of `step_n + 1` declares a single step, which
+        has no gamma.
+        """
         step = object.__new__(SimpleStep)
         unpacked = replaced(self.unpacked_fields, _owned(fields, self._ragged_paths()) if fields else {})
-        step._fill(self._schema, self._record, unpacked, self.is_collated, self.merged_gamma)
+        schema, gamma = self._schema, self.merged_gamma
+        if "step_n" in fields or NEXT_STEP_N in fields:
+            gamma = settle_span(self, fields, unpacked)
+            schema = schema and schema.with_gamma(gamma)
+        step._fill(schema, self._record, unpacked, self.is_collated, gamma)
         return step
 
     def to(self, device: Device, non_blocking: bool = False) -> "SimpleStep":
         """This step on `device`."""
-        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._with_tensors(move(dict(self), device, non_blocking))
 
     def pin_memory(self) -> "SimpleStep":
         """This step in page-locked memory."""
-        return self._map(torch.Tensor.pin_memory)
+        return self._with_tensors(map_tensors(torch.Tensor.pin_memory, dict(self)))
 
-    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "SimpleStep":
-        return SimpleStep.from_tensors(map_tensors(function, dict(self)), self.is_collated, self.merged_gamma)
+    def _with_tensors(self, fields: dict[str, Tree]) -> "SimpleStep":
+        return SimpleStep.from_tensors(fields, self.is_collated, self.merged_gamma)
 
     def _ragged_paths(self) -> set[FieldPath]:
         """A field that is ragged stays so when it is given another array."""
@@ -205,6 +213,29 @@ def replaced(unpacked: Mapping[str, Tree], changes: Mapping[str, Tree]) -> dict[
     return {name: changes[name] if name in changes else clone(unpacked[name]) for name in {**unpacked, **changes}}
 
 
+def settle_span(rows: Any, changed: Collection[str], unpacked: dict[str, Tree]) -> float | None:
+    """For a `replace` of a step's or a batch's counters: keep each row's span in `unpacked`, and return the gamma."""
+    gamma: float | None = rows.merged_gamma
+    if NEXT_STEP_N not in changed:
+        if NEXT_STEP_N in rows and "step_n" in rows:
+            start, old_start, old_end = unpacked["step_n"], rows["step_n"], rows[NEXT_STEP_N]
+            if _are_counters(start, old_start, old_end):
+                unpacked[NEXT_STEP_N] = start + (old_end - old_start).to(start.device)
+    elif gamma is not None and NEXT_STEP_N not in rows and ("step_n" in changed or "step_n" in rows):
+        start, end = unpacked["step_n"] if "step_n" in changed else rows["step_n"], unpacked[NEXT_STEP_N]
+        if _are_counters(start, end) and (end.cpu() - start.cpu() == 1).all():
+            return None
+    return gamma
+
+
+def _are_counters(*columns: Tree) -> bool:
+    """Whether all are integer tensors of one shape."""
+    return all(
+        isinstance(column, torch.Tensor) and "int" in str(column.dtype) and column.shape == columns[0].shape
+        for column in columns
+    )
+
+
 def _owned(fields: Mapping[str, object], ragged: Collection[FieldPath] = ()) -> dict[str, Tree]:
     leaves: list[tuple[FieldPath, Column]] = []
     for path, value in flatten(fields):
@@ -233,4 +264,5 @@ def _unpickle(schema: Schema, record: Record, is_collated: bool, device: str) ->
     # Steps that users have saved with `torch.save` name this function.
     step = SimpleStep.from_record(schema, record)
     step.is_collated = is_collated
+    device = loaded_device(device)
     return step if device == "cpu" else step.to(device)

@@ -5,12 +5,15 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.data.ragged import row_at
-from fastrl_lite.data.tree import FieldPath
+from fastrl_lite.data.tree import MAX_DEPTH, FieldPath
+from fastrl_lite.data.values import first_element
 
 
 def holds_text(value: object) -> bool:
     """Whether `value` is a string, or lists or an array of them. A column of pandas is an array too."""
-    while type(value) is list and value:
+    for _ in range(2 * MAX_DEPTH):  # a list may hold itself
+        if type(value) is not list or not value:
+            break
         if value[0] is None:  # perhaps a missing text, whose row an error should name
             return any(isinstance(part, str) for part in value)
         value = value[0]
@@ -43,6 +46,7 @@ def texts_as_array(texts: object) -> np.ndarray:
 
 def text_array(value: object, path: FieldPath) -> np.ndarray:
     """The same, with every string checked."""
+    first_element(value, path)
     texts = texts_as_array(value)
     for position, text in enumerate(texts.flat):
         if not isinstance(text, str):

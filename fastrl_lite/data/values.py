@@ -15,6 +15,8 @@ TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in N
 _NAMES: dict[object, str] = {np.dtype(name): name for name in _IN_BOTH.split()}
 _NAMES.update({dtype: name for name, dtype in TORCH_DTYPES.items()})
 IF_RAGGED = "If its length is meant to vary, give it as Ragged(rows) from the first row on."
+_FLOAT32_WHOLE_LIMIT = 2**24  # float32 holds every whole number up to here
+_DEEPEST_LIST = 64  # NumPy's limit of axes
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _TYPED_VALUES = (torch.Tensor, np.ndarray, np.generic)
 
@@ -34,6 +36,24 @@ def is_typed(value: object) -> bool:
     return isinstance(value[0] if isinstance(value, list | tuple) and value else value, _TYPED_VALUES)
 
 
+def first_element(value: object, path: FieldPath) -> object:
+    """What nested lists begin with. NumPy would explore a list that holds itself for ever."""
+    for _ in range(_DEEPEST_LIST):
+        if not isinstance(value, list | tuple) or not value:
+            return value
+        value = value[0]
+    raise ValueError(f"field {label(path)!r} is a list that holds itself, or is nested too deep")
+
+
+def needs_float64(numbers: np.ndarray) -> bool:
+    """Whether float32 would change one that is above 2**24, such as a timestamp, and so lose whole digits."""
+    large = numbers[np.abs(numbers) > _FLOAT32_WHOLE_LIMIT]
+    if not large.size:
+        return False
+    with np.errstate(over="ignore"):
+        return bool((large.astype(np.float32).astype(np.float64) != large).any())
+
+
 def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
     """`value` as an array, perhaps sharing its memory, and the name of its dtype; with `dtype`, cast by `cast`."""
     if isinstance(value, torch.Tensor):
@@ -51,6 +71,7 @@ def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[
     elif isinstance(value, list) and value and isinstance(value[0], _TYPED_VALUES):
         array, found = stack(value, path, dtype)
     else:
+        first_element(value, path)
         try:
             array = np.asarray(value)
         except ValueError:
@@ -59,7 +80,7 @@ def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[
         if found == "uint64":
             array = array.view(np.uint64)  # NumPy makes a `ulonglong`, which torch does not know
         if dtype is None and found == "float64":
-            dtype = "float32"  # what a Python float means
+            dtype = "float64" if needs_float64(array) else "float32"  # what a Python float means
         elif dtype is not None and found == "float64" and "int" in dtype:
             cast(array, found, dtype, path)  # checks the floats; large integers beside them must not pass through one
             return np.array(value, dtype), dtype
@@ -70,13 +91,17 @@ def to_array(value: object, path: FieldPath, dtype: str | None = None) -> tuple[
 
 def stack(values: Sequence[object], path: FieldPath, dtype: str | None = None) -> tuple[np.ndarray, str]:
     """Stack values along a new first axis, in `dtype` or else one that suits them all."""
+    if any(value is values for value in values):
+        raise ValueError(f"field {label(path)!r} is a list that holds itself")
     parts = [to_array(value, path, dtype) for value in values]
     shapes = {array.shape for array, _ in parts}
     if len(shapes) > 1:
         raise ValueError(f"field {label(path)!r} has rows of different shapes: {sorted(shapes)}. {IF_RAGGED}")
     dtypes = {name for _, name in parts}
     if len(dtypes) > 1:
-        return stack(values, path, common_dtype(dtypes))
+        common = common_dtype(dtypes)
+        untyped = (array for value, (array, _) in zip(values, parts) if not is_typed(value))
+        return stack(values, path, "float64" if common == "float32" and any(map(needs_float64, untyped)) else common)
     return np.stack([array for array, _ in parts]), dtypes.pop()
 
 

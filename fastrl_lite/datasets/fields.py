@@ -11,7 +11,7 @@ from fastrl_lite.data.dataframe import dataframe_columns
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.data.tree import FieldPath, flatten, label
-from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, widened_dtype
+from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, needs_float64, widened_dtype
 from fastrl_lite.datasets.columns import Selection
 from fastrl_lite.datasets.kinds import Kind, join_kinds, kind_of, numbers_in, why_not_numbers
 from fastrl_lite.datasets.layouts import OURS
@@ -87,6 +87,7 @@ class FieldSurvey:
         self._kinds: dict[str, Kind] = {}
         self._lookalikes: dict[str, Lookalikes] = {}
         self._has_dtypes = False
+        self._wide: set[str] = set()  # columns of text with a number that needs float64
         self._selections = {
             field + suffix: part
             for field, parts in match.fields.items()
@@ -134,6 +135,9 @@ class FieldSurvey:
             if not isinstance(kind, Unreadable):
                 self._kinds[name] = kind
                 self._count_lookalikes(table, chunk, name)
+                values = chunk.columns[name]
+                if table.is_text and isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
+                    self._wide.update([name] if needs_float64(values) else ())
             elif name in self._needed:
                 raise table.error(chunk, name, kind)
             else:
@@ -211,7 +215,7 @@ class FieldSurvey:
             shape = ()
             dtype = "float32" if path[0] in _FLOATS else "int64"
         elif path[0] in ARRAY_FIELDS and dtype == "float64" and not self._has_dtypes:
-            dtype = "float32"  # as a Python float is everywhere else
+            dtype = "float32" if self._wide.isdisjoint(selection.columns) else dtype  # as for Python's floats
         elif path == ("action",) and shape == (1,) and "int" in dtype and self._is_foreign_column(selection):
             shape = ()  # as a Discrete space's
         return Field(Leaf(path, dtype, shape), selection, tuple(kind.shape for kind in kinds), is_needed)

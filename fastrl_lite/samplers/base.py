@@ -65,3 +65,7 @@ class Restrictable(Sampler):
     def admit(self, rows: RingView, keys: np.ndarray) -> None:
         """Let these rows be drawn, until they are evicted. Only after `admit_none`."""
         raise NotImplementedError
+
+    def renumbered_state(self, keys: np.ndarray, first: int) -> dict[str, np.ndarray]:
+        """The `state_dict` for a ring whose rows, from key `first` on, are those of `keys` here. -1 is a new row."""
+        raise NotImplementedError

@@ -8,7 +8,7 @@ import numpy as np
 from fastrl_lite._core.sampling import SumTree
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import Restrictable
-from fastrl_lite.samplers.ring_view import RingView, added_and_evicted, fill_slots
+from fastrl_lite.samplers.ring_view import RingView, added_and_evicted, fill_slots, values_of
 
 _SCATTER = 0x9E3779B97F4A7C15 >> 1  # so that a worker's share does not line up with envs or episodes
 
@@ -107,6 +107,10 @@ class EpochSampler(Restrictable):
     def state_dict(self) -> dict[str, np.ndarray]:
         is_drawn = self._is_drawn[np.arange(*self._seen) % len(self._is_drawn)]
         return {"first": np.array(self._seen[0]), "epoch": np.array(self._epoch), "is_drawn": is_drawn}
+
+    def renumbered_state(self, keys: np.ndarray, first: int) -> dict[str, np.ndarray]:
+        state = self.state_dict()
+        return state | {"first": np.array(first), "is_drawn": values_of(keys, self._seen[0], state["is_drawn"], False)}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         first, is_drawn = int(state["first"]), state["is_drawn"].astype(bool)

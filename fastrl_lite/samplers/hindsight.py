@@ -1,6 +1,7 @@
 """Hindsight experience replay: rows relabelled with goals that were in fact achieved."""
 
 import math
+from types import EllipsisType
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class HindsightSampler(RowBuilder):
     Args:
         compute_reward: A function of `(achieved, desired, info)` as NumPy arrays, for one row or for many.
         compute_terminated: The same, if reaching a goal ends an episode. It sets `terminated` and `discount`.
+            None says that goals end nothing. If it is not given, a buffer with a terminal row is refused.
         ratio: The share of rows to relabel.
         strategy: The step whose achievement is the goal: this or a later one (`"future"`), the last that is stored
             (`"final"`), or any (`"episode"`).
@@ -42,7 +44,7 @@ class HindsightSampler(RowBuilder):
     def __init__(
         self,
         compute_reward: OfGoals,
-        compute_terminated: OfGoals | None = None,
+        compute_terminated: OfGoals | EllipsisType | None = ...,
         *,
         ratio: float = 0.8,
         strategy: str = "future",
@@ -52,9 +54,11 @@ class HindsightSampler(RowBuilder):
     ) -> None:
         super().__init__(base)
         self._compute_reward = GoalFunction("compute_reward", compute_reward)
-        self._compute_terminated = (
-            None if compute_terminated is None else GoalFunction("compute_terminated", compute_terminated)
-        )
+        self._compute_terminated = None
+        if compute_terminated is not None and compute_terminated is not ...:
+            self._compute_terminated = GoalFunction("compute_terminated", compute_terminated)
+        self._refuses_terminal_rows = compute_terminated is ...
+        self._searched: tuple[EpisodeIndex | None, int] = None, 0  # no row of that index below this key is terminal
         self._ratio = check_float("ratio", ratio, 0, 1)
         self._strategy = check_choice("strategy", strategy, ("future", "final", "episode"))
         self._achieved, self._desired = achieved, desired
@@ -79,6 +83,9 @@ class HindsightSampler(RowBuilder):
             names = (name for name in schema.fields if name.startswith("next_") and name != NEXT_STEP_N)
             self._info_fields = [name for name in names if (name,) in schema.positions]
             self._checked_schema = schema
+        if self._refuses_terminal_rows and self._searched != (index, rows.end):
+            _refuse_terminal_rows(rows, max(rows.first, self._searched[1] if self._searched[0] is index else 0))
+            self._searched = index, rows.end
 
     def _check_fields(self, schema: Schema) -> None:
         for path in [*self._goal_paths, ("reward",)]:
@@ -154,6 +161,20 @@ class HindsightSampler(RowBuilder):
                     values = cast(values, values.dtype.name, "bfloat16", (name,))
                 column = _leaf(steps, name)
                 column[chosen] = values.reshape(len(chosen), *column.shape[1:])
+
+
+def _refuse_terminal_rows(rows: RingView, first: int) -> None:
+    """If goals end episodes, a row that is relabelled as a success must not bootstrap, and only the user can say."""
+    fields = rows.ring.stored_schema.fields
+    name = "discount" if "discount" in fields else "terminated"  # the second may be set at a time limit too
+    for keys in rows.chunks(first, rows.end) if name in fields else ():
+        steps = rows.ring.read_fields(keys, [name])
+        is_terminal = steps.numbers(name, np.bool_) != (name == "discount")
+        if is_terminal.any():
+            raise ValueError(
+                f"row {keys[is_terminal][0]} is terminal, so HindsightSampler must know whether reaching a goal ends "
+                "an episode. Pass compute_terminated=, a function like compute_reward, or None if goals end nothing"
+            )
 
 
 def _info_column(rows: Rows, name: str, chosen: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from fastrl_lite._arguments import check_float
 from fastrl_lite._core.sampling import SumTree, importance_weights, store_priorities
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import KeysAndColumns, Restrictable
-from fastrl_lite.samplers.ring_view import PADDING, RingView, added_and_evicted, fill_slots
+from fastrl_lite.samplers.ring_view import PADDING, RingView, added_and_evicted, fill_slots, values_of
 
 
 class PrioritizedSampler(Restrictable):
@@ -75,6 +75,11 @@ class PrioritizedSampler(Restrictable):
         first, end = self._seen
         oldest_first = np.roll(self._priorities, -first % len(self._priorities))[: end - first]
         return {"first": np.array(first), "highest": np.array(self._max_priority), "priorities": oldest_first}
+
+    def renumbered_state(self, keys: np.ndarray, first: int) -> dict[str, np.ndarray]:
+        state = self.state_dict()
+        priorities = values_of(keys, self._seen[0], state["priorities"], self._max_priority)
+        return state | {"first": np.array(first), "priorities": priorities}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         first = int(state["first"])

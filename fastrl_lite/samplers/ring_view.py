@@ -98,6 +98,14 @@ def added_and_evicted(first: int, end: int, rows: RingView) -> tuple[range, rang
     return range(max(end, rows.first), rows.end), range(first, min(end, rows.first))
 
 
+def values_of(keys: np.ndarray, first: int, values: np.ndarray, default: object) -> np.ndarray:
+    """From `values`, which has one for each key from `first` on. Any other key gets `default`."""
+    is_known = (keys >= first) & (keys < first + len(values))
+    found = np.full(len(keys), default, values.dtype)
+    found[is_known] = values[keys[is_known] - first]
+    return found
+
+
 def fill_slots(by_slot: np.ndarray, keys: range, value: float) -> None:
     """Set `by_slot[key % capacity]` for a range of keys."""
     start = keys.start % len(by_slot)

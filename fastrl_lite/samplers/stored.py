@@ -1,10 +1,9 @@
 """A sampler as bytes: one row in our codec, with a JSON header and the sampler's arrays, and then its CRC-32."""
 
 import json
-import warnings
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -60,20 +59,18 @@ class StoredSampler(NamedTuple):
                     setattr(part, name, value)
 
     def rebuild(self) -> Sampler:
-        if self.kind not in BUILT_IN:
-            # The warning points at the line that opened the buffer.
-            warnings.warn(f"pass sampler={self.kind}(...) to go on with it; sampling uniformly", stacklevel=5)
-            return UniformSampler()
         settings = dict(self.settings)
+        if self.kind not in BUILT_IN or ("base" in settings and settings["base"]["kind"] not in BUILT_IN):
+            return MissingSampler(self)
         if "base" in settings:
-            kind = settings["base"]["kind"]
-            if kind not in BUILT_IN:
-                warnings.warn(
-                    f"pass sampler={self.kind}(..., base={kind}(...)) to go on with it; choosing anchors uniformly",
-                    stacklevel=5,
-                )
-            settings["base"] = BUILT_IN[kind](**settings["base"]["settings"]) if kind in BUILT_IN else UniformSampler()
+            settings["base"] = BUILT_IN[settings["base"]["kind"]](**settings["base"]["settings"])
         return BUILT_IN[self.kind](**settings)
+
+    @staticmethod
+    def of(sampler: Sampler, rng_state: Mapping[str, Any] | None) -> "StoredSampler":
+        if isinstance(sampler, MissingSampler):
+            return sampler.stored._replace(rng_state=rng_state)
+        return StoredSampler(type(sampler).__name__, sampler.settings(), sampler.state_dict(), rng_state)
 
     def encode(self) -> bytes:
         header = json.dumps({"kind": self.kind, "settings": self.settings, "rng": self.rng_state})
@@ -93,6 +90,25 @@ class StoredSampler(NamedTuple):
             header = codec.parse_json(row.pop("header").tobytes(), place)
             state = {name.removeprefix(_STATE_PREFIX): array for name, array in row.items()}
             return StoredSampler(header["kind"], header.get("settings", {}), state, header.get("rng"))
+
+
+class MissingSampler(Sampler):
+    """Stands for a stored sampler that needs the user's code. It draws nothing, and keeps the state for a save."""
+
+    def __init__(self, stored: StoredSampler) -> None:
+        self.stored = stored
+
+    def draw(self, *arguments: object) -> NoReturn:
+        raise ValueError(
+            f"this buffer was stored with {self!r}, whose code is not stored. "
+            f"To sample, open it with sampler={self.stored.kind}(...), or with sampler=UniformSampler()"
+        )
+
+    def update_priorities(self, *arguments: object) -> NoReturn:
+        self.draw()
+
+    def __repr__(self) -> str:
+        return f"{self.stored.kind}({', '.join(f'{name}={value!r}' for name, value in self.stored.settings.items())})"
 
 
 def _checksum(body: bytes) -> bytes:

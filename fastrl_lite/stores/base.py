@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from fastrl_lite._arguments import check_float
+from fastrl_lite._finalizer import Finalizer
 from fastrl_lite._process import after_fork
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.convert import RowsLike
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StoreClosed
+from fastrl_lite.locations import check_is_path
 from fastrl_lite.places import Reach, Tasks
 
 Batch = TypeVar("Batch", StepBatch, Tasks)  # what a store's reads give
 Result = TypeVar("Result")
 
+_COUNTED_ROWS = 256  # at a time
 _FIRST_POLL_SECONDS = 0.002
 _LONGEST_POLL_SECONDS = 0.05
 
@@ -31,6 +34,7 @@ class Storage(ABC, Generic[Batch]):
     reach: Reach
     shares_reads = True  # whether a row that one handle has read is gone for the others
     ends_when_closed = False  # whether an empty read only means that the writers are behind
+    _finalizer: Finalizer | None = None  # of a store that has something to flush
 
     def __init__(self) -> None:
         self._closed = False
@@ -62,6 +66,11 @@ class Storage(ABC, Generic[Batch]):
     def scan(self, batch_size: int) -> Iterator[Batch]:
         """Every row from the first, up to `batch_size` at a time. Nothing is marked or changed."""
 
+    @property
+    def total_added(self) -> int:
+        """The number of rows that it has been given, by any handle, read or not."""
+        return sum(map(len, self.scan(_COUNTED_ROWS)))
+
     def acquire(self) -> int:
         """Count one more user, and return the count."""
         with self._lock:
@@ -80,6 +89,12 @@ class Storage(ABC, Generic[Batch]):
     def close(self) -> None:
         """Refuse further use of this handle, and wake whoever waits on it."""
         self._closed = True
+        if self._finalizer is not None:
+            self._finalizer.cancel()
+
+    def __del__(self) -> None:
+        if self._finalizer is not None:
+            self._finalizer.run(self)
 
     def was_closed(self) -> bool:
         """Whether this handle has been closed."""
@@ -128,6 +143,7 @@ def check_file_path(path: str | os.PathLike[str]) -> str:
         raise TypeError(f"path must be a file's path, not a {type(path).__name__}")
     if not os.fspath(path) or "://" in os.fspath(path):
         raise ValueError("path must be a file's path, not empty or a URL")
+    check_is_path(path, "path")
     return os.path.abspath(os.path.expanduser(path))
 
 

@@ -1,17 +1,43 @@
 """The few fields that stores look into, such as `model_version`. Users may give them any dtype or shape."""
 
+import functools
 import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from fastrl_lite._arguments import check_int
+from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.data.values import cast
+from fastrl_lite.data.step import SimpleStep
+from fastrl_lite.data.tree import flatten, unflatten
+from fastrl_lite.data.values import cast, first_element, to_array
 
 INT64_MIN = -(2**63)
 INT64_MAX = 2**63 - 1
+
+
+def pack(rows: RowsLike, find_schema: Callable[[], Schema | None]) -> Rows | None:
+    """As `to_rows`. Python's floats have no dtype of their own, so they take that of the store's latest rows."""
+    find_schema = functools.cache(find_schema)
+
+    def with_stored_floats(row: Any) -> Any:
+        if not isinstance(row, Mapping) or isinstance(row, SimpleStep):
+            return row
+        leaves = dict(flatten(row))
+        for path, value in leaves.items():
+            if type(first_element(value, path)) is float and (schema := find_schema()) and path in schema.positions:
+                dtype = schema.leaves[schema.positions[path]].dtype
+                if dtype in ("float32", "float64"):
+                    leaves[path] = to_array(value, path, dtype)[0]
+        return unflatten(leaves.items())
+
+    if isinstance(rows, list | tuple | Iterator):
+        return to_rows(list(map(with_stored_floats, rows)))
+    return to_rows(with_stored_floats(rows))
 
 
 def real_numbers(rows: Rows, name: str) -> np.ndarray | None:

@@ -62,6 +62,11 @@ class PartsStorage(Storage[StepBatch]):
     def count_rows(self) -> int:
         """The rows that a scan gives."""
 
+    @property
+    def total_added(self) -> int:
+        """The number of rows that it has been given."""
+        return self.count_rows()
+
     def tell(self) -> int:
         """The number of rows that this handle has read."""
         return 0 if self._cursor is None else self._cursor.rows_taken

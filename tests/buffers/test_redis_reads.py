@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -91,14 +92,16 @@ def test_an_assignment_between_two_commands_of_a_read(redis_server, tmp_path, mo
         assert READS[read](ReplayBuffer.open(writer.location), redis_server, tmp_path)["mark"].all()
 
 
-def test_a_read_ends_though_assignments_never_pause(redis_server, monkeypatch):
+def test_a_read_is_of_one_moment_though_assignments_never_pause(redis_server, monkeypatch):
     monkeypatch.setattr(redis_ring, "_ROWS_A_READ", 8)
     monkeypatch.setattr(redis_ring, "PATIENCE_SECONDS", 0.05)
     writer = ReplayBuffer(32, redis_server.url())
-    writer.extend(rows(0, 32))
+    writer.extend({"mark": np.zeros(32, int)})
     reader = ReplayBuffer.open(writer.location)
-    with before_each_read(lambda: writer.__setitem__(slice(0, 2), rows(0, 2))), pytest.warns(match="too often"):
-        assert reader["i"].tolist() == list(range(32))
+    with running(lambda: [writer.update(np.arange(32), mark=mark) for mark in itertools.count(1)]):
+        wait_until(lambda: reader[0].mark, "the first assignment")
+        with before_each_read(lambda: time.sleep(0.02)):
+            assert len(reader["mark"].unique()) == 1
 
 
 def test_large_appends_that_evict_nothing_make_no_read_start_again(redis_server, monkeypatch):

@@ -188,7 +188,7 @@ def test_snapshots_and_state_dicts_hold_the_rows_and_the_random_state(make_buffe
     torch.save(buffer.state_dict(), file := io.BytesIO())
     file.seek(0)
     copies = [
-        ReplayBuffer.open(tmp_path / "snapshot"),
+        ReplayBuffer.open(tmp_path / "snapshot", read_only=False),
         ReplayBuffer.from_state_dict(torch.load(file, weights_only=True)),
     ]
     draws = buffer.sample(9) if rows else None

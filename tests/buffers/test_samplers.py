@@ -224,7 +224,8 @@ def test_sequences_follow_the_rows_of_workers(make_buffer, tmp_path):
         sample = buffer.sample(20)
         assert (sample.state.diff() == 1).all() and (sample.env_id.diff() == 0).all()
     buffer.save(tmp_path / "snapshot")
-    assert ReplayBuffer.open(tmp_path / "snapshot").sample(9).sample_key.equal(buffer.sample(9).sample_key)
+    resumed = ReplayBuffer.open(tmp_path / "snapshot", read_only=False)
+    assert resumed.sample(9).sample_key.equal(buffer.sample(9).sample_key)
 
 
 class Newest(Sampler):
@@ -242,8 +243,11 @@ def test_a_sampler_of_ones_own(make_buffer, tmp_path):
     sample = buffer.sample(2)
     assert (sample.i.tolist(), sample.sample_weight.tolist()) == ([4, 4], [2.5, 2.5])
     buffer.save(tmp_path / "snapshot")
-    with pytest.warns(UserWarning, match="sampler=Newest"):
-        ReplayBuffer.open(tmp_path / "snapshot")
+    opened = ReplayBuffer.open(tmp_path / "snapshot")
+    assert opened["i"].tolist() == [2, 3, 4]
+    for handle in (opened, *([ReplayBuffer.open(buffer.location)] if buffer.location else [])):
+        with pytest.raises(ValueError, match="sampler=Newest"):
+            handle.sample(1)
     with pytest.raises(ValueError, match="outside the ring"):
         ReplayBuffer.open(tmp_path / "snapshot", sampler=Newest(reach=1)).sample(1)
     with pytest.raises(TypeError, match="no priorities"):

@@ -8,7 +8,8 @@ import torch
 from torch.utils.data import default_collate, default_convert
 from toy_envs import assert_same_rows
 
-from fastrl_lite import ReplayBuffer, SimpleStep, StepBatch
+import fastrl_lite.datapipes as dp
+from fastrl_lite import ReplayBuffer, SimpleStep, StepBatch, VectorStepper
 
 
 def step(value=1.0):
@@ -167,3 +168,21 @@ def test_packed_numbers_are_values_and_not_bits():
     assert rows.numbers("x", np.float64).tolist() == [0.5, -3] and rows.numbers("y", np.int64).tolist() == [0, 0]
     with pytest.raises(ValueError, match=r"one number a row, but 'pair' has shape \(2, 2\)"):
         rows.numbers("pair", np.int64)
+
+
+@pytest.mark.parametrize("as_steps", [False, True])
+def test_replacing_a_counter_keeps_each_rows_span(as_steps):
+    def each(rows, change):
+        return StepBatch.stack(map(change, rows)) if as_steps else change(rows)
+
+    def merged(rows):
+        return StepBatch.stack(dp.iter.IterableWrapper(list(rows)).nstep(3).firstlast(0.5))
+
+    steps = StepBatch.cat(VectorStepper(["MountainCar-v0"], seed=3, n=200))
+    renumbered = merged(each(steps, lambda rows: rows.replace(step_n=rows.step_n + 100)))
+    assert renumbered.reward.tolist() == [-1.75] * 198 + [-1.5, -1]
+    moved = each(renumbered, lambda rows: rows.replace(step_n=rows.step_n - 100))
+    assert moved.next_step_n.tolist() == [min(201, start + 3) for start in range(1, 201)] and moved.merged_gamma == 0.5
+    for span, gamma in ((1, None), (2, 0.5)):
+        declared = each(moved.drop("next_step_n"), lambda rows: rows.replace(next_step_n=rows.step_n + span))  # noqa: B023
+        assert declared.merged_gamma == gamma

@@ -84,7 +84,7 @@ SAMPLERS = [
     fl.EpochSampler,
     lambda: fl.SequenceSampler(2, pad=True, before=1),
     lambda: fl.NStepSampler(2, base=fl.PrioritizedSampler()),
-    lambda: fl.HindsightSampler(lambda achieved, desired, info: achieved == desired),
+    lambda: fl.HindsightSampler(lambda achieved, desired, info: achieved == desired, None),
 ]
 
 

@@ -137,7 +137,7 @@ def test_hindsight(holding):
     def compute_reward(achieved, desired, info):
         return np.array([int(said.split()[1]) for said in np.ravel(info["said"])]).reshape(achieved.shape[:-1])
 
-    batch = holding(rows, HindsightSampler(compute_reward, ratio=1)).sample(20)
+    batch = holding(rows, HindsightSampler(compute_reward, None, ratio=1)).sample(20)
     assert batch.state["text"] == [f"step {n}" for n in batch.step_n.tolist()]
     assert batch.reward.tolist() == batch.step_n.tolist()
 

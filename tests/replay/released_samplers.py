@@ -28,7 +28,7 @@ KINDS = {
     "n-step": lambda base: NStepSampler(3, 0.5, base=base),
     "runs": lambda base: SequenceSampler(3, base=base),
     "streams": lambda base: SequenceSampler(3, True, before=1, edge="repeat", cross_episodes=True, base=base),
-    "hindsight": lambda base: HindsightSampler(near, achieved="at", desired="goal", base=base),
+    "hindsight": lambda base: HindsightSampler(near, None, achieved="at", desired="goal", base=base),
 }
 CASES = [*itertools.product(KINDS, BASES), ("runs", "none"), ("n-step", "none")]
 

@@ -61,7 +61,7 @@ SAMPLERS = {
     "n-step": lambda: NStepSampler(3, 0.5, base=PrioritizedSampler(0.7)),
     "runs": lambda: SequenceSampler(3, before=1, edge="repeat", base=PrioritizedSampler()),
     "streams": lambda: SequenceSampler(3, cross_episodes=True, base=EpochSampler()),
-    "hindsight": lambda: HindsightSampler(near, achieved="at", desired="goal", base=EpochSampler()),
+    "hindsight": lambda: HindsightSampler(near, None, achieved="at", desired="goal", base=EpochSampler()),
 }
 
 
@@ -151,13 +151,28 @@ def test_closing_keeps_the_round(tmp_path):
     assert sorted(drawn) == list(range(23)) and ReplayBuffer.open(tmp_path).sampler.epoch == 1
 
 
-def test_code_is_not_stored():
-    for sampler, message in [
-        (NStepSampler(2, base=At(0)), r"base=At\("),
-        (SAMPLERS["hindsight"](), "HindsightSampler"),
-    ]:
-        with pytest.warns(UserWarning, match=message):
-            ReplayBuffer.from_state_dict(ReplayBuffer(3, sampler=sampler).state_dict())
+@pytest.mark.parametrize("make", [lambda: NStepSampler(2, base=At(0)), SAMPLERS["hindsight"]])
+def test_a_sampler_that_needs_code_must_be_given_again_and_loses_no_state(make, tmp_path):
+    buffer = ReplayBuffer(20, sampler=make(), seed=0)
+    buffer.extend(goal_rows()[:20])
+    buffer.sample(5)
+    without = ReplayBuffer.from_state_dict(buffer.state_dict())
+    without.save(tmp_path)
+    for handle in (without, without.split(0.5)[0], ReplayBuffer.open(tmp_path)):
+        with pytest.raises(ValueError, match=f"sampler={type(buffer.sampler).__name__}"):
+            handle.sample(1)
+    again = ReplayBuffer.open(tmp_path, read_only=False, sampler=make())
+    assert again.sample(9).sample_key.equal(buffer.sample(9).sample_key)
+
+
+def test_a_read_only_open_draws_afresh_and_a_writable_one_resumes(tmp_path):
+    buffer = ReplayBuffer(23, seed=0)
+    buffer.extend(ROWS)
+    buffer.save(tmp_path)
+    fresh, other = (states(ReplayBuffer.open(tmp_path).sample(30)) for _ in range(2))
+    assert (
+        other != fresh != states(ReplayBuffer.open(tmp_path, read_only=False).sample(30)) == states(buffer.sample(30))
+    )
 
 
 def test_a_base_that_two_buffers_are_given_keeps_their_state_apart():
@@ -228,7 +243,9 @@ def test_a_draw_that_fails_takes_no_row_from_the_round(size):
     def reward(achieved, desired, info):
         return None if is_broken else near(achieved, desired, info)
 
-    buffer = ReplayBuffer(20, sampler=HindsightSampler(reward, achieved="at", desired="goal", base=EpochSampler()))
+    buffer = ReplayBuffer(
+        20, sampler=HindsightSampler(reward, None, achieved="at", desired="goal", base=EpochSampler())
+    )
     buffer.extend(goal_rows()[:20])
     drawn, is_broken = buffer.sample(5).sample_key.tolist(), True
     with pytest.raises(TypeError):

@@ -42,6 +42,15 @@ def test_worked_case(holding, compute_terminated, discounts):
     assert_same_rows(buffer[:], rows)
 
 
+def test_terminal_rows_need_a_word_on_whether_goals_end_episodes(make_buffer):
+    buffer = make_buffer(9, sampler=HindsightSampler(reward))
+    buffer.extend(with_goals(counted([count(3, "truncated")], 3)))
+    assert buffer.sample(9).discount.all()
+    buffer.extend(with_goals(counted([count(3, "terminated")], 3)))
+    with pytest.raises(ValueError, match="compute_terminated="):
+        buffer.sample(1)
+
+
 def test_goals_that_are_pictures_and_rewards_that_are_integers(holding):
     rows = with_goals(counted([count(3)], 3)).replace(reward=[-1] * 3)
     rows = rows.replace(**{name: rows[name] | {"wish": 0 * rows[name]["pixels"]} for name in ("state", "next_state")})
@@ -54,7 +63,7 @@ def test_goals_that_are_pictures_and_rewards_that_are_integers(holding):
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 @pytest.mark.parametrize("seed", range(3))
 def test_goals_are_those_that_a_naive_search_finds(seed, strategy):
-    buffer = ReplayBuffer(40, sampler=HindsightSampler(reward, ratio=0.75, strategy=strategy), seed=0)
+    buffer = ReplayBuffer(40, sampler=HindsightSampler(reward, None, ratio=0.75, strategy=strategy), seed=0)
     buffer.extend(with_goals(mixed_rows(np.random.default_rng(seed))))
     held, batch = buffer[:], buffer.sample(20_000)
     # Each step of an episode achieves one more than the last, so those of a stretch with no gap are successive.
@@ -72,7 +81,7 @@ def test_goals_are_those_that_a_naive_search_finds(seed, strategy):
 
 
 def test_future_goals_are_equally_likely_and_anchors_follow_the_base():
-    sampler = HindsightSampler(reward, ratio=1, base=PrioritizedSampler())
+    sampler = HindsightSampler(reward, None, ratio=1, base=PrioritizedSampler())
     buffer = ReplayBuffer(5, sampler=sampler, seed=0)
     buffer.extend(with_goals(counted([count(5)], 5)))
     buffer.update_priorities(range(5), [0, 1, 0, 0, 0])
@@ -90,7 +99,7 @@ def test_one_row_that_spans_several_steps_is_refused(holding, gamma, omit):
 
 def test_goals_keep_up_with_an_episode_that_outlasts_the_ring():
     rows = with_goals(counted([count(999)], 90))
-    buffer = ReplayBuffer(8, sampler=HindsightSampler(reward, ratio=1, strategy="episode"), seed=0)
+    buffer = ReplayBuffer(8, sampler=HindsightSampler(reward, None, ratio=1, strategy="episode"), seed=0)
     for end in range(3, 91, 3):
         buffer.extend(rows[end - 3 : end])
         assert set(goals(buffer.sample(200))) == set(range(max(1, end - 7), end + 1))

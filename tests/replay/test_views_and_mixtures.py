@@ -65,6 +65,40 @@ def test_a_views_priorities_outlast_an_assignment_and_a_copy():
         assert handle.sample(50).sample_key.unique().tolist() == [6]
 
 
+@pytest.mark.parametrize("sampler", [PrioritizedSampler, lambda: SequenceSampler(1, base=PrioritizedSampler())])
+def test_a_views_priorities_stay_with_their_rows_as_others_join_and_leave(make_buffer, sampler):
+    buffer, rng = make_buffer(30), np.random.default_rng(0)
+    buffer.extend(ROWS)
+    ids = of_first_env(ROWS).episode_id
+    view, expected = buffer.view(ids, sampler=sampler(), seed=0), dict.fromkeys(range(0, 24, 2), 1)
+    for _ in range(20):
+        for key in rng.integers(1, 24, 2).tolist():
+            joins = key not in expected
+            buffer.update([key], episode_id=ids[0] if joins else -1)
+            expected.update({key: 1}) if joins else expected.pop(key)
+            assert len(view) == len(expected)
+            view.update_priorities([0], [1])
+        expected[key := rng.choice(list(expected)[1:])] = 0
+        view.update_priorities([key], [0])
+        assert view.sample(500).sample_key.unique().tolist() == sorted(key for key in expected if expected[key])
+
+
+def test_a_views_epoch_goes_on_after_a_row_has_left():
+    buffer = filled(ROWS)
+    view = buffer.view(ROWS.episode_id, sampler=EpochSampler())
+    drawn = view.sample(10).sample_key.tolist()
+    buffer.update(drawn[:1], episode_id=-1)
+    assert sorted(drawn + view.sample(14).sample_key.tolist()) == list(range(24))
+
+
+def test_a_split_keeps_the_priorities(holding):
+    buffer = holding(ROWS, PrioritizedSampler(), capacity=20)
+    keys = buffer.sample(999).sample_key.unique()
+    buffer.update_priorities(keys, keys % 4 < 2)
+    drawn = torch.cat([part.sample(999).sample_key for part in buffer.split(0.5, seed=0)])
+    assert drawn.unique().equal(keys[keys % 4 < 2])
+
+
 def test_a_view_refuses_writes_and_leaves_its_buffer_open():
     buffer = ReplayBuffer(24)
     buffer.extend(ROWS)

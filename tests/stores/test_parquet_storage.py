@@ -71,8 +71,6 @@ def test_the_file_appears_at_close_or_not_at_all(path):
     with pytest.raises(KeyError), ParquetStorage(path) as store:
         store.write(numbered(0, 3))
         raise KeyError
-    with pytest.warns(UserWarning, match="never closed"):
-        ParquetStorage(path).write(numbered(0, 3))
     assert not os.listdir(path.parent)
     store = ParquetStorage(path)
     store.write(numbered(0, 3))
@@ -99,7 +97,7 @@ def test_a_killed_writer_or_a_full_disk_leaves_the_file_as_it_was(path):
     rows = {"n": np.arange(2_000_000), "state": np.zeros((2_000_000, 2), np.float32)}
     join(forked(out_of_room))
     assert os.listdir(path.parent) == [path.name]
-    child = forked(lambda: (ParquetStorage(path).write(rows), os.kill(os.getpid(), signal.SIGKILL)))
+    child = forked(lambda: ((store := ParquetStorage(path)).write(rows), store, os.kill(os.getpid(), signal.SIGKILL)))
     child.join()
     assert child.exitcode == -signal.SIGKILL and path.read_bytes() == before
 

@@ -142,6 +142,10 @@ class Ring(abc.ABC):
         """Remove the stored rows, and nothing else."""
 
     @property
+    def thread_lock(self) -> "threading.RLock":
+        return self._lock
+
+    @property
     def stored_schema(self) -> Schema:
         """That of the records, once there is a `schema`."""
         assert self.schema is not None

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite._files import File, as_bytes, reported
+from fastrl_lite._files import File, as_bytes, mode_of, reported
 
 _HEADER = struct.Struct("<3q")
 _KEY_BYTES = 8
@@ -54,8 +54,9 @@ class JournalFile:
     def write(self, journal: Journal, edits: int, sync: bool = False) -> None:
         keys, records = journal
         header = _HEADER.pack(edits, len(keys), zlib.crc32(records.data, zlib.crc32(keys.data)))
+        mode = mode_of(self._path.with_suffix(".rows.memmap"))
         try:
-            with File(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, self._directory) as file:
+            with File(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, self._directory, mode) as file:
                 file.write(0, header + keys.tobytes())
                 file.write(_HEADER.size + keys.nbytes, as_bytes(records))
                 if sync:

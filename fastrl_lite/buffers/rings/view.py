@@ -38,11 +38,15 @@ class ViewRing(Ring):
         self._offset = 0  # the view's own key of the first of those
         self._scanned = 0  # the other ring's keys below this have been looked at
         self._history: tuple[int, int] | None = None
+        self.first = 0  # its own key of the oldest row, when it last looked
+        self._is_renumbered = False  # since `take_earlier_keys`
+        self._earlier: tuple[np.ndarray, int] | None = None  # `_keys` and `_offset` before that, if they still hold
         super().__init__()
 
     def __reduce__(self) -> tuple[object, ...]:
         state = {"_keys": self._keys[: self._count], "_count": self._count, "_offset": self._offset}
-        return ViewRing, (self._owner, self.episodes), state | {"_scanned": self._scanned}
+        names = "_scanned", "first", "_is_renumbered", "_earlier"
+        return ViewRing, (self._owner, self.episodes), state | {name: getattr(self, name) for name in names}
 
     @property
     def numbering(self) -> list[int]:
@@ -53,6 +57,19 @@ class ViewRing(Ring):
         """Take up the `numbering` of an earlier view, which may have counted rows that have since been evicted."""
         self._offset = max(0, inner - int(np.searchsorted(self._keys[: self._count], outer)))
         self.rewinds += 1
+        self._is_renumbered, self._earlier = False, None
+
+    def list_keys(self) -> np.ndarray:
+        """The other ring's keys of its rows, from `first` on."""
+        return self._keys[self.first - self._offset : self._count]
+
+    def take_earlier_keys(self) -> np.ndarray | None:
+        """After rows have joined or left in the middle: the key that each of its rows had before, or -1.
+
+        None if the other ring has gone back, so that keys name other rows.
+        """
+        earlier, self._earlier, self._is_renumbered = self._earlier, None, False
+        return None if earlier is None else _positions(self.list_keys(), *earlier, PADDING)
 
     def narrowed(self, episodes: np.ndarray) -> "ViewRing":
         """A view of a view is one of the same other ring."""
@@ -66,9 +83,7 @@ class ViewRing(Ring):
 
     def inner_keys(self, keys: np.ndarray, absent: int) -> np.ndarray:
         """The inverse, with `absent` for a row that is not in the view."""
-        positions = np.searchsorted(self._keys[: self._count], keys).clip(max=self._count - 1) + self._offset
-        is_found = self.outer_keys(positions) == keys
-        return np.where(keys == PADDING, PADDING, np.where(is_found, positions, absent))
+        return np.where(keys == PADDING, PADDING, _positions(keys, self._keys[: self._count], self._offset, absent))
 
     def at_one_moment(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
         return self._owner.open_ring().at_one_moment(lambda span: action(self._catch_up(span)), False, wait)
@@ -87,16 +102,18 @@ class ViewRing(Ring):
         for keys in whole.chunks(max(span.first, self._scanned), span.end):
             self._add(self._own_among(keys), span.first)
             self._scanned = int(keys[-1]) + 1
-        evicted = int(np.searchsorted(self._keys[: self._count], span.first))
-        return span._replace(first=self._offset + evicted, end=self._offset + self._count)
+        self.first = self._offset + int(np.searchsorted(self._keys[: self._count], span.first))
+        return span._replace(first=self.first, end=self._offset + self._count)
 
     def _find_rows_again(self, span: Span, has_gone_back: bool) -> None:
-        """If they are others than before, so is all that a sampler knows of them."""
+        """If they are others than before, they are numbered afresh."""
         self._scanned = min(self._scanned, span.end)
         known = self._keys[: self._count]
         found = [known[:0], *map(self._own_among, self._whole.chunks(span.first, self._scanned))]
         if has_gone_back or not np.array_equal(np.concatenate(found), known[known >= span.first]):
             self.rewinds += 1
+            if has_gone_back or not self._is_renumbered:
+                self._is_renumbered, self._earlier = True, None if has_gone_back else (known, self._offset)
             self._keys, self._offset = np.concatenate(found), self._offset + self._count
             self._count = len(self._keys)
 
@@ -185,6 +202,14 @@ class ViewRing(Ring):
 
     def delete(self) -> None:
         self.refuse()
+
+
+def _positions(keys: np.ndarray, rising: np.ndarray, offset: int, absent: int) -> np.ndarray:
+    """Where each key is in `rising`, counted from `offset`."""
+    if not len(rising):
+        return np.full(keys.shape, absent)
+    positions = np.searchsorted(rising, keys).clip(max=len(rising) - 1)
+    return np.where(rising[positions] == keys, positions + offset, absent)
 
 
 def check_has_episodes(schema: Schema | None) -> None:

@@ -17,7 +17,7 @@ from fastrl_lite.datasets.tables.csv import CsvTable
 from fastrl_lite.datasets.tables.hdf5 import Hdf5Table
 from fastrl_lite.datasets.tables.json import open_json
 from fastrl_lite.datasets.tables.npz import NpzTable
-from fastrl_lite.locations import PathOrUrl
+from fastrl_lite.locations import PathOrUrl, check_is_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -109,6 +109,7 @@ def _list_paths(source: object) -> list[Path]:
             )
         if not os.fspath(part) or "://" in os.fspath(part):
             raise ValueError("source must be a path, not empty or a URL: nothing is downloaded")
+        check_is_path(part, "source")
         paths += _files_at(Path(os.path.abspath(os.path.expanduser(part))))
     return paths
 

@@ -58,6 +58,21 @@ def _refuse_columns(path: str, first_entries: list[Entry], cursor: EntryCursor) 
         raise error_at(path, line, json_columns.ADVICE)
 
 
+class RowCounter:
+    """Counts the rows of a file that grows, without decoding them."""
+
+    def __init__(self, path: str) -> None:
+        self._cursor, self._count = EntryCursor(path), 0
+
+    def count(self) -> int:
+        while True:
+            cursor = copy.copy(self._cursor)
+            more = sum(isinstance(value, dict) and MARK not in value for _, value in cursor.advance())
+            if cursor.offset == self._cursor.offset:
+                return self._count
+            self._cursor, self._count = cursor, self._count + more
+
+
 class JsonReader:
     """Reads a file from its first row, and starts no chunk at or past `stop_offset`.
 

@@ -8,21 +8,28 @@ append. Every other line is a row.
 import functools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._files import sync_path
+from fastrl_lite._finalizer import Finalizer
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.convert import RowsLike, to_rows
+from fastrl_lite.data.convert import RowsLike
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage, check_file_path
+from fastrl_lite.stores.fields import pack
 from fastrl_lite.stores.jsonl.file import read_settled
-from fastrl_lite.stores.jsonl.reader import JsonReader
+from fastrl_lite.stores.jsonl.reader import JsonReader, RowCounter
 from fastrl_lite.stores.jsonl.writer import JsonWriter
 
 
 class FileStorage(Storage[StepBatch]):
-    """A JSON Lines file that any number of processes append to. Each handle reads it from the first row."""
+    """A JSON Lines file that any number of processes append to. Each handle reads it from the first row.
+
+    Rows are synced to the disk by `flush` and `close`, when the handle is dropped, and at exit.
+    """
 
     location: str
     reach = Reach.MACHINE
@@ -34,12 +41,25 @@ class FileStorage(Storage[StepBatch]):
         super().__init__()
         if not read_only and not os.path.exists(self.location):
             _create(self.location)
-        self._settled_size()  # refuses now what could never be read
+        self._synced_size = self._settled_size()  # which refuses now what could never be read
+        if not read_only:
+            self._finalizer = Finalizer(self, FileStorage.flush, self.location)
 
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
         self._reader = JsonReader(self.location)
+        self._counter = RowCounter(self.location)
         self._writer = JsonWriter(self.location)
+
+    @property
+    def total_added(self) -> int:
+        """The number of rows in the file. After the first call, only new lines are read."""
+        with self._lock:
+            try:
+                return self._counter.count()
+            except StorageError:  # the file may have been replaced
+                self._counter = RowCounter(self.location)
+                return self._counter.count()
 
     def tell(self) -> int:
         """The number of rows that this handle has read."""
@@ -58,9 +78,10 @@ class FileStorage(Storage[StepBatch]):
         self._check_open()
         if self._read_only:
             raise StorageError(f"{self.location} was opened read-only")
-        packed = to_rows(rows)
+        packed = pack(rows, self._writer.latest_schema)
         if packed is not None:
             self._writer.append(packed)
+            self._synced_size = -1
 
     def read(self, batch_size: int, timeout: float | None = 0) -> StepBatch:
         """The next `batch_size` rows; fewer if that is all after `timeout` seconds, or if the fields then change."""
@@ -83,6 +104,23 @@ class FileStorage(Storage[StepBatch]):
         reader = JsonReader(self.location, stop_offset=self._settled_size(), max_bytes=max_bytes)
         batches = iter(lambda: reader.take(size, allow_short=True), None)
         return map(StepBatch.from_rows, batches)
+
+    def flush(self) -> None:
+        """Put the file's rows on the disk, so that they outlast a power cut. Those of other writers go too."""
+        self._check_open()
+        path = Path(self.location)
+        if not self._read_only and path.is_file() and (size := path.stat().st_size) != self._synced_size:
+            sync_path(path)
+            sync_path(path.resolve().parent)
+            self._synced_size = size
+
+    def close(self) -> None:
+        """Flush, and refuse further use of this handle."""
+        try:
+            if not self.was_closed():
+                self.flush()
+        finally:
+            super().close()
 
     def _settled_size(self) -> int:
         return read_settled(self.location, lambda content: content.size)

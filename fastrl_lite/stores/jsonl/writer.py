@@ -12,11 +12,15 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
+
 from fastrl_lite._files import File, reported
 from fastrl_lite.data import codec
+from fastrl_lite.data.cells import TEXT, item_of, sizes_in
 from fastrl_lite.data.merged import joint_gamma
-from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.rows import Rows, check_row_sizes
 from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.values import NUMPY_DTYPES, is_inexact
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.fields import fit_next_step_n
 from fastrl_lite.stores.jsonl import values as json_values
@@ -26,6 +30,7 @@ from fastrl_lite.stores.jsonl.reader import MARK, check_first_entry
 from fastrl_lite.stores.jsonl.text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
 
 _LOOK_BACK_BYTES = 1 << 20  # how far an append looks for the header in force, before it repeats its own
+_MOST_GROWTH = 5  # of `_least_growth`
 _KEPT_OF_CUT_LINE = 10_000
 _WIDEST_CODE_UNIT = 4  # of UTF-32: text can be decoded from any multiple of this
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -81,12 +86,18 @@ class JsonWriter:
         self._last_append: _LastAppend | None = None
         self._headers = _Headers()
 
+    def latest_schema(self) -> Schema | None:
+        """That of the last header which this writer knows of. A new writer first reads them all, with no lock."""
+        if not self._knows_file():
+            check_first_entry(self._path)
+            self._headers = read_settled(self._path, self._headers.extended)
+        return self._headers.schema
+
     def append(self, rows: Rows) -> None:
         if MARK in rows.schema.fields:
             raise ValueError(f"field {MARK!r} has the name that marks a file's headers; give it another")
-        if not self._knows_file():
-            check_first_entry(self._path)
-            self._headers = read_settled(self._path, _Headers().extended)  # with no lock, since it reads the whole file
+        _check_can_fit(rows)
+        self.latest_schema()
         expected = rows
         with suppress(ValueError):  # what counts is the check under the lock
             expected = self._headers.admit(rows, self._path)
@@ -134,8 +145,33 @@ def _encode(rows: Rows) -> tuple[str, str]:
     gamma = {} if rows.schema.gamma is None else {"gamma": rows.schema.gamma}
     lines = [_dumps(row) for row in json_values.to_objects(rows)]
     if max(map(len, lines)) >= MAX_LINE_BYTES:
-        raise _too_long(max(enumerate(lines), key=lambda numbered: len(numbered[1])))
+        row, line = max(enumerate(lines), key=lambda numbered: len(numbered[1]))
+        raise _too_long(row, {name: len(_dumps(value)) for name, value in json.loads(line).items()})
     return _dumps({MARK: codec.VERSION, **gamma, "fields": rows.schema.to_json()}), "\n".join(lines) + "\n"
+
+
+def _check_can_fit(rows: Rows) -> None:
+    """Refuse a row that is sure to be too long before it is turned into text, which takes long and much memory."""
+    check_row_sizes(rows, MAX_LINE_BYTES - 1, "a JSON file's limit")
+    schema = rows.schema
+    if schema.row_bytes * _MOST_GROWTH < MAX_LINE_BYTES and rows.cells is None:
+        return
+    lengths = {}
+    for position, leaf in enumerate(schema.leaves):
+        if leaf.varies:
+            nbytes = sizes_in(schema.stubs(rows.records))[:, schema.cell_span(position)].sum(axis=1)
+        else:
+            nbytes = np.full(len(rows), leaf.nbytes)
+        lengths[leaf.name] = nbytes * _least_growth(item_of(leaf.dtype).dtype if leaf.is_ragged else leaf.dtype)
+    for row in np.flatnonzero(np.sum(list(lengths.values()), axis=0) >= MAX_LINE_BYTES):
+        raise _too_long(int(row), {name: length[row] for name, length in lengths.items()})
+
+
+def _least_growth(dtype: str) -> float:
+    """Characters of JSON for each packed byte."""
+    if dtype == TEXT:
+        return 1
+    return len("true," if dtype == "bool" else "0.0," if is_inexact(dtype) else "0,") / NUMPY_DTYPES[dtype].itemsize
 
 
 def _marked_lines(text: str) -> list[str]:
@@ -143,9 +179,7 @@ def _marked_lines(text: str) -> list[str]:
     return [line for line in re.split("[\r\n]", text) if f'"{MARK}"' in line] if f'"{MARK}"' in text else []
 
 
-def _too_long(numbered_line: tuple[int, str]) -> ValueError:
-    row, line = numbered_line
-    sizes = {name: len(_dumps(value)) for name, value in json.loads(line).items()}
+def _too_long(row: int, sizes: dict[str, int]) -> ValueError:
     return ValueError(
         f"row {row} as JSON is past the limit of {MAX_LINE_BYTES:,} bytes, most of them in field "
         f"{max(sizes, key=sizes.__getitem__)!r}; use a database or a buffer"

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fastrl_lite import _interrupts
-from fastrl_lite.data.convert import RowsLike, to_rows
+from fastrl_lite._finalizer import Finalizer
+from fastrl_lite.data.convert import RowsLike
 from fastrl_lite.data.rows import Rows, check_row_sizes
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import check_file_path
+from fastrl_lite.stores.fields import pack
 from fastrl_lite.stores.parquet.columns import arrow
 from fastrl_lite.stores.parquet.file import MAX_ROW_VALUES, ParquetFile, is_unwritten
 from fastrl_lite.stores.parquet.writer import Draft, start_draft
@@ -20,7 +23,8 @@ from fastrl_lite.stores.parts import PartsStorage
 class ParquetStorage(PartsStorage):
     """A Parquet file with a column for each array. Each handle reads it from the first row.
 
-    Written rows appear all at once at `close()`, after those that the file has. A `with` block that raises stores none.
+    Written rows appear all at once, after those that the file has: at `close()`, when the handle is dropped, or at
+    exit. A `with` block stores them also on Ctrl-C, and discards them on any other exception.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
@@ -44,9 +48,15 @@ class ParquetStorage(PartsStorage):
         file = self._open_file()
         return 0 if file is None else len(file)
 
+    @property
+    def total_added(self) -> int:
+        """The rows in the file, and those of this handle that wait for `close()`."""
+        with self._lock:
+            return self.count_rows() + (0 if self._draft is None else self._draft.row_count)
+
     def write(self, rows: RowsLike) -> None:
         """Add a batch, a step, a mapping of columns or a list of rows. All must have the fields of the first."""
-        packed = to_rows(rows)
+        packed = pack(rows, self._stored_schema)
         with self._lock, _interrupts.never_forced():
             self._check_open()
             if self._read_only:
@@ -55,7 +65,10 @@ class ParquetStorage(PartsStorage):
                 raise StorageError(f"this ParquetStorage writes only in the process that opened {self.location}")
             if packed is not None:
                 check_row_sizes(packed, MAX_ROW_VALUES, "Parquet's limit here")
-                self._draft = self._draft or start_draft(self._real_path(), packed)
+                if self._draft is None:
+                    path = self._real_path()
+                    self._draft = start_draft(path, packed)
+                    self._finalizer = Finalizer(self, ParquetStorage.close, path.parent, self._draft, self._lock)
                 self._draft.append(packed)
 
     def close(self) -> None:
@@ -80,10 +93,14 @@ class ParquetStorage(PartsStorage):
                 self._draft = None
 
     def __exit__(self, *error: object) -> None:
-        if error[0] is None:
+        if error[1] is None or isinstance(error[1], KeyboardInterrupt):
             self.close()
         else:
             self.discard()
+
+    def _stored_schema(self) -> Schema | None:
+        holder = self._draft or self._open_file()
+        return None if holder is None else holder.schema
 
     def _real_path(self) -> Path:
         return Path(os.path.realpath(self.location))  # or a link would be replaced, and not its file

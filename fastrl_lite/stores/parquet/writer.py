@@ -6,13 +6,12 @@ of them. Publishers take turns under a lock on the directory, so none loses anot
 
 import os
 import secrets
-import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from fastrl_lite._files import File, LockedFile, reported, sync_path
+from fastrl_lite._files import File, LockedFile, mode_of, reported, sync_path
 from fastrl_lite._optional import require
 from fastrl_lite.data.arrays import check_alike
 from fastrl_lite.data.cells import item_of
@@ -34,8 +33,8 @@ class _Output:
 
     closed = False
 
-    def __init__(self, path: Path) -> None:
-        self.file = File(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    def __init__(self, path: Path, mode: int | None) -> None:
+        self.file = File(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode=mode)
         self.owner: int | None = os.getpid()
         self._size = 0
 
@@ -51,6 +50,7 @@ class Draft:
     def __init__(self, target: Path, schema: Schema | None) -> None:
         self.schema = schema
         self._gamma = None if schema is None else schema.gamma  # merged rows may come after the header is written
+        self.row_count = 0
         self._target = target
         self._path = target.with_name(f".{secrets.token_hex(8)}.draft")
         self._arrow_schema = arrow_schema(schema)
@@ -58,8 +58,8 @@ class Draft:
         self._part_bytes = 0
         with reported(target):
             target.parent.mkdir(parents=True, exist_ok=True)
-        self._output = _Output(self._path)
-        self._finalizer = weakref.finalize(self, _abandon, self._output, self._path, target)
+        self._output = _Output(self._path, mode_of(target))
+        self._finalizer = weakref.finalize(self, _remove, self._output, self._path)
         self._writer = require("pyarrow.parquet", "parquet").ParquetWriter(
             self._output,
             self._arrow_schema,
@@ -91,6 +91,7 @@ class Draft:
                 self._part_bytes += part.records.nbytes if part.cells is None else int(part.row_sizes().sum())
                 if self._part_bytes + self.schema.row_bytes > _ROW_GROUP_BYTES or len(self._parts) >= _ROW_GROUP_PARTS:
                     self._write_row_group()
+        self.row_count += len(rows)
 
     def publish(self) -> None:
         with self._discarding_on_error():
@@ -108,7 +109,7 @@ class Draft:
         earlier = _continued_file(self._target)
         files = [earlier] if earlier is not None and len(earlier) else []
         if not files and (self.schema is None or self.schema.gamma == self._gamma):
-            os.replace(self._path, self._target)
+            self._take_place()
         elif self.schema is not None:
             gamma = joint_gamma([*(file.gamma for file in files), self._gamma], str(self._target))
             files.append(ParquetFile(str(self._path)))
@@ -120,10 +121,13 @@ class Draft:
                 for rows in file.rows():
                     self.append(rows)
             self._finish()
-            if self._target.exists():
-                os.chmod(self._path, self._target.stat().st_mode)
-            os.replace(self._path, self._target)
+            self._take_place()
         self.discard()
+
+    def _take_place(self) -> None:
+        if (mode := mode_of(self._target)) is not None:  # which may have changed since the draft was made
+            os.chmod(self._path, mode)
+        os.replace(self._path, self._target)
 
     def _write_row_group(self) -> None:
         arrays = Rows.join(self._parts).repack(self.schema).arrays()
@@ -180,12 +184,6 @@ def _continued_file(target: Path) -> ParquetFile | None:
     if not file.is_ours:
         raise StorageError(f"{target} was written by another program, and is left as it is: write to a new file")
     return file
-
-
-def _abandon(output: _Output, path: Path, target: Path) -> None:
-    if output.owner == os.getpid():
-        _remove(output, path)
-        warnings.warn(f"the ParquetStorage of {target} was never closed, so its new rows are not stored", stacklevel=1)
 
 
 def _remove(output: _Output, path: Path) -> None:

@@ -7,13 +7,14 @@ from typing import NoReturn
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.convert import RowsLike, to_rows
+from fastrl_lite.data.convert import RowsLike
 from fastrl_lite.data.rows import Rows
+from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, backend_of_scheme, backend_of_suffix
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage, deadline_of
-from fastrl_lite.stores.fields import check_min_version
+from fastrl_lite.stores.fields import check_min_version, pack
 from fastrl_lite.stores.jsonl.storage import FileStorage
 from fastrl_lite.stores.queues.core import PriorityPolicy, QueueCore, refuse_priority_options
 from fastrl_lite.stores.queues.priority import PriorityLike
@@ -51,16 +52,21 @@ class QueueStorage(Storage[StepBatch]):
             policy = PriorityPolicy.from_arguments(priority_fn, priority_fn_args, reuse_cooldown_time)
         self._core = QueueCore(capacity, policy)
         self._record = None if path is None else _open_record(path)
+        self._latest_schema: Schema | None = None
+        self._total_added = 0
         self._pid = os.getpid()
         self._one_writer = threading.RLock()  # keeps the record in the queue's order; readers never take it
 
     def put_batch(self, rows: RowsLike) -> None:
         """Add rows as one batch. A first-in, first-out queue waits for room."""
         self._check_process()
-        item = self._core.new_item(to_rows(rows))
+        packed = pack(rows, lambda: self._latest_schema)
+        item = self._core.new_item(packed)
         record = None if self._record is None else self._record.write
         with self._one_writer:
             self._core.put(item, record)
+            if packed is not None:
+                self._latest_schema, self._total_added = packed.schema, self._total_added + len(packed)
 
     def get_batch(self, batch_size: int, timeout: float | None, min_model_version: int = 0) -> StepBatch:
         """Up to `batch_size` rows, waiting `timeout` seconds for that many. Older batches are discarded."""
@@ -89,6 +95,11 @@ class QueueStorage(Storage[StepBatch]):
         """The number of batches queued, counting one that is partly read."""
         self._check_process()
         return self._core.size()
+
+    @property
+    def total_added(self) -> int:
+        """The number of rows that have been put, those that were then dropped included."""
+        return self._total_added
 
     @property
     def dropped(self) -> int:

@@ -18,13 +18,13 @@ from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._optional import require
 from fastrl_lite.data import codec
 from fastrl_lite.data.batch import StepBatch
-from fastrl_lite.data.convert import RowsLike, to_rows
+from fastrl_lite.data.convert import RowsLike
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach, Tasks
 from fastrl_lite.stores.base import Batch, Storage
-from fastrl_lite.stores.fields import INT64_MAX, check_min_version, fit_next_step_n
+from fastrl_lite.stores.fields import INT64_MAX, check_min_version, fit_next_step_n, pack
 from fastrl_lite.stores.sql import columns as sql_columns
 from fastrl_lite.stores.sql import loading as sql_loading
 from fastrl_lite.stores.sql.columns import Part
@@ -68,6 +68,7 @@ class SQLStorage(Storage[Batch]):
         try:
             if not self._table.open() and not read_only:
                 migrations.upgrade(self._database, self._table)
+            self._table.add_version_index()
         except BaseException:
             self._database.close()
             raise
@@ -129,6 +130,12 @@ class SQLStorage(Storage[Batch]):
         with self._database.transaction() as connection:
             ids = self._table.id_range(connection)
         return self._scan_range(ids, size, max_bytes)
+
+    @property
+    def total_added(self) -> int:
+        """The number of rows in the table, read or not."""
+        with self._database.transaction() as connection:
+            return self._table.count(connection)
 
     def close(self) -> None:
         """Close this handle's connection. The rows stay."""
@@ -276,7 +283,11 @@ class SQLExperienceStorage(SQLStorage[StepBatch]):
         return sql_loading.spool_experience(dataset, spool)
 
     def _encode(self, rows: RowsLike) -> Part | None:
-        packed = to_rows(rows)
+        def find_schema() -> Schema | None:
+            with self._database.transaction() as connection:
+                return self._table.last_schema(connection)
+
+        packed = pack(rows, find_schema)
         return None if packed is None else sql_columns.experience_part(packed)
 
     def _count_alike(self, connection: "Connection", rows: "Sequence[RowHead | StoredRow]") -> int:

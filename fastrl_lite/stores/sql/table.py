@@ -10,6 +10,7 @@ import hashlib
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import sqlalchemy as sa
 
@@ -22,6 +23,7 @@ from fastrl_lite.stores.sql.database import ID_BLOCK, Database
 
 _VERSIONS = {"experience": codec.VERSION, "tasks": 1}  # of each kind of table
 _CACHED_LAYOUTS = 256
+_PROBED_ROWS = 256  # a read by version looks at so many of the oldest unread rows before it asks the index of versions
 
 RowHead = tuple[int, int]  # a row's id and layout
 StoredRow = tuple[int, int, object]  # with its data, which others may have damaged
@@ -55,6 +57,7 @@ _ID_TYPE = sa.BigInteger().with_variant(sa.Integer(), "sqlite")  # only an INTEG
 # SQLite uses a partial index only if a query spells the condition alike. A Boolean column would give `consumed = 0`.
 _IS_UNREAD: sa.ColumnElement[bool] = sa.not_(sa.column("consumed"))
 _COUNT = sa.bindparam("count", type_=sa.BigInteger)
+_MIN_VERSION = sa.bindparam("min_version", type_=sa.BigInteger)
 _STAND_IN_NAME = "fastrl_lite_stand_in"
 
 
@@ -77,6 +80,8 @@ class StoreTable:
         self._kind = kind
         self._column_types = own_columns
         self.definition = table = _define_table(name, own_columns)
+        self._version_index = next(index for index in table.indexes if index.columns[0].name == "model_version")
+        self._has_version_index = False
         self._inserts: dict[tuple[tuple[str, ...], int], str] = {}  # compiled, by their columns and rows
         self._layouts: dict[int, tuple[int, Schema]] = {}
 
@@ -107,6 +112,23 @@ class StoreTable:
                     self.definition.create(connection)
                     self.register(connection)
         return version in (None, _VERSIONS[self._kind])
+
+    def add_version_index(self) -> None:
+        """Unless the table has it. Reads are only slower without, so one that cannot be changed is left as it is."""
+
+        def has_index(connection: sa.Connection) -> bool:
+            indexes = sa.inspect(connection).get_indexes(self._name)
+            return any(index["column_names"] == ["model_version", "id"] for index in indexes)
+
+        with suppress(StorageError):
+            with self._database.transaction() as connection:
+                is_missing = not has_index(connection)
+            if is_missing:
+                with self._database.transaction(writing=True) as connection:
+                    self._database.lock_for_creation(connection)
+                    if not has_index(connection):
+                        self._version_index.create(connection)
+            self._has_version_index = True
 
     def register(self, connection: sa.Connection) -> None:
         """List the table with the current version. The caller holds `lock_for_creation`."""
@@ -163,14 +185,22 @@ class StoreTable:
 
     def find_unread(self, connection: sa.Connection, count: int, min_version: int, lock: bool) -> Sequence[RowHead]:
         """The oldest unread rows. With `lock`, they are kept from other readers, and theirs are passed over."""
+        first = 0
+        if min_version > 0 and self._has_version_index:
+            first = connection.scalar(_select_first_fresh(self.definition), {"min_version": min_version})
+            if first is None:
+                return []
         query = _select_unread(self.definition, by_version=min_version > 0, lock=lock)
-        return connection.execute(query, {"count": count, "min_version": min_version}).all()
+        return connection.execute(query, {"count": count, "min_version": min_version, "first": first}).all()
 
     def fetch(self, connection: sa.Connection, ids: Sequence[int]) -> Sequence[StoredRow]:
         return connection.execute(self._fetch, {"ids": ids}).all()
 
     def mark_consumed(self, connection: sa.Connection, ids: Sequence[int]) -> None:
         connection.execute(self._mark_consumed, {"ids": ids})
+
+    def count(self, connection: sa.Connection) -> int:
+        return connection.execute(sa.select(sa.func.count()).select_from(self.definition)).scalar_one()
 
     def id_range(self, connection: sa.Connection) -> range:
         # Two queries: SQLite answers each from the key, but would scan the table for both at once.
@@ -246,6 +276,7 @@ class StoreTable:
 
 def _define_table(name: str, own_columns: Mapping[str, type]) -> sa.Table:
     index_name = f"fastrl_lite_unread_{secrets.token_hex(8)}"  # the table's own name may leave no room for a suffix
+    has_version = sa.and_(_IS_UNREAD, sa.column("model_version").is_not(None))
     return sa.Table(
         name,
         sa.MetaData(),
@@ -255,6 +286,7 @@ def _define_table(name: str, own_columns: Mapping[str, type]) -> sa.Table:
         sa.Column("layout", sa.BigInteger),
         *(sa.Column(column, _SQL_TYPES[kind], nullable=column != "data") for column, kind in own_columns.items()),
         sa.Index(index_name, "id", "model_version", sqlite_where=_IS_UNREAD, postgresql_where=_IS_UNREAD),
+        sa.Index(f"{index_name}_v", "model_version", "id", sqlite_where=has_version, postgresql_where=has_version),
         quote=True,
     )
 
@@ -263,10 +295,35 @@ def _define_table(name: str, own_columns: Mapping[str, type]) -> sa.Table:
 def _select_unread(table: sa.Table, by_version: bool, lock: bool) -> sa.Select:
     query = sa.select(table.c.id, table.c.layout).where(_IS_UNREAD).order_by(table.c.id).limit(_COUNT)
     if by_version:
-        query = query.where(table.c.model_version >= sa.bindparam("min_version"))
+        # The sum keeps the planner from the index of versions, with which it would sort all rows that are new enough.
+        query = query.where(table.c.id >= sa.bindparam("first"), table.c.model_version + 0 >= _MIN_VERSION)
     if lock:
         query = query.with_for_update(skip_locked=True)
     return query
+
+
+@functools.lru_cache(maxsize=64)
+def _select_first_fresh(table: sa.Table) -> sa.Select:
+    """The id of the oldest unread row of at least a version, without a pass over the stale rows before it.
+
+    Unless it is among the oldest, it is the least of the first ids of those versions, each one step in their index.
+    """
+
+    def first_of_next_version(rows: sa.FromClause, is_fresh: sa.ColumnElement[bool]) -> sa.ScalarSelect[int]:
+        query = sa.select(rows.c.id).where(_IS_UNREAD, is_fresh).order_by(rows.c.model_version, rows.c.id)
+        return query.limit(1).correlate_except(rows).scalar_subquery()
+
+    oldest = sa.select(table.c.id, table.c.model_version).where(_IS_UNREAD).order_by(table.c.id).limit(_PROBED_ROWS)
+    probed = oldest.subquery()
+    among_oldest = sa.select(sa.func.min(probed.c.id)).where(probed.c.model_version >= _MIN_VERSION)
+    start = first_of_next_version(table, table.c.model_version >= _MIN_VERSION)
+    heads = sa.select(start.label("id")).cte("fastrl_lite_heads", recursive=True)
+    head, later = table.alias("fastrl_lite_head"), table.alias("fastrl_lite_later")
+    following = first_of_next_version(later, later.c.model_version > head.c.model_version)
+    heads = heads.union_all(sa.select(following).select_from(heads.join(head, head.c.id == heads.c.id)))
+    return sa.select(
+        sa.func.coalesce(among_oldest.scalar_subquery(), sa.select(sa.func.min(heads.c.id)).scalar_subquery())
+    )
 
 
 def _layout_id(header: str) -> int:

@@ -9,7 +9,7 @@ import re
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from fastrl_lite.locations import PathOrUrl, sqlite_path, sqlite_url
+from fastrl_lite.locations import PathOrUrl, check_is_path, sqlite_path, sqlite_url
 
 _SECRET_OPTIONS = ("password", "sslpassword")
 _SCHEME_WITHOUT_SLASHES = re.compile(r"(sqlite|postgres(ql)?)(\+\w+)?:(?!//)")  # a typo, which must not become a file
@@ -23,6 +23,8 @@ def parse_url(given: PathOrUrl) -> URL:
     text = os.fspath(given)
     if not text or "\0" in text or _SCHEME_WITHOUT_SLASHES.match(text):
         raise ValueError(_URL_FORMS)
+    if "://" not in text:
+        check_is_path(text, "url")
     try:
         url = make_url(text) if "://" in text else URL.create("sqlite", database=text)
     except (ArgumentError, ValueError):

@@ -2,7 +2,8 @@
 
 Each change is made by one command of a script, so appends need no lock. Readers take none either: they read rows, and
 then the meta hash, which tells whether those rows were evicted, assigned or lost in a restart meanwhile. A handle that
-reads in order to write takes a lease, which holds other writers off until it expires.
+reads in order to write takes a lease, which holds other writers off until it expires. So does a reader that
+assignments keep overtaking.
 """
 
 import hashlib
@@ -10,7 +11,6 @@ import json
 import math
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -36,8 +36,8 @@ FORMAT = "fastrl_lite.redis"
 VERSION = codec.VERSION
 MAX_ROW_BYTES = 64 << 20
 PATIENCE_SECONDS = 2.0  # for which a read starts again when assignments come between its commands
-_RESIGNED_SECONDS = 10.0  # after that has not been enough, for which reads do not even try
-_OVERTAKEN_SECONDS = 30.0  # for which anything else that is overtaken starts again
+_LEASING_SECONDS = 10.0  # after that has not been enough, for which reads take the lease
+_OVERTAKEN_SECONDS = 30.0  # after which an action that is still overtaken fails
 _ROWS_A_READ = 65_536  # in one command, during which the server answers nobody
 _TRIES_A_READ = 20
 _LUA_INTEGER_LIMIT = 2**53
@@ -88,8 +88,7 @@ class RedisRing(Ring):
         self._state = _State()
         self._state_reply: Sequence[bytes] = ()  # from which the state was parsed
         self._edits_read: int | None = None  # the count of edits when this action began to read rows
-        self._patient_until = math.inf
-        self._resigned_until = 0.0
+        self._leasing_until = 0.0
         self._read_span()
 
     @staticmethod
@@ -174,15 +173,17 @@ class RedisRing(Ring):
 
     def at_one_moment(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
         with self._lock:
-            self._patient_until = math.inf
-            deadline = math.inf
+            first_failure = math.inf
             while True:
                 try:
-                    return super().at_one_moment(action, write, wait)
+                    return super().at_one_moment(action, write or time.monotonic() < self._leasing_until, wait)
                 except _Overtaken:
-                    deadline = min(deadline, time.monotonic() + _OVERTAKEN_SECONDS)
-                    if time.monotonic() > deadline:
+                    now = time.monotonic()
+                    first_failure = min(first_failure, now)
+                    if now - first_failure > _OVERTAKEN_SECONDS:
                         raise
+                    if now - first_failure > PATIENCE_SECONDS:
+                        self._leasing_until = now + _LEASING_SECONDS
 
     def hold(self, action: Callable[[Span], Result], write: bool = False) -> Result:
         with self._lock:
@@ -225,7 +226,7 @@ class RedisRing(Ring):
         if self._edits_read is None:
             self._edits_read = edits_before
         elif self._edits_read != span.edits:
-            self._start_again_after_assignment()
+            raise _Overtaken(f"rows of {self.name} were assigned while they were being read")
         return data, span.first if keys.min() < span.first else 0
 
     def _try_to_fetch(self, keys: np.ndarray) -> Rows | None:
@@ -266,19 +267,6 @@ class RedisRing(Ring):
 
     def _rows_missing(self) -> StorageError:
         return StorageError(f"{self.name} is damaged: rows are missing, as when the server evicts keys")
-
-    def _start_again_after_assignment(self) -> None:
-        """Assignments that never pause must not keep a long read from ever ending."""
-        now = time.monotonic()
-        self._patient_until = min(self._patient_until, now + PATIENCE_SECONDS)
-        if self._resigned_until < now < self._patient_until:
-            raise _Overtaken(f"rows of {self.name} were assigned while they were being read")
-        self._resigned_until = now + _RESIGNED_SECONDS
-        warnings.warn(
-            f"rows of {self.name} are assigned too often to be read between two assignments. Each row that was read "
-            "is whole, but some may be from before an assignment and others from after it",
-            stacklevel=2,
-        )
 
     # Writing
 

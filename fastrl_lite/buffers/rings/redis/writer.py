@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from fastrl_lite import _interrupts
 from fastrl_lite._files import LONG_WAIT_SECONDS
+from fastrl_lite._waiting import check_wait
 from fastrl_lite.buffers.blocks import CHUNK_BYTES
 from fastrl_lite.buffers.rings.redis import scripts
 from fastrl_lite.buffers.rings.redis.history import Mark
@@ -154,8 +154,7 @@ class RedisWriter:
         has_warned = False
 
         def heed_interrupt() -> None:
-            if time.monotonic() - started > _interrupts.OVERDUE_SECONDS:
-                _interrupts.check()
+            check_wait(time.monotonic() - started)
 
         while (outcome := attempt()) in (scripts.WAIT, scripts.UNFINISHED):
             heed_interrupt()

@@ -1,0 +1,179 @@
+"""Handles that nobody closes: they flush when dropped and at exit, in their own process only, and never hang."""
+
+import gc
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from processes import FORK, kill, run_together, running, start
+
+from fastrl_lite import (
+    FileStorage,
+    ParquetStorage,
+    PrioritizedSampler,
+    PytorchTensorStorage,
+    ReplayBuffer,
+    StorageError,
+    VectorStepper,
+    _finalizer,
+)
+
+KEPT = []
+SCRIPT = """
+import sys, tempfile
+from fastrl_lite import *
+
+buffer = ReplayBuffer(4, "buffer", sampler=PrioritizedSampler())
+buffer.extend({"i": [0, 1, 2]})
+buffer.update_priorities([0, 1, 2], [0, 0, 1])
+pipe = VectorStepper(["CartPole-v1"], n=7).sink(ParquetStorage("rows.parquet"))
+pipe.run()
+
+with tempfile.TemporaryDirectory() as gone:
+    handles = ReplayBuffer(4, gone + "/b"), FileStorage(gone + "/a.jsonl"), ParquetStorage(gone + "/a.parquet")
+    handles[0].add({"i": 0}), handles[1].write({"i": 0}), handles[2].write({"i": 0})
+"""
+
+
+@pytest.fixture(params=["directory", "redis"])
+def location(request, tmp_path):
+    return request.getfixturevalue("redis_server").url() if request.param == "redis" else tmp_path / "buffer"
+
+
+@pytest.fixture
+def synced(monkeypatch):
+    """The inodes that have been synced."""
+    inodes, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (inodes.append(os.fstat(descriptor).st_ino), fsync(descriptor)))
+    return inodes
+
+
+def filled(location):
+    buffer = ReplayBuffer(4, location, sampler=PrioritizedSampler())
+    buffer.extend({"i": [0, 1, 2]})
+    return buffer
+
+
+def favouring(key, buffer):
+    buffer.update_priorities([0, 1, 2], np.arange(3) == key)
+    return buffer
+
+
+def drawn(location):
+    return set(ReplayBuffer.open(location, seed=0).sample(99).i.tolist())
+
+
+def test_a_script_that_closes_nothing_loses_nothing_and_prints_nothing(tmp_path):
+    done = subprocess.run([sys.executable, "-W", "error", "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert drawn(tmp_path / "buffer") == {2} and ParquetStorage(tmp_path / "rows.parquet").count_rows() == 7
+    assert sorted(os.listdir(tmp_path)) == ["buffer", "rows.parquet"]
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_a_dropped_handle_keeps_its_priorities(location, in_a_cycle):
+    buffer = favouring(2, filled(location))
+    buffer.sampler.owner = buffer if in_a_cycle else None
+    reference = weakref.ref(buffer)
+    del buffer
+    if in_a_cycle:
+        gc.collect()
+    assert reference() is None and drawn(location) == {2}
+
+
+def test_a_child_process_flushes_the_handles_that_it_opened(location):
+    run_together(lambda: KEPT.append(favouring(1, filled(location))))
+    assert drawn(location) == {1}
+
+
+def test_a_forked_child_flushes_only_when_told_and_only_its_own_changes(location):
+    handles = [favouring(2, filled(location))]
+    run_together(handles.clear, lambda: handles[0].flush())
+    assert drawn(location) == {0, 1, 2}
+    run_together(lambda: favouring(1, handles[0]).flush())
+    assert drawn(location) == {1}
+
+
+def test_a_pickled_copy_stores_only_the_priorities_that_it_set(location):
+    buffer = favouring(2, filled(location))
+    pickle.loads(pickle.dumps(buffer)).sample(1)
+    assert drawn(location) == {0, 1, 2}
+    favouring(1, pickle.loads(pickle.dumps(buffer)))
+    assert drawn(location) == {1}
+
+
+def test_the_kind_of_sampler_outlasts_a_kill(location):
+    child = start(lambda: (filled(location), os.kill(os.getpid(), signal.SIGKILL)))
+    child.join()
+    kill(child)
+    assert isinstance(ReplayBuffer.open(location).sampler, PrioritizedSampler)
+
+
+def test_flush_refuses_priorities_that_a_read_only_handle_cannot_store(location):
+    filled(location).close()
+    with ReplayBuffer.open(location) as reader:
+        reader.flush()
+        with pytest.raises(StorageError, match="read_only=False"):
+            favouring(2, reader).flush()
+    assert drawn(location) == {0, 1, 2}
+
+
+def test_a_stopped_writer_does_not_hang_a_dropped_handle(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_finalizer, "WAIT_SECONDS", 0.05)
+    buffer, is_locked = filled(tmp_path), FORK.Event()
+    with running(lambda: buffer.open_ring().hold(lambda span: (is_locked.set(), signal.pause()), True)):
+        assert is_locked.wait(30)
+        ReplayBuffer(4, tmp_path)
+    assert "could not be flushed" in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["close", "drop"])
+@pytest.mark.parametrize("name", ["buffer", "rows.jsonl", "values.memmap"])
+def test_rows_are_synced(tmp_path, synced, name, ending):
+    path = tmp_path / name
+    if name == "buffer":
+        handle = filled(path)
+        (path,) = path.glob("*.rows.memmap")
+    elif name == "rows.jsonl":
+        (handle := FileStorage(path)).write({"i": 0})
+    else:
+        (handle := PytorchTensorStorage.create(spaces.Discrete(3), capacity=2, cache_path=path)).set(0, 1)
+    synced.clear()
+    if ending == "close":
+        handle.close()
+    else:
+        del handle
+    assert path.stat().st_ino in synced
+
+
+def test_closing_a_file_syncs_what_workers_wrote(tmp_path, synced):
+    with FileStorage(tmp_path / "rows.jsonl") as store:
+        run_together(lambda: store.write({"i": 0}))
+    assert (tmp_path / "rows.jsonl").stat().st_ino in synced
+
+
+def test_parquet_is_published_on_a_drop_and_on_ctrl_c_and_not_on_an_error(tmp_path):
+    path = tmp_path / "rows.parquet"
+    VectorStepper(["CartPole-v1"], n=3).sink(ParquetStorage(path)).run()
+    gc.collect()
+    rows = ParquetStorage(path).read(9)
+    for error, count in ((KeyboardInterrupt, 6), (ZeroDivisionError, 6)):
+        with pytest.raises(error), ParquetStorage(path) as store:
+            store.write(rows)
+            raise error
+        assert ParquetStorage(path).count_rows() == count
+    assert os.listdir(tmp_path) == ["rows.parquet"]
+
+
+def test_a_handle_whose_directory_is_gone_is_dropped_in_silence(tmp_path, caplog):
+    buffer = favouring(2, filled(tmp_path / "buffer"))
+    shutil.rmtree(tmp_path / "buffer")
+    del buffer
+    assert str(tmp_path) not in caplog.text and not os.listdir(tmp_path)
