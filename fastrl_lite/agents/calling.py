@@ -69,7 +69,7 @@ def memory_parameter(function: Callable[..., object]) -> inspect.Parameter | Non
 
 
 def find_module(function: object) -> torch.nn.Module | None:
-    """The module that it is, or is a method of."""
+    """The module that a function is, or is a method of."""
     while isinstance(function, functools.partial):
         function = function.func
     owner = getattr(function, "__self__", function)

@@ -15,7 +15,7 @@ MEMORY_FIELDS = ("memory", "next_memory")
 
 
 class Memory:
-    """Its layout, and a copy of the value that each episode starts from. Values are an array for each leaf."""
+    """The layout and the initial value of a recurrent agent's hidden state. Values are an array for each leaf."""
 
     def __init__(self, initial: Tree) -> None:
         arrays = {path: to_array(value, path) for path, value in flatten(_with_tuples(initial), ("memory",))}

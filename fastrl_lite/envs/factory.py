@@ -13,7 +13,7 @@ from fastrl_lite._holders import Local, Portable
 from fastrl_lite._optional import require
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.datapipes.workarounds import torch_is_traversing
-from fastrl_lite.envs.kinds import AnyEnv, is_env, refuse_turns
+from fastrl_lite.envs.kinds import AnyEnv, is_env, refuse_turn_based
 from fastrl_lite.envs.vendors import ale
 from fastrl_lite.runtime import plain
 
@@ -71,7 +71,7 @@ def resolve(source: object) -> EnvOrFactory:
             raise ValueError(f"a task needs an env 'id', and may have a dict of 'kwargs'; this one is {source!r}")
         return Task(_find_spec(source["id"]), dict(source.get("kwargs") or {}))
     if is_env(source):
-        refuse_turns(source)
+        refuse_turn_based(source)
         return source
     if callable(source):
         return source
@@ -97,12 +97,12 @@ def make_env(source: object) -> AnyEnv:
         raise TypeError(
             f"the env factory {resolved!r} returned a {type(env).__name__}, not a Gymnasium env or a PettingZoo game"
         )
-    refuse_turns(env)
+    refuse_turn_based(env)
     return env
 
 
 def describe_envs(sources: Iterable[object]) -> str:
-    """Which envs these are, as far as that shows without making them: `3 x CartPole-v1, 1 x a factory`."""
+    """Describe envs without making them, as in `3 x CartPole-v1, 1 x a factory`."""
     counted: list[tuple[str, int]] = []
     for name in map(_env_name, sources):
         before = counted.pop()[1] if counted and counted[-1][0] == name else 0
@@ -135,7 +135,10 @@ def _find_spec(env_id: str) -> registration.EnvSpec:
 
 
 class GymTypeTransform:
-    """Makes an env from an id, a factory, an env, or a task `{"id": ..., "kwargs": {...}}`."""
+    """Make a Gymnasium env from an id, a factory, an env, or a task `{"id": ..., "kwargs": {...}}`.
+
+    Use it among the `type_tfms` of a `TypeTransformer`, or call it directly, as in `GymTypeTransform("CartPole-v1")`.
+    """
 
     def __new__(cls, *source: object) -> Any:
         return make_env(*source) if source else super().__new__(cls)
@@ -145,7 +148,7 @@ class GymTypeTransform:
 
 
 class Deferred(functools.partial):
-    """An env that is not made until the worker that owns it asks."""
+    """A lazy env, which only the worker that owns it makes."""
 
 
 @dataclasses.dataclass
@@ -155,7 +158,12 @@ class _Made:
 
 
 class TypeTransformer(MapDataPipe):
-    """Applies `type_tfms`, in turn and once, to each item of an indexed pipe."""
+    """Apply functions to each item of an indexed pipe, once, and cache the results. It usually turns ids into envs.
+
+    Args:
+        datapipe: A `MapDataPipe` or a list.
+        type_tfms: The functions, applied in turn, such as `[GymTypeTransform]`.
+    """
 
     def __init__(
         self, datapipe: MapDataPipe | Sequence[object], type_tfms: Iterable[Function] | Function | None
@@ -188,7 +196,7 @@ class TypeTransformer(MapDataPipe):
         self._made.value.is_deferring = True
 
     def close_envs(self) -> None:
-        """Close the envs that it made, but not those that it was given."""
+        """Close the envs that this pipe made. Those that it was given stay open."""
         made = self._made.value.items
         for index, env in made.items():
             if is_env(env) and not is_env(self.datapipe[index]):

@@ -1,4 +1,4 @@
-"""The fields of a stepper's rows, and taking their values from an env without changing them."""
+"""Converting an env's observations and actions to arrays, and checking them against their spaces."""
 
 from collections.abc import Callable, Iterable, Sized
 
@@ -27,7 +27,7 @@ Raw = bytes | list[bytes]  # see `raw_bytes`
 
 
 class Spaces:
-    """The leaves of an env's observations and actions."""
+    """An env's observation and action spaces, flattened into the leaf fields of a row."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.state = space_leaves(observation_space, ("state",))
@@ -72,19 +72,19 @@ def _sequences(space: Space, path: FieldPath) -> dict[FieldPath, spaces.Sequence
     return {path: space} if isinstance(space, spaces.Sequence) else {}
 
 
-def fitted(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> list[np.ndarray]:
+def checked_leaves(value: Tree, leaves: list[Leaf], lead: tuple[int, ...] = ()) -> list[np.ndarray]:
     """A value of a space as an array for each leaf, which may share its memory. `lead` is the axis of a vector env."""
     if len(leaves[0].path) == 1:
-        return [fitted_leaf(value, leaves[0], lead)]
-    return [fitted_leaf(part, leaf, lead) for leaf, part in zip(leaves, parts(value, leaves))]
+        return [checked_leaf(value, leaves[0], lead)]
+    return [checked_leaf(part, leaf, lead) for leaf, part in zip(leaves, parts(value, leaves))]
 
 
-def fitted_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.ndarray:
-    """Any real number may round into a float dtype. Every other change of a value or of its shape is an error."""
+def checked_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.ndarray:
+    """Check a value against one leaf. Numbers may round into a float dtype, and any other change is an error."""
     if leaf.varies:
-        return _fitted_cells(value, leaf, lead)
+        return _checked_ragged(value, leaf, lead)
     if isinstance(value, torch.Tensor):
-        value = on_host(value)
+        value = to_numpy(value)
     array = np.asarray(value)
     if array.shape != lead + leaf.shape:
         raise ValueError(f"the env's {leaf.name} has shape {array.shape}, but its space says {lead + leaf.shape}")
@@ -101,7 +101,7 @@ def fitted_leaf(value: object, leaf: Leaf, lead: tuple[int, ...] = ()) -> np.nda
     return stored
 
 
-def _fitted_cells(value: Tree, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
+def _checked_ragged(value: Tree, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
     """A vector env gives a tuple, with a value for each env."""
     if lead and (isinstance(value, str) or not isinstance(value, Sized) or (len(value),) != lead):
         raise ValueError(f"the env's {leaf.name} needs a value for each of {lead[0]} envs")
@@ -117,12 +117,12 @@ def _fitted_cells(value: Tree, leaf: Leaf, lead: tuple[int, ...]) -> np.ndarray:
         if isinstance(items, str) or not isinstance(items, Sized) or getattr(items, "ndim", 1) == 0:
             raise ValueError(f"the env's {leaf.name} is of type {type(items).__name__}, but its space is a Sequence")
         dense = Leaf(leaf.path, item.dtype, (len(items), *item.shape))
-        cells.append(fitted_leaf(items, dense).tobytes() if len(items) else b"")
+        cells.append(checked_leaf(items, dense).tobytes() if len(items) else b"")
     return checked_cells(cells, lead, leaf.path)
 
 
-def on_host(value: object) -> np.ndarray:
-    """An array of the same values, also for a tensor on any device."""
+def to_numpy(value: object) -> np.ndarray:
+    """Convert a value, or a tensor on any device, to a NumPy array."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
@@ -142,15 +142,15 @@ def _does_not_fit(values: np.ndarray, leaf: Leaf) -> ValueError:
 
 
 def plain_dtype(leaves: list[Leaf]) -> np.dtype | None:
-    """The dtype of a space that is one array. Hot loops call `fitted` only for a value of another dtype or shape."""
+    """The dtype of a space that is one array. Hot loops skip the checks for a value of just that dtype and shape."""
     return NUMPY_DTYPES[leaves[0].dtype] if len(leaves[0].path) == 1 and not leaves[0].varies else None
 
 
 def encoder(leaves: list[Leaf]) -> Callable[[Tree], list[Raw]]:
-    """A function like `fitted`, which gives the `raw_bytes` of each leaf."""
+    """A function like `checked_leaves`, which gives the `raw_bytes` of each leaf."""
     dtype = plain_dtype(leaves)
     example = None if dtype is None else np.zeros(leaves[0].shape, dtype)
-    return Encoder(example, lambda value: [raw_bytes(array) for array in fitted(value, leaves)]).encode
+    return Encoder(example, lambda value: [raw_bytes(array) for array in checked_leaves(value, leaves)]).encode
 
 
 def from_bytes(raw: list[Raw], leaves: list[Leaf]) -> list[np.ndarray]:
@@ -175,13 +175,13 @@ def stacked(values: list[Tree], leaves: list[Leaf]) -> list[np.ndarray]:
     """Samples of a space as an array for each leaf, with a row for each sample."""
     columns = [values] if len(leaves[0].path) == 1 else zip(*(parts(value, leaves) for value in values))
     return [
-        _fitted_cells(column, leaf, (len(values),)) if leaf.varies else np.array(column, NUMPY_DTYPES[leaf.dtype])
+        _checked_ragged(column, leaf, (len(values),)) if leaf.varies else np.array(column, NUMPY_DTYPES[leaf.dtype])
         for column, leaf in zip(columns, leaves)
     ]
 
 
 def action_for_agent(arrays: Iterable[np.ndarray], leaves: list[Leaf]) -> Tree:
-    """Copies of earlier actions, as columns."""
+    """Copy the previous actions into the tensors that an agent's `step` shows."""
     return nested((as_shown(array, leaf.dtype) for array, leaf in zip(arrays, leaves)), leaves)
 
 

@@ -38,7 +38,7 @@ class EnvState:
 
 
 class EnvHandle:
-    """Makes or restores its env on first use."""
+    """Owns one env: makes or restores it on first use, seeds it, and captures it for a checkpoint."""
 
     env: AnyEnv
     actions: RandomActions

@@ -11,7 +11,7 @@ from fastrl_lite.data.convert import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.data.values import cast, common_dtype, to_array
-from fastrl_lite.envs.fields import on_host
+from fastrl_lite.envs.fields import to_numpy
 from fastrl_lite.envs.ledger import SCALARS
 from fastrl_lite.runtime.node import State
 
@@ -85,7 +85,7 @@ class InfoKeys:
                         if inner := _levels(by_env[env], path[1:]):
                             info[key] = inner[-1][path[-1]]
                 continue
-            masks = [on_host(level[f"_{name}"]) for level, name in zip(levels, path) if f"_{name}" in level]
+            masks = [to_numpy(level[f"_{name}"]) for level, name in zip(levels, path) if f"_{name}" in level]
             values = levels[-1][path[-1]]
             if isinstance(values, torch.Tensor):
                 values = values.cpu()  # all at once, and not a transfer for each env

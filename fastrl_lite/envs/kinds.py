@@ -44,7 +44,7 @@ def is_env(value: object) -> TypeGuard[AnyEnv]:
 
 
 def is_game(value: object) -> TypeGuard[Game]:
-    """A turn-based game counts too, until `refuse_turns` has seen it."""
+    """Whether it has PettingZoo's interface. That includes turn-based games, which `refuse_turn_based` rejects."""
     has_methods = all(callable(getattr(type(value), name, None)) for name in ("observation_space", "step"))
     return has_methods and not isinstance(value, GymEnv)
 
@@ -61,7 +61,7 @@ def list_agents(game: Game) -> list[Hashable]:
     return agents
 
 
-def refuse_turns(env: object) -> None:
+def refuse_turn_based(env: object) -> None:
     if is_game(env) and hasattr(type(env), "agent_iter"):
         raise TypeError(
             f"{env} is a turn-based (AEC) env, and only parallel ones can be stepped. Make it with parallel_env(), or "

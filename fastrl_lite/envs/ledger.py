@@ -1,4 +1,4 @@
-"""The ledgers of envs' episodes, from which both steppers take the scalar fields of a row."""
+"""Each env's episode counters, called its ledger, and the packer that turns them into a row's scalar fields."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -25,12 +25,12 @@ def new_ledgers(env_ids: Sequence[int]) -> np.ndarray:
 
 
 def draw_new_ids(ledgers: np.ndarray) -> None:
-    """For the episodes that start from now on."""
+    """Give episodes that start from now on fresh random ids."""
     ledgers["next_id"] = [first_episode_id() for _ in ledgers]
 
 
 def make_packer(schema: Schema, leaves: Iterable[Leaf], ledgers: np.ndarray, clips_rewards: bool = False) -> Packer:
-    """One that is given the values of `leaves`, in that order."""
+    """Build a packer that takes the values of `leaves` in that order."""
     offsets = dict(zip(schema.leaves, schema.offsets))
     scalars = {leaf.name: offsets[leaf] for leaf in SCALARS}
     spans = [(offsets[leaf], leaf.nbytes) for leaf in leaves]

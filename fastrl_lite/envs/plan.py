@@ -1,4 +1,4 @@
-"""What the `envs` argument of `VectorStepper` means."""
+"""Interpreting the `envs` argument of `VectorStepper`."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ HOW_TO_DIVIDE = "pass an id with num_envs, a list of ids or factories, or num_en
 
 
 class EnvPlan:
-    """`sources` has an entry for each env, or one for a whole vector env. Nothing is made yet."""
+    """How to make each env, or one whole vector env. `sources` lists them, and nothing is made yet."""
 
     def __init__(self, envs: object, num_envs: int | None) -> None:
         self._make_vector: Callable[..., AnyEnv] | None = None  # of any number of envs
@@ -57,7 +57,7 @@ class EnvPlan:
         return functools.partial(self._make_vector, num_envs=own_envs)
 
     def find_spaces(self, state_keys: StateKeys) -> EnvSpaces:
-        """Before any env is open. The env that this makes is stepped later, since a simulator may allow only one."""
+        """Find the spaces before any env is open. The env made for it is reused: a simulator may allow only one."""
         first = self.sources[0]
         if is_env(first):
             return spaces_of(first, state_keys)

@@ -50,7 +50,7 @@ class RandomActions:
 
 @dataclasses.dataclass(slots=True)
 class WarmUp:
-    """Workers divide `rows` as they do `n`, so none has to hear from another."""
+    """Counts the `random_steps` rows. Workers divide them as they do `n`, so they need not communicate."""
 
     rows: int  # over all workers, and since they started
     stepped: int = 0  # by this worker since then, whether at random or not
@@ -62,13 +62,13 @@ class WarmUp:
             self.rows, self.stepped, self.shard = max(0, self.rows - self.stepped), 0, shard
 
     def rows_left(self, envs: int) -> int:
-        """Of this worker's share, if all workers together have so many envs."""
+        """The random rows left of this worker's share, if all workers together have `envs` envs."""
         if self.stepped >= self.rows:
             return 0
         return max(0, self.shard.share(self.rows, envs) - self.stepped)
 
     def save(self, owed_rows: int = 0) -> list[int]:
-        """With `owed_rows`, as if so many had not been stepped yet."""
+        """The state, as if the last `owed_rows` rows had not been stepped yet."""
         return [self.rows, max(0, self.stepped - owed_rows), *self.shard]
 
     def load(self, saved: list[int]) -> None:

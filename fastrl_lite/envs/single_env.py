@@ -14,7 +14,7 @@ from fastrl_lite.data.cells import blank, raw_bytes, stubs_as_bytes
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, encoder, fitted_leaf, from_bytes
+from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, checked_leaf, encoder, from_bytes
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
 from fastrl_lite.envs.kinds import explain_old_step, is_game
@@ -26,7 +26,7 @@ from fastrl_lite.runtime.node import State
 
 @dataclasses.dataclass(slots=True)
 class StepOptions:
-    """What the stepper wants of every env in this pass."""
+    """The stepper's settings for this pass, which all its envs share."""
 
     agent: Agent | None
     seed: int | None
@@ -40,7 +40,7 @@ class StepOptions:
 
 
 class SingleEnv:
-    """Observations and actions are kept as the bytes of each leaf, ready to be packed."""
+    """One env and its current episode. Observations and actions are kept as bytes, ready to be packed."""
 
     env: gym.Env
     _spaces: Spaces
@@ -217,4 +217,4 @@ def _render(env: gym.Env) -> np.ndarray:
     image = env.render() if env.render_mode not in (None, "human") else None
     if not isinstance(image, np.ndarray):
         raise ValueError(f"include_images needs an env that renders with render_mode='rgb_array', and {env} does not")
-    return fitted_leaf(image, Leaf(("image",), "uint8", image.shape)).copy()
+    return checked_leaf(image, Leaf(("image",), "uint8", image.shape)).copy()

@@ -1,4 +1,4 @@
-"""The spaces of one env, whatever kind of env it is part of, and the parts of its observations that are kept."""
+"""Finding one env's spaces, for a single env, a vector env or a game, and applying `state_keys`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, cast
@@ -39,7 +39,7 @@ def spaces_of(env: AnyEnv, state_keys: StateKeys) -> EnvSpaces:
 
 
 def keep_parts(space: gym.Space, keys: StateKeys, within: str = "") -> gym.Space:
-    """A dotted key names a part of a nested Dict. Values are read by their space, so no other part is looked at."""
+    """Select `keys` from a Dict space. A dotted key names a part of a nested Dict."""
     if keys is None:
         return space
     where = f"the observation's {within[:-1]!r}" if within else "the observation"
@@ -57,7 +57,7 @@ def keep_parts(space: gym.Space, keys: StateKeys, within: str = "") -> gym.Space
 
 
 def _shared_spaces(game: Game, state_keys: StateKeys) -> EnvSpaces:
-    """Those of each agent. Action spaces must be equal, since `Discrete(3)` and `Discrete(5)` have one shape."""
+    """The spaces that all agents share. Action spaces must be equal: `Discrete(3)` and `Discrete(5)` have one shape."""
     agents = list_agents(game)
     found = [
         EnvSpaces(keep_parts(game.observation_space(agent), state_keys), game.action_space(agent)) for agent in agents

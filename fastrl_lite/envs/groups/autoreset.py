@@ -15,7 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from fastrl_lite._arguments import check_choice
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import fitted, nested, on_host, parts
+from fastrl_lite.envs.fields import checked_leaves, nested, parts, to_numpy
 from fastrl_lite.envs.info_keys import RawInfo
 from fastrl_lite.envs.kinds import list_wrappers
 
@@ -104,22 +104,22 @@ _FINAL_KEYS = ("final_obs", "final_observation")
 
 
 def final_observations(info: RawInfo, envs: np.ndarray, leaves: list[Leaf]) -> dict[int, list[np.ndarray]]:
-    """For each of these envs that has one."""
+    """The final observation of each of these envs that has one."""
     key = next((key for key in _FINAL_KEYS if key in info), None)
     if key is None or not len(envs):
         return {}
     if f"_{key}" in info:
-        envs = envs[on_host(info[f"_{key}"])[envs].astype(bool)]
+        envs = envs[to_numpy(info[f"_{key}"])[envs].astype(bool)]
     finals = info[key]
     if isinstance(finals, np.ndarray | list):
-        return {env: fitted(finals[env], leaves) for env in envs.tolist() if finals[env] is not None}
+        return {env: checked_leaves(finals[env], leaves) for env in envs.tolist() if finals[env] is not None}
     return observations_of(finals, envs, leaves)
 
 
 def observations_of(batched: Tree, envs: np.ndarray, leaves: list[Leaf]) -> dict[int, list[np.ndarray]]:
-    """Those of some envs. The others' are not looked at, since they may hold anything."""
-    columns = [on_host(part) if isinstance(part, torch.Tensor) else part for part in parts(batched, leaves)]
-    return {env: fitted(nested((column[env] for column in columns), leaves), leaves) for env in envs.tolist()}
+    """Take some envs' observations out of a batch. The others are not checked, since they may hold anything."""
+    columns = [to_numpy(part) if isinstance(part, torch.Tensor) else part for part in parts(batched, leaves)]
+    return {env: checked_leaves(nested((column[env] for column in columns), leaves), leaves) for env in envs.tolist()}
 
 
 def info_before_reset(info: RawInfo, observation: Tree, leaves: list[Leaf]) -> RawInfo:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastrl_lite._core.stepping import as_reward
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
+from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
@@ -21,7 +21,7 @@ from fastrl_lite.envs.spaces import StateKeys, spaces_of
 
 
 class GameGroup:
-    """With `repeats_final`, an agent that leaves without an observation keeps its last one."""
+    """PettingZoo parallel envs. With `repeats_final`, an agent that leaves with no observation keeps its last one."""
 
     resets_by_stepping = False
     can_step_some = False
@@ -124,7 +124,7 @@ class GameGroup:
             elif observation is None:
                 self._repeat_state(rollout, call, seat, self._games[position], agent)
             else:
-                put(rollout.next_states, (call, seat), fitted(observation, self.spaces.state))
+                put(rollout.next_states, (call, seat), checked_leaves(observation, self.spaces.state))
 
     def _repeat_state(self, rollout: Rollout, call: int, seat: int, game: Game, agent: Hashable) -> None:
         """For an agent that got no observation. After a terminal step, no target looks at it."""
@@ -164,7 +164,7 @@ class GameGroup:
                 raise ValueError(f"{agent!r} has joined {game} with no observation")
             seat = seats[agent]
             rollout.is_filler[call, seat] = False
-            put(rollout.states, (call, seat), fitted(observations[agent], self.spaces.state))
+            put(rollout.states, (call, seat), checked_leaves(observations[agent], self.spaces.state))
             if rollout.info_keys.keys:
                 rollout.infos[seat] = rollout.info_keys.copy({**infos.get(agent, {}), **shared_info})
 

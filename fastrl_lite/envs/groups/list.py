@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl_lite._core.stepping import put_step
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Spaces, fitted, plain_dtype, stacked
+from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.kinds import explain_old_step
@@ -16,7 +16,7 @@ from fastrl_lite.envs.spaces import StateKeys, spaces_of
 
 
 class ListGroup:
-    """Plain envs, stepped by our own loop, which is quicker than `SyncVectorEnv` and can stop after any env."""
+    """Single envs, stepped in a loop that is quicker than `SyncVectorEnv` and can stop after any env."""
 
     resets_by_stepping = False
     can_step_some = True
@@ -52,7 +52,7 @@ class ListGroup:
                 explain_old_step(envs[env], error)
                 raise
             if not put_step(states, next_states, rewards, call, env, observation, reward):
-                parts = fitted(observation, self.spaces.state)
+                parts = checked_leaves(observation, self.spaces.state)
                 put(rollout.next_states, (call, env), parts)
                 put(rollout.states, (call + 1, env), parts)
             if keys:
@@ -85,6 +85,6 @@ class ListGroup:
 
     def _reset_one(self, rollout: Rollout, call: int, env: int) -> None:
         observation, info = self.handles[env].reset()
-        put(rollout.states, (call, env), fitted(observation, self.spaces.state))
+        put(rollout.states, (call, env), checked_leaves(observation, self.spaces.state))
         if rollout.info_keys.keys:
             rollout.infos[env] = rollout.info_keys.copy(info)

@@ -1,4 +1,4 @@
-"""The raw results of stepping many envs."""
+"""The arrays in which a group of envs collects its steps, until they are packed into rows."""
 
 from collections.abc import Iterable, Sequence
 

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.tree import Tree, label
-from fastrl_lite.envs.fields import Spaces, fitted, on_host, plain_dtype
+from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, to_numpy
 from fastrl_lite.envs.groups.autoreset import (
     choose_mode,
     final_observations,
@@ -28,7 +28,7 @@ from fastrl_lite.envs.vendors import ale
 
 
 class VectorGroup:
-    """It goes by `autoreset`, or else the mode that the env declares, and checks that at the ends of episodes.
+    """Steps a vector env in the mode that `autoreset` or the env gives, and checks that mode as episodes end.
 
     With `repeats_final`, the last state stands in where a same-step env gives no final observation.
     """
@@ -76,21 +76,24 @@ class VectorGroup:
             return
         with self._watched():
             observation, info = self.handle.reset()
-        put(rollout.states, 0, fitted(observation, self.spaces.state, (self.size,)))
+        put(rollout.states, 0, checked_leaves(observation, self.spaces.state, (self.size,)))
         if self._lives is not None:
             self._lives.have_gone_on(info)
         self._infos.note_resets(rollout, range(self.size), info)
         rollout.restart(list(range(self.size)))
 
     def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
-        return [part[list(columns)] for part in fitted(self.handle.actions.sample(), self.spaces.action, (self.size,))]
+        return [
+            part[list(columns)]
+            for part in checked_leaves(self.handle.actions.sample(), self.spaces.action, (self.size,))
+        ]
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         action = self.handle.actions.sample() if actions is None else self.spaces.action_for_env(actions)
         if self.spaces.has_plain_actions:
             rollout.actions[0][call] = action
         else:
-            put(rollout.actions, call, actions or fitted(action, self.spaces.action, (self.size,)))
+            put(rollout.actions, call, actions or checked_leaves(action, self.spaces.action, (self.size,)))
         try:
             if self._sub_envs is None:
                 observation, reward, terminated, truncated, info = self.env.step(action)
@@ -103,9 +106,9 @@ class VectorGroup:
         if type(observation) is np.ndarray and observation.dtype is self._dtype and observation.shape == self._shape:
             rollout.states[0][call + 1] = observation
         else:
-            put(rollout.states, call + 1, fitted(observation, self.spaces.state, (self.size,)))
+            put(rollout.states, call + 1, checked_leaves(observation, self.spaces.state, (self.size,)))
         if not type(reward) is type(terminated) is type(truncated) is np.ndarray:
-            reward, terminated, truncated = on_host(reward), on_host(terminated), on_host(truncated)
+            reward, terminated, truncated = to_numpy(reward), to_numpy(terminated), to_numpy(truncated)
         rollout.reward[call], rollout.terminated[call], rollout.truncated[call] = reward, terminated, truncated
         if not self.resets_by_stepping:
             self._end_episodes(rollout, call, observation, info)
@@ -182,7 +185,7 @@ class VectorGroup:
             observation, info = self.env.reset(options={"reset_mask": done.copy()})
         # Whoever declares this mode knows of `reset_mask`. Any other env may ignore it, as simulators do.
         if not self._is_declared or is_of_tensors(observation, leaves):
-            for part, states in zip(fitted(observation, leaves, (self.size,)), rollout.states):
+            for part, states in zip(checked_leaves(observation, leaves, (self.size,)), rollout.states):
                 if raw_bytes(part[~done]) != raw_bytes(states[call + 1, ~done]):
                     raise ValueError(
                         f"with autoreset 'disabled', {self.env} must reset only the envs of options['reset_mask'], "

@@ -23,7 +23,7 @@ from gymnasium.wrappers import vector as wrappers
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import fitted, nested
+from fastrl_lite.envs.fields import checked_leaves, nested
 from fastrl_lite.envs.groups.rollout import Rollout
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 from fastrl_lite.envs.spaces import StateKeys, keep_parts
@@ -87,7 +87,7 @@ class _Proxy:
 
     def _copied(self, observation: Tree) -> Tree:
         if self._leaves is not None:
-            checked = fitted(observation, self._leaves)
+            checked = checked_leaves(observation, self._leaves)
             if self._keeps_all:
                 return nested([array.copy() for array in checked], self._leaves)
         return copy.deepcopy(observation)
@@ -99,7 +99,7 @@ class _Proxy:
 
 
 class SubEnvs:
-    """The envs of a vector env that `can_be_watched`."""
+    """Puts checking proxies around the sub-envs of a vector env that `can_be_watched`."""
 
     def __init__(self, env: VectorEnv, info_keys: InfoKeys, state_keys: StateKeys) -> None:
         self._vector, self._keys = cast(SyncVectorEnv, env.unwrapped), info_keys
@@ -142,7 +142,7 @@ def _was_cast(own: np.ndarray, batched: object) -> bool:
 
 
 class VectorInfos:
-    """Without `info_keys` it does nothing."""
+    """Records each env's part of a vector env's info in the rollout. Without `info_keys` it does nothing."""
 
     def __init__(self, env: VectorEnv, keys: InfoKeys, sub_envs: SubEnvs | None, repeats_final: bool) -> None:
         self._env, self._keys, self._sub_envs = env, keys, sub_envs
@@ -161,7 +161,7 @@ class VectorInfos:
             rollout.put_info(call, env, own)
 
     def note_last_steps(self, rollout: Rollout, call: int, ended: np.ndarray, info: RawInfo) -> None:
-        """Those of envs that were reset in the same call."""
+        """Record the final infos of envs that were reset in the same call."""
         if not self._keys.keys:
             return
         final_info = info.get("final_info", info if self._has_one_info else None)

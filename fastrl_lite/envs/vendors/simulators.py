@@ -10,14 +10,14 @@ from fastrl_lite.envs.kinds import is_simulator
 
 
 def as_vector_env(env: object) -> VectorEnv | None:
-    """None for a single env or a game."""
+    """The env as a `VectorEnv`, or None for a single env or a game."""
     if isinstance(env, VectorEnv):
         return env
     return Simulator(env) if is_simulator(env) else None
 
 
 class Simulator(VectorEnv):
-    """It holds nothing of its own, and leaves closing to the env's owner. Results stay as the env gave them."""
+    """A stateless `VectorEnv` adapter. It moves actions to the env's device, and leaves closing to the env's owner."""
 
     def __init__(self, env: gym.Env) -> None:
         self._env = env
