@@ -4,6 +4,8 @@ import enum
 from collections.abc import Iterator
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
+
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.convert import Row, RowsLike
 
@@ -59,6 +61,19 @@ class DividedSampler(RowSampler, Protocol):
         """The state of each sampler, with its random generator, as plain data."""
 
     def load_draws(self, saved: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class EpochSource(Protocol):
+    """A buffer whose epochs a reader can put in an order of its own, as it must to divide them among ranks."""
+
+    def list_anchors(self) -> np.ndarray | None:
+        """Those of a whole epoch, or None without an `EpochSampler`."""
+
+    def seed_epoch(self, number: int | None) -> tuple[int, int]:
+        """A seed that ignores the rank, and the epoch's number: by default, one more than the last."""
+
+    def sample_anchors(self, anchors: np.ndarray) -> StepBatch: ...
 
 
 @runtime_checkable

@@ -474,6 +474,16 @@ class ReplayBuffer:
     def count_left_in_epoch(self) -> int | None:
         return self.open_ring().at_one_moment(self._sampling.count_left_in_epoch)
 
+    def list_anchors(self) -> np.ndarray | None:
+        return self.open_ring().at_one_moment(self._sampling.list_anchors)
+
+    def seed_epoch(self, number: int | None) -> tuple[int, int]:
+        return self._sampling.seed_epoch(number)
+
+    def sample_anchors(self, anchors: np.ndarray) -> StepBatch:
+        with self._sampling.fixing_anchors(anchors):
+            return self.sample(len(anchors))
+
     def draw_share(self) -> float:
         return self._sampling.draw_share()
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._process import after_fork
+from fastrl_lite._seeding import RankCarrier, find_rank, select_stream
 from fastrl_lite.buffers.rings.base import Ring, Wait
 from fastrl_lite.buffers.rings.view import ViewRing
 from fastrl_lite.buffers.span import Span
@@ -46,6 +48,9 @@ class Sampling:
         self._rng = np.random.default_rng(self._seed)
         self._rng_process = self._process = self._owner_process = os.getpid()
         after_fork(self, Sampling._enter_child)
+        self._rng_rank = 0  # whose stream the generator is known to be on
+        self._rank_carrier = RankCarrier()
+        self._shuffled_epochs = 0
         self._differs_from_stored = False  # in its class or its settings
         self._has_drawn = False
         self.has_updated = False  # its priorities, since they were last saved
@@ -108,8 +113,7 @@ class Sampling:
                 raise NothingToSample(f"cannot sample: {ring.name} is empty")
             if ring.rewinds != self._rewinds:
                 self.restart_if_rewound()
-            if self._rng_process != self._process:
-                self._reseed_in_new_process()
+            self._prepare_generator()
             self._has_drawn = True
             if self._epochs is None:
                 batch = self._draw(RingView(ring, span), batch_size)
@@ -140,8 +144,7 @@ class Sampling:
 
     def draw_share(self) -> float:
         """A number in [0, 1), from the generator that is saved with the sampler."""
-        if self._rng_process != self._process:
-            self._reseed_in_new_process()
+        self._prepare_generator()
         return self._rng.random()
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
@@ -167,17 +170,36 @@ class Sampling:
         """Under an `EpochSampler`: the anchors that are left of its round. None also if there is no anchor at all."""
         if self._epochs is None:
             return None
+        rows = self._find_anchors(span)
+        left = 0 if self._epochs.sits_round_out(rows) else self._epochs.count_left(rows)
+        return left if left or self._epochs.has_any(rows) else None
+
+    def list_anchors(self, span: Span) -> np.ndarray | None:
+        """Under an `EpochSampler`: the anchors of a whole round, whatever has been drawn."""
+        return None if self._epochs is None else self._epochs.list_admitted(self._find_anchors(span))
+
+    def seed_epoch(self, number: int | None) -> tuple[int, int]:
+        """This handle's seed, without the rank, and an epoch's number: by default, one more than the last."""
+        number = self._shuffled_epochs if number is None else number
+        self._shuffled_epochs = number + 1
+        return self._seed or 0, number
+
+    def fixing_anchors(self, anchors: np.ndarray) -> AbstractContextManager[None]:
+        assert self._epochs is not None
+        return self._epochs.giving(anchors)
+
+    def _find_anchors(self, span: Span) -> RingView:
         self.restart_if_rewound()
         rows = RingView(self.ring, span)
         if isinstance(self.sampler, SequenceSampler) and len(rows):
             self.sampler.catch_up(rows)
-        left = 0 if self._epochs.sits_round_out(rows) else self._epochs.count_left(rows)
-        return left if left or self._epochs.has_any(rows) else None
+        return rows
 
     def keep_share(self, workers: int, worker: int, restart_count: int) -> None:
         """Draw other rows than the copies of this handle in other workers do, and than a worker that died did."""
         self.draw_share()  # which first reseeds the generator, if this is a new process
         self._rng = np.random.default_rng([int(self._rng.integers(2**62)), worker, restart_count])
+        self._rng_rank = 0
         if self._epochs is not None:
             self._epochs.keep_share(workers, worker)
 
@@ -279,7 +301,7 @@ class Sampling:
         if stored.kind == type(self.sampler).__name__:
             stored.restore_settings(self.sampler)
         self._rng.bit_generator.state = stored.rng_state or {}
-        self._rng_process = self._process
+        self._rng_process, self._rng_rank = self._process, 0
 
     # In other processes
 
@@ -305,9 +327,17 @@ class Sampling:
         state, self._rng = self._rng.bit_generator.state, np.random.default_rng(0)
         self._rng.bit_generator.state = state
 
+    def _prepare_generator(self) -> None:
+        """Copies of one handle in several workers, or handles with one seed on several ranks, must draw other rows."""
+        if self._rng_process != self._process:
+            self._reseed_in_new_process()
+        rank = find_rank().number
+        if rank and rank != self._rng_rank:
+            select_stream(self._rng, rank)
+            self._rng_rank = rank
+
     def _reseed_in_new_process(self) -> None:
-        # Copies of one handle in several workers must not all draw the same rows.
-        self._rng_process = self._process
+        self._rng_process, self._rng_rank = self._process, 0
         worker = get_worker_info()
         if worker is not None:
             self._rng = np.random.default_rng([worker.seed, int(self._rng.integers(2**62))])

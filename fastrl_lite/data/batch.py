@@ -247,17 +247,26 @@ class StepBatch:
         return self._with(unflatten((others | padded).items()))
 
     def minibatches(
-        self, size: int, epochs: int = 1, *, length: int | None = None, seed: int | None = None
+        self,
+        size: int | None = None,
+        epochs: int = 1,
+        *,
+        count: int | None = None,
+        length: int | None = None,
+        seed: int | None = None,
     ) -> Iterator["StepBatch"]:
         """Each row once in each epoch, shuffled, in batches that are as even as can be and no larger than `size`.
 
         With `length`, episodes are cut into runs of up to so many rows, and `size` counts runs. Columns are then
         `[runs, length, ...]`, padded with zeros, and `sample_mask` marks the real rows. Without a `seed`, the order
         comes from torch's global generator.
+
+        `count`, in place of `size`, gives exactly so many batches in each epoch. Under `torch.distributed` each rank
+        has an order of its own, and `length` needs a `count`, since ranks have different numbers of runs.
         """
         from fastrl_lite.episodes.minibatches import minibatches
 
-        return minibatches(self, size, epochs, length, seed)
+        return minibatches(self, size, epochs, count, length, seed)
 
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""

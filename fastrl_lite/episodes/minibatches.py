@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._seeding import find_rank
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import require_fields
 from fastrl_lite.data.columns import Column, concatenate, device_of, select, shape_of
@@ -17,16 +18,39 @@ from fastrl_lite.data.tree import tree_map
 from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, cut_runs, link
 
 
-def minibatches(batch: StepBatch, size: int, epochs: int, length: int | None, seed: int | None) -> Iterator[StepBatch]:
+def minibatches(
+    batch: StepBatch, size: int | None, epochs: int, count: int | None, length: int | None, seed: int | None
+) -> Iterator[StepBatch]:
     """See `StepBatch.minibatches`."""
-    size, epochs = check_int("size", size), check_int("epochs", epochs)
+    size, count = check_optional_int("size", size), check_optional_int("count", count)
+    epochs = check_int("epochs", epochs)
     length, seed = check_optional_int("length", length), check_optional_int("seed", seed, 0)
+    if size is None and count is None:
+        raise TypeError("minibatches needs a size, or a count of minibatches for each epoch")
+    if size is not None and count is not None:
+        raise ValueError("minibatches takes a size or a count, not both")
+    if length is not None and count is None and find_rank().world_size > 1:
+        raise ValueError(
+            "ranks have different numbers of runs, so with a size they would take different numbers of gradient steps "
+            "and hang. Pass count= in place of size"
+        )
     if length is None or not len(batch):
-        return (batch[rows] for rows in shuffled_groups(len(batch), size, epochs, seed))
+        groups = _count_groups(len(batch), "rows", size, count)
+        return (batch[rows] for rows in _shuffled_groups(len(batch), groups, epochs, seed))
     arrays = batch.to_arrays()
     require_fields(arrays, LINK_FIELDS, "cutting runs")
     runs = cut_runs(link(arrays), length)
-    return (_pad_runs(batch, runs[chosen]) for chosen in shuffled_groups(len(runs), size, epochs, seed))
+    groups = _count_groups(len(runs), "runs", size, count)
+    return (_pad_runs(batch, runs[chosen]) for chosen in _shuffled_groups(len(runs), groups, epochs, seed))
+
+
+def _count_groups(total: int, unit: str, size: int | None, count: int | None) -> int:
+    if size is not None:
+        return math.ceil(total / size)
+    assert count is not None
+    if count > total:
+        raise ValueError(f"count is {count}, but this batch has only {total} {unit}, so a minibatch would be empty")
+    return count
 
 
 def _pad_runs(batch: StepBatch, runs: np.ndarray) -> StepBatch:
@@ -37,12 +61,15 @@ def _pad_runs(batch: StepBatch, runs: np.ndarray) -> StepBatch:
     return StepBatch.from_rows(padded_rows(batch.packed_rows, runs), columns)
 
 
-def shuffled_groups(count: int, size: int, epochs: int, seed: int | None) -> Iterator[np.ndarray]:
-    """For each epoch, the numbers below `count` in even groups of at most `size`."""
+def _shuffled_groups(total: int, groups: int, epochs: int, seed: int | None) -> Iterator[np.ndarray]:
+    """For each epoch, the numbers below `total` in so many even groups."""
     generator = None if seed is None else torch.Generator().manual_seed(seed)
-    for _ in range(epochs if count else 0):
-        order = torch.randperm(count, generator=generator, device="cpu").numpy()
-        yield from np.array_split(order, math.ceil(count / size))
+    rank = find_rank().number
+    for _ in range(epochs if total else 0):
+        order = torch.randperm(total, generator=generator, device="cpu").numpy()
+        if rank:  # which also sets apart ranks whose global generators were seeded alike
+            order = np.random.default_rng(rank).permutation(total)[order]
+        yield from np.array_split(order, groups)
 
 
 def padded_rows(rows: Rows, runs: np.ndarray) -> Rows:

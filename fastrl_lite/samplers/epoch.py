@@ -23,6 +23,7 @@ class EpochSampler(Restrictable):
     _workers, _worker = 1, 0
     _was_just_divided = False
     _drawn_keys: list[np.ndarray] | None = None  # within `undoing_on_error`
+    _fixed_keys: np.ndarray | None = None  # within `giving`
 
     @property
     def epoch(self) -> int:
@@ -68,6 +69,21 @@ class EpochSampler(Restrictable):
         self._catch_up(rows)
         return bool(len(rows)) and (self._is_admitted is None or bool(self._is_admitted.any()))
 
+    def list_admitted(self, rows: RingView) -> np.ndarray:
+        """The keys of a whole round."""
+        self._catch_up(rows)
+        keys = np.arange(*self._seen)
+        return keys if self._is_admitted is None else keys[self._is_admitted[keys % rows.capacity]]
+
+    @contextmanager
+    def giving(self, keys: np.ndarray) -> Iterator[None]:
+        """Make `draw` give these keys, and leave the round as it is. It is for a reader that has its own order."""
+        self._fixed_keys = keys
+        try:
+            yield
+        finally:
+            self._fixed_keys = None
+
     @contextmanager
     def undoing_on_error(self) -> Iterator[None]:
         """Rows that were chosen but never reached anybody, as when a writer evicted one, are still to be given."""
@@ -87,6 +103,10 @@ class EpochSampler(Restrictable):
             self._drawn_keys = None
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+        if self._fixed_keys is not None:
+            if self._fixed_keys.min() < rows.first or self._fixed_keys.max() >= rows.end:
+                raise ValueError("rows of this epoch have been evicted: across_ranks is for a buffer that keeps them")
+            return self._fixed_keys[:batch_size].copy()
         parts, missing = [], batch_size
         while missing:
             left = self.count_left(rows)
@@ -125,10 +145,7 @@ class EpochSampler(Restrictable):
         """For a worker whose share is empty, and that owes batches all the same."""
         if not self.has_any(rows):
             raise NothingToSample("none of these rows can be drawn")
-        keys = np.arange(*self._seen)
-        if self._is_admitted is not None:
-            keys = keys[self._is_admitted[keys % rows.capacity]]
-        return rng.choice(keys, batch_size)
+        return rng.choice(self.list_admitted(rows), batch_size)
 
     def _choose(self, most: int, left: int, rng: np.random.Generator) -> np.ndarray:
         """Up to so many of the rows that are left, and at least one, in a random order."""

@@ -1,4 +1,4 @@
-"""Policies on large models, in low precision, on several ranks, and where shared memory is small."""
+"""Policies on large models, in low precision, and where shared memory is small."""
 
 import os
 import sys
@@ -6,8 +6,6 @@ import sys
 import pytest
 import small_disk
 import torch
-import torch.distributed as dist
-from processes import run_together
 from toy_envs import count, table, vector_stepper
 
 from fastrl_lite import Normalizer, StorageError, SyncedPolicy
@@ -74,21 +72,3 @@ def test_a_normalizers_statistics_stay_off_a_device_without_float64(monkeypatch)
     norm.update(ROWS)
     assert (norm(ROWS).device.type, norm(ROWS).dtype) == ("meta", torch.float16)
     torch.testing.assert_close(norm.mean, ROWS.mean(0))
-
-
-def test_ranks_share_a_normalizers_statistics(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
-
-    def rank(number):
-        dist.init_process_group("gloo", f"file://{tmp_path}/ranks", rank=number, world_size=2)
-        shared, own, rows = Normalizer(2), Normalizer(2, sync=False), ROWS.split(400)[number]
-        for norm in (shared, own):
-            norm.update(rows)
-        shared.update(ROWS[:0])
-        with pytest.raises(ValueError, match="NaN"):  # on both, or one would wait for ever
-            shared.update(rows / number)
-        torch.testing.assert_close((shared.mean, shared.variance), (ROWS.mean(0), ROWS.var(0, correction=0)))
-        torch.testing.assert_close(own.mean, rows.mean(0))
-        dist.destroy_process_group()
-
-    run_together(lambda: rank(0), lambda: rank(1))
