@@ -5,6 +5,7 @@ python examples/offline.py log.csv --names '{"state": "feature_*", "action": "a"
 """
 
 import json
+import math
 import time
 from typing import NamedTuple
 
@@ -71,7 +72,9 @@ def mean_loss(policy: Policy, rows: ReplayBuffer) -> float:
 
 def train(source: str, env: str | None = None, names: dict | None = None, updates: int = 3000, seed: int = 0) -> Report:
     torch.manual_seed(seed)
-    reader = DatasetReader(source, names=names)
+    # Cloning does not mind how an episode ends, so with no env to ask, every end may be a truncation.
+    time_limit = "all" if env is None else gym.spec(env).max_episode_steps or math.inf
+    reader = DatasetReader(source, names=names, time_limit=time_limit)
     buffer = ReplayBuffer(reader.rows_per_pass(), seed=seed)
     reader.sink(buffer).run()
     episodes = buffer.episodes()

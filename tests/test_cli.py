@@ -321,7 +321,7 @@ def test_a_dataset_is_inspected_and_converted_by_names(run):
 
 
 def test_json_that_was_read_as_it_is_still_is(run):
-    batches = [RLLIB | {"eps_id": [episode] * 2} for episode in (5, 6)]
+    batches = [RLLIB | {"eps_id": [episode] * 2, "dones": [False, episode == 5]} for episode in (5, 6)]
     Path("plain.json").write_text("\n".join(map(json.dumps, batches)))
     Path("rllib.json").write_text("\n".join(json.dumps(batch | {"type": "SampleBatch"}) for batch in batches))
     out, err = run("convert plain.json a")

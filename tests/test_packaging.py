@@ -11,7 +11,9 @@ import fastrl_lite
 from fastrl_lite._optional import require
 
 CHECKOUT = Path(__file__).parents[1]
-OPTIONAL = "ale_py datasets envpool h5py lz4 matplotlib minari PIL psycopg pyarrow ray redis sqlalchemy tensordict"
+OPTIONAL = (
+    "ale_py av datasets envpool h5py lz4 matplotlib minari PIL psycopg pyarrow ray redis sqlalchemy tensordict zarr"
+)
 
 
 def python(*arguments, **options):

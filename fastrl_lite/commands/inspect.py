@@ -17,8 +17,8 @@ from fastrl_lite.data.display import counted, printable, size_text
 from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.datasets.dataset import Summary
+from fastrl_lite.datasets.sources import list_files
 from fastrl_lite.datasets.store import DatasetStorage
-from fastrl_lite.datasets.tables.opening import list_files
 from fastrl_lite.episodes.statistics import FIELDS, EpisodeStatistics, Statistics
 from fastrl_lite.errors import StorageError
 from fastrl_lite.interop.plots import charts

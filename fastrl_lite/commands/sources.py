@@ -5,8 +5,8 @@ import warnings
 from typing import Protocol
 
 from fastrl_lite.commands.progress import progress_bar
+from fastrl_lite.datasets.columns import Names
 from fastrl_lite.datasets.dataset import Dataset
-from fastrl_lite.datasets.matching import Names
 from fastrl_lite.datasets.store import DatasetStorage, foreign_json_layout, is_dataset
 from fastrl_lite.interop.minari.source import MinariSource
 from fastrl_lite.interop.sources import BatchSource

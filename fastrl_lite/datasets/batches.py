@@ -49,7 +49,7 @@ class _RowBuilder:
         lowest = np.minimum(runs["start"], runs["successor"]) if dataset.derives_next_state else runs["start"]
         # For each run, the first row of the source that it or a later one needs.
         self._needed_from = np.minimum.accumulate(lowest[::-1])[::-1]
-        self._window = Window(dataset.read_pieces(int(self._needed_from[0])))
+        self._window = Window(dataset.read_pieces(runs))
         self._copied = [field.leaf.path for field in dataset.fields]
         self._states = [path for path in self._copied if path[0] == "state"]
         self._episode, self._total_reward = -1, 0.0  # of the last row
@@ -77,13 +77,14 @@ class _RowBuilder:
             columns |= {("next_state", *path[1:]): values for path, values in next_states.items()}
 
         episodes = np.repeat(runs["episode"], counts)
-        terminated, truncated = np.zeros((2, len(numbers)), bool)
+        terminated, truncated, masked = np.zeros((3, len(numbers)), bool)
+        masked[last_rows] = ended["masked"]
         terminated[last_rows], truncated[last_rows] = ended["terminated"], ended["truncated"]
         zeros, step_n = np.zeros(len(numbers), np.int64), count_from("step_n")
         derived: Columns = {
             ("terminated",): terminated,
             ("truncated",): truncated,
-            ("discount",): (~terminated).astype(np.float32),
+            ("discount",): (~(terminated | masked)).astype(np.float32),
             ("env_id",): zeros,
             ("proc_id",): zeros,
             ("step_n",): step_n,

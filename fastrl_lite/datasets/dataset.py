@@ -1,7 +1,7 @@
 """A source that has been surveyed, and the standard rows that are built from it.
 
-Three things are kept apart. `tables/` reads a container into columns. `layouts.py` and `matching.py` say which column
-is which field. `episodes.py` derives what is missing.
+Three things are kept apart. `tables/` reads a container into columns. `layouts/` and `matching.py` say which column
+is which field. `episodes.py` and `ends.py` derive what is missing.
 
 A source is read twice. The survey reads what marks its episodes, settles the fields, and so finds most faults before
 any row is given. It keeps only runs of rows. Each pass then reads the fields forward, and picks the rows of each run.
@@ -11,35 +11,41 @@ import bisect
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from numpy.lib.recfunctions import repack_fields
 
 from fastrl_lite import _interrupts
+from fastrl_lite._arguments import check_int
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.display import counted, printable
 from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.datasets.doubts import doubt_ends
+from fastrl_lite.data.values import dtype_name
+from fastrl_lite.datasets.columns import Names
+from fastrl_lite.datasets.ends import TimeLimit, check_time_limit
 from fastrl_lite.datasets.episodes import Rules, derive_episodes
 from fastrl_lite.datasets.fields import FieldSurvey
-from fastrl_lite.datasets.layouts import OURS
+from fastrl_lite.datasets.layouts.flat import BY_NAMES, OURS
 from fastrl_lite.datasets.marks import Marks, RunFinder
 from fastrl_lite.datasets.matching import (
     ARRAY_FIELDS,
     Match,
-    Names,
     check_dropped,
     check_names,
     match_table,
 )
-from fastrl_lite.datasets.tables.base import DatasetError, Table
-from fastrl_lite.datasets.tables.opening import DataSource, naming_file, open_tables
+from fastrl_lite.datasets.sources import DataSource, naming_file, open_tables
 from fastrl_lite.datasets.window import Piece
 from fastrl_lite.envs.ledger import SCALARS
+from fastrl_lite.tables.base import CHUNK_BYTES, DatasetError, Table
+from fastrl_lite.tables.pictures import PictureDecoder
 
 _COLUMNS_SHOWN = 8
-_OF_REWARDS = ("reward", "total_reward", "discount")
+_PICTURE_ROWS = 32  # decoded at once, at most. A worker decodes no such piece that has none of its rows
 _CHECKSUMMED = ["start", "length", "position", "episode", "step_n", "successor", "terminated", "truncated"]
 _SAYS_ALL_ENDS = ("terminated", "truncated", "step_n", "episode_id")
 
@@ -62,29 +68,36 @@ class Dataset:
         names: Names | None = None,
         drop: Sequence[str] | str = (),
         on_rows: Callable[[int], object] | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        image_size: Sequence[int] | None = None,
+        time_limit: TimeLimit = None,
     ) -> None:
+        time_limit, floats, size = check_time_limit(time_limit), _check_dtype(dtype), _check_image_size(image_size)
+        self._scales_pictures = size is not None
         self._tables, match = _match_tables(source, check_names(names), _check_drop(drop))
         others = len(self._tables) - 1
         self.label = self._tables[0].label + (f" and {counted(others, 'more file')}" if others else "")
         with naming_file(self.label):
-            marks, survey = Marks(match), FieldSurvey(match)
+            marks, survey = Marks(match, isinstance(time_limit, int)), FieldSurvey(match, floats, size)
         self._bounds = [0]  # where each table starts, and the last ends
         finder = self._survey(marks, survey, on_rows)
-        marked = finder.list_runs()
+        marked = finder.list_runs(self.label)
         with naming_file(self.label):
             self.fields = survey.list_fields()
             gamma = joint_gamma((table.gamma for table in self._tables), "one dataset")
-            self.schema = _standard_schema([field.leaf for field in self.fields]).with_gamma(gamma)
+            self.schema = _standard_schema([field.leaf for field in self.fields], match).with_gamma(gamma)
             if marks.next_step is None and (gamma is not None or finder.has_unknown_spans):
                 self.schema = self.schema.without([NEXT_STEP_N])
             if (marked["span"] > 1).any():
                 _check_merged_rows(match)
-        rules = _choose_rules(match)
+            rules = _choose_rules(match, time_limit)
+            self.runs = derive_episodes(marked, marks, rules, self._describe_row)
         self.derives_next_state = rules.derives_next_state
-        self.runs = derive_episodes(marked, marks, rules, self._describe_row)
         self.row_count = int(self.runs["length"].sum())
+        self._step_count = int(marked["length"][~marked["is_final"]].sum())
         self.summary = self._summarize(match, survey)
-        self._doubts = doubt_ends(marks, marked, self.runs) + survey.list_doubts()
+        self._notes = survey.list_notes()
 
     def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> RunFinder:
         finder = RunFinder(marks)
@@ -114,21 +127,20 @@ class Dataset:
         copied = {field.leaf.path[0] for field in self.fields}
         marked = {"terminated", "truncated", "step_n", NEXT_STEP_N}.intersection(match.fields)
         derived = [name for name in self.schema.fields if name not in copied | marked]
-        is_known = match.layout is not OURS or match.columns("state")[0].lower().startswith("state")
-        layout = match.layout.name if is_known else "by names"
-        return Summary(layout, derived, self._bounds[-1] - self.row_count, survey.left_out)
+        layout = BY_NAMES if match.layout is OURS and "state" in match.named else match.layout
+        return Summary(layout.name, derived, self._step_count - self.row_count, survey.left_out)
 
     def warning(self) -> str | None:
         """All that a user has to know, in one."""
         rows, columns = self.summary.rows_left_out, self.summary.columns_left_out
         parts = []
         if rows:
-            parts.append(f"left out {counted(rows, 'row')} of {self._bounds[-1]:,}, for want of a next state")
+            parts.append(f"left out {counted(rows, 'row')} of {self._step_count:,}, for want of a next state")
         if columns:
             reasons = [f"{name!r} {reason}" for name, reason in columns.items()]
             more = f"; and {len(columns) - _COLUMNS_SHOWN:,} more" if len(columns) > _COLUMNS_SHOWN else ""
             parts.append(f"left out {counted(len(columns), 'column')}: {'; '.join(reasons[:_COLUMNS_SHOWN])}{more}")
-        parts += self._doubts
+        parts += self._notes
         return printable(f"{self.label}: {'. And '.join(parts)}") if parts else None
 
     @functools.cached_property
@@ -137,17 +149,53 @@ class Dataset:
         ends = self.runs[self.runs["terminated"] | self.runs["truncated"]]
         return zlib.crc32(repack_fields(ends[_CHECKSUMMED]).tobytes())
 
-    def read_pieces(self, first_row: int) -> Iterator[Piece]:
-        """The copied fields of the source's rows, from `first_row` or a little before."""
+    def read_pieces(self, runs: np.ndarray) -> Iterator[Piece]:
+        """The copied fields of the source's rows, in order. Rows that these runs do not need may be skipped."""
+        needs = _NeededRows(runs, self.derives_next_state)
         names = list(dict.fromkeys(name for field in self.fields for name in field.selection.columns))
         texts = {field.selection.columns[0] for field in self.fields if field.leaf.dtype == TEXT}
-        for table, start, stop in zip(self._tables, self._bounds, self._bounds[1:]):
-            if stop <= first_row:
-                continue
-            for chunk in table.read(names, max(0, first_row - start), texts):
-                columns = {field.leaf.path: field.read(table, chunk) for field in self.fields}
-                yield Piece(start + chunk.start, start + chunk.start + chunk.size, columns)
+        pictures = [field for field in self.fields if field.is_picture]
+        picture_rows = max(1, min(_PICTURE_ROWS, CHUNK_BYTES // max(1, sum(field.leaf.nbytes for field in pictures))))
+        with ExitStack() as stack:
+            decoders = {field: stack.enter_context(PictureDecoder()) for field in pictures}
+            for table, start, stop in zip(self._tables, self._bounds, self._bounds[1:]):
+                for chunk in table.read(names, max(0, needs.first - start), texts) if needs.any(start, stop) else ():
+                    for part in chunk.split(picture_rows) if pictures else [chunk]:
+                        first = start + part.start
+                        if needs.any(first, first + part.size):
+                            columns = {
+                                field.leaf.path: field.decode(table, part, decoders[field], self._scales_pictures)
+                                if field.is_picture
+                                else field.read(table, part)
+                                for field in self.fields
+                            }
+                            yield Piece(first, first + part.size, columns)
         raise DatasetError(f"{self.label} has fewer rows than when it was opened")
+
+
+class _NeededRows:
+    def __init__(self, runs: np.ndarray, needs_successors: bool) -> None:
+        successors = runs["successor"] if needs_successors else runs["start"][:0]
+        self._starts = np.sort(np.append(runs["start"], successors))
+        self._stops = np.sort(np.append(runs["start"] + runs["length"], successors + 1))
+        self.first = int(self._starts[0])
+
+    def any(self, start: int, stop: int) -> bool:
+        return bool(self._starts.searchsorted(stop) > self._stops.searchsorted(start, "right"))
+
+
+def _check_dtype(dtype: object) -> str | None:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating type of torch, such as torch.float32, not {dtype!r}")
+    return None if dtype is None else dtype_name(dtype, ("state",))
+
+
+def _check_image_size(size: object) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    if not isinstance(size, list | tuple) or len(size) != 2:
+        raise TypeError(f"image_size must be (height, width), not {size!r}")
+    return check_int("image_size", size[0]), check_int("image_size", size[1])
 
 
 def _check_drop(drop: object) -> list[str]:
@@ -160,19 +208,19 @@ def _check_drop(drop: object) -> list[str]:
 def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[list[Table], Match]:
     """Files must agree on their fields. An extra is kept if all have it."""
     tables, matches = [], []
+    shared: dict[object, Any] = {}
     for opened in open_tables(source):
         if not opened.names:
             raise DatasetError(f"{opened.label} is empty")
         with naming_file(opened.label):
-            table, match = match_table(opened, names, drop)
+            table, match = match_table(opened, names, drop, shared)
         tables.append(table)
         matches.append(match)
         _check_same_fields(tables[0], matches[0], table, match)
     with naming_file(tables[0].label):
         check_dropped(tables, drop)
     common = matches[0]
-    for table, match in zip(tables, matches):
-        table.lead = common.columns("action")[0]
+    for match in matches:
         common.left_out.update(match.left_out)
         for name in set(common.extras.values()) ^ set(match.extras.values()):
             common.left_out[name] = "is not in every file"
@@ -180,6 +228,11 @@ def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[li
 
 
 def _check_same_fields(first_table: Table, first: Match, table: Table, match: Match) -> None:
+    if (first.layout.align, first.marks) != (match.layout.align, match.marks):
+        raise DatasetError(
+            f"{first_table.label} has the layout {first.layout.name!r}, and {table.label} {match.layout.name!r}, with "
+            "other marks of episodes. Read files of different layouts each with a reader of its own"
+        )
     for field in {**first.fields, **match.fields}:
         differing = set(first.columns(field)) ^ set(match.columns(field))
         if differing:
@@ -200,20 +253,22 @@ def _check_merged_rows(match: Match) -> None:
         )
 
 
-def _choose_rules(match: Match) -> Rules:
+def _choose_rules(match: Match, time_limit: TimeLimit) -> Rules:
     is_standard = all(match.column(field) == field for field in _SAYS_ALL_ENDS)
     return Rules(
-        derives_next_state="reward" in match.fields and "next_state" not in match.fields,
+        derives_next_state=match.has_transitions and "next_state" not in match.fields,
         keeps_step_n=match.column("step_n") == "step_n",
         keeps_unfinished=is_standard and "next_state" in match.fields,
+        time_limit=time_limit,
     )
 
 
-def _standard_schema(copied: list[Leaf]) -> Schema:
+def _standard_schema(copied: list[Leaf], match: Match) -> Schema:
     """In the order of a stepper's fields."""
     state, action, next_state = ([leaf for leaf in copied if leaf.path[0] == name] for name in ARRAY_FIELDS)
-    has_reward = any(leaf.path == ("reward",) for leaf in copied)
-    if has_reward and not next_state:
+    if match.has_transitions and not next_state:
         next_state = [leaf._replace(path=("next_state", *leaf.path[1:])) for leaf in state]
-    scalars = [leaf for leaf in SCALARS if has_reward or leaf.name not in _OF_REWARDS]
+    has_reward = "reward" in match.fields
+    is_given = {"reward": has_reward, "total_reward": has_reward, "discount": match.has_transitions}
+    scalars = [leaf for leaf in SCALARS if is_given.get(leaf.name, True)]
     return Schema.of(dict.fromkeys([*state, *action, *next_state, *scalars, *copied]))

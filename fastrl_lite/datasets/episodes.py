@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl_lite.datasets.ends import TimeLimit, ignore_goal_flags, settle_ends
+from fastrl_lite.datasets.episode_tables import EPISODE
 from fastrl_lite.datasets.marks import Marks
-from fastrl_lite.datasets.tables.base import DatasetError
+from fastrl_lite.tables.base import DatasetError
 
 RUN = np.dtype(
     [
@@ -22,6 +24,7 @@ RUN = np.dtype(
         ("terminated", np.bool_),
         ("truncated", np.bool_),
         ("span", np.int64),  # of each of its rows
+        ("masked", np.bool_),  # whether its last row has discount 0, even if it is not terminal
     ]
 )
 
@@ -30,24 +33,33 @@ class Rules(NamedTuple):
     derives_next_state: bool
     keeps_step_n: bool  # or else each episode counts from 1
     keeps_unfinished: bool  # or else an episode that just stops is truncated there
+    time_limit: TimeLimit
 
 
 def derive_episodes(marked: np.ndarray, marks: Marks, rules: Rules, describe_row: Callable[[int], str]) -> np.ndarray:
     """The runs to give, episode by episode."""
-    runs = _in_episode_order(marked, marks)
-    if marks.episode and _numbers_each_file_anew(runs, marks):
+    runs = _in_episode_order(ignore_goal_flags(marked, marks), marks)
+    if marks.episode and (marks.episode == EPISODE or _numbers_each_file_anew(runs, marks)):
         runs = _in_episode_order(_apart_by_file(marked), marks)
+    runs = _attach_final_rows(runs, marks, describe_row)
     opens = _find_openings(runs, marks)
     _refuse_repeated_steps(runs, opens, marks, describe_row)
+    if marks.has_only_flags and not marks.records_ends and isinstance(rules.time_limit, int):
+        runs, opens = _split_at(rules.time_limit, runs, opens)
     runs, episodes = _by_first_row(runs, opens)
+    is_last = _is_last(episodes)
+    if not marks.may_be_merged:  # an episode's last few merged rows all reach its end
+        runs["terminated"] &= is_last
+        runs["truncated"] &= is_last
+    steps = _count_steps(runs, episodes, marks, rules)
+    settle_ends(runs, is_last, steps + runs["length"] - 1, marks, rules.time_limit)
 
     derived = np.zeros(len(runs), RUN)
-    for name in ("start", "length", "terminated", "truncated", "span"):
+    for name in ("start", "length", "terminated", "truncated", "span", "masked"):
         derived[name] = runs[name]
-    derived["episode"] = episodes
-    derived["step_n"] = _count_steps(runs, episodes, marks, rules)
+    derived["episode"], derived["step_n"] = episodes, steps
     if rules.derives_next_state:
-        derived = _link_successors(derived)
+        derived = _link_successors(derived, runs["final"])
     if not rules.keeps_unfinished:
         derived["truncated"] |= _is_last(derived["episode"]) & ~derived["terminated"]
     derived["episode"] = _is_first(derived["episode"]).cumsum() - 1  # some may have lost their only row
@@ -57,8 +69,47 @@ def derive_episodes(marked: np.ndarray, marks: Marks, rules: Rules, describe_row
 
 def _in_episode_order(runs: np.ndarray, marks: Marks) -> np.ndarray:
     """Without ids, steps say nothing of which episode a row is in, so the file's order stands."""
-    keys = [runs["step"], runs["group"]] if marks.episode and marks.step else [runs["group"]]
+    keys = [runs["step"], runs["is_final"], runs["group"]] if marks.episode and marks.step else [runs["group"]]
     return runs[np.lexsort(keys)]
+
+
+def _attach_final_rows(runs: np.ndarray, marks: Marks, describe_row: Callable[[int], str]) -> np.ndarray:
+    """The runs of steps, each with the final observation that follows it."""
+    if not runs["is_final"].any():
+        return runs
+    earlier, later = runs[:-1], runs[1:]
+    is_same = (earlier["group"] == later["group"]) & (earlier["table"] == later["table"])
+    is_misplaced = (
+        is_same
+        & bool(marks.episode)
+        & (earlier["is_final"] | (later["is_final"] & (later["start"] < earlier["start"])))
+    )
+    if is_misplaced.any():
+        at = is_misplaced.argmax()
+        row = (earlier if earlier["is_final"][at] else later)["start"][at]
+        raise DatasetError(f"{describe_row(row)} has only a state, as a final observation has, but its episode goes on")
+    is_followed = is_same & later["is_final"]
+    earlier["final"][is_followed] = later["start"][is_followed]
+    runs = runs[~runs["is_final"]]
+    if not len(runs):
+        raise DatasetError(f"{describe_row(0)} has only a state, and so has every row")
+    return runs
+
+
+def _split_at(limit: int, runs: np.ndarray, opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Begin a new episode wherever one has reached `limit` steps."""
+    before = runs["length"].cumsum() - runs["length"]
+    before -= before[opens][opens.cumsum() - 1]  # the steps of its episode
+    counts = (before + runs["length"] - 1) // limit - before // limit + 1
+    parts, before = runs.repeat(counts), before.repeat(counts)
+    boundaries = (before // limit + np.arange(len(parts)) - (counts.cumsum() - counts).repeat(counts)) * limit
+    first, stop = np.maximum(boundaries, before), np.minimum(boundaries + limit, before + parts["length"])
+    is_cut = stop < before + parts["length"]
+    parts["start"] += first - before
+    parts["length"] = stop - first
+    for name, value in (("terminated", False), ("truncated", False), ("final", -1)):
+        parts[name][is_cut] = value
+    return parts, first % limit == 0
 
 
 def _numbers_each_file_anew(runs: np.ndarray, marks: Marks) -> bool:
@@ -84,19 +135,20 @@ def _apart_by_file(runs: np.ndarray) -> np.ndarray:
 def _find_openings(runs: np.ndarray, marks: Marks) -> np.ndarray:
     """Whether each run begins an episode."""
     earlier, later = runs[:-1], runs[1:]
+    if marks.layout.has_whole_episodes:
+        return _is_first(runs["group"])
     opens = earlier["terminated"] | earlier["truncated"]
     next_step = earlier["step"] + earlier["length"]
-    if marks.episode and marks.step:
-        # An episode's last few rows are all flagged alike if they were merged from windows.
-        is_alike = (later["terminated"] == earlier["terminated"]) & (later["truncated"] == earlier["truncated"])
-        opens &= ~((later["length"] == 1) & is_alike)
+    if marks.episode:  # a flag that stays set starts no episode
+        stays = (later["terminated"] & earlier["terminated"]) | (later["truncated"] & earlier["truncated"])
+        opens &= ~((later["length"] == 1) & stays)
     elif marks.step:
         is_repeat = (later["step"] == next_step - 1) & (later["step"] > runs["step"].min())
         opens |= (later["step"] < next_step) & ~is_repeat
     if not marks.episode and not marks.start:
         is_carried_on = bool(marks.step) & (later["step"] == next_step)
         opens |= (earlier["table"] != later["table"]) & ~is_carried_on
-    return _is_first(runs["group"]) | runs["opens"] | np.append(True, opens)
+    return _is_first(runs["group"]) | runs["opens"] | np.append(True, opens | (earlier["final"] >= 0))
 
 
 def _refuse_repeated_steps(
@@ -110,7 +162,7 @@ def _refuse_repeated_steps(
     if len(repeats):
         before, run = earlier[repeats[0]], later[repeats[0]]
         first, second = sorted([before["start"] + run["step"] - before["step"], run["start"]])
-        advice = "" if marks.episode else ". If episodes are interleaved, give names= their 'episode_id'"
+        advice = "" if marks.episode else ". If episodes are interleaved, give names= their 'episode_id' or 'env_id'"
         raise DatasetError(
             f"{describe_row(second)}: column {marks.step!r} repeats step {run['step']} of its episode, "
             f"which is also at {describe_row(first)}{advice}"
@@ -132,15 +184,16 @@ def _count_steps(runs: np.ndarray, episodes: np.ndarray, marks: Marks, rules: Ru
     return steps - steps[_is_first(episodes)][episodes] + 1
 
 
-def _link_successors(runs: np.ndarray) -> np.ndarray:
+def _link_successors(runs: np.ndarray, finals: np.ndarray) -> np.ndarray:
     """Leaves out each row whose next state is neither in the source nor of no account."""
     is_followed = ~_is_last(runs["episode"])
     is_followed[:-1] &= runs["step_n"][1:] == (runs["step_n"] + runs["length"])[:-1]
     last_rows = runs["start"] + runs["length"] - 1
-    runs["successor"] = np.where(is_followed, np.roll(runs["start"], -1), last_rows)
-    loses_last_row = ~is_followed & ~runs["terminated"]
+    runs["successor"] = np.where(is_followed, np.roll(runs["start"], -1), np.where(finals < 0, last_rows, finals))
+    loses_last_row = ~is_followed & (finals < 0) & ~runs["terminated"]
     runs["length"] -= loses_last_row
     runs["truncated"] &= ~loses_last_row
+    runs["masked"] &= ~loses_last_row
     return runs[runs["length"] > 0]
 
 

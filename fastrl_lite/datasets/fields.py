@@ -1,7 +1,7 @@
 """The columns that are copied into rows: their dtypes and shapes, and which cannot be kept."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +10,18 @@ from fastrl_lite.data.cells import TEXT, checked_cells, item_of, text_cells
 from fastrl_lite.data.dataframe import dataframe_columns
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.schema import MAX_LEAVES, Leaf
-from fastrl_lite.data.tree import FieldPath, flatten, label
-from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, needs_float64, widened_dtype
+from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, flatten, label
+from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, widened_dtype
 from fastrl_lite.datasets.columns import Selection
-from fastrl_lite.datasets.kinds import Kind, join_kinds, kind_of, numbers_in, why_not_numbers
-from fastrl_lite.datasets.layouts import OURS
 from fastrl_lite.datasets.lookalikes import Lookalikes
 from fastrl_lite.datasets.matching import ARRAY_FIELDS, Match
-from fastrl_lite.datasets.tables.base import MAX_ROW_BYTES, Chunk, Table, Unreadable, Values
+from fastrl_lite.tables.base import MAX_ROW_BYTES, Chunk, Table, Unreadable
+from fastrl_lite.tables.inference import Kind, join_kinds, kind_of, number_kind, numbers_in, why_not_numbers
+from fastrl_lite.tables.pictures import PictureDecoder
 
 _NAMES_SHOWN = 8
 # Marks of episodes are not copied, but derived anew.
-_MARKS = ("terminated", "truncated", "step_n", "next_step_n", "episode_id", "episode_start")
+_MARKS = ("terminated", "truncated", "step_n", "next_step_n", "episode_id", "episode_start", "done")
 _FLOATS = ("reward", "total_reward", "discount")
 _COUNTERS = ("env_id", "proc_id", "episode_n")  # derived, if the columns of these names hold something else
 
@@ -31,6 +31,15 @@ class Field(NamedTuple):
     selection: Selection
     shapes: tuple[tuple[int, ...], ...]  # of a row of each column
     is_needed: bool
+    is_picture: bool = False
+
+    def decode(self, table: Table, chunk: Chunk, decoder: PictureDecoder, may_scale: bool) -> np.ndarray:
+        (name,) = self.selection.columns
+        cells = chunk.columns[name]
+        pictures = cells if isinstance(cells, Unreadable) else decoder.decode(cells, self.leaf.shape, may_scale)
+        if isinstance(pictures, Unreadable):
+            raise table.error(chunk, name, pictures)
+        return pictures
 
     def read(self, table: Table, chunk: Chunk) -> np.ndarray:
         if self.leaf.varies:
@@ -81,13 +90,13 @@ def _fits(values: np.ndarray, leaf: Leaf) -> bool:
 class FieldSurvey:
     """Sees the columns of all tables, and then says what the fields are."""
 
-    def __init__(self, match: Match) -> None:
+    def __init__(self, match: Match, dtype: str | None, image_size: tuple[int, int] | None) -> None:
+        self._dtype, self._image_size = dtype, image_size
         self.left_out = dict(match.left_out)
         self._match = match
         self._kinds: dict[str, Kind] = {}
         self._lookalikes: dict[str, Lookalikes] = {}
         self._has_dtypes = False
-        self._wide: set[str] = set()  # columns of text with a number that needs float64
         self._selections = {
             field + suffix: part
             for field, parts in match.fields.items()
@@ -95,12 +104,14 @@ class FieldSurvey:
             if field not in _MARKS
         }
         optional = set(match.columns(*_COUNTERS))
-        if match.layout.has_optional_observations and len(match.fields["state"]) > 1:
-            optional.update(match.columns("state"))
         self._needed = {name for part in self._selections.values() for name in part.columns} - optional
         self._selections |= {field: Selection((name,)) for field, name in match.extras.items()}
         if len(self._selections) > MAX_LEAVES:
             raise ValueError(f"it is past the limit of {MAX_LEAVES:,} fields. Stack some with names=, or drop= some")
+        if deep := next((name for name in self._selections if name.count(".") >= MAX_DEPTH), None):
+            raise ValueError(
+                f"by its dots, column {deep[:60]!r} is nested more than {MAX_DEPTH} deep. Name it in drop="
+            )
         self._extras, self._of_numbers = self._sort_columns()
 
     def _sort_columns(self) -> tuple[set[str], set[str]]:
@@ -110,8 +121,7 @@ class FieldSurvey:
         for field, selection in self._selections.items():
             top = field.partition(".")[0]
             is_encoded = top in ARRAY_FIELDS and self._match.layout.has_encoded_states
-            is_picture = field.endswith(".path") and field.removesuffix("path") + "bytes" in self._selections
-            if selection.is_stacked or top in (*_FLOATS, *_COUNTERS) or is_encoded or is_picture:
+            if selection.is_stacked or top in (*_FLOATS, *_COUNTERS) or is_encoded:
                 of_numbers.update(selection.columns)
             elif top not in ARRAY_FIELDS:
                 extras.update(selection.columns)
@@ -135,9 +145,6 @@ class FieldSurvey:
             if not isinstance(kind, Unreadable):
                 self._kinds[name] = kind
                 self._count_lookalikes(table, chunk, name)
-                values = chunk.columns[name]
-                if table.is_text and isinstance(values, np.ndarray) and values.dtype.kind in "iuf":
-                    self._wide.update([name] if needs_float64(values) else ())
             elif name in self._needed:
                 raise table.error(chunk, name, kind)
             else:
@@ -146,9 +153,10 @@ class FieldSurvey:
     def _kind_so_far(self, table: Table, chunk: Chunk, name: str) -> Kind | Unreadable:
         """This alone decides that a column is left out."""
         values, is_needed = chunk.columns[name], name in self._needed
-        if table.keeps_numbers_as_written and self._kinds.get(name) == Kind(TEXT, ()):
-            return self._kinds[name]  # whatever these cells look like
-        kind = _number_kind(values, is_needed) if name in self._of_numbers else kind_of(values, is_needed)
+        known = self._kinds.get(name)
+        if known is not None and (known.is_picture or (table.keeps_numbers_as_written and known == Kind(TEXT, ()))):
+            return known  # whatever these cells look like
+        kind = (number_kind if name in self._of_numbers else kind_of)(values, is_needed, not table.is_text)
         if isinstance(kind, Unreadable):
             return kind
         if (declared := table.declared.get(name, TEXT)) != TEXT:
@@ -156,13 +164,17 @@ class FieldSurvey:
         is_extra = name in self._extras
         if kind.is_ragged and not is_extra and isinstance(values, np.ndarray):  # never guessed of a state or an action
             return why_not_numbers(values)
-        if name not in self._kinds:
+        if known is None:
             return kind
-        return join_kinds(self._kinds[name], kind, is_extra, table.keeps_numbers_as_written)
+        return join_kinds(known, kind, is_extra, table.keeps_numbers_as_written)
 
     def _count_lookalikes(self, table: Table, chunk: Chunk, name: str) -> None:
         """An extra's strings are meant as such, unless the file has no other way to write a number."""
-        if name in table.declared or (name in self._extras and not table.keeps_numbers_as_written):
+        if (
+            name in table.declared
+            or name in self._of_numbers
+            or (name in self._extras and not table.keeps_numbers_as_written)
+        ):
             return
         values, lookalikes = chunk.columns[name], self._lookalikes.setdefault(name, Lookalikes())
         lookalikes.count(values)
@@ -175,7 +187,8 @@ class FieldSurvey:
         texts = (name for name in self._lookalikes if self._kinds[name].dtype == TEXT and name not in self.left_out)
         return [name for name in texts if self._lookalikes[name].are_half]
 
-    def list_doubts(self) -> list[str]:
+    def list_notes(self) -> list[str]:
+        """What is right, and may surprise."""
         names = ", ".join(map(repr, self._list_lookalikes()[:_NAMES_SHOWN]))
         return [f"kept {names} as text, though half or more looks like numbers"] if names else []
 
@@ -191,14 +204,20 @@ class FieldSurvey:
         kept = {name: part for name, part in self._selections.items() if part.columns[0] not in self.left_out}
         paths = _nest(list(kept))
         fields = {paths[name]: self._field(paths[name], part) for name, part in kept.items()}
-        if not any(path[0] == "state" for path in fields):
-            name = self._match.columns("state")[0]
-            raise ValueError(f"no part of the state can be read: column {name!r} {self.left_out[name]}")
         _pair_states(fields)
+        self._check_image_size(fields.values())
         row_bytes = sum(field.leaf.nbytes for field in fields.values())
         if row_bytes > MAX_ROW_BYTES:
             raise ValueError(f"a row of {counted(row_bytes, 'byte')} is past the limit of {MAX_ROW_BYTES:,}")
         return list(fields.values())
+
+    def _check_image_size(self, fields: Collection[Field]) -> None:
+        raw = [field for field in fields if len(field.leaf.shape) == 3]
+        if self._image_size and raw and not any(field.is_picture for field in fields):
+            raise ValueError(
+                f"image_size= scales videos and encoded pictures, but column {raw[0].selection.columns[0]!r} is a "
+                "plain array, which is kept as it is. Leave image_size out"
+            )
 
     def _field(self, path: FieldPath, selection: Selection) -> Field:
         kinds = [self._kinds[name] for name in selection.columns]
@@ -207,6 +226,9 @@ class FieldSurvey:
             (kind,) = kinds
             leaf = Leaf(path, kind.dtype_name(label(path)), () if kind.is_ragged else kind.shape)
             return Field(leaf, selection, (), is_needed)
+        if kinds[0].is_picture:
+            size = self._image_size or kinds[0].shape[1:]
+            return Field(Leaf(path, "uint8", (3, *size)), selection, (), is_needed, is_picture=True)
         dtype = np.result_type(*{str(kind.dtype) for kind in kinds}).name
         shape = (sum(math.prod(kind.shape) for kind in kinds),) if selection.is_stacked else kinds[0].shape
         if path[0] in (*_FLOATS, *_COUNTERS):
@@ -214,20 +236,17 @@ class FieldSurvey:
                 raise ValueError(f"column {selection.columns[0]!r} has shape {shape}, but {path[0]!r} is one number")
             shape = ()
             dtype = "float32" if path[0] in _FLOATS else "int64"
+        elif path[0] in ("state", "next_state") and "float" in dtype and self._dtype is not None:
+            dtype = self._dtype
         elif path[0] in ARRAY_FIELDS and dtype == "float64" and not self._has_dtypes:
-            dtype = "float32" if self._wide.isdisjoint(selection.columns) else dtype  # as for Python's floats
+            dtype = Kind(dtype, shape, is_wide=any(kind.is_wide for kind in kinds)).untyped_dtype
         elif path == ("action",) and shape == (1,) and "int" in dtype and self._is_foreign_column(selection):
             shape = ()  # as a Discrete space's
         return Field(Leaf(path, dtype, shape), selection, tuple(kind.shape for kind in kinds), is_needed)
 
     def _is_foreign_column(self, selection: Selection) -> bool:
-        is_ours = self._match.layout is OURS and selection.columns == ("action",) and "discount" in self._match.fields
+        is_ours = selection.columns == ("action",) and "discount" in self._match.fields
         return not selection.is_stacked and not is_ours
-
-
-def _number_kind(values: Values, is_needed: bool) -> Kind | Unreadable:
-    numbers = numbers_in(values, is_needed)
-    return numbers if isinstance(numbers, Unreadable) else Kind(numbers.dtype.name, numbers.shape[1:])
 
 
 def _nest(names: list[str]) -> dict[str, FieldPath]:

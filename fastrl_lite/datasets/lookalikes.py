@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from fastrl_lite.datasets.tables.base import DatasetError, Values
+from fastrl_lite.tables.base import DatasetError, Values
 
 # Numbers as people and programs write them, where our parsers do not: 0,5 or [1. 2.] or {'x': np.float32(1)}.
 _LABELS = re.compile(r"""\b(array|tensor|(np|torch)\.\w+|(dtype|device|shape)=[\w.:']*)|(["'])[^"']*\4:""")

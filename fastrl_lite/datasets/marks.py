@@ -5,91 +5,110 @@ can have an end flag, and all its rows span as many steps. A file in episode ord
 is kept of it is small.
 """
 
+import re
 from collections.abc import Hashable
 
 import numpy as np
 
-from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.datasets.kinds import numbers_in
-from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, Match
-from fastrl_lite.datasets.tables.base import Chunk, Table, Unreadable
-from fastrl_lite.episodes.foreign import foreign_episode_id, mixes_episodes
+from fastrl_lite.datasets.columns import looks_like_an_end, looks_like_an_id
+from fastrl_lite.datasets.episode_tables import EPISODE, FINAL
+from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
+from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, TIMEOUT_INFO, Match
+from fastrl_lite.tables.base import Chunk, DatasetError, Table, Unreadable
+from fastrl_lite.tables.inference import numbers_in
 
 MARKED_RUN = np.dtype(
     [
         ("start", np.int64),  # counted over all tables
         ("length", np.int64),
         ("group", np.int64),  # one number for each env and id
+        ("env", np.int64),  # one number for each env, worker and agent
         ("step", np.int64),  # of its first row, as the source counts
         ("span", np.int64),  # the steps that each of its rows stands for
         ("table", np.int32),
         ("terminated", np.bool_),
         ("truncated", np.bool_),
         ("opens", np.bool_),  # whether its first row is known to begin an episode
+        ("masked", np.bool_),  # whether its last row has discount 0, be it an episode's last or not
+        ("is_final", np.bool_),  # whether it is one row that holds only a final observation
+        ("final", np.int64),  # the row of the final observation that follows it, or -1
+        ("pays_early", np.bool_),  # whether a row before its last has a reward. Only read where there are no flags
+        ("pays_last", np.bool_),
     ]
 )
-_AGENT = "agent_index"  # RLlib's agents share an episode's id
+_ENV = re.compile(r"(env|environment|worker|agent|actor|proc)([ _-]?(ids?|idx|index|n|num|no))?", re.IGNORECASE)
+_SAYS_TERMINAL = re.compile(r"(next\.)?(terminateds?|terminations?|is_terminal)", re.IGNORECASE)
 _LARGEST_STEP = 2**62
 
 
 class Marks:
-    """The columns that tell episodes apart. Any may be None, but not all."""
+    """The columns that tell episodes apart, and how they end. Any may be None."""
 
-    def __init__(self, match: Match) -> None:
+    def __init__(self, match: Match, can_split: bool) -> None:
+        """With `can_split`, a time limit is known."""
+        self.layout = match.layout
+        others = {**match.extras, **{field: field for field in match.fields if field not in SCALAR_FIELDS}}
+        ids = [name for field, name in match.extras.items() if looks_like_an_id(field)]
         self.episode_id = match.column("episode_id")
-        self.episode = self.episode_id or match.column("episode_n")
+        self.episode = self.episode_id or match.column("episode_n") or next(iter(ids), None)
+        self.ids = [self.episode] if self.episode and self.episode not in ids else ids
+        self.envs = [name for field, name in match.extras.items() if _ENV.fullmatch(field)]
+        self.envs += match.columns("env_id") + ([] if self.episode else match.columns("proc_id"))
+        if self.episode == EPISODE:
+            self.envs = []
         self.step = match.column("step_n")
         self.next_step = match.column("next_step_n")
         self.discount = None if self.next_step else match.column("discount")  # which may show that spans are unknown
-        self.terminated = match.column("terminated")
-        self.truncated = match.column("truncated")
-        self.time_limit = match.layout.time_limit
+        self.terminated, self.truncated, self.done = map(match.column, ("terminated", "truncated", "done"))
         self.start = match.column("episode_start")
-        others = [*match.extras, *(field for field in match.fields if field not in SCALAR_FIELDS)]
-        self.unused_ends = list(filter(_looks_like_an_end, others))
-        self._unused_ids = list(filter(_looks_like_an_id, others))
-        self.keys = [name for name in (match.column("env_id"), self.episode, match.extras.get(_AGENT)) if name]
-        if not self.episode:  # not enough to go by, but rows that differ in it are never joined
-            self.keys += [name for field, name in match.extras.items() if _looks_like_an_id(field)]
-        has_both_flags = self.terminated and (self.truncated or match.layout.flags_every_end)
-        self.flags_every_end = bool(self.start or has_both_flags)
+        self.mask, self.is_step = match.marks.get("mask"), match.marks.get("is_step")
+        self.final = None if self.is_step else match.marks.get("final_state")
+        self.has_reward = "reward" in match.fields
+        self.may_be_merged = bool(self.next_step or self.discount)
+
+        flag_count = sum(map(bool, (self.terminated, self.truncated, self.done)))
+        self.flags_terminals = bool(self.terminated or self.done)
+        self.flags_every_end = bool(self.start or self.done or flag_count > 1)
+        self.records_ends = flag_count > 1 or self.layout.records_ends or bool(self.mask or "discount" in match.fields)
+        # Libraries with one flag also set it at a time limit, unless its name or the user says what it is.
+        self.says_terminal = bool(self.terminated) and (
+            "terminated" in match.named
+            or "terminated" in self.layout.columns
+            or bool(_SAYS_TERMINAL.fullmatch(str(self.terminated).strip()))
+        )
+        self.reward = None if flag_count or self.records_ends else match.column("reward")
         # With nothing else to show a timeout, it is where a row does not start from the last one's next state.
-        shows_timeouts = self.episode or self.step or self.start or self.truncated
+        shows_timeouts = self.episode or self.step or self.start or self.truncated or flag_count > 1
         self.states = [] if shows_timeouts else _paired_states(match)
-        self._check()
+        self.has_only_flags = not (self.episode or self.step or self.start or self.final or self.is_step)
+        self._check([field for field in others if looks_like_an_end(field)], flag_count, can_split)
 
     def list_columns(self, table: Table) -> list[str]:
-        time_limit = self.time_limit if self.time_limit in table.names else None
-        flags = (self.step, self.next_step, self.discount, self.terminated, self.truncated, self.start, time_limit)
-        return [*self.keys, *filter(None, flags), *(name for pair in self.states for name in pair)]
+        flags = (self.terminated, self.truncated, self.done, self.start, self.mask, self.is_step, self.final)
+        numbers = (
+            self.step,
+            self.next_step,
+            self.discount,
+            self.reward,
+            *(name for pair in self.states for name in pair),
+        )
+        optional = [name for name in table.names if name == FINAL or name.endswith(TIMEOUT_INFO)]
+        return [*self.envs, *self.ids, *filter(None, (*flags, *numbers)), *optional]
 
-    def _check(self) -> None:
+    def _check(self, unused_ends: list[str], flag_count: int, can_split: bool) -> None:
         if self.next_step and not self.step:
             raise ValueError(f"column {self.next_step!r} needs a 'step_n' beside it. Give one in names=, or drop= it")
-        if self.episode or self.step or self.flags_every_end:
-            return
-        if unused := self._unused_ids + self.unused_ends:
-            raise ValueError(f"column {unused[0]!r} seems to mark episodes. Drop it, or {EPISODE_ADVICE}")
-        if not self.terminated and not self.truncated:
-            raise ValueError(f"its episodes cannot be told apart: {EPISODE_ADVICE}")
-
-
-def _looks_like_an_end(name: str) -> bool:
-    return name.endswith("TimeLimit.truncated") or mixes_episodes(_schema_of(name))
-
-
-def _looks_like_an_id(name: str) -> bool:
-    return foreign_episode_id(_schema_of(name)) is not None
-
-
-def _schema_of(name: str) -> Schema:
-    return Schema.of([Leaf((name.strip().lower(),), "bool")])
+        lacks_terminals = self.has_reward and not self.flags_terminals and not self.records_ends
+        if unused_ends and (lacks_terminals or (self.has_only_flags and not self.flags_every_end)):
+            raise ValueError(f"column {unused_ends[0]!r} seems to mark episodes. Drop it, or {EPISODE_ADVICE}")
+        if self.has_only_flags and not (flag_count or self.states or can_split or self.layout is EPISODE_A_FILE):
+            raise ValueError(
+                f"its episodes cannot be told apart: {EPISODE_ADVICE}. If all have one length, give it as time_limit="
+            )
 
 
 def _paired_states(match: Match) -> list[tuple[str, str]]:
     states, next_states = match.fields["state"], match.fields.get("next_state", {})
-    if "env_id" in match.fields:  # the row before is then another env's
-        return []
     shared = [suffix for suffix in states if suffix in next_states]
     return [pair for suffix in shared for pair in zip(states[suffix].columns, next_states[suffix].columns)]
 
@@ -102,39 +121,80 @@ class RunFinder:
         self.has_unknown_spans = False  # rows are discounted as merged ones are, and have no `next_step_n`
         self._marks = marks
         self._parts: list[np.ndarray] = []
+        self._envs: dict[tuple[Hashable, ...], int] = {}
         self._groups: dict[tuple[Hashable, ...], int] = {}
-        self._last_next_states: dict[str, np.ndarray] = {}
+        self._last_next_states: dict[tuple[int, str], np.ndarray] = {}  # by env and column
+        self._batches: list[tuple[int, bool]] = []  # of JSON lists: their length, and whether they are one episode
 
-    def list_runs(self) -> np.ndarray:
+    def list_runs(self, label: str) -> np.ndarray:
+        marks, sizes = self._marks, {size for size, _ in self._batches}
+        is_alike = len(self._batches) > 1 and len(sizes) == 1 and sizes != {1}
+        if is_alike and not (marks.episode or marks.envs or all(is_episode for _, is_episode in self._batches)):
+            raise DatasetError(
+                f"{label}: each line has lists of {sizes.pop()}, which may be that many steps of one env, or one step "
+                "of that many envs. Say which by adding a list 'env_id' to each line"
+            )
         return np.concatenate([np.empty(0, MARKED_RUN), *self._parts])
 
     def observe(self, table: Table, table_number: int, chunk: Chunk) -> None:
         marks = self._marks
-        groups = self._number_groups(table, chunk)
+        env_ids = [_read_ids(table, chunk, name) for name in marks.envs if _holds_ids(chunk, name)]
+        envs = _number(env_ids, self._envs, chunk.size)
+        groups = _number([envs, *(_read_ids(table, chunk, name) for name in marks.ids)], self._groups, chunk.size)
         steps = np.arange(chunk.size) if marks.step is None else _read_steps(table, chunk, marks.step)
         spans = self._read_spans(table, chunk, steps)
-        terminated = _read_flags(table, chunk, marks.terminated)
-        truncated = _read_flags(table, chunk, marks.truncated)
-        if marks.time_limit in chunk.columns:
-            timed_out = terminated & _read_sparse_flags(table, chunk, marks.time_limit)
-            terminated, truncated = terminated & ~timed_out, truncated | timed_out
-        opens = _read_flags(table, chunk, marks.start) | self._find_jumps(table, chunk)
+        terminated, truncated = self._read_ends(table, chunk)
+        masked = ~_read_nonzero(table, chunk, marks.mask) if marks.mask else np.zeros(chunk.size, bool)
+        is_final = self._read_finals(table, chunk)
+        opens = _read_flags(table, chunk, marks.start) | self._find_jumps(table, chunk, envs)
+        if table.has_batches:
+            ends = terminated | truncated
+            self._batches.append((chunk.size, bool(ends[-1] and not ends[:-1].any())))
 
-        is_first = opens.copy()
+        is_first = opens | is_final
         is_first[0] = True
-        is_first[1:] |= (terminated | truncated)[:-1] | (groups[1:] != groups[:-1]) | (steps[1:] != steps[:-1] + 1)
-        is_first[1:] |= spans[1:] != spans[:-1]
+        is_first[1:] |= (terminated | truncated | masked | is_final)[:-1] | (groups[1:] != groups[:-1])
+        is_first[1:] |= (steps[1:] != steps[:-1] + 1) | (spans[1:] != spans[:-1])
         firsts = np.flatnonzero(is_first)
         lengths = np.diff(firsts, append=chunk.size)
         lasts = firsts + lengths - 1
 
-        runs = np.empty(len(firsts), MARKED_RUN)
+        runs = np.zeros(len(firsts), MARKED_RUN)
         runs["start"], runs["length"], runs["table"] = self.row_count + firsts, lengths, table_number
-        runs["group"], runs["step"], runs["opens"] = groups[firsts], steps[firsts], opens[firsts]
-        runs["terminated"], runs["truncated"] = terminated[lasts], truncated[lasts]
-        runs["span"] = spans[firsts]
+        runs["group"], runs["env"], runs["step"], runs["opens"] = (
+            groups[firsts],
+            envs[firsts],
+            steps[firsts],
+            opens[firsts],
+        )
+        runs["terminated"], runs["truncated"], runs["masked"] = terminated[lasts], truncated[lasts], masked[lasts]
+        runs["span"], runs["is_final"], runs["final"] = spans[firsts], is_final[firsts], -1
+        if marks.reward:
+            pays = _read_nonzero(table, chunk, marks.reward)
+            runs["pays_last"] = pays[lasts]
+            runs["pays_early"] = np.add.reduceat(pays, firsts, dtype=np.int64) > pays[lasts]
         self._parts.append(runs)
         self.row_count += chunk.size
+
+    def _read_ends(self, table: Table, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        marks = self._marks
+        terminated, truncated, done = (
+            _read_flags(table, chunk, name) for name in (marks.terminated, marks.truncated, marks.done)
+        )
+        if marks.terminated:
+            truncated = truncated | (done & ~terminated)
+        else:
+            terminated = done & ~truncated
+        for name in chunk.columns:
+            if name.endswith(TIMEOUT_INFO) and name != marks.truncated:
+                timed_out = _read_sparse_flags(table, chunk, name)
+                terminated, truncated = terminated & ~timed_out, truncated | timed_out
+        return terminated, truncated
+
+    def _read_finals(self, table: Table, chunk: Chunk) -> np.ndarray:
+        marks = self._marks
+        flagged = ~_read_flags(table, chunk, marks.is_step) if marks.is_step else _read_flags(table, chunk, marks.final)
+        return flagged | _read_flags(table, chunk, FINAL if FINAL in chunk.columns else None)
 
     def _read_spans(self, table: Table, chunk: Chunk, steps: np.ndarray) -> np.ndarray:
         name, discount_name = self._marks.next_step, self._marks.discount
@@ -147,27 +207,41 @@ class RunFinder:
             self.has_unknown_spans |= bool(((discount > 0) & (discount < 1)).any())
         return np.ones(chunk.size, np.int64)
 
-    def _number_groups(self, table: Table, chunk: Chunk) -> np.ndarray:
-        """Groups are numbered in the order of their first rows."""
-        columns = [_read_ids(table, chunk, name) for name in self._marks.keys]
-        if not columns:
-            return np.zeros(chunk.size, np.int64)
-        is_new = np.ones(chunk.size, bool)
-        is_new[1:] = np.any([column[1:] != column[:-1] for column in columns], axis=0)
-        keys = zip(*(map(_id_text, column[is_new].tolist()) for column in columns))
-        numbers = np.array([self._groups.setdefault(key, len(self._groups)) for key in keys])
-        return numbers[is_new.cumsum() - 1]
-
-    def _find_jumps(self, table: Table, chunk: Chunk) -> np.ndarray:
+    def _find_jumps(self, table: Table, chunk: Chunk, envs: np.ndarray) -> np.ndarray:
+        """The rows that do not start from the next state of their env's row before."""
         jumps = np.zeros(chunk.size, bool)
+        found = np.unique(envs).tolist() if self._marks.states else []
         for names in self._marks.states:
-            state, next_state = (_read_numbers(table, chunk, name).reshape(chunk.size, -1) for name in names)
-            before = self._last_next_states.get(names[1], state[:1])
-            if state.shape[1] == next_state.shape[1] == before.shape[1]:  # or else the fields are refused
-                expected = np.concatenate([before, next_state[:-1]])
-                jumps |= ~np.isclose(state, expected, rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
-            self._last_next_states[names[1]] = next_state[-1:].copy()
+            states, next_states = (_read_numbers(table, chunk, name).reshape(chunk.size, -1) for name in names)
+            for env in found:
+                rows = slice(None) if len(found) == 1 else envs == env
+                state, next_state = states[rows], next_states[rows]
+                before = self._last_next_states.get((env, names[1]), state[:1])
+                if state.shape[1] == next_state.shape[1] == before.shape[1]:  # or else the fields are refused
+                    expected = np.concatenate([before, next_state[:-1]])
+                    jumps[rows] |= ~np.isclose(state, expected, rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
+                self._last_next_states[env, names[1]] = next_state[-1:].copy()
         return jumps
+
+
+def _number(columns: list[np.ndarray], numbers: dict[tuple[Hashable, ...], int], size: int) -> np.ndarray:
+    """One number for each combination of these ids, in the order of their first rows."""
+    if not columns:
+        return np.zeros(size, np.int64)
+    is_new = np.ones(size, bool)
+    is_new[1:] = np.any([column[1:] != column[:-1] for column in columns], axis=0)
+    keys = zip(*(map(_id_text, column[is_new].tolist()) for column in columns))
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])[is_new.cumsum() - 1]
+
+
+def _holds_ids(chunk: Chunk, name: str) -> bool:
+    """A column named `agent` may as well hold its position."""
+    values = chunk.columns[name]
+    if isinstance(values, Unreadable):
+        return values.gaps is not None
+    if values.size != chunk.size:
+        return False
+    return values.dtype.kind != "f" or not (values % 1 > 0).any()
 
 
 def _id_text(value: object) -> str:
@@ -201,6 +275,10 @@ def _read_flags(table: Table, chunk: Chunk, name: str | None) -> np.ndarray:
     return values.astype(bool, copy=False)
 
 
+def _read_nonzero(table: Table, chunk: Chunk, name: str) -> np.ndarray:
+    return np.not_equal(_one_a_row(table, chunk, name, _read_numbers(table, chunk, name)), 0)
+
+
 def _read_sparse_flags(table: Table, chunk: Chunk, name: str) -> np.ndarray:
     """One that is missing is not set."""
     values = numbers_in(chunk.columns[name], is_needed=False)
@@ -210,6 +288,9 @@ def _read_sparse_flags(table: Table, chunk: Chunk, name: str) -> np.ndarray:
 
 
 def _read_steps(table: Table, chunk: Chunk, name: str) -> np.ndarray:
+    cells = chunk.columns[name]
+    if isinstance(cells, np.ndarray) and cells.dtype == object and all(str(cell).isdecimal() for cell in cells):
+        chunk = chunk._replace(columns={name: cells.astype(np.float64)})  # with leading zeros, they were text
     values = _one_a_row(table, chunk, name, _read_numbers(table, chunk, name))
     wide = values.real.astype(np.float64)
     is_whole = (wide == np.floor(wide)) & (np.abs(wide) < _LARGEST_STEP)

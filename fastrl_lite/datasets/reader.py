@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int
@@ -14,9 +15,10 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.datasets.batches import read_batches
+from fastrl_lite.datasets.columns import Names
 from fastrl_lite.datasets.dataset import Dataset
-from fastrl_lite.datasets.matching import Names
-from fastrl_lite.datasets.tables.opening import DataSource
+from fastrl_lite.datasets.ends import TimeLimit
+from fastrl_lite.datasets.sources import DataSource
 from fastrl_lite.envs.ledger import first_episode_id
 from fastrl_lite.runtime.node import END, ItemKind, Setting, State
 from fastrl_lite.runtime.node_pipe import Source
@@ -36,17 +38,36 @@ class _Pass:
 class DatasetReader(Source, RowDivider):
     """Yields the steps of a file, a folder, a list of files or a table as standard rows, each episode in order.
 
-    The layouts of D4RL, Stable-Baselines, imitation, RLlib and LeRobot are known, and ours. For any other, `names` maps
-    our fields to a column, a list of them or a pattern. `drop` names columns to ignore. Missing fields are derived, and
-    one warning counts what was left out. Workers take turns by episode.
+    It knows the layouts of D4RL, Stable-Baselines, imitation, RLlib, d3rlpy, OGBench, Dreamer, ExORL, LeRobot,
+    robomimic, LIBERO, Isaac Lab, ManiSkill, ALOHA and Diffusion Policy, and each field's usual spellings. Missing
+    fields are derived, and one warning counts what was left out. Workers take turns by episode.
+
+    Args:
+        source: A path, a list of paths, a DataFrame, an Arrow table, or a mapping of arrays.
+        batch_size: The most rows in a batch.
+        names: Maps our fields to a column, a list of columns to stack, or a pattern. It works inside any layout.
+        drop: Names or patterns of columns to ignore.
+        dtype: The type of floating observations, such as `torch.float32`.
+        image_size: The `(height, width)` that videos and encoded pictures are scaled to.
+        time_limit: For a source with one end flag, or none. An episode that reaches this many steps is truncated,
+            and one that ends earlier is terminal. `math.inf` means no limit, and `"all"` that every end is a
+            truncation.
     """
 
     def __init__(
-        self, source: DataSource, batch_size: int = 4096, *, names: Names | None = None, drop: Sequence[str] = ()
+        self,
+        source: DataSource,
+        batch_size: int = 4096,
+        *,
+        names: Names | None = None,
+        drop: Sequence[str] = (),
+        dtype: torch.dtype | None = None,
+        image_size: tuple[int, int] | None = None,
+        time_limit: TimeLimit = None,
     ) -> None:
         super().__init__()
         self.batch_size = check_int("batch_size", batch_size)
-        self._dataset = Dataset(source, names, drop)
+        self._dataset = Dataset(source, names, drop, dtype=dtype, image_size=image_size, time_limit=time_limit)
         if warning := self._dataset.warning():
             warnings.warn(warning, stacklevel=2)
         self._first_id = first_episode_id()

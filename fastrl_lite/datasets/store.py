@@ -8,11 +8,12 @@ from contextlib import suppress
 from fastrl_lite.data.convert import RowsLike
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.datasets.batches import read_batches
+from fastrl_lite.datasets.columns import ColumnNames
 from fastrl_lite.datasets.dataset import Dataset
-from fastrl_lite.datasets.layouts import OURS, Layout
-from fastrl_lite.datasets.matching import find_layout
-from fastrl_lite.datasets.tables.json import first_object, is_batch, list_columns
-from fastrl_lite.datasets.tables.opening import has_dataset_suffix, list_files
+from fastrl_lite.datasets.layouts.base import Candidate, Layout
+from fastrl_lite.datasets.layouts.flat import D4RL, RLLIB, STABLE_BASELINES
+from fastrl_lite.datasets.layouts.lerobot import LEROBOT
+from fastrl_lite.datasets.sources import holds_dataset
 from fastrl_lite.envs.ledger import first_episode_id
 from fastrl_lite.errors import StorageError
 from fastrl_lite.locations import Backend, Location
@@ -21,8 +22,12 @@ from fastrl_lite.stores import FileStorage
 from fastrl_lite.stores.jsonl.values import FLOAT_WORDS, NAN_WITH_BITS
 from fastrl_lite.stores.parquet.file import ParquetFile, is_unwritten
 from fastrl_lite.stores.parts import PartsStorage
+from fastrl_lite.tables.arrays import MemoryTable
+from fastrl_lite.tables.base import StampedFile
+from fastrl_lite.tables.json import first_object, is_batch, list_columns
 
 _PART_BYTES = 1 << 20
+_JSON_LAYOUTS = (RLLIB, LEROBOT, D4RL, STABLE_BASELINES)
 
 
 class DatasetStorage(PartsStorage):
@@ -68,20 +73,21 @@ def is_dataset(location: Location) -> bool:
     if path is None or location.backend is Backend.SQL:
         return False
     if path.is_dir():
-        return bool(list_files(path))
+        return holds_dataset(path)
     if location.backend is Backend.PARQUET:
-        return not is_unwritten(path) and not ParquetFile(str(path)).is_ours
+        return not is_unwritten(path) and not ParquetFile(StampedFile(str(path)).path).is_ours
     if location.backend is Backend.JSON:
         return foreign_json_layout(location) is not None and not _is_read_as_it_is(str(path))
-    return has_dataset_suffix(location.text)
+    return holds_dataset(path)
 
 
 def foreign_json_layout(location: Location) -> Layout | None:
     """That of a JSON file's first object, if it is another library's."""
     with suppress(StorageError, ValueError):  # left to `FileStorage` to report
         first = first_object(str(location.path))
-        layout = find_layout(list(list_columns(first, is_batch(first))))
-        return None if layout is OURS else layout
+        columns = ColumnNames(list(list_columns(first, is_batch(first))), nests_by_slash=False)
+        candidate = Candidate(MemoryTable("", {}), columns, {}, {})
+        return next((layout for layout in _JSON_LAYOUTS if layout.open(candidate) is not None), None)
     return None
 
 

@@ -10,13 +10,14 @@ from toy_envs import table
 
 from fastrl_lite import DatasetReader
 from fastrl_lite.datasets import batches
-from fastrl_lite.datasets.tables import arrays, csv
+from fastrl_lite.tables import arrays, csv
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(arrays, "_MAX_CHUNK_ROWS", 5)
     monkeypatch.setattr(csv, "_CHUNK_CELLS", 30)
+    monkeypatch.setattr(csv, "_CHUNK_ROWS", 1)
     monkeypatch.setattr(batches, "_BLOCK_BYTES", 600)
 
 
@@ -67,9 +68,10 @@ def test_files_that_each_count_from_the_same_id_share_no_episode(marks, lengths,
     names = {field: name for field, name in (NAMES | {"truncated": "late"}).items() if name in ("x", "a", "r", *marks)}
     for stem, rows in (("a", first), ("b", second)):
         save(columns_of(rows, *names.values()) | {"run": columns_of(first)["run"]}, "npz", tmp_path, stem)
-    got = read(tmp_path, names=names, drop=[] if "run" in marks else ["run"])
+    options = {"names": names, "time_limit": None if "over" in marks else "all"}
+    got = read(tmp_path, drop=[] if "run" in marks else ["run"], **options)
     assert episodes_of(got) == naive(first + second)
-    assert not set(got.episode_id.tolist()) & set(read(tmp_path, names=names).episode_id.tolist())
+    assert not set(got.episode_id.tolist()) & set(read(tmp_path, **options).episode_id.tolist())
 
 
 def test_a_file_of_flags_that_just_stops_is_not_joined_to_the_next(tmp_path):
@@ -133,10 +135,3 @@ def test_a_row_with_both_flags_is_terminal():
 def test_a_nan_reward_stays_within_its_episode():
     totals = read(d4rl(rewards=np.array([1, np.nan, 1, 1e-3, 1e-3, 1]))).total_reward
     assert totals[1:3].isnan().all() and totals[3:].tolist() == pytest.approx([1e-3, 2e-3])
-
-
-def test_doubts_about_the_ends_are_in_the_warning():
-    with pytest.warns(UserWarning, match="no row ends an episode"):
-        DatasetReader(d4rl(timeouts=None, terminals=np.zeros(6)))
-    with pytest.warns(UserWarning, match="every end is taken for a truncation. If 'done'"):
-        DatasetReader({"state": [0, 1], "action": [0, 0], "reward": [1, 1], "episode_id": [0, 0], "done": [0, 1]})

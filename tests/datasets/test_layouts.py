@@ -46,10 +46,10 @@ def test_d4rl_infos_are_extras_and_its_metadata_is_not(tmp_path):
 
 def test_stable_baselines_says_nothing_of_how_episodes_end(tmp_path):
     columns = {"obs": X["x"], "actions": X["a"][:, None], "rewards": X["r"][:, None], "episode_starts": X["t"] == 0}
-    rows = read(save(columns | {"episode_returns": np.zeros(5)}, "npz", tmp_path))
+    rows = read(save(columns | {"episode_returns": np.zeros(5)}, "npz", tmp_path), time_limit="all")
     assert episodes_of(rows) == naive([row | {"over": False} for row in ROWS])
     assert rows.action.shape == rows.reward.shape == (6,)
-    assert read(columns | {"actions": X["a"][:, None] / 2}).action.shape == (6, 1)  # as a Box of one gives it
+    assert read(columns | {"actions": X["a"][:, None] / 2}, time_limit="all").action.shape == (6, 1)  # as of a Box
 
 
 @pytest.mark.parametrize("kind", ["npz", "h5", "mapping"])
@@ -85,7 +85,8 @@ def test_rllib_batches_may_cut_an_episode(flags, tmp_path):
 
 def test_rllib_agents_that_share_an_id_are_apart():
     columns = {"obs": [0, 10, 1, 11], "new_obs": [1, 11, 2, 12], "actions": [0] * 4, "rewards": [1] * 4}
-    rows = read(columns | {"eps_id": [7] * 4, "t": [0, 0, 1, 1], "agent_index": [0, 1, 0, 1], "dones": [0, 0, 1, 1]})
+    columns |= {"eps_id": [7] * 4, "t": [0, 0, 1, 1], "agent_index": [0, 1, 0, 1], "dones": [0, 0, 1, 1]}
+    rows = read(columns, time_limit=9)
     assert rows.state.tolist() == [0, 1, 10, 11] and rows.episode_n.tolist() == [1, 1, 2, 2]
 
 
@@ -107,11 +108,9 @@ def test_a_lerobot_folder_without_rewards_keeps_every_row(tmp_path):
     (tmp_path / "meta" / "info.json").write_text('{"fps": 30}')
     for episode in (10, 2):
         columns = {"observation.state": [[episode, k] for k in range(3)], "action": [[0.5]] * 3}
-        columns |= {"observation.images.top": [{"bytes": b"\x89PNG", "path": "a.png"}] * 3}
         columns |= {"episode_index": [episode] * 3, "frame_index": [0, 1, 2], "timestamp": [0, 0.1, 0.2]}
         pq.write_table(pa.table(columns), tmp_path / "data" / "chunk-000" / f"episode_{episode}.parquet")
-    with pytest.warns(UserWarning, match=r"left out 2 columns: 'observation\.images\.top\.bytes'"):
-        rows = StepBatch.cat(DatasetReader(tmp_path))
+    rows = StepBatch.cat(DatasetReader(tmp_path))
     assert rows.state["state"].tolist() == [[episode, k] for episode in (2, 10) for k in range(3)]
     assert not {"reward", "total_reward", "discount", "next_state"} & set(rows.fields)
     assert rows.truncated.tolist() == [0, 0, 1] * 2 and rows.step_n.tolist() == [1, 2, 3] * 2 and "timestamp" in rows
@@ -150,7 +149,7 @@ def test_rows_mix_with_collected_ones(kind, tmp_path):
         "rewards": np.ones(60, int),
         "episode_starts": (ours.step_n == 1).numpy(),
     }
-    rows = read(save(columns, kind, tmp_path))
+    rows = read(save(columns, kind, tmp_path), time_limit=500)
     assert rows.list_leaves() == ours.list_leaves() and torch.equal(rows.state[:5], ours.state[:5])
     buffer = ReplayBuffer(200)
     buffer.extend(ours), buffer.extend(rows)
@@ -163,14 +162,14 @@ def test_names_stack_in_the_files_order_and_other_columns_are_extras(kind, tmp_p
     source = save(columns | {"run": X["run"], "lp": -X["r"], "clock": X["t"] + 1.7e9 + 0.25}, kind, tmp_path)
     names = {"state": "feature_*", "reward": "pay", "episode_id": "run", "log_prob": "lp"}
     with pytest.warns(UserWarning, match="5 rows of 11, for want of a next state$"):
-        rows = StepBatch.cat(DatasetReader(source, names=names))
+        rows = StepBatch.cat(DatasetReader(source, names=names, time_limit="all"))
     assert rows.state[:3].tolist() == [[0, 0], [1, 1], [1000, 0]] and rows.next_state[2].tolist() == [1001, 1]
     assert (
         rows.fields[14:] == ("log_prob", "note", "clock")
         and rows.note[0] == "run 0"
         and rows.clock[1].item() == 1.7e9 + 1.25
     )
-    listed = read(source, names=names | {"state": ["feature_a", "feature_b"]}, drop=["cl*", "note"])
+    listed = read(source, names=names | {"state": ["feature_a", "feature_b"]}, drop=["cl*", "note"], time_limit="all")
     assert torch.equal(listed.state, rows.state) and "clock" not in listed
 
 

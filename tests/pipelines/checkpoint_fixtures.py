@@ -130,7 +130,7 @@ def sampled():
 def dataset():
     numbers = np.arange(20, dtype=np.float32)
     columns = {"observations": numbers, "actions": -numbers, "rewards": numbers, "terminals": numbers % 5 == 4}
-    return fl.DatasetReader(columns, 3)
+    return fl.DatasetReader(columns, 3, names={"terminated": "terminals"})
 
 
 def half_episode(stepper):

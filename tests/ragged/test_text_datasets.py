@@ -12,7 +12,7 @@ from ragged_rows import TEXTS, episode, three_rows, varied
 
 from fastrl_lite import DatasetReader, ParquetStorage, Ragged, ReplayBuffer, StepBatch, open_store
 from fastrl_lite.cli import main
-from fastrl_lite.datasets.tables import csv
+from fastrl_lite.tables import csv
 
 
 def stored(path):
@@ -92,6 +92,7 @@ SOURCES = {
 @pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
 def test_a_dataset_keeps_its_text_and_ragged_columns(make, tmp_path, monkeypatch):
     monkeypatch.setattr(csv, "_CHUNK_CELLS", 24)
+    monkeypatch.setattr(csv, "_CHUNK_ROWS", 1)
     rows = StepBatch.cat(DatasetReader(make(log(), tmp_path), 5))
     assert (rows.action, rows.said, rows.tokens.tolist()) == (log()["action"], log()["said"], log()["tokens"])
     assert str(rows.tokens.dtype) == "torch.int64"
@@ -111,7 +112,7 @@ def test_next_states_are_derived_for_text_and_ragged_states(tmp_path, name):
     [
         (["1", "2", "x"], "row 2.*holds the text 'x'"),
         (["0,5", "1,5", "2,5"], "row 0.*holds the text '0,5'"),
-        (["[1. 2.]"] * 3, "row 0.*holds the text"),
+        (["(1. 2.)"] * 3, "row 0.*holds the text"),
         (["[1, 2]", "[1, 2]", "[1]"], "row 2.*differs in shape"),
     ],
 )

@@ -5,13 +5,9 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from fastrl_lite.data import StepBatch
-from fastrl_lite.data.cells import as_numpy
-from fastrl_lite.data.merged import joint_gamma
-from fastrl_lite.data.schema import Leaf
-from fastrl_lite.data.tree import label
-from fastrl_lite.datasets.tables.base import (
-    CHUNK_BYTES,
+from fastrl_lite.stores.jsonl import entries as json_entries
+from fastrl_lite.stores.jsonl.entries import EntryCursor, JsonObject
+from fastrl_lite.tables.base import (
     Chunk,
     DatasetError,
     StampedFile,
@@ -21,34 +17,26 @@ from fastrl_lite.datasets.tables.base import (
     check_column_count,
     unequal_length,
 )
-from fastrl_lite.datasets.tables.cells import array_of, flatten_names, objects_of, split_dicts
-from fastrl_lite.datasets.tables.text import is_gzipped, read_lines
-from fastrl_lite.stores import FileStorage
-from fastrl_lite.stores.jsonl import entries as json_entries
-from fastrl_lite.stores.jsonl.entries import EntryCursor, JsonObject
-from fastrl_lite.stores.jsonl.reader import MARK
+from fastrl_lite.tables.cells import array_of, flatten_names, objects_of, split_dicts
+from fastrl_lite.tables.text import is_gzipped, read_lines
 
-_SCAN_ROWS = 4096
-_REWARDS = ("reward", "rewards", "rews")
-
-
-def open_json(path: str) -> Table:
-    first = first_object(path)
-    return OwnJsonTable(path) if MARK in first else JsonTable(path, is_batch(first))
+_REWARDS = ("reward", "rewards", "rew", "rews")
+_SPARSEST = 32  # cells for each value, in a table of more than:
+_FEW_CELLS = 1 << 18
 
 
 def first_object(path: str) -> JsonObject:
     """An empty one, if there is none."""
-    with _unzipped(StampedFile(path)) as plain_path:
+    with unzipped(StampedFile(path)) as plain_path:
         return next((value for block in _read_objects(plain_path, path) for _, value in block), {})
 
 
 def is_batch(value: JsonObject) -> bool:
-    """A row has a plain number somewhere, such as its reward or its episode."""
-    if any(isinstance(value.get(name), list) for name in _REWARDS):
+    """A row has a plain number or text somewhere, such as its reward or its episode. RLlib names its batches."""
+    if value.get("type") == "SampleBatch" or any(isinstance(value.get(name), list) for name in _REWARDS):
         return True
-    parts = [part for _, part in flatten_names(_with_lists(value))]
-    return any(isinstance(part, list) for part in parts) and not any(isinstance(part, int | float) for part in parts)
+    parts = [part for _, part in flatten_names(_with_lists(value)) if part is not None]
+    return bool(parts) and all(isinstance(part, list) for part in parts)
 
 
 def list_columns(value: JsonObject, is_batch: bool) -> dict[str, object]:
@@ -74,17 +62,22 @@ class JsonTable(Table):
 
     def __init__(self, path: str, has_batches: bool) -> None:
         self._file = StampedFile(path)
-        self._has_batches = has_batches
+        self.has_batches = has_batches
         names: dict[str, object] = {}
+        self._object_count = self._value_count = 0
         for block in self._read_blocks():  # all of them, since a flag may be written only where it is set
             for _, columns in block:
                 names |= columns
+                self._object_count += 1
+                self._value_count += len(columns)
             check_column_count(path, len(names))
         super().__init__(path, list(names))
 
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
+        if len(names) * self._object_count > max(_FEW_CELLS, _SPARSEST * self._value_count):
+            raise DatasetError(f"{self.label} has {len(names):,} keys, most of them in few rows. Name those in drop=")
         first = 0
-        for lines, columns in self._read_batches(names) if self._has_batches else self._read_rows(names):
+        for lines, columns in self._read_batches(names) if self.has_batches else self._read_rows(names):
             if first + len(lines) > start and lines:
                 values = {name: _values(cells, name in texts) for name, cells in columns.items()}
                 yield Chunk(first, len(lines), values, lines)
@@ -112,41 +105,15 @@ class JsonTable(Table):
         return cells if len(cells) == count else unequal_length(len(cells), self.lead, count)
 
     def _read_blocks(self) -> Iterator[list[tuple[int, dict[str, object]]]]:
-        with _unzipped(self._file) as path:
+        with unzipped(self._file) as path:
             for block in _read_objects(path, self._file.path):
-                yield [(line, list_columns(value, self._has_batches)) for line, value in block]
+                yield [(line, list_columns(value, self.has_batches)) for line, value in block]
 
 
 def _values(cells: list[object] | Unreadable, is_text: bool) -> Values:
     if isinstance(cells, Unreadable):
         return cells
     return objects_of(cells) if is_text else array_of(cells)
-
-
-class OwnJsonTable(Table):
-    """A `FileStorage`'s file, whose headers give the dtypes."""
-
-    def __init__(self, path: str) -> None:
-        self._file = StampedFile(path)
-        leaves: dict[str, Leaf] = {}
-        for batch in self._scan():
-            leaves |= {leaf.name: leaf for leaf in batch.list_leaves()}
-            self.gamma = joint_gamma([self.gamma, batch.merged_gamma], "one dataset")
-        super().__init__(path, list(leaves))
-        self.declared = {name: leaf.dtype for name, leaf in leaves.items() if leaf.varies}
-
-    def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
-        first = 0
-        missing = Unreadable("has no value", 0)
-        for batch in self._scan():
-            if first + len(batch) > start:
-                columns = {label(path): as_numpy(*column) for path, column in batch.to_arrays().items()}
-                yield Chunk(first, len(batch), {name: columns.get(name, missing) for name in names})
-            first += len(batch)
-
-    def _scan(self) -> Iterator[StepBatch]:
-        with _unzipped(self._file) as path, FileStorage(path, read_only=True) as store:
-            yield from store.scan(_SCAN_ROWS, max_bytes=CHUNK_BYTES)
 
 
 def _read_objects(path: str, label: str) -> Iterator[list[tuple[int, JsonObject]]]:
@@ -161,7 +128,7 @@ def _read_objects(path: str, label: str) -> Iterator[list[tuple[int, JsonObject]
 
 
 @contextmanager
-def _unzipped(file: StampedFile) -> Iterator[str]:
+def unzipped(file: StampedFile) -> Iterator[str]:
     """The path of the plain text, which the stores' JSON parser needs to seek in."""
     path = file.checked_path()
     if not is_gzipped(path):

@@ -8,14 +8,56 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastrl_lite._files import reported
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.parquet.columns import Unreadable
 
 MAX_COLUMNS = 100_000
 MAX_ROW_BYTES = 256 << 20
 CHUNK_BYTES = 8 << 20
 
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_BYTES = 1024
+
+
+class Gaps(NamedTuple):
+    """A column in which some rows have no value."""
+
+    is_missing: np.ndarray
+    present: np.ndarray  # the values of the other rows
+
+    def with_nans(self) -> np.ndarray | None:
+        """If a row has one number."""
+        if len(self.present) and (self.present.ndim > 1 or self.present.dtype.kind not in "biuf"):
+            return None
+        values = np.full(len(self.is_missing), np.nan, self.present.dtype if self.present.dtype.kind == "f" else float)
+        values[~self.is_missing] = self.present.reshape(-1)
+        return values
+
+    def cut(self, rows: slice) -> "Gaps":
+        first, count = (int((~part).sum()) for part in (self.is_missing[: rows.start], self.is_missing[rows]))
+        return Gaps(self.is_missing[rows], self.present[first : first + count])
+
+
+class Unreadable(NamedTuple):
+    """Stands for values that make no array."""
+
+    reason: str  # goes on from the column's name
+    row: int | None = None  # the first that shows it
+    gaps: Gaps | None = None  # if all that is wrong is that some values are missing
+
+
 Values = np.ndarray | Unreadable  # an array has a leading row axis; text, ragged arrays and the like are objects in it
+
+
+def with_gaps(is_missing: np.ndarray, present: Values) -> Unreadable:
+    gaps = Gaps(is_missing, present) if isinstance(present, np.ndarray) else None
+    return Unreadable("has no value", int(is_missing.argmax()), gaps)
+
+
+def cut_values(values: Values, rows: slice) -> Values:
+    if isinstance(values, np.ndarray):
+        return values[rows]
+    return values if values.gaps is None else values._replace(gaps=values.gaps.cut(rows))
 
 
 class DatasetError(StorageError, ValueError):
@@ -28,6 +70,13 @@ class Chunk(NamedTuple):
     columns: dict[str, Values]
     lines: Sequence[int] | None = None  # of each row, in a text file
 
+    def split(self, size: int) -> Iterator["Chunk"]:
+        for first in range(0, self.size, size):
+            rows = slice(first, first + size)
+            columns = {name: cut_values(values, rows) for name, values in self.columns.items()}
+            lines = None if self.lines is None else self.lines[rows]
+            yield Chunk(self.start + first, min(size, self.size - first), columns, lines)
+
 
 class Table(ABC):
     """It holds nothing open between reads, so a copy works in any process."""
@@ -35,6 +84,7 @@ class Table(ABC):
     is_text = False  # so it has no dtypes, and only all rows together show them
     keeps_numbers_as_written = False  # whether they can still be read as `texts`, should their column be text
     nests_by_slash = False
+    has_batches = False  # whether each chunk is one JSON object of lists
     gamma: float | None = None  # that its rows were merged with, if it is ours and says so
 
     def __init__(self, label: str, names: Sequence[str]) -> None:
@@ -42,7 +92,6 @@ class Table(ABC):
         self.names = list(names)
         self.declared: dict[str, str] = {}  # the dtypes of the columns that are known to be text or ragged
         self.lead = ""  # the column that counts the rows, where columns may differ in length
-        check_column_count(label, len(names))
 
     @abstractmethod
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
@@ -66,12 +115,30 @@ class Table(ABC):
         )
 
 
+class DerivedTable(Table):
+    """Another table, of which a subclass changes or adds some columns."""
+
+    def __init__(self, table: Table, names: Sequence[str]) -> None:
+        super().__init__(table.label, names)
+        self.table = table
+        self.is_text, self.keeps_numbers_as_written = table.is_text, table.keeps_numbers_as_written
+        self.nests_by_slash, self.has_batches = table.nests_by_slash, table.has_batches
+        self.gamma, self.declared = table.gamma, dict(table.declared)
+
+    def is_uniform(self, name: str) -> bool:
+        return self.table.is_uniform(name)
+
+
 class StampedFile:
     """A file that is read more than once, and has to be the same each time."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._stamp = self._read_stamp()
+        if self._stamp[0] < _LFS_POINTER_BYTES:
+            with reported(path), open(path, "rb") as file:
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise DatasetError(f"{path} is a Git LFS pointer, not the data. Fetch that with: git lfs pull")
 
     def checked_path(self) -> str:
         if self._read_stamp() != self._stamp:

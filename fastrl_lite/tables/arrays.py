@@ -2,16 +2,16 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
 
 from fastrl_lite.data.cells import as_numpy, ragged_cells
 from fastrl_lite.data.ragged import Ragged
-from fastrl_lite.datasets.tables.base import (
+from fastrl_lite.tables.base import (
     CHUNK_BYTES,
     MAX_ROW_BYTES,
     Chunk,
@@ -19,14 +19,16 @@ from fastrl_lite.datasets.tables.base import (
     Table,
     Unreadable,
     Values,
+    cut_values,
     unequal_length,
 )
-from fastrl_lite.datasets.tables.cells import array_of, flatten_names, split_dicts
+from fastrl_lite.tables.cells import array_of, flatten_names, split_dicts
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MAX_CHUNK_ROWS = 1 << 16
+_MAX_BLOCK_BYTES = 512 << 20
 
 
 class Header(NamedTuple):
@@ -44,16 +46,37 @@ class Sliceable(Protocol):
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
+class ChunkedArray:
+    """Reads on to the end of a stored chunk and keeps the rest, or a tall chunk would be inflated again and again."""
+
+    def __init__(self, read: Callable[[int, int], np.ndarray], header: Header, chunk_rows: int) -> None:
+        self._read = read
+        self._length = header.shape[0]
+        self._block_rows = chunk_rows if chunk_rows * header.row_bytes <= _MAX_BLOCK_BYTES else 1
+        self._start = 0
+        self._held = np.empty((0, *header.shape[1:]), header.dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self._length)
+        held = self._held[start - self._start :] if start >= self._start else self._held[:0]
+        if len(held) < stop - start:
+            fresh = self._read(start + len(held), min(self._length, stop + -stop % self._block_rows))
+            held = np.concatenate([held, fresh]) if len(held) else fresh
+        self._start, self._held = start, held
+        return held[: stop - start]
+
+
 class ArrayTable(Table):
     nests_by_slash = True
 
     def __init__(self, label: str, headers: Mapping[str, Header | Unreadable]) -> None:
         super().__init__(label, list(headers))
         self.headers = {name: _checked(header) for name, header in headers.items()}
+        self.scalars = {name: header for name, header in headers.items() if _is_scalar(header)}
 
     @abstractmethod
     def open_arrays(self, names: Sequence[str]) -> AbstractContextManager[Mapping[str, Sliceable]]:
-        """Of columns that have a `Header`."""
+        """Of columns that have a `Header`. Looking one up may read it."""
 
     def is_uniform(self, name: str) -> bool:
         header = self.headers[name]
@@ -71,24 +94,36 @@ class ArrayTable(Table):
         with self.open_arrays([name]) as arrays:
             return arrays[name][:]
 
+    def load_values(self, names: Sequence[str]) -> np.ndarray:
+        """Those of arrays that hold one number each."""
+        if odd := next((name for name in names if name not in self.scalars), None):
+            raise DatasetError(f"{self.label}: {odd!r} must be one number")
+        with self.open_arrays(names) as arrays:
+            return np.array([np.asarray(arrays[name]).item() for name in names])
+
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         headers, faults = self._sort_out(names)
         row_bytes = sum(header.row_bytes for header in headers.values())
         step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_BYTES // max(1, row_bytes)))
         count = self.header(self.lead).shape[0]
-        with self.open_arrays(list(headers)) as arrays:
+        with self.open_arrays(list(headers)) as opened:
+            arrays = {name: opened[name] for name in headers}
             for first in range(start, count, step):
                 size = min(step, count - first)
                 rows = slice(first, first + size)
                 columns: dict[str, Values] = {name: arrays[name][rows] for name in headers}
-                yield Chunk(first, size, columns | {name: _part_of(fault, rows) for name, fault in faults.items()})
+                yield Chunk(first, size, columns | {name: cut_values(fault, rows) for name, fault in faults.items()})
 
     def peek(self, names: Sequence[str]) -> Chunk:
-        """Zeros stand for numbers, since their header says all that a row would."""
+        """Zeros stand for numbers, since their header says all that a row would. Bytes may be encoded pictures."""
         headers, columns = self._sort_out(names)
         for name, (shape, dtype) in headers.items():
             columns[name] = np.broadcast_to(np.zeros((), dtype), (1, *shape[1:]))
-        others = [name for name, header in headers.items() if header.dtype.kind not in "biufc"]
+        others = [
+            name
+            for name, (shape, dtype) in headers.items()
+            if dtype.kind not in "biufc" or (dtype == np.uint8 and len(shape) == 2)
+        ]
         if others and (first := super().peek(others)) is not None:
             columns |= first.columns
         return Chunk(0, 1, columns)
@@ -109,10 +144,8 @@ class ArrayTable(Table):
         return headers, faults
 
 
-def _part_of(fault: Values, rows: slice) -> Values:
-    if isinstance(fault, Unreadable) and fault.with_nans is not None:
-        return fault._replace(with_nans=fault.with_nans[rows])
-    return fault
+def _is_scalar(header: Header | Unreadable) -> TypeGuard[Header]:
+    return isinstance(header, Header) and header.shape in ((), (1,)) and header.dtype.kind in "biuf"
 
 
 def _checked(header: Header | Unreadable) -> Header | Unreadable:
@@ -127,6 +160,7 @@ def _checked(header: Header | Unreadable) -> Header | Unreadable:
 
 class MemoryTable(ArrayTable):
     def __init__(self, label: str, columns: Mapping[str, Values]) -> None:
+        self.columns = dict(columns)
         self._arrays = {name: values for name, values in columns.items() if isinstance(values, np.ndarray)}
         headers = {
             name: values if isinstance(values, Unreadable) else Header(values.shape, values.dtype)

@@ -1,14 +1,16 @@
-"""Parquet files and Arrow tables."""
+"""Parquet files, Arrow files and Arrow tables."""
 
+import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.datasets.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values
+from fastrl_lite.stores.parquet.columns import Unreadable as UnreadableColumn
 from fastrl_lite.stores.parquet.columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
 from fastrl_lite.stores.parquet.file import ParquetFile
+from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values, with_gaps
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -20,13 +22,29 @@ def is_arrow(value: object) -> "TypeGuard[pa.Table | pa.RecordBatch]":
 
 
 class ArrowTable(Table):
-    def __init__(self, table: "pa.Table | pa.RecordBatch") -> None:
-        self._table = arrow().table(table)
-        self._owners = _owners(self._table.schema, "the Arrow table")
-        super().__init__("the Arrow table", list(self._owners))
+    """In memory, or a memory-mapped `.arrow` file, as Hugging Face saves them."""
+
+    def __init__(self, source: "pa.Table | pa.RecordBatch | str") -> None:
+        self._source = StampedFile(source) if isinstance(source, str) else arrow().table(source)
+        label = source if isinstance(source, str) else "the Arrow table"
+        self.arrow_schema = self.to_arrow().schema
+        self._owners = _owners(self.arrow_schema, label)
+        super().__init__(label, list(self._owners))
+
+    def to_arrow(self) -> "pa.Table":
+        if not isinstance(self._source, StampedFile):
+            return self._source
+        pa, path = arrow(), self._source.checked_path()
+        try:
+            data = pa.memory_map(os.fsencode(path)).read_buffer()
+            table = (pa.ipc.open_file if data[:6] == b"ARROW1" else pa.ipc.open_stream)(data).read_all()
+            table.validate(full=True)  # or offsets of a damaged file would be followed
+        except (pa.ArrowException, OSError) as error:
+            raise DatasetError(f"{path} cannot be read as Arrow, and may be cut short: {error}") from error
+        return table
 
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
-        table = self._table.select(_select(self._owners, names)).slice(start)
+        table = self.to_arrow().select(_select(self._owners, names)).slice(start)
         size = max(1, CHUNK_BYTES * len(table) // max(table.nbytes, 8 * len(table), 1))
         return _chunks(table.to_batches(size), names, start, {})
 
@@ -40,8 +58,12 @@ class ParquetTable(Table):
         # bfloat16 stays the float32 that holds it, since a table has only NumPy's dtypes.
         self._leaves = {name: leaf for name, leaf in zip(self._owners, leaves) if leaf.dtype != "bfloat16"}
         super().__init__(path, list(self._owners))
+        self.arrow_schema = file.arrow_schema
         self.gamma = file.gamma
         self.declared = {name: leaf.dtype for name, leaf in self._leaves.items() if leaf.varies}
+
+    def to_arrow(self) -> "pa.Table":
+        return arrow().Table.from_batches(ParquetFile(self._file.checked_path()).batches(), self.arrow_schema)
 
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
         batches = ParquetFile(self._file.checked_path()).batches(_select(self._owners, names), start)
@@ -53,7 +75,7 @@ def _owners(schema: "pa.Schema", label: str) -> dict[str, str]:
     pa = arrow()
     owners = {}
     for field in schema:
-        for name in split_structs(pa.record_batch({field.name: pa.nulls(0, field.type)})):
+        for name in _split(pa.record_batch({field.name: pa.nulls(0, field.type)})):
             if name in owners:
                 raise DatasetError(f"{label} has several columns named {name!r}")
             owners[name] = field.name
@@ -68,13 +90,26 @@ def _chunks(
     batches: Iterable["pa.RecordBatch"], names: Sequence[str], start: int, leaves: dict[str, Leaf]
 ) -> Iterator[Chunk]:
     for batch in filter(len, batches):
-        columns = split_structs(batch)
-        yield Chunk(start, len(batch), {name: _values(columns[name], leaves.get(name)) for name in names})
+        columns = _split(batch)
+        yield Chunk(start, len(batch), {name: arrow_values(columns[name], leaves.get(name)) for name in names})
         start += len(batch)
 
 
-def _values(column: "pa.Array", leaf: Leaf | None) -> Values:
+def _split(batch: "pa.RecordBatch") -> dict[str, "pa.Array"]:
+    """Hugging Face keeps a picture as a struct of its `bytes` and the `path` that it once had."""
+    columns = split_structs(batch)
+    pictures = {name[: -len(".bytes")] for name in columns if name.endswith(".bytes") and f"{name[:-5]}path" in columns}
+    renamed = {f"{name}.bytes": name for name in pictures}
+    paths = {f"{name}.path" for name in pictures}
+    return {renamed.get(name, name): column for name, column in columns.items() if name not in paths}
+
+
+def arrow_values(column: "pa.Array", leaf: Leaf | None = None) -> Values:
     if leaf is not None and leaf.varies:
         return as_numpy(cells_from_arrow(column, leaf), leaf.dtype)
+    if column.null_count:
+        return with_gaps(column.is_null().to_numpy(zero_copy_only=False), arrow_values(column.drop_null()))
     values = from_arrow(column)
-    return values if leaf is None or isinstance(values, Unreadable) else restore(values, leaf)
+    if isinstance(values, UnreadableColumn):
+        return Unreadable(values.reason, values.row)
+    return values if leaf is None else restore(values, leaf)

@@ -4,7 +4,7 @@ import gzip
 import zlib
 from collections.abc import Iterator
 
-from fastrl_lite.datasets.tables.base import DatasetError
+from fastrl_lite.tables.base import DatasetError
 
 
 def is_gzipped(path: str) -> bool:

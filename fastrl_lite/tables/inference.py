@@ -1,4 +1,7 @@
-"""What a column holds: numbers of one shape, text or ragged arrays; or why it can be no field."""
+"""What a column holds: numbers of one shape, text, pictures or ragged arrays; or why it can be no field.
+
+A `Kind` is found for each chunk of a column, and `join_kinds` gives the one that suits them all.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +10,9 @@ import numpy as np
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.schema import MAX_AXES
-from fastrl_lite.data.values import NUMPY_DTYPES
-from fastrl_lite.datasets.tables.base import Unreadable, Values
+from fastrl_lite.data.values import NUMPY_DTYPES, needs_float64
+from fastrl_lite.tables.base import Unreadable, Values
+from fastrl_lite.tables.pictures import picture_shape
 
 
 class Kind(NamedTuple):
@@ -17,10 +21,18 @@ class Kind(NamedTuple):
     dtype: str | None
     shape: tuple[int, ...]
     is_ragged: bool = False
+    is_picture: bool = False  # encoded, or a frame of a video
+    is_wide: bool = False  # whether float32 would change a number by more than its fraction
+    is_signed: bool = False  # whether an integer is negative
 
     @property
     def varies(self) -> bool:
         return self.is_ragged or self.dtype == TEXT
+
+    @property
+    def untyped_dtype(self) -> str:
+        """For numbers that came with no dtype, as those of a text file do. A float is then float32, as Python's is."""
+        return "float32" if self.dtype == "float64" and not self.is_wide else self.dtype or "int64"
 
     def dtype_name(self, name: str) -> str:
         """As a `Leaf` has it."""
@@ -31,9 +43,10 @@ class Kind(NamedTuple):
 def numbers_in(values: Values, is_needed: bool, shape: tuple[int, ...] | None = None) -> Values:
     """The values as numbers of one shape, or why they are not."""
     if isinstance(values, Unreadable):
-        if is_needed or values.with_nans is None:
+        with_nans = None if is_needed or values.gaps is None else values.gaps.with_nans()
+        if with_nans is None:
             return values
-        values = values.with_nans
+        values = with_nans
     if values.dtype.name not in NUMPY_DTYPES:
         return why_not_numbers(values)
     if values.ndim - 1 > MAX_AXES:
@@ -43,10 +56,24 @@ def numbers_in(values: Values, is_needed: bool, shape: tuple[int, ...] | None = 
     return values
 
 
-def kind_of(values: Values, is_needed: bool) -> Kind | Unreadable:
+def number_kind(values: Values, is_needed: bool, is_typed: bool = True) -> Kind | Unreadable:
+    """Of a column that can only be numbers. Unless it `is_typed`, their sizes matter too."""
     numbers = numbers_in(values, is_needed)
+    if isinstance(numbers, Unreadable):
+        return numbers
+    kind = Kind(numbers.dtype.name, numbers.shape[1:])
+    if is_typed or numbers.dtype.kind not in "iuf":
+        return kind
+    is_signed = numbers.dtype.kind == "i" and bool((numbers < 0).any())
+    return kind._replace(is_wide=needs_float64(numbers), is_signed=is_signed)
+
+
+def kind_of(values: Values, is_needed: bool, is_typed: bool = True) -> Kind | Unreadable:
+    if isinstance(values, np.ndarray) and (shape := picture_shape(values)) is not None:
+        return shape if isinstance(shape, Unreadable) else Kind("uint8", shape, is_picture=True)
+    numbers = number_kind(values, is_needed, is_typed)
     if not isinstance(numbers, Unreadable):
-        return Kind(numbers.dtype.name, numbers.shape[1:])
+        return numbers
     if isinstance(values, Unreadable) or values.dtype.kind not in "OUT" or not values.size:
         return numbers
     if all(isinstance(value, str) for value in values.flat):
@@ -63,9 +90,13 @@ def kind_of(values: Values, is_needed: bool) -> Kind | Unreadable:
 
 def join_kinds(earlier: Kind, later: Kind, may_be_ragged: bool, numbers_may_be_text: bool) -> Kind | Unreadable:
     """What suits the rows of both."""
+    if earlier == later:
+        return earlier
+    if earlier.is_picture or later.is_picture:
+        return Unreadable("holds pictures in some rows only", 0)
     if TEXT in (earlier.dtype, later.dtype):
         text = earlier if earlier.dtype == TEXT else later
-        return text if earlier == later or numbers_may_be_text else Unreadable("holds text in some rows only", 0)
+        return text if numbers_may_be_text else Unreadable("holds text in some rows only", 0)
     if earlier.shape != later.shape or earlier.is_ragged or later.is_ragged:
         lists = [_as_ragged(kind) for kind in (earlier, later) if kind.is_ragged or kind.shape]
         filled = [kind for kind in lists if kind.dtype is not None] or lists
@@ -74,7 +105,12 @@ def join_kinds(earlier: Kind, later: Kind, may_be_ragged: bool, numbers_may_be_t
         earlier, later = filled[0], filled[-1]
     if earlier.dtype is None or later.dtype is None:
         return earlier
-    return earlier._replace(dtype=np.result_type(earlier.dtype, later.dtype).name)
+    dtype, is_signed = np.result_type(earlier.dtype, later.dtype).name, earlier.is_signed or later.is_signed
+    if {earlier.dtype, later.dtype} == {"int64", "uint64"}:  # of which NumPy makes float64
+        if is_signed:
+            return Kind(TEXT, ()) if numbers_may_be_text else Unreadable("holds integers that no one dtype holds", 0)
+        dtype = "uint64"
+    return earlier._replace(dtype=dtype, is_wide=earlier.is_wide or later.is_wide, is_signed=is_signed)
 
 
 def _as_ragged(kind: Kind) -> Kind:
@@ -102,7 +138,7 @@ def why_not_numbers(values: np.ndarray) -> Unreadable:
     if cells and isinstance(cells[row], str):
         return Unreadable(f"holds the text {cells[row][:30]!r}, not a number", row)
     if cells and isinstance(cells[row], bytes):
-        return Unreadable("holds bytes, which are never decoded or unpickled", row)
+        return Unreadable("holds bytes that are no JPEG or PNG, and pickles are never loaded", row)
     return Unreadable("holds other things than numbers", row)
 
 

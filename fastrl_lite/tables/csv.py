@@ -6,6 +6,7 @@ reads the numbers.
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
@@ -13,16 +14,32 @@ from contextlib import suppress
 import numpy as np
 
 from fastrl_lite.data.display import counted
-from fastrl_lite.datasets.tables.base import Chunk, DatasetError, StampedFile, Table, Unreadable, Values
-from fastrl_lite.datasets.tables.cells import array_of, objects_of
-from fastrl_lite.datasets.tables.text import read_lines
+from fastrl_lite.tables.base import Chunk, DatasetError, StampedFile, Table, Unreadable, Values, with_gaps
+from fastrl_lite.tables.cells import array_of, objects_of
+from fastrl_lite.tables.text import read_lines
 
 MAX_LINE_LENGTH = 8 << 20
 _SEPARATORS = ",\t;|"
 _CHUNK_CELLS = 1 << 16
-_CHUNK_LENGTH = 1 << 22
+_CHUNK_ROWS = 128  # at least, or in a wide file the cost of a column would outweigh that of its cells
+_CHUNK_LENGTH = 1 << 24
 _FLAGS = {"true": True, "false": False}
-_GAPPED_FLAGS = {"true": "1", "false": "0", "": "nan"}
+_ZERO_PADDED = re.compile(r",[ +-]*0\d+ *,")
+_PRINTED_LIST = re.compile(r"(array\(|tensor\()?\[")
+_ELIDED = re.compile(r"[\d.\]],?\s+\.\.\.,?\s+[-\d\[]")
+# From an array as NumPy or torch prints it, to JSON.
+_TO_JSON = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r",\s*dtype=[\w.]+|\b(array|tensor|np\.\w+)\(|\)", ""),
+        (r"(?<=[^\s\[,])\s+(?=[^\s\],])", ","),
+        (r"(?<=\d)\.(?!\d)", ".0"),
+        ("True", "true"),
+        ("False", "false"),
+        ("nan", "NaN"),
+        ("inf", "Infinity"),
+    )
+]
 
 
 class CsvTable(Table):
@@ -31,7 +48,8 @@ class CsvTable(Table):
     def __init__(self, path: str) -> None:
         self._file = StampedFile(path)
         first_line = next((line for line in read_lines(path, MAX_LINE_LENGTH) if line.strip()), "")
-        self._separator = max(_SEPARATORS, key=first_line.count)
+        is_tsv = path.lower().endswith((".tsv", ".tsv.gz")) and "\t" in first_line
+        self._separator = "\t" if is_tsv else max(_SEPARATORS, key=first_line.count)
         # Elsewhere a blank that begins a cell is part of its text, as it often is of a model's response.
         self._is_padded = f"{self._separator} " in first_line
         _, cells = next(self._read_records(), (0, []))
@@ -71,7 +89,7 @@ class CsvTable(Table):
             lines.append(line)
             block.append(cells)
             length += sum(map(len, cells))
-            if len(block) * len(cells) >= _CHUNK_CELLS or length >= _CHUNK_LENGTH:
+            if len(block) >= max(_CHUNK_ROWS, _CHUNK_CELLS // len(cells)) or length >= _CHUNK_LENGTH:
                 yield lines, block
                 lines, block, length = [], [], 0
         if block:
@@ -83,12 +101,24 @@ class CsvTable(Table):
         reader = csv.reader(
             read_lines(path, MAX_LINE_LENGTH), delimiter=self._separator, skipinitialspace=self._is_padded, strict=True
         )
+        last_line = 0
         try:
             for cells in reader:
+                if self._separator == "\t" and reader.line_num > last_line + 1:
+                    self._check_quotes(cells, last_line + 1)
+                last_line = reader.line_num
                 if any(map(str.strip, cells)):
                     yield reader.line_num, cells
         except csv.Error as error:
             raise DatasetError(f"{path}, line {reader.line_num}: this is not CSV, or is cut short: {error}") from error
+
+    def _check_quotes(self, cells: list[str], line: int) -> None:
+        """Many programs write TSV with no quoting, and there a quote that begins a cell is only a character."""
+        if any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in cells):
+            raise DatasetError(
+                f"{self.label}, line {line}: a quote opens a cell that takes in tabs and further lines, which may be "
+                "rows of their own. Double the quote and put quotes around its cell, or save the file as CSV"
+            )
 
     def _uneven_row(self, line: int, count: int) -> DatasetError:
         cause = f"it ends before column {self.names[count]!r}" if count < len(self.names) else "it has too many"
@@ -98,32 +128,60 @@ class CsvTable(Table):
 
 
 def _parse(cells: Sequence[str]) -> Values:
-    """Integers, floats, flags or JSON lists if all cells are, and otherwise the text."""
+    """Integers, floats, flags or arrays if all cells are, and otherwise the text."""
     numbers = _parse_numbers(cells)
     if numbers is not None:
         return numbers
-    stripped = [cell.strip() for cell in cells]
-    if "" not in stripped:
-        parsed = _parse_flags_or_lists(stripped)
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    if len(filled) == len(cells):
+        parsed = _parse_flags_or_lists(filled)
         return objects_of(cells) if parsed is None else parsed
-    with_nans = _parse_numbers([_GAPPED_FLAGS.get(cell.lower(), cell) for cell in stripped])
-    if with_nans is None and _parse_flags_or_lists(list(filter(None, stripped))) is None:
+    numbers = _parse_numbers(filled)
+    parsed = _parse_flags_or_lists(filled) if numbers is None else numbers
+    if parsed is None:
         return objects_of(cells)  # text, of which some is empty
-    return Unreadable("has no value", stripped.index(""), with_nans)
+    return with_gaps(np.array([not cell.strip() for cell in cells]), parsed)
 
 
 def _parse_flags_or_lists(cells: list[str]) -> Values | None:
     with suppress(KeyError):
         return np.array([_FLAGS[cell.lower()] for cell in cells])
-    if cells[0].startswith("["):
-        with suppress(ValueError, RecursionError):
-            return array_of([json.loads(cell) for cell in cells])
-    return None
+    if not _PRINTED_LIST.match(cells[0]):
+        return None
+    with suppress(ValueError, RecursionError):
+        return array_of([json.loads(cell) for cell in cells])
+    lists = []
+    for row, cell in enumerate(cells):
+        try:
+            lists.append(_parse_printed_array(cell))
+        except (ValueError, RecursionError):
+            elided = Unreadable("is an array of which NumPy left out a part: save it with tolist()", row)
+            return elided if _ELIDED.search(cell) else None
+    return array_of(lists)
+
+
+def _parse_printed_array(cell: str) -> object:
+    if "'" in cell or '"' in cell:
+        raise ValueError("it holds text")
+    for pattern, replacement in _TO_JSON:
+        cell = pattern.sub(replacement, cell)
+    return json.loads(cell)
 
 
 def _parse_numbers(cells: Sequence[str]) -> np.ndarray | None:
-    for dtype in (np.int64, np.float64):
-        with suppress(ValueError, OverflowError):
-            numbers = np.array(cells, dtype)
-            return None if "_" in "".join(cells) else numbers  # Python reads the name 1_2 as twelve
-    return None
+    """Integers stay exact. Those with leading zeros, or past 64 bits, are names and not numbers."""
+    try:
+        try:
+            numbers = np.array(cells, np.int64)
+        except OverflowError:
+            numbers = np.array([int(cell) for cell in cells], np.uint64)
+    except OverflowError:
+        return None
+    except ValueError:
+        try:
+            numbers = np.array(cells, np.float64)
+        except ValueError:
+            return None
+    text = ",".join(cells)
+    is_name = "_" in text or (numbers.dtype.kind != "f" and _ZERO_PADDED.search(f",{text},"))  # Python reads 1_2 as 12
+    return None if is_name else numbers

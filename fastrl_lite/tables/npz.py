@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from fastrl_lite.datasets.tables.arrays import ArrayTable, Header, Sliceable
-from fastrl_lite.datasets.tables.base import DatasetError, StampedFile, Unreadable
+from fastrl_lite.tables.arrays import ArrayTable, Header, Sliceable
+from fastrl_lite.tables.base import DatasetError, StampedFile, Unreadable
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, OSError, EOFError, ValueError, RuntimeError)
 
@@ -50,7 +50,10 @@ def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Header | 
         read = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
         shape, _, dtype = read(stream)
     if dtype.hasobject:
-        return Unreadable("is an object array, and pickles are never loaded")
+        return Unreadable(
+            "is an object array, and pickles are never loaded. If you trust it, load it yourself, and give "
+            "DatasetReader a mapping of plain arrays"
+        )
     if math.prod(shape) * dtype.itemsize > member.file_size:
         return Unreadable(f"is cut short of its shape {shape}")
     return Header(shape, dtype)

@@ -6,9 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from fastrl_lite.data.tree import MAX_DEPTH
-from fastrl_lite.datasets.tables.base import Unreadable, Values
-
-_NUMBERS = (int, float, np.number, np.bool_)
+from fastrl_lite.tables.base import Unreadable, Values, with_gaps
 
 
 def flatten_names(tree: Mapping[str, object], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, object]]:
@@ -42,9 +40,8 @@ def array_of(cells: Sequence[object]) -> Values:
     """Numbers of one shape make an array of numbers. Lists of them that differ in length make an array of arrays."""
     kinds = set(map(type, cells))
     if type(None) in kinds:
-        is_numbers = all(issubclass(kind, _NUMBERS) for kind in kinds - {type(None)})
-        first = next(row for row, cell in enumerate(cells) if cell is None)
-        return Unreadable("has no value", first, _with_nans(cells) if is_numbers else None)
+        is_missing = np.array([cell is None for cell in cells])
+        return with_gaps(is_missing, array_of([cell for cell in cells if cell is not None]))
     if any(issubclass(kind, str | bytes) for kind in kinds):  # NumPy would make text of the numbers too
         return objects_of(cells)
     if any(issubclass(kind, np.ndarray) for kind in kinds):
@@ -57,14 +54,11 @@ def array_of(cells: Sequence[object]) -> Values:
             if all(array.ndim and array.dtype.kind in "biufc" for array in arrays):
                 return objects_of(arrays)
         return Unreadable("differs in shape from row to row, or is nested too deep", _first_misshapen(cells))
+    if array.dtype.kind == "f" and array.size and array.max() >= 2.0**63:  # which NumPy makes of int64 with uint64
+        numbers = np.array(cells, object)
+        if all(isinstance(number, int) for number in numbers.flat):
+            return numbers.astype(np.uint64) if array.min() >= 0 else objects_of(cells)
     return array if array.dtype.kind in "biufc" else objects_of(cells)
-
-
-def _with_nans(cells: Sequence[object]) -> np.ndarray | None:
-    try:
-        return np.array(cells, np.float64)
-    except (OverflowError, TypeError):
-        return None
 
 
 def _unboxed(cell: object) -> object:

@@ -1,0 +1,44 @@
+"""What a layout says of a table."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from fastrl_lite.datasets.columns import SPELLINGS, ColumnNames, Names, Parts
+from fastrl_lite.tables.base import Table
+
+
+class Candidate(NamedTuple):
+    """A table whose layout is to be found."""
+
+    table: Table
+    columns: ColumnNames  # but those that are dropped
+    names: Names
+    shared: dict[object, Any]  # among the tables of one source
+
+    def has(self, *wanted: str) -> bool:
+        """Whether there is a column, a group or a numbered vector for each of these names."""
+        return all(self.columns.find(name) or self.columns.find_numbered(name) for name in wanted)
+
+    def has_any(self, *fields: str) -> bool:
+        """Whether one of these fields is there, under a usual spelling or by `names`."""
+        return any(field in self.names or any(map(self.has, SPELLINGS.get(field, [field]))) for field in fields)
+
+
+class Layout(NamedTuple):
+    """A column's name may also be that of a group of columns, and `a|b` is the first of the two that is there."""
+
+    name: str
+    open: Callable[[Candidate], Table | None]  # the table that the rest speaks of, or None if it has another layout
+    columns: Mapping[str, str | None] = {}  # by our field, before its usual spellings. With None it has no column
+    align: Callable[[Table, dict[str, Parts]], Table] | None = None  # to one row a step, once the fields are known
+    not_steps: tuple[str, ...] = ()  # columns that do not have a value for each step, whatever their length
+    markers: tuple[str, ...] = ()  # columns that only name the format, and are not worth a warning
+    not_observed: tuple[str, ...] | None = None  # if given, a state with no usual name is all columns but these
+    records_ends: bool = False  # whether an end that it does not flag as terminal is known to be a truncation
+    has_whole_episodes: bool = False  # whether a file or an id is one episode, and only its last row's flags count
+    has_encoded_states: bool = False  # whether text in place of a state stands for something else
+    needs_next_state: bool = False  # also with no reward
+
+
+def known_by(*signature: str) -> Callable[[Candidate], Table | None]:
+    return lambda candidate: candidate.table if candidate.has(*signature) else None

@@ -1,1 +1,0 @@
-"""Each kind of container, read into columns. Nothing here knows what a column means."""
