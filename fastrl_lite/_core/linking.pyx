@@ -350,8 +350,6 @@ cdef class RingLinks:
 
     cdef int64_t end_of_episode_before(self, Steps steps, Py_ssize_t row, Step *step) noexcept:
         """The last row of the env's episode before this row's, if that has no successor yet."""
-        if step.step_n > 1:  # its first steps are missing
-            return NO_ROW
         # A stepper counts each env's ids up, which tells it from another writer's env of the same env_id.
         cdef Entry *entry = self.episodes.find(step.env_id, plus(step.episode_id, -1))
         if not (steps.has_env_id and entry.number and entry.key >= self.first):

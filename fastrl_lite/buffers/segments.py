@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fastrl_lite._core.mapping import Mapping, read_extents
-from fastrl_lite._files import Bytes, File, reported, sync_path
+from fastrl_lite._files import Bytes, File, mode_of, reported, sync_path
 from fastrl_lite.errors import StorageError
 
 
@@ -124,7 +124,8 @@ class SegmentFiles(Segments):
         return data
 
     def write(self, number: int, offset: int, data: Bytes) -> None:
-        with File(self.name(number), os.O_WRONLY | os.O_CREAT) as file:
+        mode = None if offset else mode_of(self._prefix.with_suffix(".rows.memmap"))  # as private as the rows
+        with File(self.name(number), os.O_WRONLY | os.O_CREAT, mode=mode) as file:
             file.write(offset, data)
 
     def remove(self, numbers: Iterable[int]) -> None:

@@ -286,10 +286,10 @@ def test_a_sample_can_be_stored_and_fields_with_those_names_stay():
     assert buffer.fields == ("x",)
 
 
-def test_a_stream_stops_before_an_episode_whose_first_steps_are_missing():
+def test_a_stream_marks_where_it_enters_an_episode_whose_first_steps_are_missing():
     buffer = ReplayBuffer(9, sampler=SequenceSampler(4, pad=True, cross_episodes=True, base=At(0)))
     buffer.extend({"episode_id": [0, 0, 1, 1], "step_n": [1, 2, 3, 4], "terminated": [False, True] * 2})
-    assert buffer.sample(1).sample_key.tolist() == [[0, 1, -1, -1]]
+    assert buffer.sample(1).sample_first.tolist() == [[True, False, True, False]]
 
 
 def test_a_row_that_spans_no_step_is_refused():

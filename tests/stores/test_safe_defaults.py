@@ -235,3 +235,14 @@ def test_map_location_is_honoured(rows, monkeypatch):
 def test_a_move_to_mps_names_a_float64_field(make):
     with pytest.raises(TypeError, match=r"'state\.x' is torch\.float64"):
         make({"reward": [1.0], "state": {"x": np.zeros(1)}}).to("mps")
+
+
+def test_a_directorys_new_segments_are_as_private_as_its_rows(tmp_path):
+    with ReplayBuffer(4, tmp_path) as buffer:
+        buffer.add({"text": "private"})
+        for path in tmp_path.iterdir():
+            path.chmod(0o600)
+        before = set(tmp_path.iterdir())
+        for _ in range(8):
+            buffer.add({"text": "x" * 2**20})
+        assert {stat.S_IMODE(path.stat().st_mode) for path in set(tmp_path.iterdir()) - before} == {0o600}
