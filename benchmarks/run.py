@@ -21,6 +21,7 @@ BENCHMARKS = [
     "first_run.first_collection",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
     *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),
+    "chunks.pictures",
     "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),

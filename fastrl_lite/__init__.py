@@ -62,7 +62,7 @@ from fastrl_lite.pipes import (
     WindowBatch,
 )
 from fastrl_lite.runtime import ItemKind, Stage, data_loader
-from fastrl_lite.samplers import EpochSampler, HindsightSampler, NStepSampler
+from fastrl_lite.samplers import ChunkSampler, EpochSampler, GoalSampler, HindsightSampler, NStepSampler
 from fastrl_lite.stores import (
     AsyncPriorityQueue,
     AsyncQueue,
@@ -94,6 +94,7 @@ __all__ = [
     "ArgMaxer",
     "AsyncPriorityQueue",
     "AsyncQueue",
+    "ChunkSampler",
     "Cycler",
     "DatasetReader",
     "EpisodeHook",
@@ -101,6 +102,7 @@ __all__ = [
     "EpsilonSelector",
     "FileStorage",
     "FirstLastMerger",
+    "GoalSampler",
     "GymStepper",
     "GymTransformBlock",
     "GymTypeTransform",

@@ -4,19 +4,19 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.errno cimport EDQUOT, EINTR, ENOSPC, errno
-from libc.stdint cimport INT64_MAX, int64_t, uint64_t
-from libc.string cimport memset
+from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
 from posix.mman cimport MADV_DONTNEED, madvise
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport _SC_PAGESIZE, pwrite, sysconf
 
 from fastrl_lite._core.arrays cimport array_data, count_records, new_vector
-from fastrl_lite._core.checksum cimport LANES, Sections
+from fastrl_lite._core.checksum cimport LANES, Extent, Sections, extend_crc
 from fastrl_lite._core.cursor cimport (
     EDITS, END, FIRST, FLUSHED_END, GAMMA, LOG_END, OVERWRITE_LIMIT, Cursor, Words, gamma_word, is_plausible,
     load_words, store_word,
 )
-from fastrl_lite._core.mapping cimport Mapping
+from fastrl_lite._core.mapping cimport Mapping, Task
 from fastrl_lite._core.native cimport acquire_fence, copy_bytes, prefetch_span, release_fence
 from fastrl_lite._core.rows cimport Packer
 
@@ -31,7 +31,12 @@ cdef extern from "<sys/file.h>" nogil:
     enum: LOCK_EX, LOCK_NB, LOCK_UN
     int flock(int descriptor, int operation)
 
+cdef extern from "wide_copy.h" nogil:
+    void prepare_crc()
+    void copy_and_sum_lanes(uint32_t *crcs, char **targets, const char **sources, const char **upcoming, size_t size)
+
 cnp.import_array()
+prepare_crc()
 
 cdef enum:
     ROWS_AHEAD = 16  # that are asked for before they are copied, so that their cache misses overlap
@@ -169,9 +174,17 @@ cdef struct Gather:
     Py_ssize_t span_count
     const int64_t *checked  # the sections to check
     Py_ssize_t checked_count
+    const int64_t *early  # what to prefetch of each slot: offsets, each with a size
+    Py_ssize_t early_count
     char *out
     int64_t *slots  # the offset of each row's slot, and in the end 1 for a damaged row and 0 for any other
     Py_ssize_t damaged
+
+
+cdef inline void prefetch_slot(const Gather *job, const char *slot) noexcept nogil:
+    cdef Py_ssize_t at
+    for at in range(job.early_count):
+        prefetch_span(slot + job.early[2 * at], job.early[2 * at + 1])
 
 
 cdef void gather_rows(void *argument) noexcept nogil:
@@ -179,18 +192,18 @@ cdef void gather_rows(void *argument) noexcept nogil:
     cdef Gather job = (<Gather *>argument)[0]
     cdef Layout ring = job.ring[0]
     cdef const int64_t *span
-    cdef Py_ssize_t row, at, lane, begin = 0, early = min(ring.slot_bytes, <Py_ssize_t>BYTES_AHEAD)
+    cdef Py_ssize_t row, at, lane, begin = 0
     cdef int64_t keys[<int>LANES]
     cdef char *slots[<int>LANES]
     cdef int damaged
     for row in range(min(job.count, <Py_ssize_t>ROWS_AHEAD)):
-        prefetch_span(ring.data + job.slots[row], early)
+        prefetch_slot(&job, ring.data + job.slots[row])
     while begin < job.count:
         for lane in range(LANES):
             row = min(begin + lane, job.count - 1)
             keys[lane], slots[lane] = job.keys[row], ring.data + job.slots[row]
             if row + ROWS_AHEAD < job.count:
-                prefetch_span(ring.data + job.slots[row + ROWS_AHEAD], early)
+                prefetch_slot(&job, ring.data + job.slots[row + ROWS_AHEAD])
             if row < begin + lane:
                 continue
             if keys[lane] < 0:
@@ -209,11 +222,39 @@ cdef void gather_rows(void *argument) noexcept nogil:
     acquire_fence()  # the caller reads the cursor next, to see whether these rows were still there
 
 
+cdef void gather_wide_array(void *argument) noexcept nogil:
+    """As `gather_rows`, for one span that is one section. It is checked as it is copied."""
+    cdef Gather *job = <Gather *>argument
+    cdef const char *arrays = job.ring.data + job.spans[0]
+    cdef const char *checksums = job.ring.data + job.ring.row_bytes + job.checked[0] * sizeof(uint32_t)
+    cdef const char *sources[<int>LANES]
+    cdef const char *upcoming[<int>LANES]
+    cdef char *targets[<int>LANES]
+    cdef uint32_t crcs[<int>LANES]
+    cdef uint32_t stored
+    cdef Py_ssize_t row, lane, begin = 0
+    while begin < job.count:
+        for lane in range(LANES):
+            row = min(begin + lane, job.count - 1)
+            sources[lane], targets[lane] = arrays + job.slots[row], job.out + row * job.out_bytes
+            upcoming[lane] = arrays + job.slots[min(row + LANES, job.count - 1)]
+            crcs[lane] = ~extend_crc(0, job.keys + row, sizeof(int64_t))
+        copy_and_sum_lanes(crcs, targets, sources, upcoming, job.spans[2])
+        for row in range(begin, min(begin + LANES, job.count)):
+            memcpy(&stored, checksums + job.slots[row], sizeof(stored))
+            job.slots[row] = job.keys[row] >= 0 and stored != ~crcs[row - begin]
+            job.damaged += job.slots[row]
+            if job.keys[row] < 0:
+                memset(job.out + row * job.out_bytes, 0, job.out_bytes)
+        begin += LANES
+    acquire_fence()
+
+
 @cython.final
 cdef class Projection:
-    cdef cnp.ndarray spans, checked
+    cdef cnp.ndarray spans, checked, early
     cdef Py_ssize_t row_bytes, out_bytes, section_count
-    cdef bint is_padded
+    cdef bint is_padded, is_wide_array
 
     def __cinit__(self, Slots slots not None, Py_ssize_t out_bytes, list spans not None):
         cdef Py_ssize_t source, target, size, end = 0
@@ -230,6 +271,11 @@ cdef class Projection:
         self.checked = np.array(sorted(sections), np.int64)
         self.row_bytes, self.out_bytes, self.is_padded = slots.layout.row_bytes, out_bytes, end < out_bytes
         self.section_count = 0 if slots.sections is None else slots.sections.count
+        self.early = np.array(slots.list_early(spans, 0 in sections), np.int64).reshape(-1, 2)
+        cdef Extent extent
+        if len(spans) == len(sections) == 1 and 0 not in sections:
+            extent = slots.sections.extents[slots.sections.narrow_count + <Py_ssize_t>sections.pop() - 1]
+            self.is_wide_array = (extent.offset, 0, extent.size) == tuple(spans[0])
 
 
 @cython.final
@@ -283,9 +329,11 @@ cdef class Slots:
         job.ring, job.out, job.out_bytes, job.damaged = &self.layout, out.data, part.out_bytes, 0
         job.spans, job.span_count = <int64_t *>part.spans.data, part.spans.shape[0]
         job.checked, job.checked_count = <int64_t *>part.checked.data, part.checked.shape[0]
+        job.early, job.early_count = <int64_t *>part.early.data, part.early.shape[0]
         job.slots = <int64_t *>slots.data
         cdef int64_t lowest = self.locate(job.keys, job.count, job.slots)
-        if not self.memory.run(gather_rows, &job, job.count * part.out_bytes):
+        cdef Task task = gather_wide_array if part.is_wide_array else gather_rows
+        if not self.memory.run(task, &job, job.count * part.out_bytes):
             self.fail(0)
         if self.memory.is_file and job.count * self.layout.slot_bytes >= STREAMED_BYTES:
             self.release_scanned(job.keys, job.count)
@@ -311,6 +359,18 @@ cdef class Slots:
         cursor.read()
         self.finish(&job, self.memory.run(append_rows, &job, kept * self.layout.slot_bytes), cursor)
         cursor.check(True)
+
+    cdef list list_early(self, list spans, bint checks_narrow):
+        """All of a small slot. Of a wide one, the start of each piece that a gather reads."""
+        cdef Py_ssize_t at
+        if self.layout.slot_bytes <= BYTES_AHEAD:
+            return [(0, self.layout.slot_bytes)]
+        pieces = {(source, size) for source, _, size in spans if size >= BYTES_AHEAD or not checks_narrow}
+        for at in range(self.sections.narrow_count if checks_narrow else 0):
+            pieces.add((self.sections.extents[at].offset, self.sections.extents[at].size))
+        if self.sections is not None:
+            pieces.add((self.layout.row_bytes, self.layout.slot_bytes - self.layout.row_bytes))
+        return [(offset, min(size, BYTES_AHEAD)) for offset, size in sorted(pieces)]
 
     cdef int check_cursor(self, Cursor cursor) except -1:
         if cursor.capacity != self.layout.capacity or cursor.memory.is_file != self.memory.is_file:

@@ -15,18 +15,22 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import varies
 from fastrl_lite.data.columns import Column, concatenate, leaf_of, select
 from fastrl_lite.data.merged import joint_gamma
-from fastrl_lite.data.schema import Leaf
+from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import pick, unflatten
 from fastrl_lite.data.values import TORCH_DTYPES, cast, common_dtype, is_inexact, to_array, to_tensor
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.places import Reach
-from fastrl_lite.samplers import SequenceSampler
+from fastrl_lite.samplers import Sampler, SequenceSampler
+from fastrl_lite.samplers.anchored import RowBuilder
+from fastrl_lite.samplers.fields import Fields, check_all_found, check_fields, is_named, sample_of
+from fastrl_lite.samplers.goal import GOAL
 from fastrl_lite.samplers.ring_view import PADDING
 from fastrl_lite.samplers.stored import BUILT_IN
 
 _MOST_BUFFERS = 1 << 63 - SOURCE_SHIFT
 # What a sampler's column is for the rows of a buffer whose sampler does not give it.
 _NEUTRAL = {"sample_weight": 1.0, "sample_mask": True, "sample_relabelled": False}
+_OWN_COLUMNS = {"sample_source", *_NEUTRAL}  # which a mixture can give though a buffer cannot
 
 
 class Mixture:
@@ -50,6 +54,7 @@ class Mixture:
         _check_same_axes(
             (sampler.before + sampler.length,) if isinstance(sampler, SequenceSampler) else () for sampler in samplers
         )
+        self._added_fields = _shared_added_fields(buffer.sampler for buffer in self.buffers)
 
     @property
     def weights(self) -> tuple[float, ...]:
@@ -84,11 +89,14 @@ class Mixture:
     def __repr__(self) -> str:
         return f"Mixture({len(self.buffers)} buffers, weights={list(self._weights)})"
 
-    def sample(self, batch_size: int) -> StepBatch:
-        """Rows with `sample_source`, their buffer's position. `sample_key` holds it too, from bit 56 up."""
-        batch_size = check_int("batch_size", batch_size)
+    def sample(self, batch_size: int, fields: str | Iterable[str] | None = None) -> StepBatch:
+        """Rows with `sample_source`, their buffer's position. `sample_key` holds it too, from bit 56 up.
+
+        With `fields`, only those of the stored fields are read, as in `ReplayBuffer.sample`.
+        """
+        batch_size, names = check_int("batch_size", batch_size), check_fields(fields)
         self._shared_leaves()
-        parts = self._draw_parts(batch_size)
+        parts = self._draw_parts(batch_size, names and tuple(name for name in names if name not in _OWN_COLUMNS))
         sources = np.concatenate([np.full(len(batch), source) for source, batch in parts])
         batches = [batch for _, batch in parts]
         _check_same_axes(tuple(batch.sample_key.shape[1:]) for batch in batches)
@@ -100,16 +108,19 @@ class Mixture:
             column = concatenate([part if isinstance(part, list | str) else part.to(device) for part in columns])
             return column[order] if isinstance(column, torch.Tensor) else select(column, order.numpy(force=True))
 
-        shared = self._shared_leaves()  # again, since a buffer may just have had its first write
+        stored = self._shared_leaves()  # again, since a buffer may just have had its first write
+        shared = [leaf for leaf in stored if names is None or is_named(leaf.path, names)]
+        shared += self._added_leaves(batches[0], stored)
         leaves = [
             _widened(leaf, (leaf_of(pick(batch, leaf.path), leaf.path).dtype for batch in batches)) for leaf in shared
         ]
-        fields = unflatten((leaf.path, joined(_column(batch, leaf) for batch in batches)) for leaf in leaves)
-        fields["sample_key"] = joined(_with_source(batch.sample_key, source) for source, batch in parts)
-        for name, columns in self._sampler_columns(batches).items():
-            fields[name] = joined(columns)
-        fields["sample_source"] = torch.from_numpy(sources).to(device)[order]
-        return StepBatch.from_tensors(fields, batch_size, gamma)
+        columns = unflatten((leaf.path, joined(_column(batch, leaf) for batch in batches)) for leaf in leaves)
+        columns["sample_key"] = joined(_with_source(batch.sample_key, source) for source, batch in parts)
+        for name, of_each in self._sampler_columns(batches).items():
+            columns[name] = joined(of_each)
+        columns["sample_source"] = torch.from_numpy(sources).to(device)[order]
+        batch = StepBatch.from_tensors(columns, batch_size, gamma)
+        return batch if names is None else check_all_found(Schema.of(stored), names, batch)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         """Hand each buffer that has priorities those of its own rows."""
@@ -151,7 +162,7 @@ class Mixture:
         for buffer, own in zip(self.buffers, saved["buffers"], strict=True):
             buffer.load_draws(own)
 
-    def _draw_parts(self, batch_size: int) -> list[tuple[int, StepBatch]]:
+    def _draw_parts(self, batch_size: int, fields: Fields) -> list[tuple[int, StepBatch]]:
         """Samples, each with its buffer's position. One that has no sample yet, as of sequences, counts as empty."""
         weights = np.array(
             [weight if weight and len(buffer) else 0 for buffer, weight in zip(self.buffers, self.weights)]
@@ -164,7 +175,7 @@ class Mixture:
                 if not count:
                     continue
                 try:
-                    parts.append((source, self.buffers[source].sample(count)))
+                    parts.append((source, sample_of(self.buffers[source], count, fields)))
                     missing -= count
                 except NothingToSample:
                     weights[source] = 0
@@ -195,6 +206,16 @@ class Mixture:
             shared.append(_widened(leaf, (other.dtype for other in others)))
         return shared
 
+    def _added_leaves(self, batch: StepBatch, stored: list[Leaf]) -> list[Leaf]:
+        """Those of a `ChunkSampler` or a `GoalSampler`. A goal has the parts and the dtypes of the shared `state`."""
+        if not self._added_fields:
+            return []
+        added = {leaf.path: leaf for leaf in batch.list_leaves() if leaf.path[0] in self._added_fields}
+        goals = [leaf._replace(path=(GOAL, *leaf.path[1:])) for leaf in stored if leaf.path[0] == "state"]
+        return [goal for goal in goals if goal.path in added] + [
+            leaf for leaf in added.values() if leaf.path[0] != GOAL
+        ]
+
     def _sampler_columns(self, batches: Sequence[StepBatch]) -> dict[str, list[torch.Tensor]]:
         """A column that only some have is filled in for the others, or else left out."""
         names = dict.fromkeys(name for batch in batches for name in batch.fields if name.startswith("sample_"))
@@ -221,6 +242,14 @@ def _check_same_axes(shapes_of_one_key: Iterable[tuple[int, ...]]) -> None:
     shapes = set(shapes_of_one_key)
     if len(shapes) > 1:
         raise ValueError(f"the samplers of a mixture must give runs of one length, not of the shapes {sorted(shapes)}")
+
+
+def _shared_added_fields(samplers: Iterable[Sampler]) -> dict[str, tuple[int, ...]]:
+    first, *others = (sampler.list_added_fields() if isinstance(sampler, RowBuilder) else {} for sampler in samplers)
+    for other in others:
+        if other != first:
+            raise ValueError(f"the samplers of a mixture must add the same fields and shapes, not {first} and {other}")
+    return first
 
 
 def _widened(leaf: Leaf, dtypes: Iterable[str]) -> Leaf:

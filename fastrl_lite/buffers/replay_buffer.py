@@ -41,6 +41,7 @@ from fastrl_lite.locations import PathOrUrl
 from fastrl_lite.places import Reach
 from fastrl_lite.samplers import Sampler
 from fastrl_lite.samplers.anchored import has_priorities
+from fastrl_lite.samplers.fields import check_fields
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -246,12 +247,18 @@ class ReplayBuffer:
 
     # Sampling
 
-    def sample(self, batch_size: int) -> StepBatch:
-        """A batch of rows that the sampler chose, with their keys as the field `sample_key`."""
+    def sample(self, batch_size: int, fields: str | Iterable[str] | None = None) -> StepBatch:
+        """A batch of rows that the sampler chose, with their keys as the field `sample_key`.
+
+        Args:
+            batch_size: How many rows, runs or chunks.
+            fields: Read only these fields, or dotted parts of fields such as `"state.pixels"`. The sampler's own
+                fields, such as `sample_key`, come anyway.
+        """
         if type(batch_size) is not int or batch_size < 1 or self._closed:
             self.open_ring()
             batch_size = check_int("batch_size", batch_size)
-        batch = self._sampling.sample(batch_size)
+        batch = self._sampling.sample(batch_size, None if fields is None else check_fields(fields))
         return batch if self.device is None else batch.to(self.device)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:

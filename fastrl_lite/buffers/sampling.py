@@ -22,6 +22,7 @@ from fastrl_lite.errors import NothingToSample, StorageError
 from fastrl_lite.samplers import EpochSampler, PrioritizedSampler, RingView, Sampler, SequenceSampler, UniformSampler
 from fastrl_lite.samplers.anchored import BASES, RowBuilder, base_of, has_priorities
 from fastrl_lite.samplers.base import Restrictable
+from fastrl_lite.samplers.fields import Fields, check_all_found, read_named
 from fastrl_lite.samplers.ring_view import PADDING, check_keys
 from fastrl_lite.samplers.stored import BUILT_IN, CRC_BYTES, StoredSampler
 
@@ -104,7 +105,7 @@ class Sampling:
 
     # Drawing
 
-    def sample(self, batch_size: int) -> StepBatch:
+    def sample(self, batch_size: int, fields: Fields) -> StepBatch:
         """The rows that the sampler chooses, with `sample_key` and the sampler's own columns."""
         ring = self.ring
 
@@ -116,19 +117,20 @@ class Sampling:
             self._prepare_generator()
             self._has_drawn = True
             if self._epochs is None:
-                batch = self._draw(RingView(ring, span), batch_size)
+                batch = self._draw(RingView(ring, span), batch_size, fields)
             else:
                 with self._epochs.undoing_on_error():
-                    batch = self._draw(RingView(ring, span), batch_size)
+                    batch = self._draw(RingView(ring, span), batch_size, fields)
             if type(ring) is ViewRing:
                 batch.unpacked_fields["sample_key"] = torch.from_numpy(ring.outer_keys(batch.sample_key.numpy()))
             return batch
 
         return ring.at_one_moment(draw, False, _IF_EMPTY)
 
-    def _draw(self, rows: RingView, batch_size: int) -> StepBatch:
+    def _draw(self, rows: RingView, batch_size: int, fields: Fields) -> StepBatch:
         if self._row_builder is not None:
-            return self._row_builder.build(rows, batch_size, self._rng)
+            batch = self._row_builder.build(rows, batch_size, self._rng, fields)
+            return batch if fields is None else check_all_found(self.ring.schema, fields, batch)
         drawn = self.sampler.draw(rows, batch_size, self._rng)
         keys, extras = drawn if isinstance(drawn, tuple) else (drawn, None)
         if not self._is_built_in:
@@ -138,9 +140,9 @@ class Sampling:
             columns = {"sample_key": torch.from_numpy(keys)}
             for name, column in extras.items() if extras else ():
                 columns[name] = torch.from_numpy(column)
-        batch = self.ring.read(keys)
+        batch = self.ring.read(keys) if fields is None else read_named(self.ring, keys, fields)
         batch.unpacked_fields.update(columns)
-        return batch
+        return batch if fields is None else check_all_found(self.ring.schema, fields, batch)
 
     def draw_share(self) -> float:
         """A number in [0, 1), from the generator that is saved with the sampler."""

@@ -39,6 +39,7 @@ from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
 from fastrl_lite.migrations.notes import noted_gamma
 from fastrl_lite.places import Reach
+from fastrl_lite.samplers.fields import leaves_to_read
 
 _CURSOR = struct.Struct("<5q")
 _PAUSES = (0, 0.001, 0.01, 0.05)  # in seconds, before reading again a cursor that a writer may be changing
@@ -195,10 +196,12 @@ class OldRing(LocalRing):
     def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows:
         """Without converting, and so without reading the logs, if these fields need neither."""
         old, stored = self._old_schema, self.stored_schema
-        if all(leaf in stored.leaves and not leaf.varies for leaf in old.leaves if leaf.path[0] in fields):
+        leaves = leaves_to_read(old, fields)
+        if leaves and all(leaf in stored.leaves and not leaf.varies for leaf in leaves):
             rows, _, trusted_from = self._fetch_old(keys.reshape(-1))
             if not trusted_from:
-                return rows.with_gamma(stored.gamma).reshape(keys.shape)
+                arrays = {leaf.path: (rows.leaf(old.positions[leaf.path]), leaf.dtype) for leaf in leaves}
+                return Rows.from_arrays(arrays, gamma=stored.gamma).reshape(keys.shape)
         return self.stored_rows(keys)
 
     def _damage(self, key: int) -> StorageError:

@@ -12,6 +12,7 @@ from fastrl_lite.data.values import as_tensor
 from fastrl_lite.episodes.index import EpisodeIndex, episode_index
 from fastrl_lite.samplers.base import Sampler, UniformSampler
 from fastrl_lite.samplers.epoch import EpochSampler
+from fastrl_lite.samplers.fields import Fields
 from fastrl_lite.samplers.prioritized import PrioritizedSampler
 from fastrl_lite.samplers.ring_view import RingView, check_keys
 
@@ -74,22 +75,26 @@ class AnchoredSampler(Sampler):
 class RowBuilder(AnchoredSampler):
     """An anchored sampler that makes new rows out of the stored ones."""
 
-    def build(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> StepBatch:
-        """A whole sample, in place of `draw`."""
+    def build(self, rows: RingView, batch_size: int, rng: np.random.Generator, fields: Fields = None) -> StepBatch:
+        """A whole sample, in place of `draw`. Of the stored fields, it has only those in `fields`."""
         index = episode_index(rows)
         self._check_rows(rows, index)
         anchors, columns = draw_anchors(self.base, rows, batch_size, rng)
-        batch = self._build_around(rows, index, anchors, rng)
+        batch = self._build_around(rows, index, anchors, rng, fields)
         for name, column in {"sample_key": anchors, **columns}.items():
             batch.unpacked_fields[name] = torch.from_numpy(column)
         return batch
+
+    def list_added_fields(self) -> dict[str, tuple[int, ...]]:
+        """The fields that it adds, but for `sample_*`, each with the axis of steps that it has, if any."""
+        return {}
 
     def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:
         """Raise before the base has drawn, which would change its state."""
         raise NotImplementedError
 
     def _build_around(
-        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
+        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator, fields: Fields
     ) -> StepBatch:
         raise NotImplementedError
 
@@ -103,6 +108,15 @@ def has_priorities(sampler: Sampler) -> bool:
     """Whether it or its base has an `update_priorities` of its own, where ours only refuse or pass them on."""
     inherited = Sampler.update_priorities, AnchoredSampler.update_priorities
     return any(type(part).update_priorities not in inherited for part in (sampler, base_of(sampler)))
+
+
+def refuse_merged_rows(rows: RingView, index: EpisodeIndex, needed_by: str) -> None:
+    index.check_spans_are_known(rows, needed_by)
+    if index.links.newest_merged >= rows.first:
+        raise ValueError(
+            f"{needed_by} needs single steps, but the next_step_n of row {index.links.newest_merged} is not "
+            "its step_n + 1. Store the steps as they come, without firstlast or nskip"
+        )
 
 
 def draw_anchors(base: Sampler, rows: RingView, count: int, rng: np.random.Generator) -> Anchors:

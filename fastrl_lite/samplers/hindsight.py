@@ -13,10 +13,12 @@ from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.tree import label
 from fastrl_lite.data.values import cast
 from fastrl_lite.episodes.index import EpisodeIndex
-from fastrl_lite.samplers.anchored import RowBuilder
+from fastrl_lite.samplers.anchored import RowBuilder, refuse_merged_rows
 from fastrl_lite.samplers.base import Sampler
+from fastrl_lite.samplers.fields import Fields, keep_only, select_paths
 from fastrl_lite.samplers.goal_functions import GoalFunction, OfGoals
 from fastrl_lite.samplers.ring_view import ReadableRing, RingView
 
@@ -70,12 +72,7 @@ class HindsightSampler(RowBuilder):
         return own | super().settings()
 
     def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:
-        index.check_spans_are_known(rows, "HindsightSampler")
-        if index.links.newest_merged >= rows.first:
-            raise ValueError(
-                f"HindsightSampler needs single steps, but the next_step_n of row {index.links.newest_merged} is not "
-                "its step_n + 1. Store the steps as they come, without firstlast or nskip"
-            )
+        refuse_merged_rows(rows, index, "HindsightSampler")
         schema = rows.ring.schema
         assert schema is not None
         if schema is not self._checked_schema:
@@ -103,18 +100,21 @@ class HindsightSampler(RowBuilder):
                 raise ValueError(f"{achieved.name} is {achieved}, so it cannot stand for {leaf.name}, which is {leaf}")
 
     def _build_around(
-        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
+        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator, fields: Fields
     ) -> StepBatch:
         ring = rows.ring
-        steps = self._read(ring, anchors)
+        needed = None if fields is None else (*fields, *map(label, self._goal_paths), *self._info_fields, "reward")
+        steps = self._read(ring, anchors, needed)
         count = math.floor(self._ratio * len(anchors) + rng.random())  # that share on average, and to a row each time
         chosen = rng.permutation(len(anchors))[:count]
         if _leaf(steps, "reward").dtype.kind != "f":
             steps = steps.replace(reward=_leaf(steps, "reward").astype(np.float32))
         if count:
-            later_steps = self._read(ring, self._choose_goals(index, anchors[chosen], rng))
+            later_steps = self._read(ring, self._choose_goals(index, anchors[chosen], rng), needed)
             self._relabel(steps, chosen, self._read_achieved(later_steps))
         batch = ring.unpack(steps, anchors) if self._stores_goals_plainly(ring) else StepBatch.from_rows(steps)
+        if fields is not None:
+            batch = keep_only(batch, select_paths(ring.schema, fields))
         is_relabelled = np.zeros(len(anchors), bool)
         is_relabelled[chosen] = True
         batch.unpacked_fields["sample_relabelled"] = torch.from_numpy(is_relabelled)
@@ -127,10 +127,10 @@ class HindsightSampler(RowBuilder):
         positions = (schema.positions[path] for path in self._goal_paths)
         return schema is stored or all(schema.leaves[position] == stored.leaves[position] for position in positions)
 
-    def _read(self, ring: ReadableRing, keys: np.ndarray) -> Rows:
+    def _read(self, ring: ReadableRing, keys: np.ndarray, fields: Fields) -> Rows:
         """Copies, with the goals in them."""
         if self._stores_goals_plainly(ring):
-            return ring.stored_rows(keys)
+            return ring.stored_rows(keys) if fields is None else ring.read_fields(keys, fields)
         return ring.read(keys).to_rows(ring.schema)
 
     def _read_achieved(self, steps: Rows) -> np.ndarray:

@@ -7,11 +7,15 @@ from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite._core.linking import Kind
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.merged import NEXT_STEP_N
+from fastrl_lite.episodes.foreign import FOLDED
 from fastrl_lite.episodes.index import EpisodeIndex
 from fastrl_lite.episodes.windows import check_can_fold, fold_positions
 from fastrl_lite.samplers.anchored import RowBuilder
 from fastrl_lite.samplers.base import Sampler
+from fastrl_lite.samplers.fields import Fields, keep_only, select_paths
 from fastrl_lite.samplers.ring_view import PADDING, RingView
+
+_FOR_MERGING = (*FOLDED, "step_n", NEXT_STEP_N)
 
 
 class NStepSampler(RowBuilder):
@@ -60,16 +64,21 @@ class NStepSampler(RowBuilder):
         check_can_fold(rows.ring.schema, self._gamma)
 
     def _build_around(
-        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator
+        self, rows: RingView, index: EpisodeIndex, anchors: np.ndarray, rng: np.random.Generator, fields: Fields
     ) -> StepBatch:
         ring = rows.ring
         keys = index.links.walk(anchors, 0, self._n, 1 << Kind.FOLLOWS)
         positions = np.arange(keys.size).reshape(keys.shape)
         positions[keys == PADDING] = PADDING
         # Records are merged as they are stored, so that only the frames of the result are read.
-        merged = fold_positions(ring.stored_rows(keys.reshape(-1)), positions, self._gamma)
+        keys_read = keys.reshape(-1)
+        steps = ring.stored_rows(keys_read) if fields is None else ring.read_fields(keys_read, fields + _FOR_MERGING)
+        merged = fold_positions(steps, positions, self._gamma)
         batch = ring.unpack(merged, anchors)
-        if self._n > 1 and NEXT_STEP_N not in merged.schema.fields:  # merged rows record their span
+        if fields is not None:
+            batch = keep_only(batch, select_paths(ring.schema, fields))
+        lacks_span = self._n > 1 and NEXT_STEP_N not in merged.schema.fields  # merged rows record their span
+        if lacks_span and (fields is None or NEXT_STEP_N in fields):
             next_step_n = merged.numbers("step_n", np.int64) + (keys != PADDING).sum(axis=1)
             batch.unpacked_fields[NEXT_STEP_N] = torch.from_numpy(next_step_n)
         return batch

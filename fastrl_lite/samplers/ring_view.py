@@ -11,11 +11,15 @@ from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.episodes.index import IndexedRing
+from fastrl_lite.places import Reach
 
 PADDING = -1  # the key that stands for no row, and reads as zeros
 
 
 class ReadableRing(IndexedRing, Protocol):
+    reach: Reach
+    frames: str | None
+
     @property
     def stored_schema(self) -> Schema: ...
 

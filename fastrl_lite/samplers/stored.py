@@ -13,7 +13,9 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.samplers.anchored import base_of
 from fastrl_lite.samplers.base import Sampler, UniformSampler
+from fastrl_lite.samplers.chunk import ChunkSampler
 from fastrl_lite.samplers.epoch import EpochSampler
+from fastrl_lite.samplers.goal import GoalSampler
 from fastrl_lite.samplers.nstep import NStepSampler
 from fastrl_lite.samplers.prioritized import PrioritizedSampler
 from fastrl_lite.samplers.sequence import SequenceSampler
@@ -25,6 +27,8 @@ BUILT_IN: dict[str, type[Sampler]] = {
     "EpochSampler": EpochSampler,
     "SequenceSampler": SequenceSampler,
     "NStepSampler": NStepSampler,
+    "ChunkSampler": ChunkSampler,
+    "GoalSampler": GoalSampler,
 }
 CRC_BYTES = 4
 _STATE_PREFIX = "state."

@@ -70,6 +70,9 @@ def test_a_read_only_open_changes_nothing(tmp_path, name):
             assert same(copy[:], expected) and len(copy.sample(3)) == 3
             for field in expected.fields:
                 assert same(StepBatch({field: copy[field]}), expected.select(field))
+        for field in expected.fields:
+            drawn = buffer.sample(3, [field])
+            assert same(drawn.select(field), buffer.get(drawn.sample_key).select(field))
     with pytest.raises(ValueError, match="capacity"):
         ReplayBuffer(99, place)
     assert image_of(place) == before

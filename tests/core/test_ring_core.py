@@ -59,6 +59,26 @@ def test_appends_and_gathers_equal_a_list(tmp_path, capacity, row_bytes, is_file
         assert not is_file or slots.gather(np.array([end, end - 1]))[2].tolist() == [True, False]
 
 
+@pytest.mark.parametrize("size", [1, 63, 64, 1027, 2048, 5000])
+def test_an_array_that_is_gathered_alone_is_copied_whole_and_checked_in_every_byte(tmp_path, size):
+    rng, sections = np.random.default_rng(size), Sections(size + 16, [(5, size)])
+    file = filled(tmp_path / "rows", bytes(9 * sections.slot_bytes))
+    slots, records = Slots(9, size + 16, sections, file, True), rng.integers(256, size=(9, size + 16), dtype=np.uint8)
+    slots.overwrite(0, records)
+    part = Projection(slots, size + 3, [(5, 0, size)])
+    for count in range(12):
+        keys = rng.integers(-1, 9, count)
+        found, _, is_damaged = slots.gather(keys, part)
+        assert is_damaged is None and not found[:, size:].any()
+        assert np.array_equal(found[:, :size], records[keys, 5 : 5 + size] * (keys >= 0)[:, None])
+    assert slots.gather(np.array([9, 0, -1]), part)[2].tolist() == [True, False, False]  # a row of another lap
+    for at in {0, size - 1, *rng.integers(size, size=20).tolist()}:
+        key = at % 9
+        os.pwrite(file.descriptor, bytes([records[key, 5 + at] ^ 1]), key * sections.slot_bytes + 5 + at)
+        assert np.flatnonzero(slots.gather(np.arange(9), part)[2]).tolist() == [key]
+        slots.overwrite(0, records)
+
+
 def test_every_changed_byte_of_a_cursor_is_found(tmp_path):
     _, cursor = make_ring(tmp_path, 9, 16, is_file=True)
     cursor.write(2, 7, 4, 100, flushed_end=5, overwrite_limit=12, gamma=0.9)

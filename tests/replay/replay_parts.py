@@ -1,9 +1,10 @@
 """What the tests of samplers share."""
 
 import numpy as np
+import torch
 from toy_envs import collect, count, vector_stepper
 
-from fastrl_lite import Sampler, StepBatch
+from fastrl_lite import Ragged, Sampler, StepBatch
 
 
 class At(Sampler):
@@ -41,3 +42,19 @@ def mixed_rows(rng):
     writers = rng.permutation(np.repeat([0, 1], 48))
     rows = StepBatch.cat(streams)[np.argsort(np.argsort(writers, kind="stable"))]
     return rows[rng.random(len(rows)) > 0.05]
+
+
+def robot_rows():
+    """Three episodes of four steps, with wide and narrow arrays, a tuple, text and a ragged field."""
+    rng, at = np.random.default_rng(0), np.arange(12)
+    pixels, joints = rng.integers(250, size=(15, 3, 20, 20), dtype=np.uint8), rng.random((15, 2), np.float32)
+
+    def observe(at):
+        arms = torch.tensor(joints[at]).bfloat16(), at.astype(np.uint16)
+        return {"pixels": pixels[at], "joints": joints[at], "target": -joints[at], "arms": arms}
+
+    columns = {"state": observe(at + at // 4), "action": rng.random((12, 2), np.float32)}
+    columns |= {"next_state": observe(at + at // 4 + 1), "task": [f"lift {'é' * row}" for row in at]}
+    columns |= {"tokens": Ragged([np.arange(row % 5) for row in at]), "reward": at.astype(np.float32)}
+    columns |= {"discount": np.ones(12, np.float32), "truncated": at % 4 == 3, "episode_id": at // 4}
+    return StepBatch(columns | {"step_n": at % 4 + 1, "next_step_n": at % 4 + 2})

@@ -21,11 +21,13 @@ from fastrl_lite.buffers.ragged import RaggedLog, RaggedMemory
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span
 from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data.cells import STUB
 from fastrl_lite.data.convert import Row
 from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.errors import StorageError
+from fastrl_lite.samplers.fields import leaves_to_read
 
 PiecesFor = Callable[[Iterable[np.ndarray]], Iterable[LogPiece]]  # as `Ring.log_pieces`
 _SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
@@ -55,6 +57,7 @@ class LocalRing(Ring):
         self._seen_span: Span | None = None
         self._swept_at = 0  # the first key at the time of the last sweep
         self._projections: dict[frozenset[str], tuple[Schema, Projection] | None] = {}
+        self._partial_frame_stores: dict[Schema, FrameStore | None] = {}
         super().__init__()
 
     @abc.abstractmethod
@@ -190,14 +193,34 @@ class LocalRing(Ring):
         return super().stored_rows(keys)
 
     def read_fields(self, keys: np.ndarray, fields: Collection[str]) -> Rows:
+        """Just these fields or dotted parts of fields, or whole rows if a writer has come between in this `hold`."""
         names = frozenset(fields)
         if names not in self._projections:
             self._projections[names] = self._project(names)
         if projection := self._projections[names]:
-            records = self._gather_undisturbed(keys, projection[1])
-            if records is not None:
-                return Rows(projection[0].with_gamma(self.stored_schema.gamma), records)
+            schema, records = projection[0], self._gather_undisturbed(keys, projection[1])
+            cells = self._gather_cells(keys, schema) if schema.cell_count else None
+            if records is not None and (cells is not None or not schema.cell_count):
+                return Rows(schema.with_gamma(self.stored_schema.gamma), records, cells)
         return self.stored_rows(keys)
+
+    def _gather_cells(self, keys: np.ndarray, part: Schema) -> np.ndarray | None:
+        """Those of some leaves, without reading the arrays that lie between a record's stubs and its references."""
+        assert self._cell_store is not None
+        stored, width = self.stored_schema, self._slots.row_bytes
+        head, tail = stored.cell_count * STUB.itemsize, width - stored.row_bytes
+        spans = [(0, 0, head), (stored.row_bytes, head, tail)]
+        ends = self._gather_undisturbed(keys.reshape(-1), Projection(self._slots, head + tail, spans))
+        if ends is None:
+            return None
+        records = np.empty((keys.size, width), np.uint8)
+        records[:, :head], records[:, stored.row_bytes :] = ends[:, :head], ends[:, head:]
+        try:
+            cells = self._cell_store.get(keys.reshape(-1), records)
+        except StorageError:  # they may have been moved or evicted
+            return None
+        wanted = [cells[:, stored.cell_span(stored.positions[leaf.path])] for leaf in part.leaves if leaf.varies]
+        return np.concatenate(wanted, axis=1).reshape(*keys.shape, part.cell_count)
 
     def _gather_undisturbed(self, keys: np.ndarray, part: Projection | None) -> np.ndarray | None:
         """None if a writer came between or a row is damaged, which `fetch_rows` sorts out."""
@@ -210,8 +233,8 @@ class LocalRing(Ring):
 
     def _project(self, names: frozenset[str]) -> tuple[Schema, Projection] | None:
         stored = self.stored_schema
-        leaves = [leaf for leaf in stored.leaves if leaf.path[0] in names]
-        if not leaves or any(leaf.varies for leaf in leaves):
+        leaves = leaves_to_read(stored, names)
+        if not leaves:
             return None
         schema = Schema.of(leaves)
         spans: list[tuple[int, int, int]] = []
@@ -294,16 +317,31 @@ class LocalRing(Ring):
         frame_store = self._frame_store
         if frame_store is None:
             return StepBatch.from_rows(rows)
-        as_stored, stored = rows, self.stored_schema
-        if rows.schema.plain is not stored.plain:  # merging has made its reward float32
-            references = {path: leaf for path, leaf in rows.arrays().items() if path[0] in frame_store.layout.fields}
-            as_stored = Rows.from_arrays(Rows.zeros(stored, len(rows)).arrays() | references, stored)
+        as_stored = rows
+        if rows.schema.plain is not self.stored_schema.plain:  # a part of each record, or merged rows
+            frame_store = self._frame_store_for(rows.schema.plain, frame_store)
+            if frame_store is None:
+                return StepBatch.from_rows(rows)
+            stored = frame_store.layout.stored_schema
+            if rows.schema.plain is not stored:
+                as_stored = Rows.from_arrays(rows.arrays(omit=rows.schema.fields.keys() - stored.fields), stored)
         try:
             return StepBatch.from_rows(rows, frame_store.read(as_stored, keys))
         except StorageError:
             if ((keys >= 0) & (keys < self.cursor.read().first)).any():  # and their frames went with them
                 raise Evicted from None
             raise
+
+    def _frame_store_for(self, part: Schema, whole: FrameStore) -> FrameStore | None:
+        """A reader of the same log for only the stacks that these leaves refer to, if there are any."""
+        if part not in self._partial_frame_stores:
+            fields = {stack.path[0] for stack in whole.layout.stacks.values() if stack.path in part.positions}
+            leaves = [leaf for leaf in self._layout.leaves if leaf.path[0] in fields and leaf.path in part.positions]
+            store = None
+            if leaves and self.frames:
+                store = FrameStore(Schema.of(leaves), self.frames, self.capacity, lambda size: whole.segments)
+            self._partial_frame_stores[part] = store
+        return self._partial_frame_stores[part]
 
     def log_pieces(self, chunks: Iterable[np.ndarray]) -> Iterator[LogPiece]:
         frame_store = self._frame_store
@@ -322,6 +360,7 @@ class LocalRing(Ring):
     def _detach(self) -> None:
         self._is_closed = True
         self._frame_store = self._cell_store = self._appender = None
+        self._partial_frame_stores.clear()
         vars(self).pop("_slots", None)
 
 
