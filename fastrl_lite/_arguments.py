@@ -1,7 +1,10 @@
 """Checks on arguments, with errors that name the argument."""
 
+import inspect
 import math
 import numbers
+import sys
+from collections.abc import Callable
 from typing import TypeVar
 
 Choice = TypeVar("Choice")
@@ -31,3 +34,12 @@ def check_choice(name: str, value: Choice, choices: tuple[Choice, ...]) -> Choic
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def signature_of(function: Callable[..., object]) -> inspect.Signature:
+    """Its annotations are not evaluated, since they may use names that are imported only for type checking."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(function)
+    import annotationlib
+
+    return inspect.signature(function, annotation_format=annotationlib.Format.STRING)

@@ -15,7 +15,9 @@ from fastrl_lite.envs.kinds import is_env
 from fastrl_lite.envs.spaces import check_state_keys
 from fastrl_lite.pipes import FirstLastMerger, NSkipper, NStepFlattener, NStepper, StepBatcher
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, State
+from fastrl_lite.runtime.graph import DataPipe
+from fastrl_lite.runtime.pipe import ItemKind, Length, State
+from fastrl_lite.runtime.sharding import Shard
 
 Functions = Iterable[Function] | None
 
@@ -125,13 +127,13 @@ class GymTransformBlock:
         )
 
 
-def _augmented(pipe: IterDataPipe, augment: Function) -> IterDataPipe:
+def _augmented(pipe: IterDataPipe, augment: Function) -> Any:
     result = augment(pipe)
     if isinstance(result, dict):  # a graph, as replace_dp and its like return
         ((result, _),) = result.values()
     if result is None:
         return pipe
-    if not isinstance(result, IterDataPipe):
+    if not isinstance(result, DataPipe):
         raise TypeError(f"each of dp_augmentation_fns must return a pipe or None, not {result!r}")
     return result
 
@@ -146,6 +148,10 @@ class RowLimit(Stage):
     def items_per_pass(self) -> int:
         return self.find_shard().share(self.n, self.envs)
 
+    def measure_pass(self, shard: Shard) -> Length:
+        rows = shard.share(self.n, self.envs)  # its source has no end
+        return Length(rows, rows)
+
     def item_kind(self) -> ItemKind:
         return self.source_kind()
 
@@ -154,7 +160,7 @@ class RowLimit(Stage):
 
 
 class Transform(Stage):
-    """Applies functions in turn to each item. Unlike torch's `Mapper`, it can take a lambda to a spawned worker."""
+    """Applies functions in turn to each item. A step must stay one step."""
 
     def __init__(self, source_datapipe: Iterable[object], functions: list[Function]) -> None:
         super().__init__(source_datapipe)
@@ -164,6 +170,10 @@ class Transform(Stage):
         for function in self._functions.value:
             item = function(item)
         return [item]
+
+    def measure_pass(self, shard: Shard) -> Length:
+        length = self.source_length(shard)
+        return length if self.source_kind() is ItemKind.ROW else Length(length.items)
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()

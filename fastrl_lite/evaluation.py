@@ -10,13 +10,13 @@ from fastrl_lite._arguments import check_int
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.calling import Agent, eval_mode, find_modules
 from fastrl_lite.data import StepBatch
-from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.iter import IterDataPipe
 from fastrl_lite.envs import VectorStepper
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.episodes.statistics import EPISODE_DTYPES
 from fastrl_lite.pipes.episode_hook import Episode, EpisodeHook
+from fastrl_lite.runtime.graph import walk
 
 if TYPE_CHECKING:
     import pandas as pd

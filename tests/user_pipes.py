@@ -39,6 +39,16 @@ class Passing(dp.iter.IterDataPipe):
         yield from self.source
 
 
+class Stateless(Passing):
+    """Says that it holds nothing."""
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
 class Counting(Passing):
     """Counts what it passes on."""
 

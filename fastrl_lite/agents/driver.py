@@ -1,5 +1,6 @@
 """Calling any kind of agent for actions, and checking its answer against the action space."""
 
+import time
 from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
@@ -25,14 +26,14 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, cast, is_inexact, to_array
-from fastrl_lite.datapipes.iter import IterDataPipe
+from fastrl_lite.runtime.graph import DataPipe
 
 # What `torch.no_grad` calls. Its context manager takes as long as the rest of `Driver.act`.
 _set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
 
 
 def check_agent(agent: Agent | None) -> Agent | None:
-    if isinstance(agent, IterDataPipe) and not isinstance(agent, AgentHead):
+    if isinstance(agent, DataPipe) and not isinstance(agent, AgentHead):
         raise TypeError("agent is a pipe that does not end in AgentHead: pass AgentHead(agent)")
     if agent is not None and not callable(agent):
         raise TypeError(f"agent must be None, a callable or an agent pipe, not a {type(agent).__name__}")
@@ -67,6 +68,7 @@ class Driver:
         self.agent, self._seed, self._memory = agent, seed, memory
         self._spaces, self._space = action_spaces, action_spaces[0]
         self._taken = taken if memory is None else {*taken, *MEMORY_FIELDS}
+        self.seconds = 0.0  # spent in the agent
         self._position = step_parameter(agent)
         self._actions = space_leaves(self._space, ("action",))
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
@@ -96,12 +98,13 @@ class Driver:
             self._head.act_for(self._spaces[:envs], self._seed)
             if step is not None and recalled is not None:  # an agent's pipes take all that they know from the step
                 step, recalled = step.replace(memory=recalled), None
-        had_gradients = torch.is_grad_enabled()
+        had_gradients, began = torch.is_grad_enabled(), time.perf_counter()
         try:
             _set_grad_enabled(False)
             answer = call(self.agent, self._position, tensors, step, recalled)
         finally:
             _set_grad_enabled(had_gradients)
+            self.seconds += time.perf_counter() - began
         if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():
             # The fast path: a tensor that is just what the space needs. Any other answer gets the checks below.
             array = answer.numpy(force=True)

@@ -14,9 +14,9 @@ from fastrl_lite.agents.pipes import AgentPipe, CallContext
 from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.data.values import as_tensor
-from fastrl_lite.datapipes.graph import walk
 from fastrl_lite.datapipes.iter import IterDataPipe
-from fastrl_lite.runtime.node import Setting, State
+from fastrl_lite.runtime.graph import walk
+from fastrl_lite.runtime.pipe import Setting, State
 
 Sigma = float | Sequence[float] | np.ndarray | torch.Tensor
 _NOISE = 0x6E6F6973  # sets these generators apart from those of an EpsilonSelector with the same seed

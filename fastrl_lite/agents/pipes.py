@@ -25,12 +25,11 @@ from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_g
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import map_tensors
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.graph import Links, find_dp, walk
 from fastrl_lite.datapipes.iter import IterDataPipe
-from fastrl_lite.datapipes.pipe import Pipe
-from fastrl_lite.runtime.adapter import Stateful
-from fastrl_lite.runtime.node import END, Description, Node, Setting, State
+from fastrl_lite.runtime.display import chain_text
+from fastrl_lite.runtime.graph import Links, find_dp, pipe_name, walk
+from fastrl_lite.runtime.pipe import END, Description, Node, Setting, Source, State
+from fastrl_lite.runtime.plain import Stateful
 
 
 @dataclasses.dataclass
@@ -48,7 +47,7 @@ class CallContext:
         return self.action_spaces[0] if self.action_spaces else None
 
 
-class AgentBase(Pipe, Node):
+class AgentBase(Source):
     """The first pipe of an agent. It holds the model, and yields the agent's input at each call.
 
     That input is a `StepBatch` with a row for each env, whose `next_state` is the current observation.
@@ -59,28 +58,28 @@ class AgentBase(Pipe, Node):
     """
 
     def __init__(self, model: Agent | None, action_iterator: Iterable[object] | None = None) -> None:
-        Node.__init__(self)
+        super().__init__()
         self.model = model
         self.iterable = [] if action_iterator is None else list(action_iterator)
         self.context = Local(CallContext)
-
-    def iterate(self) -> Iterator[object]:
-        while self.iterable:
-            yield self.iterable.pop(0)
 
     def next_item(self) -> object:
         return self.iterable.pop(0) if self.iterable else END
 
 
-class AgentPipe(Pipe):
+class AgentPipe(IterDataPipe):
     """The base class of the pipes between `AgentBase` and `AgentHead`. Each yields once for each input."""
 
     def __init__(self, source_datapipe: IterDataPipe) -> None:
         self.source_datapipe = source_datapipe
-        try:
-            self._base()
-        except (LookupError, TypeError):
-            raise TypeError(f"source_datapipe of {type(self).__name__} must start from an AgentBase") from None
+        _check_base(self, source_datapipe)
+
+    def iterate(self) -> Iterator[object]:
+        """One output for each input of `source_datapipe`."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return chain_text(self)
 
     def _base(self) -> AgentBase:
         return find_dp(self.source_datapipe, AgentBase)
@@ -91,6 +90,17 @@ class AgentPipe(Pipe):
 
     def reseed(self, restart_count: int) -> None:
         """Take fresh seeds, when this copy replaces a worker that died."""
+
+
+# Set from outside, since torch wraps an `__iter__` in a class body: three more calls an item, and rewritten errors.
+AgentPipe.__iter__ = lambda pipe: pipe.iterate()  # type: ignore[method-assign, attr-defined]
+
+
+def _check_base(pipe: object, source: IterDataPipe) -> None:
+    try:
+        find_dp(source, AgentBase)
+    except (LookupError, TypeError):
+        raise TypeError(f"source_datapipe of {type(pipe).__name__} must start from an AgentBase") from None
 
 
 class StepFieldSelector(AgentPipe):
@@ -258,7 +268,7 @@ class _Live:
     links: Links | None = None
 
 
-class AgentHead(AgentPipe, Node):
+class AgentHead(Source):
     """The last pipe of an agent, which is what a stepper is given. Call it with a `StepBatch` to get the actions.
 
     Args:
@@ -266,13 +276,11 @@ class AgentHead(AgentPipe, Node):
     """
 
     def __init__(self, source_datapipe: IterDataPipe) -> None:
-        Node.__init__(self)
-        super().__init__(source_datapipe)
+        super().__init__()
+        self.source_datapipe = source_datapipe
+        _check_base(self, source_datapipe)
         self._live = Local(_Live)
         self._context = Local(CallContext)
-
-    def iterate(self) -> Iterator[object]:
-        yield from self.source_datapipe
 
     def step_parameter(self) -> int | None:
         return 0
@@ -290,7 +298,7 @@ class AgentHead(AgentPipe, Node):
         live = self._live.value
         answers, live.answers = live.answers, None  # dropped unless this call succeeds
         if answers is None or live.base is None or live.links is None or live.links.have_changed():
-            live.links, live.base, answers = Links(self), self._base(), iter(())
+            live.links, live.base, answers = Links(self), find_dp(self, AgentBase), iter(())
         context = live.base.context.value = self._context.value
         context.step, context.unclipped = step, None
         waiting = live.base.iterable
@@ -313,7 +321,7 @@ class AgentHead(AgentPipe, Node):
 
     def next_item(self) -> object:
         live = self._live.value
-        answers, live.answers = live.answers or self.iterate(), None
+        answers, live.answers = live.answers or iter(self.source_datapipe), None
         answer = next(answers, END)
         live.answers = answers
         return answer
@@ -324,17 +332,19 @@ class AgentHead(AgentPipe, Node):
             for pipe in self._stateful()
         ]
 
-    def save_state(self) -> State:
+    def state_dict(self) -> State:
         return {"states": [pipe.state_dict() for pipe in self._stateful()]}
 
-    def load_state(self, state: State) -> None:
+    def load_state_dict(self, state: State) -> None:
         for pipe, saved in zip(self._stateful(), state["states"], strict=True):
             pipe.load_state_dict(saved)
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
+    def take_over(self, life: int, progress: State | None) -> None:
         for pipe in walk(self):
             if isinstance(pipe, AgentPipe):
-                pipe.reseed(restart_count)
+                pipe.reseed(life)
 
     def _stateful(self) -> list[Stateful]:
-        return [pipe for pipe in walk(self) if isinstance(pipe, Stateful)]
+        """Our own sources and stages, such as a `map`, have nothing to save here."""
+        pipes = [pipe for pipe in walk(self.source_datapipe) if isinstance(pipe, Stateful)]
+        return [pipe for pipe in pipes if not (isinstance(pipe, Node) and pipe.__module__.startswith("fastrl_lite."))]

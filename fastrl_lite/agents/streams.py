@@ -7,7 +7,7 @@ on the envs beside it, and no two workers draw the same numbers.
 import numpy as np
 
 from fastrl_lite.data import StepBatch
-from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.pipe import State
 
 Actor = int | tuple[int, int]  # an env_id, or in a game an env_id and an agent_id
 

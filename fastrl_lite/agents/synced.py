@@ -20,7 +20,7 @@ from fastrl_lite.agents.weights import Weights, copy_module, decode_weights, enc
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.errors import StorageError
-from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.pipe import State
 
 
 class Channel(Protocol):

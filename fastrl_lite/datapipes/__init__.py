@@ -1,9 +1,9 @@
-"""Stands in for `torchdata.datapipes`: torch's own datapipes, plus those that torchdata dropped."""
+"""Stands in for `torchdata.datapipes`: torch's usual pipes as pipes of ours, and those that torchdata dropped."""
 
 from torch.utils.data import DataChunk, functional_datapipe
 
 from fastrl_lite.datapipes import iter, map
-from fastrl_lite.datapipes.graph import find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
+from fastrl_lite.runtime.graph import find_dp, find_dps, insert_dp, remove_dp, replace_dp, traverse
 
 __all__ = [
     "DataChunk",

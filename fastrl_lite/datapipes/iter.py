@@ -1,41 +1,32 @@
-"""Pipes that are iterated."""
+"""Pipes that are iterated. Any other name, such as `FileLister`, is torch's own pipe if this torch has one."""
 
-from torch.utils.data import IterDataPipe
+from typing import Any
+
 from torch.utils.data.datapipes import iter as torch_pipes
-from torch.utils.data.datapipes.iter import (
+
+from fastrl_lite.datapipes.combining import Branch, Concater, Cycler, Demultiplexer, Forker, Multiplexer, Zipper
+from fastrl_lite.datapipes.lists import InMemoryCacheHolder, IterableWrapper, MapToIterConverter
+from fastrl_lite.datapipes.transforms import (
     Batcher,
     Collator,
-    Concater,
-    Demultiplexer,
-    FileLister,
-    FileOpener,
     Filter,
-    Forker,
-    Grouper,
-    IterableWrapper,
+    Header,
     Mapper,
-    Multiplexer,
-    Sampler,
     ShardingFilter,
     Shuffler,
-    StreamReader,
     UnBatcher,
-    Zipper,
 )
-
-from fastrl_lite.datapipes.restored import Cycler, Header, InMemoryCacheHolder, MapToIterConverter
+from fastrl_lite.runtime.methods import IterDataPipe
 
 __all__ = [
     "Batcher",
+    "Branch",
     "Collator",
     "Concater",
     "Cycler",
     "Demultiplexer",
-    "FileLister",
-    "FileOpener",
     "Filter",
     "Forker",
-    "Grouper",
     "Header",
     "InMemoryCacheHolder",
     "IterDataPipe",
@@ -43,14 +34,14 @@ __all__ = [
     "MapToIterConverter",
     "Mapper",
     "Multiplexer",
-    "Sampler",
     "ShardingFilter",
     "Shuffler",
-    "StreamReader",
     "UnBatcher",
     "Zipper",
 ]
 
-if hasattr(torch_pipes, "RoutedDecoder"):  # torch 2.16 dropped it
-    RoutedDecoder = torch_pipes.RoutedDecoder
-    __all__ += ["RoutedDecoder"]
+
+def __getattr__(name: str) -> Any:
+    if name not in torch_pipes.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch_pipes, name)

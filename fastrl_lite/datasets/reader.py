@@ -1,13 +1,11 @@
 """Reading data that others made, as a pipe."""
 
 import warnings
-from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
-from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int
 from fastrl_lite._holders import Local
 from fastrl_lite._process import after_fork
@@ -20,10 +18,8 @@ from fastrl_lite.datasets.dataset import Dataset
 from fastrl_lite.datasets.ends import TimeLimit
 from fastrl_lite.datasets.sources import DataSource
 from fastrl_lite.envs.ledger import first_episode_id
-from fastrl_lite.runtime.node import END, ItemKind, Setting, State
-from fastrl_lite.runtime.node_pipe import Source
-from fastrl_lite.runtime.sharding import Shard
-from fastrl_lite.runtime.whole_episodes import RowDivider
+from fastrl_lite.runtime.pipe import END, ItemKind, Length, Setting, ShardedSource, State
+from fastrl_lite.runtime.sharding import RowDivider, Shard, count_batches
 
 
 class _Pass:
@@ -35,7 +31,7 @@ class _Pass:
         self.batches = None
 
 
-class DatasetReader(Source, RowDivider):
+class DatasetReader(ShardedSource, RowDivider):
     """Yields the steps of a file, a folder, a list of files or a table as standard rows, each episode in order.
 
     It knows the layouts of D4RL, Stable-Baselines, imitation, RLlib, d3rlpy, OGBench, Dreamer, ExORL, LeRobot,
@@ -73,7 +69,6 @@ class DatasetReader(Source, RowDivider):
         self._first_id = first_episode_id()
         self._position = 0  # among the rows of all workers
         self._has_ended = False
-        self._ready: deque[object] = deque()
         self._pass = Local(_Pass)
         self._gives_all_to_first = self._will_give_all_to_first = False  # in this pass, and from the next on
         self._last_env_id = 0
@@ -82,14 +77,12 @@ class DatasetReader(Source, RowDivider):
     def begin_pass(self, restart: bool) -> None:
         if restart and self._has_ended:
             self._position, self._has_ended, self._handed_over = 0, False, None
+            self.outlet.is_drained = False
             self._pass.value.forget()
 
     def next_item(self) -> object:
-        if self._ready:
-            return self._ready.popleft()
         if self._has_ended:
             return END
-        _interrupts.check_overdue()
         this_pass = self._pass.value
         batches = this_pass.batches or self._read_own_batches()
         this_pass.forget()  # a read that raised would only seem to have ended
@@ -113,9 +106,6 @@ class DatasetReader(Source, RowDivider):
             runs = runs[self._shard.owns(turns)]
         return read_batches(self._dataset, runs, self._position, self.batch_size, self._first_id)
 
-    def put_back(self, item: object) -> None:
-        self._ready.appendleft(item)
-
     def close_own(self) -> None:
         self._pass.value.forget()
 
@@ -129,13 +119,17 @@ class DatasetReader(Source, RowDivider):
         """The rows that a pass gives, over all workers."""
         return self._dataset.row_count
 
+    def measure_pass(self, shard: Shard) -> Length:
+        rows = self._dataset.row_count if shard.workers == 1 else None
+        return Length(count_batches(rows, self.batch_size, drop_last=False), rows)
+
     def describe_settings(self) -> dict[str, Setting]:
         return {"batch_size": self.batch_size, "rows": self._dataset.row_count}
 
-    def save_state(self) -> State:
-        return self.save_progress(0) | {"ready": list(self._ready)}
+    def state_dict(self) -> State:
+        return self.save_progress(0)
 
-    def load_state(self, state: State) -> None:
+    def load_state_dict(self, state: State) -> None:
         if state["checksum"] != self._dataset.checksum:
             raise ValueError(
                 f"this state is of a DatasetReader with other episodes than those of {self._dataset.label}"
@@ -143,7 +137,6 @@ class DatasetReader(Source, RowDivider):
         self._first_id, self._position, self._has_ended = state["first_id"], state["position"], state["has_ended"]
         self._gives_all_to_first = state["gives_all_to_first"]
         self._last_env_id, self._handed_over = state["last_env_id"], state["handed_over"]
-        self._ready = deque(state["ready"])
         self._pass.value.forget()
 
     def keep_episodes_whole(self, workers: int, in_one_worker: bool) -> None:
@@ -152,12 +145,11 @@ class DatasetReader(Source, RowDivider):
     def splits_episodes(self, in_turn: bool) -> bool:
         return False
 
-    def restrict_to(self, shard: Shard) -> None:
+    def keep_share(self, shard: Shard) -> None:
         """Pipes further on divide what they hold by env, so the episode that is under way has to go with it."""
         if self._position:
             self._handed_over = [int(self._run_before(self._position)["episode"]), self._last_env_id]
         self._gives_all_to_first = self._will_give_all_to_first
-        self._ready = deque(shard.keep(self._ready))
         self._pass.value.forget()
 
     def save_progress(self, owed_rows: int) -> State:
@@ -171,10 +163,9 @@ class DatasetReader(Source, RowDivider):
             "handed_over": self._handed_over,
         }
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
-        self._ready.clear()
+    def take_over(self, life: int, progress: State | None) -> None:
         if progress is not None:
-            self.load_state(progress | {"ready": []})
+            self.load_state_dict(progress)
 
     def _position_before(self, owed_rows: int) -> int:
         """Only rows of the episode under way are read again: any others that are held need not be the latest."""

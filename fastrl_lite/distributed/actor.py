@@ -11,13 +11,12 @@ import numpy as np
 import torch
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.datapipes.pipe import Pipe
-from fastrl_lite.datapipes.workarounds import ExceptionWrapper
 from fastrl_lite.distributed.connection import connected_ray, this_node
-from fastrl_lite.runtime.held import count_steps
-from fastrl_lite.runtime.node import END, State
+from fastrl_lite.runtime.pipe import END, Pipe, State
+from fastrl_lite.runtime.plain import count_steps
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard, divide
+from fastrl_lite.runtime.torch_internals import ExceptionWrapper
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -146,7 +145,7 @@ class Actor:
         torch.manual_seed(seed)
         if self._restart_count:
             runner.take_over(self._restart_count, self._handover.progress)
-        self._may_wait = any(node.may_wait() for node in runner.nodes())
+        self._may_wait = any(producer.may_wait() for producer in runner.producers())
         return runner
 
     def _failure(self, pass_n: int) -> ExceptionWrapper:

@@ -17,14 +17,13 @@ import torch
 
 from fastrl_lite import _interrupts
 from fastrl_lite.agents.synced import Channel, channel_for_copies
-from fastrl_lite.datapipes.workarounds import ExceptionWrapper
 from fastrl_lite.distributed.actor import Actor, Chunk, Handover, Job, ObjectStoreChannel, Publications, Request
 from fastrl_lite.distributed.connection import connected_ray, this_node
 from fastrl_lite.places import Reach, reach_of
-from fastrl_lite.runtime.node import END
+from fastrl_lite.runtime.pipe import END
 from fastrl_lite.runtime.runner import Runner
-from fastrl_lite.runtime.sharding import Shard
-from fastrl_lite.runtime.whole_episodes import would_split_episodes
+from fastrl_lite.runtime.sharding import Shard, would_split_episodes
+from fastrl_lite.runtime.torch_internals import ExceptionWrapper
 
 if TYPE_CHECKING:
     from ray import ObjectRef

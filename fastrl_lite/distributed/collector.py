@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, Self
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.distributed.actor_pool import ActorPool
-from fastrl_lite.runtime.node import ItemKind, Node
-from fastrl_lite.runtime.node_pipe import NodePipe
-from fastrl_lite.runtime.whole_episodes import RunsCopies
+from fastrl_lite.runtime.graph import RunsPipeline
+from fastrl_lite.runtime.pipe import ItemKind, Source, has_limits
+from fastrl_lite.runtime.torch_internals import torch_is_traversing
 
 _OWN_OPTIONS = ("name", "get_if_exists", "lifetime", "max_task_retries", "max_concurrency", "max_pending_calls")
 
 
-class RayCollector(NodePipe, RunsCopies):
+class RayCollector(Source, RunsPipeline):
     """Runs `pipe` in `num_actors` Ray actors, with its envs divided among them, and yields items as they come.
 
     `ray_options` go to each actor, as in `num_cpus=1`. An actor that dies is replaced up to `max_restarts` times
@@ -22,7 +21,7 @@ class RayCollector(NodePipe, RunsCopies):
     """
 
     def __init__(self, pipe: Iterable[object], num_actors: int, **ray_options: Any) -> None:
-        Node.__init__(self)
+        super().__init__()
         if not isinstance(pipe, Iterable) or isinstance(pipe, Iterator):
             raise TypeError(f"pipe must be a pipe that can be copied to actors, not a {type(pipe).__name__}")
         self.num_actors = check_int("num_actors", num_actors)
@@ -63,22 +62,22 @@ class RayCollector(NodePipe, RunsCopies):
     def has_split_episodes(self) -> bool:
         return self._pool.has_split_episodes
 
-    # The contract
+    # The hooks of a node
 
     def begin_pass(self, restart: bool) -> None:
+        while self.outlet.ready:  # which the pool counts against the new pass
+            self._pool.put_back(self.outlet.ready.pop())
         self._pool.begin(restart)
+        self.outlet.is_drained = False
 
     def next_item(self) -> object:
         return self._pool.next_item()
 
-    def put_back(self, item: object) -> None:
-        self._pool.put_back(item)
-
     def has_limit(self) -> bool:
-        return self._pool.runner.has_limits()
+        return has_limits(self._pool.runner.root)
 
     def item_kind(self) -> ItemKind:
         return self._pool.runner.root.item_kind()
 
-    def save_state(self) -> NoReturn:
+    def state_dict(self) -> NoReturn:
         raise TypeError("a RayCollector has no state dict: its envs are in the actors")

@@ -12,10 +12,10 @@ from gymnasium.envs import registration
 from fastrl_lite._holders import Local, Portable
 from fastrl_lite._optional import require
 from fastrl_lite.datapipes.map import MapDataPipe
-from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.envs.kinds import AnyEnv, is_env, refuse_turn_based
 from fastrl_lite.envs.vendors import ale
 from fastrl_lite.runtime import plain
+from fastrl_lite.runtime.torch_internals import torch_is_traversing
 
 EnvOrFactory = AnyEnv | Callable[..., AnyEnv]
 Function = Callable[[Any], object]

@@ -5,10 +5,11 @@ objects, so it reads the source from the start until it has seen as many, and on
 """
 
 import contextlib
+import copy
 import dataclasses
 import itertools
+import math
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 import gymnasium as gym
@@ -16,15 +17,13 @@ import gymnasium as gym
 from fastrl_lite._arguments import check_choice
 from fastrl_lite._holders import Local
 from fastrl_lite._seeding import env_seed
-from fastrl_lite.agents.driver import Agent
+from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
-from fastrl_lite.datapipes.by_reference import by_reference
-from fastrl_lite.datapipes.graph import Links, find_dps, walk
 from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs, make_env
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
@@ -33,8 +32,21 @@ from fastrl_lite.envs.random_actions import WarmUp
 from fastrl_lite.envs.single_env import SingleEnv, StepOptions, check_single
 from fastrl_lite.envs.spaces import EnvSpaces, spaces_of
 from fastrl_lite.envs.stepper import Stepper
-from fastrl_lite.runtime.node import END, ItemKind, Setting, State, load_tree, save_tree
-from fastrl_lite.runtime.node_pipe import NodePipe
+from fastrl_lite.runtime.foreign import as_nodes
+from fastrl_lite.runtime.graph import find_dps, pipe_name, walk
+from fastrl_lite.runtime.pipe import (
+    END,
+    ItemKind,
+    Length,
+    Node,
+    Setting,
+    State,
+    chain_to,
+    load_nodes,
+    prepare,
+    rewind,
+    save_nodes,
+)
 from fastrl_lite.runtime.sharding import Shard
 
 _IDLE_VISITS = 100_000  # a worker that has found no env of its own by then has none
@@ -50,7 +62,6 @@ class _Run:
     visits: int = 0  # to envs, in this pass of the source
     visits_to_see_all: int = 0
     source_has_ended: bool = True
-    ready: deque[object] = dataclasses.field(default_factory=deque)
     owed_steps: int = 0  # which a dead worker had taken, but not delivered
     options: StepOptions | None = None
     steps: int = 0  # since it was built or loaded
@@ -63,13 +74,6 @@ class _Seen:
     positions: dict[int, int] = dataclasses.field(default_factory=dict)
     envs: list[object] = dataclasses.field(default_factory=list)
     is_complete: bool = False  # whether it has all that the run had seen
-
-
-@dataclasses.dataclass
-class _Feeder:
-    source: Iterable[object]
-    links: Links
-    uncopied: Iterable[object]  # or each cycle might bring new envs, and no episode would pass step 1
 
 
 class GymStepper(Stepper):
@@ -117,14 +121,19 @@ class GymStepper(Stepper):
         self.include_images = bool(include_images)
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct", None))
         self._seen = Local(_Seen)
-        self._feeder: _Feeder | None = None
         super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
 
-    def list_feeders(self) -> list[object]:
-        source, feeder = self.source_datapipe, self._feeder
-        if feeder is None or feeder.source is not source or feeder.links.have_changed():
-            feeder = self._feeder = _Feeder(source, Links(source), by_reference(source))
-        return [feeder.uncopied, *super().list_feeders()]
+    def list_inputs(self) -> list[Node]:
+        return [*as_nodes(self, [self.source_datapipe]), *super().list_inputs()]
+
+    def check_chain(self) -> None:
+        super().check_chain()
+        # A cycle over copies would bring new envs each time, and no episode would pass step 1.
+        for pipe in walk(self.source_datapipe, stop_at=lambda pipe: isinstance(pipe, pipes.InMemoryCacheHolder)):
+            if isinstance(pipe, pipes.IterableWrapper):
+                pipe.gives_envs = True
+            elif pipe_name(pipe) == "IterableWrapper":  # torch's own
+                vars(pipe)["deepcopy"] = False
 
     def prepare_pass(self) -> None:
         super().prepare_pass()
@@ -132,7 +141,7 @@ class GymStepper(Stepper):
         before = run.options
         run.options = StepOptions(
             self.agent,
-            self.seed,
+            self._life_seed,
             run.info_keys,
             self._agent_memory,
             self.synchronized_reset,
@@ -147,23 +156,19 @@ class GymStepper(Stepper):
                 slot.forget_agent()
         self._defer_other_workers_envs()
         if run.visits_to_see_all and not self._seen.value.is_complete:
-            source = self.source_nodes[0]
-            place = save_tree(source)
             self._see_envs_again()
-            load_tree(source, place)
 
     def begin_pass(self, restart: bool) -> None:
+        super().begin_pass(restart)
         run = self._run
-        restart = restart and run.source_has_ended and not run.ready
+        restart = restart and run.source_has_ended and not self.outlet.ready
         if restart:
-            run.visits, run.source_has_ended = 0, False
-        self.source_nodes[0].begin_pass(restart)
+            run.visits, run.source_has_ended, self.outlet.is_drained = 0, False, False
+        self.list_inputs()[0].begin_pass(restart)
 
     def next_item(self) -> object:
         run = self._run
-        if run.ready:
-            return run.ready.popleft()
-        seen, source = self._seen.value, self.source_nodes[0]
+        seen, source = self._seen.value, self.outlet.chains[0]
         options, warm_up = run.options, run.warm_up
         assert options is not None
         idle_visits = 0
@@ -198,9 +203,6 @@ class GymStepper(Stepper):
                 return SimpleStep.from_record(*step)
         return END
 
-    def put_back(self, item: object) -> None:
-        self._run.ready.appendleft(item)
-
     def _end_pass(self) -> None:
         self._run.source_has_ended = True
         if not self._seen.value.envs and not self._run.visits:
@@ -216,14 +218,28 @@ class GymStepper(Stepper):
     def _peek(self) -> object:
         """The first item of the source, which will still come first."""
         source = self.source_datapipe
-        if any(isinstance(pipe, NodePipe) for pipe in walk(source)):
-            raise ValueError("the source of this GymStepper gives each env only once: ask for spaces after a step")
-        first = next(iter(by_reference(source)), END)
-        if first is END:
-            raise ValueError(_EMPTY)
         if isinstance(source, Iterator):
-            self.source_datapipe = itertools.chain([first], source)
-        return first
+            first = list(itertools.islice(source, 1))
+            self.source_datapipe = itertools.chain(first, source)
+        elif self.list_inputs()[0].goes_on():
+            raise ValueError("the source of this GymStepper gives each env only once: ask for spaces after a step")
+        else:
+            self.check_chain()
+            prepare(self.list_inputs()[0])
+            first = self._read_from_start(1)
+        if not first:
+            raise ValueError(_EMPTY)
+        return first[0]
+
+    def _read_from_start(self, visits: int) -> list[object]:
+        """The first items of a source that starts again at each pass. It is then put back in its place."""
+        source = self.list_inputs()[0]
+        place = copy.deepcopy(save_nodes(source))
+        rewind(source)
+        source.begin_pass(restart=True)
+        envs = list(itertools.islice(iter(chain_to(source).next_item, END), visits))
+        load_nodes(source, place)
+        return envs
 
     def _note_new_env(self, env: object) -> int:
         _check_yielded(env)
@@ -234,24 +250,23 @@ class GymStepper(Stepper):
         return len(seen.envs) - 1
 
     def _see_envs_again(self) -> None:
-        """This moves the source, which must then be put back in its place."""
-        source, seen = self.source_nodes[0], self._seen.value
+        """A source that cannot be read from its start gives the envs their ids in the order that they come."""
+        seen = self._seen.value
         seen.is_complete = True
-        if isinstance(self.source_datapipe, Iterator) or source.goes_on():
-            return  # it cannot be read from the start, so the envs are taken in the order that they come
-        source.begin_pass(restart=True)
-        for _ in range(self._run.visits_to_see_all):
-            env = source.next_item()
-            if env is END:
-                return
-            if id(env) not in seen.positions:
+        if not self.list_inputs()[0].goes_on():
+            self._note_envs(self._read_from_start(self._run.visits_to_see_all))
+
+    def _note_envs(self, envs: Iterable[object]) -> None:
+        for env in envs:
+            if id(env) not in self._seen.value.positions:
                 self._note_new_env(env)
 
     def _new_slot(self, env_id: int) -> SingleEnv | None:
         if not self._shard.owns(env_id):
             return None
         reseeds = self.seed_mode != "distinct"
-        seed = self.seed if reseeds or self.seed is None else env_seed(self.seed, env_id)
+        seed = self._life_seed
+        seed = seed if reseeds or seed is None else env_seed(seed, env_id)
         slot = self._run.slots[env_id] = SingleEnv(EnvHandle(EnvState(seed, reseeds)), new_ledgers([env_id]))
         return slot
 
@@ -279,7 +294,7 @@ class GymStepper(Stepper):
             )
 
     def count_given_rows(self) -> int:
-        return self._run.steps - len(self._run.ready)
+        return self._run.steps - len(self.outlet.ready)
 
     def item_kind(self) -> ItemKind:
         return ItemKind.ROW
@@ -292,26 +307,39 @@ class GymStepper(Stepper):
         own |= {"synchronized_reset": self.synchronized_reset, "include_images": self.include_images}
         return own | {"seed_mode": self.seed_mode or "repeat"} | super().describe_settings()
 
-    def load_state(self, state: State) -> None:
-        super().load_state(state)
-        self._see_envs_again()
+    def measure_pass(self, shard: Shard) -> Length:
+        visits = self.list_inputs()[0].measure_pass(Shard()).items
+        if visits is None or (self.synchronized_reset and visits != math.inf):
+            return Length()
+        if shard.workers > 1:
+            counts = [len(envs) for envs in _env_lists(self.source_datapipe)]
+            if len(counts) != 1 or not _only_repeats_its_list(self.source_datapipe):
+                return Length()
+            has_end = visits != math.inf
+            visits = shard.share(int(visits), counts[0]) if has_end else visits if shard.envs(counts[0]) else 0
+        return Length(visits, visits)
 
-    def restrict_to(self, shard: Shard) -> None:
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        seen = self._seen.value
+        seen.is_complete = False
+        if isinstance(self.source_datapipe, Iterator) and not seen.envs:  # a new one, such as an `itertools.cycle`
+            self._note_envs(itertools.islice(self.source_datapipe, self._run.visits))
+
+    def keep_share(self, shard: Shard) -> None:
         run = self._run
         run.slots = {env_id: slot for env_id, slot in run.slots.items() if shard.owns(env_id)}
-        run.ready = deque(shard.keep(run.ready))
 
     def save_progress(self, owed_rows: int) -> State:
         run = self._run
         return {"owed_steps": run.owed_steps + owed_rows, "warm_up": run.warm_up.save(owed_rows)} | self._place()
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
-        super().take_over(restart_count, progress)
+    def take_over(self, life: int, progress: State | None) -> None:
+        super().take_over(life, progress)
         if progress is not None:
             self._set_place(progress)
             self._run.owed_steps = progress["owed_steps"]
             self._run.warm_up.load(progress["warm_up"])
-            self._see_envs_again()
 
     def close_own(self) -> None:
         super().close_own()
@@ -320,6 +348,9 @@ class GymStepper(Stepper):
 
     def _handles(self) -> list[EnvHandle]:
         return [slot.handle for slot in self._run.slots.values()]
+
+    def _drivers(self) -> list[Driver | None]:
+        return [slot.driver for slot in self._run.slots.values()]
 
     def _adopt_copy(self) -> None:
         for slot in self._run.slots.values():
@@ -341,7 +372,7 @@ class GymStepper(Stepper):
     def _save_run(self) -> tuple[State, list[str | None]]:
         run = self._run
         slots = {env_id: slot.save() for env_id, slot in run.slots.items()}
-        state = self._place() | {"info_leaves": run.info_keys.save_leaves(), "slots": slots, "ready": list(run.ready)}
+        state = self._place() | {"info_leaves": run.info_keys.save_leaves(), "slots": slots}
         state["warm_up"] = run.warm_up.save()
         return state, [slot["env"]["why_lost"] for slot in slots.values()]
 
@@ -353,7 +384,6 @@ class GymStepper(Stepper):
         run.warm_up.load(state["warm_up"])
         run.info_keys.load_leaves(state["info_leaves"])
         run.slots = {env_id: SingleEnv.load(slot) for env_id, slot in state["slots"].items()}
-        run.ready = deque(state["ready"])
 
 
 def _check_yielded(env: object) -> gym.Env | Deferred:
@@ -381,6 +411,11 @@ def _visit(run: _Run, slot: SingleEnv, env: object, options: StepOptions, is_ran
             for other in run.slots.values():
                 other.is_waiting = False
     return step
+
+
+def _only_repeats_its_list(source: object) -> bool:
+    known = (*_ONLY_PASS_ON, pipes.IterableWrapper, TypeTransformer, maps.Mapper, maps.SequenceWrapper)
+    return all(isinstance(pipe, known) and getattr(pipe, "indices", None) is None for pipe in walk(source))
 
 
 def _env_lists(source: object) -> Iterator[Sequence[object]]:

@@ -13,7 +13,7 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.data.values import cast, common_dtype, to_array
 from fastrl_lite.envs.fields import to_numpy
 from fastrl_lite.envs.ledger import SCALARS
-from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.pipe import State
 
 _STANDARD = {"state", "action", "next_state", "image", *(leaf.name for leaf in SCALARS), *SAMPLER_FIELDS}
 GLOBAL_STATE = "global_state"  # of a game

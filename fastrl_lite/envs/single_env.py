@@ -21,7 +21,7 @@ from fastrl_lite.envs.kinds import explain_old_step, is_game
 from fastrl_lite.envs.ledger import SCALARS, find_bad_reward, make_packer
 from fastrl_lite.envs.spaces import StateKeys, spaces_of
 from fastrl_lite.envs.vendors.simulators import as_vector_env
-from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.pipe import State
 
 
 @dataclasses.dataclass(slots=True)
@@ -59,7 +59,7 @@ class SingleEnv:
         self._image: np.ndarray | None = None
         self._info: Info = {}
         self._memory: list[np.ndarray] = []  # empty until the agent has answered in this episode
-        self._driver: Driver | None = None
+        self.driver: Driver | None = None
         self._image_shape: tuple[int, ...] = ()
         self._packer: Packer | None = None  # None when the schema has to be made again
 
@@ -118,12 +118,12 @@ class SingleEnv:
         return schema, record if cells is None else record + cells
 
     def _draw_in_place_of_agent(self) -> Tree:
-        assert self._driver is not None
-        self._driver.check_random_steps()
+        assert self.driver is not None
+        self.driver.check_random_steps()
         return self.handle.actions.sample()
 
     def forget_agent(self) -> None:
-        self._driver = self._packer = None
+        self.driver = self._packer = None
 
     def _take_image(self) -> bytes:
         image = self._image
@@ -134,7 +134,7 @@ class SingleEnv:
         return image.tobytes()
 
     def _make_packer(self, options: StepOptions) -> Packer:
-        extras = list(self._driver.extras or ()) if self._driver else []
+        extras = list(self.driver.extras or ()) if self.driver else []
         extras += options.info_keys.extra_leaves()
         if options.include_images:
             extras.append(Leaf(("image",), "uint8", self._image_shape))
@@ -145,18 +145,18 @@ class SingleEnv:
     def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, Tree, list[Raw]]:
         """The action for the env, the action for the row, and the extras."""
         spaces, memory = self._spaces, options.memory
-        if self._driver is None:
+        if self.driver is None:
             self._info_keys = options.info_keys
-            self._driver = Driver(agent, [self.handle.actions.space], self._info_keys.taken, options.seed, memory)
+            self.driver = Driver(agent, [self.handle.actions.space], self._info_keys.taken, options.seed, memory)
             self._packer = None
 
         recalled = [] if memory is None else self._memory or memory.start(1)
         observation = from_bytes(self._state, spaces.state)
-        actions, extras = self._driver.act(spaces.state, observation, self._context, recalled)
+        actions, extras = self.driver.act(spaces.state, observation, self._context, recalled)
         if memory is not None:
             self._memory = [extras[leaf.path][0] for leaf in memory.next_leaves]
         raw_extras = [raw_bytes(array) for array, _ in extras.values()] if extras else []
-        action, unclipped = spaces.action_of_one_env(actions, 0), self._driver.unclipped
+        action, unclipped = spaces.action_of_one_env(actions, 0), self.driver.unclipped
         return action, action if unclipped is None else spaces.action_of_one_env(unclipped, 0), raw_extras
 
     def _context(self) -> dict[str, Tree]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import multiprocessing
 import os
 import pickle
 import warnings
@@ -10,22 +11,22 @@ from typing import Self
 
 import cloudpickle
 import gymnasium as gym
+from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._seeding import later_seed
 from fastrl_lite.agents import AgentHead
-from fastrl_lite.agents.driver import Agent, check_agent, check_memory
+from fastrl_lite.agents.driver import Agent, Driver, check_agent, check_memory
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.datapipes.workarounds import torch_is_traversing
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.spaces import EnvSpaces, check_state_keys, spaces_of
 from fastrl_lite.runtime.demand import OnDemand
-from fastrl_lite.runtime.node import Setting, State
-from fastrl_lite.runtime.node_pipe import Source
+from fastrl_lite.runtime.pipe import Node, Setting, ShardedSource, State
+from fastrl_lite.runtime.torch_internals import torch_is_traversing
 
 
-class Stepper(Source, OnDemand):
+class Stepper(ShardedSource, OnDemand):
     """A subclass keeps all its progress in `_run`, so that a copy or a resume can replace that in one step."""
 
     _run: object
@@ -51,7 +52,18 @@ class Stepper(Source, OnDemand):
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs
+        self._life = 0  # not 0 in a copy that must not give the rows of another
+        self._copies = self._copies_since_pass = 0  # that workers have been given
         self._set_run(None)
+
+    @property
+    def agent_seconds(self) -> float:
+        """The time that its present drivers have spent on the agent, for `profile`."""
+        return sum(driver.seconds for driver in self._drivers() if driver is not None)
+
+    @property
+    def _life_seed(self) -> int | None:
+        return later_seed(self.seed, self._life) if self._life else self.seed
 
     @functools.cached_property
     def observation_space(self) -> gym.Space:
@@ -89,25 +101,44 @@ class Stepper(Source, OnDemand):
     def _handles(self) -> list[EnvHandle]:
         raise NotImplementedError
 
+    def _drivers(self) -> list[Driver | None]:
+        raise NotImplementedError
+
     def _adopt_copy(self) -> None:
         """This is a copy of a stepper from elsewhere, so its episodes must not get the ids that the original's will."""
         raise NotImplementedError
 
-    def list_feeders(self) -> list[object]:
+    def list_inputs(self) -> list[Node]:
         return [self.agent] if isinstance(self.agent, AgentHead) else []
 
-    def prepare_pass(self) -> None:
+    def check_chain(self) -> None:
         self._check_open()
+
+    def prepare_pass(self) -> None:
         is_copy, self._process = self._process != os.getpid(), os.getpid()
-        super().prepare_pass()
         if is_copy:
             self._adopt_copy()
             lost = [handle.why_lost for handle in self._handles() if handle.why_lost]
             if lost:
                 warnings.warn(lost[0], stacklevel=2)
 
-    def copies_repeat(self) -> bool:
-        return self.seed is not None or bool(self._handles())
+    def begin_pass(self, restart: bool) -> None:
+        self._copies_since_pass = 0
+
+    def set_seed(self, seed: int) -> None:
+        """Called by a plain DataLoader as it starts a pass, whose workers may be new copies. The seed is not used."""
+        if not multiprocessing.current_process().daemon:  # as the workers are, which call it too
+            self.note_copy()
+
+    def note_copy(self) -> None:
+        self._copies += 1
+        self._copies_since_pass += 1
+
+    def find_due_life(self) -> int:
+        return self._copies if self._copies_since_pass > 1 and get_worker_info() and self._process != os.getpid() else 0
+
+    def repeats_rows(self) -> bool:
+        return False
 
     def describe_settings(self) -> dict[str, Setting]:
         return {
@@ -120,21 +151,22 @@ class Stepper(Source, OnDemand):
             "random_steps": self._random_steps,
         }
 
-    def save_state(self) -> State:
+    def state_dict(self) -> State:
         state, reasons = self._save_run()
         self._lost = [reason for reason in reasons if reason]
-        return state
+        return state | {"life": self._life}
 
-    def load_state(self, state: State) -> None:
+    def load_state_dict(self, state: State) -> None:
         for handle in self._handles():
             handle.close()
+        self._life = state["life"]
         self._set_run(state)
 
-    def resume_warnings(self) -> list[str]:
+    def check_checkpoint(self) -> list[str]:
         return self._lost[:1]
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
-        self.seed = later_seed(self.seed, restart_count)
+    def take_over(self, life: int, progress: State | None) -> None:
+        self._life = life
         self._set_run(None)
 
     def close_own(self) -> None:

@@ -1,6 +1,7 @@
 """Stepping many envs at once."""
 
 import dataclasses
+import math
 import multiprocessing.context
 import warnings
 from collections import deque
@@ -19,7 +20,7 @@ from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.factory import describe_envs
+from fastrl_lite.envs.factory import Task, describe_envs
 from fastrl_lite.envs.groups.autoreset import check_autoreset, choose_mode
 from fastrl_lite.envs.groups.base import EnvGroup, ask_agent, randomize, store_actions
 from fastrl_lite.envs.groups.games import GameGroup
@@ -36,8 +37,8 @@ from fastrl_lite.envs.spaces import EnvSpaces
 from fastrl_lite.envs.stepper import Stepper
 from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.envs.vendors.simulators import as_vector_env
-from fastrl_lite.runtime.node import END, ItemKind, Limit, Setting, State
-from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.pipe import END, ItemKind, Length, Limit, Setting, State
+from fastrl_lite.runtime.sharding import Shard, count_batches
 
 _BATCH_BYTES = 64 << 20  # stepping, packing and merging each hold a copy of a batch
 
@@ -141,7 +142,6 @@ class VectorStepper(Stepper):
         self._plan = EnvPlan(envs, self.num_envs)
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
-        self._takeovers = 0
         super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
         if (vector := as_vector_env(self._plan.sources[0])) is not None:
             choose_mode(vector, self._autoreset)  # for its errors
@@ -164,7 +164,12 @@ class VectorStepper(Stepper):
             self._own_rows = None if self.n is None else self._shard.share(self.n, envs)
 
     def begin_pass(self, restart: bool) -> None:
-        self._run.limit.refresh()
+        super().begin_pass(restart)
+        run, waiting = self._run, self.outlet.ready
+        while waiting:  # Ctrl-C, or a pipe that failed, left them. They count against the new pass.
+            run.limit.total -= len(waiting[-1])
+            run.ready.appendleft(waiting.pop())
+        run.limit.start = run.limit.total
 
     def next_item(self) -> object:
         run = self._run
@@ -181,11 +186,6 @@ class VectorStepper(Stepper):
             batch, count = batch[:left], left
         run.limit.total += count
         return batch
-
-    def put_back(self, item: object) -> None:
-        assert isinstance(item, StepBatch)
-        self._run.ready.appendleft(item)
-        self._run.limit.total -= len(item)
 
     def _roll_out(self, left: int | None) -> None:
         """Make up to `rollout_len` calls, and no more than are needed for the rows `left` in the pass, or asked for."""
@@ -238,7 +238,7 @@ class VectorStepper(Stepper):
             run.release_rollout()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
-            arguments = stepping.group.action_spaces, run.info_keys.taken, self.seed, self._agent_memory
+            arguments = stepping.group.action_spaces, run.info_keys.taken, self._life_seed, self._agent_memory
             stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
             stepping.rollout.forget_extras()
         return stepping
@@ -247,7 +247,7 @@ class VectorStepper(Stepper):
         """Make this worker's envs, or bring them back, and reset those that are not in an episode."""
         run = self._run
         env_ids = self._shard.envs(len(self._plan.sources))
-        seed = later_seed(self.seed, run.restart_count) if run.restart_count else self.seed
+        seed = later_seed(self._life_seed, run.restart_count) if run.restart_count else self._life_seed
         vector: gym.vector.VectorEnv | None = None
         to_reset = []
         for position, env_id in enumerate(env_ids):
@@ -262,7 +262,7 @@ class VectorStepper(Stepper):
             if vector is not None:
                 run.is_vector = True
                 env_ids = self._vector_ids(vector, env_ids, position)
-                handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._takeovers))
+                handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._life))
                 vector = as_vector_env(handle.env)
                 break
         group = self._make_group(vector)
@@ -346,8 +346,17 @@ class VectorStepper(Stepper):
         stepping = self._run.stepping
         return () if stepping is None else stepping.group.spaces.schema(()).leaves
 
-    def rows_per_pass(self) -> int | None:
-        return self.n
+    def measure_pass(self, shard: Shard) -> Length:
+        sources = self._plan.sources
+        envs = len(shard.envs(len(sources)))
+        if not envs or self.n is None:
+            return Length(math.inf, math.inf) if envs else Length(0, 0)
+        rows = shard.share(self.n, len(sources))
+        # Vector envs and games have calls that give fewer rows, and wide rows shorten the default `rollout_len`.
+        are_single = not self._plan.has_vector_form and all(isinstance(env, Task | gym.Env) for env in sources)
+        if not are_single or isinstance(self.rollout_len, _DefaultLength):
+            return Length(None, rows)
+        return Length(count_batches(rows, envs * self.rollout_len, drop_last=False), rows)
 
     def describe_settings(self) -> dict[str, Setting]:
         envs = describe_envs(self._plan.sources) + (", as one vector env" if self._plan.has_vector_form else "")
@@ -358,7 +367,7 @@ class VectorStepper(Stepper):
     def check_workers(self, workers: int) -> None:
         self._plan.check_divisible()
 
-    def restrict_to(self, shard: Shard) -> None:
+    def keep_share(self, shard: Shard) -> None:
         run = self._run
         run.release_rollout()
         run.ready = deque(shard.keep(run.ready))
@@ -374,9 +383,8 @@ class VectorStepper(Stepper):
         undelivered = owed_rows + sum(map(len, run.ready))
         return {"limit": run.limit.save(owed_rows), "warm_up": run.warm_up.save(undelivered)}
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
-        super().take_over(restart_count, progress)
-        self._takeovers = restart_count
+    def take_over(self, life: int, progress: State | None) -> None:
+        super().take_over(life, progress)
         if progress is not None:
             self._run.limit.load(progress["limit"])
             self._run.warm_up.load(progress["warm_up"])
@@ -392,6 +400,9 @@ class VectorStepper(Stepper):
 
     def _handles(self) -> list[EnvHandle]:
         return list(self._run.handles.values())
+
+    def _drivers(self) -> list[Driver | None]:
+        return [] if self._run.stepping is None else [self._run.stepping.driver]
 
     def _adopt_copy(self) -> None:
         run = self._run

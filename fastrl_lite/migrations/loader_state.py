@@ -1,11 +1,15 @@
 """Turning a loader's state of version 1 or 2 into one of version 3.
 
+Both become a state of version 2 for each node, and those are then converted. A list with the pipes after it used to be
+one node, which kept only the number of items taken, so it is run up to there when the state is loaded.
+
 The rows that such a state holds lack `next_step_n` and their gamma. The pipes before them say what they are. Single
 steps get `step_n + 1`, if their source now gives that field. Merged rows get the gamma of the pipe that merged them,
 and stay without a span, since a terminal row does not show its own. The exception is a skip's rows that still have to
 go into windows, which need one.
 """
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable
@@ -18,17 +22,24 @@ from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import MAX_DEPTH
+from fastrl_lite.datapipes import combining, transforms
 from fastrl_lite.episodes.windows import WindowBatch, fold_steps
 from fastrl_lite.migrations import loader_state_1
 from fastrl_lite.migrations.loader_state_1 import kind_of
 from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.checkpoint import check_checksum, check_same_pipeline, load_parts
-from fastrl_lite.runtime.held import find_rows
+from fastrl_lite.runtime.foreign import IteratorSource, feeders_of, is_ours
+from fastrl_lite.runtime.graph import pipe_name, walk
 from fastrl_lite.runtime.loader import PipeLoader
-from fastrl_lite.runtime.node import Description, State
+from fastrl_lite.runtime.pipe import END, Description, Node, Outlet, State, chain_to, load_nodes, rewind, walk_nodes
+from fastrl_lite.runtime.plain import Stateful, find_rows
 from fastrl_lite.runtime.runner import Runner
 
 Pipe = Any  # a node, of a class that is known by its name
+States = dict[int, State]  # by the `id` of a node
+
+# Names that only one of the two versions has in its description of a pipeline.
+_UNMATCHED = ("iterable", "ByReference", "fork or demux", "_Forker", "_Demultiplexer", "Branch", "Splitter")
 
 
 class _Origin(NamedTuple):
@@ -42,22 +53,151 @@ class _Origin(NamedTuple):
 
 def upgrade(state: State, runner: Runner) -> State:
     """The same state for `runner`, in today's form but for its checksum. A ValueError says why it does not fit."""
+    root = runner.root
     if state["version"] == 1:
         _check_firstlast(state.get("pipes"), runner)
         loader_state_1.check_same_pipes(state.get("pipes"), runner)
         workers, undelivered = load_parts(state, loader_state_1.loads)
-        workers, warnings = loader_state_1.upgrade_workers(workers, runner)
-        state = state | {"warnings": [*filter(None, [state.get("warning")]), *warnings]}
+        workers = loader_state_1.upgrade_workers(workers, runner)
+        state = state | {"warnings": list(filter(None, [state.get("warning")]))}
     else:
         check_checksum(state)
         _check_firstlast([entry["pipe"] for entry in state["pipeline"]], runner)
-        check_same_pipeline(list(map(_upgrade_settings, state["pipeline"])), runner.describe())
+        check_same_pipeline(_matched(map(_upgrade_settings, state["pipeline"])), _matched(runner.describe()))
         workers, undelivered = load_parts(state, plain.loads)
-    root = runner.nodes()[0]
-    for worker in workers:
-        _upgrade_tree(root, worker["pipes"])
+        for worker in workers:
+            found: States = {}
+            _read_tree(root, worker["pipes"], found)
+            worker["pipes"] = found
+    workers = [plain.dumps(_upgrade_worker(root, worker, len(workers))) for worker in workers]
     undelivered = _upgrade_items(undelivered, _origin_of(root))
-    return state | {"workers": list(map(plain.dumps, workers)), "undelivered": plain.dumps(undelivered)}
+    return state | {"workers": workers, "undelivered": plain.dumps(undelivered), "given": 0, "stored": []}
+
+
+def load_and_replay(runner: Runner, state: State) -> None:
+    """Load an upgraded state, and run each list with the pipes after it up to its place."""
+
+    def load(root: Node, entries: list[State | None]) -> None:
+        load_nodes(root, entries)
+        nodes = list(walk_nodes(root))
+        for position, old in state["replays"].items():
+            _replay(nodes[position], old)
+
+    runner.load(state, load)
+
+
+def _replay(node: Node, old: State) -> None:
+    pipes: list[Any] = list(walk(node))
+    stateful = [pipe for pipe in pipes if isinstance(pipe, Stateful) and not is_ours(pipe)]
+    start = old["pass_start"] or {"seeds": [], "states": []}
+    for shuffler, seed in zip((pipe for pipe in pipes if pipe_name(pipe) == "Shuffler"), start["seeds"]):
+        shuffler.set_seed(seed)
+    for pipe, saved in zip(stateful, start["states"]):
+        if saved is not None:
+            pipe.load_state_dict(saved)
+    rewind(node)
+    node.begin_pass(restart=True)
+    chain = chain_to(node)
+    for _ in range(old["taken"] + old["has_ended"]):
+        if chain.next_item() is END:
+            break
+    for pipe, saved in zip(stateful, old["states"]):
+        if plain.dumps(pipe.state_dict()) != plain.dumps(saved):
+            pipe.load_state_dict(saved)
+    node.outlet.ready.extendleft(reversed(old["ready"]))
+
+
+def _matched(pipeline: Any) -> list[Description]:
+    return [entry for entry in pipeline if entry["pipe"] not in _UNMATCHED]
+
+
+def _read_tree(node: Node, tree: State | None, found: States) -> None:
+    """Find each node's state in a tree of version 2, which had a node for each of others' pipes."""
+    if tree is None:
+        return
+    state = found[id(node)] = tree["state"]
+    if "pass_start" in state:
+        return
+    if not isinstance(node, IteratorSource) or is_ours(node.iterable):
+        for source, saved in zip(node.list_inputs(), tree["sources"]):
+            _read_tree(source, saved, found)
+        return
+    by_part: States = {}
+    _read_foreign(node.iterable, tree, by_part, found)
+    parts, _ = node.find_parts()
+    states = [by_part[id(part)] for part in parts if id(part) in by_part]
+    found[id(node)] = {"has_ended": state.get("has_ended", False), "states": states, "tables": []}
+
+
+def _read_foreign(part: object, tree: State | None, by_part: States, found: States) -> None:
+    if is_ours(part) or tree is None:
+        return _read_tree(part, tree, found)  # type: ignore[arg-type]
+    if isinstance(part, Node):  # a subclass with an `__iter__` of its own
+        return _read_tree(part, tree["sources"][0], found)
+    state = tree["state"]
+    if state.get("ready") or state.get("own", {}).get("held") or (state.get("taken") and "pass_start" in state):
+        raise ValueError(
+            f"state_dict holds items of torch's own {pipe_name(part)}, which no longer resumes: "
+            "use the pipe of that name in fastrl_lite.datapipes.iter"
+        )
+    if isinstance(part, Stateful):
+        by_part[id(part)] = state["states"][0]
+    for feeder, saved in zip(feeders_of(part), tree["sources"]):
+        _read_foreign(feeder, saved, by_part, found)
+
+
+def _upgrade_worker(root: Node, worker: State, workers: int) -> State:
+    nodes, position = list(walk_nodes(root)), worker["position"] | {"has_workers": workers > 1}
+    old = {id(node): worker["pipes"][id(node)] for node in nodes if id(node) in worker["pipes"]}
+    entries = {id(node): _entry_of(node, old[id(node)], position) for node in nodes if id(node) in old}
+    for node in nodes:  # an item whose push had failed now waits on the pipe before
+        if unpushed := old.get(id(node), {}).get("unpushed"):
+            entries[id(node.list_inputs()[0])]["ready"][:0] = unpushed
+    _upgrade_entries(nodes, entries, old)
+    replays = {}
+    for at, node in enumerate(nodes):
+        if "pass_start" in old.get(id(node), {}):
+            replays[at] = old[id(node)] | {"ready": entries.pop(id(node))["ready"]}
+    return worker | {"pipes": [entries.get(id(node)) for node in nodes], "replays": replays}
+
+
+def _entry_of(node: Pipe, old: State, position: State) -> State:
+    """As `save_nodes` would give it."""
+    entry: State = Outlet().save() | {"own": old, "is_drained": old.get("has_ended", False), "ready": []}
+    is_new, is_over = position["restarts"] < 0, position["is_exhausted"]
+    if "pass_start" in old:
+        return entry
+    if kind_of(node) != "VectorStepper":  # which keeps rows of its own under that name
+        entry["ready"] = list(old.get("ready", ()))
+        entry["own"] = {name: value for name, value in old.items() if name != "ready"}
+    entry["total"], entry["start"] = old.get("count" if isinstance(node, transforms.Header) else "given", (0, 0))
+    if isinstance(node, IteratorSource):
+        own = {"taken": 0, "has_ended": entry["is_drained"], "pass_start": None, "states": old.get("states", [])}
+        return entry | {"own": own}
+    if "is_flushed" in old:
+        own = old["own"] | {"seed": None} if isinstance(node, transforms.Shuffler) else old["own"]
+        return entry | {"own": own, "taken": old["taken"], "is_drained": old["is_flushed"], "has_gap": old["has_gap"]}
+    if isinstance(node, transforms.Header):
+        return entry | {"own": {"held": []}, "taken": entry["total"], "is_drained": is_new}
+    if isinstance(node, combining.Cycler):
+        return entry | {"is_drained": is_new or old["count"][0] - old["count"][1] == node.count}
+    if isinstance(node, combining.Zipper):
+        return entry | {"is_drained": is_new or old["ended_by"] is not None}
+    if isinstance(node, combining.Concater | combining.Branch):
+        return entry | {"is_drained": is_over}
+    if isinstance(node, PipeLoader):
+        return entry | {"own": old["loader"], "is_drained": not old["loader"]["in_pass"]}
+    if kind_of(node) == "StoreReader":
+        entry["own"].setdefault("division", "row")
+        if old["seen"] and entry["own"]["division"] == "row" and position.get("has_workers") and node.goes_by_episode():
+            raise ValueError(
+                "state_dict is of workers that took turns by row in a StoreReader, so the windows after it would get "
+                "pieces of episodes. Start again without it"
+            )
+    if kind_of(node).endswith("Stepper"):
+        entry["own"] |= {"life": 0}
+        entry["is_drained"] = old.get("source_has_ended", False)
+    return entry
 
 
 def _check_firstlast(names: object, runner: Runner) -> None:
@@ -92,7 +232,7 @@ def _origin_of(node: Pipe) -> _Origin:
     if kind == "Replay":
         return _Origin()
     if isinstance(node, PipeLoader):
-        return _origin_of(node._runner.nodes()[0])  # noqa: SLF001
+        return _origin_of(node._runner.root)  # noqa: SLF001
     before = _origin_before(node)
     if kind == "NSkipper" and node.joins_rows():
         return _Origin(gamma=node.gamma, stride=node.n if before.gamma is None else None)
@@ -103,32 +243,32 @@ def _origin_of(node: Pipe) -> _Origin:
 
 def _origin_before(node: Pipe) -> _Origin:
     """Of the rows that it takes. Those of unlike sources are left as they are."""
-    origins = set(map(_origin_of, node.source_nodes))
+    origins = set(map(_origin_of, node.list_inputs()))
     return origins.pop() if len(origins) == 1 else _Origin()
 
 
-def _upgrade_tree(node: Pipe, tree: State | None) -> None:
-    """In place."""
-    if tree is None:
-        return
-    state, sources, before = tree["state"], tree["sources"], _origin_before(node)
-    kind, source_kinds = kind_of(node), list(map(kind_of, node.source_nodes))
-    source_state = sources[0]["state"] if sources and sources[0] else {}
-    fills_windows = kind == "NStepper" and node.n > 1 and before.gamma is not None
-    if kind == "FirstLastMerger" and before.gamma is not None and before.window != 1:
-        state["unpushed"] = [_merged(item, node.gamma) for item in state["unpushed"]]
-        if source_kinds == ["NStepper"] and source_state:
-            source_state["ready"] = [_merged(item, node.gamma) for item in source_state["ready"]]
-    if fills_windows and source_kinds == ["NSkipper"] and _has_whole_strides(node.source_nodes[0], source_state):
-        state["own"] = _map_rows(state["own"], lambda rows: _upgrade_rows(rows, before, are_whole=True))
-
-    for source, saved in zip(node.source_nodes, sources, strict=True):
-        _upgrade_tree(source, saved)
-    for name in state:
-        state[name] = _upgrade_items(state[name], _origin_of(node) if name == "ready" else before)
-
-    waiting = [state["own"], state["unpushed"], source_state.get("ready")] if fills_windows else []
-    if any(NEXT_STEP_N not in rows for rows in find_rows(waiting) if not isinstance(rows, WindowBatch)):
+def _upgrade_entries(nodes: list[Pipe], entries: States, old: States) -> None:
+    """Give the rows in them their span and their gamma, in place."""
+    nodes = [node for node in nodes if id(node) in entries]
+    waiting = []  # rows that still have to go into windows
+    for node in nodes:
+        kind, entry, before = kind_of(node), entries[id(node)], _origin_before(node)
+        if kind not in ("FirstLastMerger", "NStepper") or before.gamma is None:
+            continue
+        (source,) = node.list_inputs()
+        source_entry = entries.get(id(source), {"ready": []})
+        if kind == "FirstLastMerger" and before.window != 1:
+            source_entry["ready"] = [_merged(item, node.gamma) for item in source_entry["ready"]]
+        elif kind == "NStepper" and node.n > 1:
+            waiting += [(entry, "own"), (source_entry, "ready")]
+            if kind_of(source) == "NSkipper" and _has_whole_strides(source, old[id(source)]):
+                entry["own"] = _map_rows(entry["own"], functools.partial(_upgrade_rows, origin=before, are_whole=True))
+    for node in nodes:
+        entry, origin = entries[id(node)], _origin_of(node)
+        entry["own"] = _upgrade_items(entry["own"], origin if node.starts_rows else _origin_before(node))
+        entry["ready"] = _upgrade_items(entry["ready"], origin)
+    found = find_rows([entry[name] for entry, name in waiting])
+    if any(NEXT_STEP_N not in rows for rows in found if not isinstance(rows, WindowBatch)):
         raise ValueError(
             "state_dict is from an earlier release, and holds rows that nskip has merged and whose 'next_step_n' it "
             "does not show, so nstep cannot go on from them. Load another checkpoint, or start without one"
@@ -137,7 +277,7 @@ def _upgrade_tree(node: Pipe, tree: State | None) -> None:
 
 def _has_whole_strides(skipper: Pipe, state: State) -> bool:
     """Whether no gap or flush can have cut short a row that this skip gave and that the next pipe still holds."""
-    has_no_gaps = all(kind_of(source) in ("GymStepper", "VectorStepper") for source in skipper.source_nodes)
+    has_no_gaps = all(kind_of(source) in ("GymStepper", "VectorStepper") for source in skipper.list_inputs())
     return has_no_gaps and bool(state) and not any(map(state.get, ("ready", "has_gap", "is_flushed", "may_be_flushed")))
 
 

@@ -1,7 +1,7 @@
 """Reading a loader's state of version 1, and turning its workers' states into those of version 2.
 
 That format pickled the private objects of release 0.1.0, in a flat list with an entry for each pipe that it covered.
-Here they are unpickled as bare attributes, and their values are moved into a tree of nodes' states.
+Here they are unpickled as bare attributes, and their values are moved into a state for each node.
 """
 
 import copy
@@ -13,23 +13,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader
 
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.graph import RunsPipeline, walk_through_loaders
-from fastrl_lite.datapipes.pipe import Pipe
+from fastrl_lite.datapipes import iter as pipes
+from fastrl_lite.datapipes.combining import Splitter
+from fastrl_lite.datapipes.transforms import ListStage
 from fastrl_lite.episodes.windows import WindowBatch
-from fastrl_lite.runtime import junctions, stand_ins
-from fastrl_lite.runtime.adapter import Adapter, Stateful
 from fastrl_lite.runtime.checkpoint import check_same_settings
-from fastrl_lite.runtime.node import Node, State, walk_nodes
-from fastrl_lite.runtime.relay import Relay
-from fastrl_lite.runtime.replayed import Replayed
+from fastrl_lite.runtime.foreign import IteratorSource, feeders_of
+from fastrl_lite.runtime.graph import RunsPipeline, depth_first, pipe_name, walk
+from fastrl_lite.runtime.pipe import Node, State, walk_nodes
+from fastrl_lite.runtime.plain import Stateful
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
-from fastrl_lite.runtime.tapped import Subclassed, Tapped
+from fastrl_lite.runtime.stage import Stage
 
 Old = types.SimpleNamespace  # an object of a class that is gone
 
@@ -47,7 +45,7 @@ _GONE = {
     "envs.vector_stepper": ("_Run",),
 }
 _NO_WARM_UP = [0, 0, *Shard()]
-_HOLDING = (stand_ins.Unbatch, stand_ins.Shuffle, junctions.Mux, junctions.Hub)
+_HOLDING = (pipes.UnBatcher, pipes.Shuffler, pipes.Multiplexer, Splitter)  # whose items it did not save
 # The settings that version 1 happened to keep: an attribute of the old logic -> today's name.
 _SETTINGS = {"n": "n", "gamma": "gamma", "size": "bs", "drop_last": "drop_last"}
 
@@ -93,8 +91,8 @@ def check_same_pipes(names: object, runner: Runner) -> None:
         raise ValueError(f"state_dict was taken with the pipes {names}, but this loader has {own}")
 
 
-def upgrade_workers(workers: list[object], runner: Runner) -> tuple[list[State], list[str]]:
-    """Their states, and what those leave out. Version 1 has no checksum, so any part may be damaged."""
+def upgrade_workers(workers: list[object], runner: Runner) -> list[State]:
+    """Their states. Version 1 has no checksum, so any part may be damaged."""
     try:
         migrations = [_Migration(saved, runner) for saved in workers]
         states = [migration.runner_state() for migration in migrations]
@@ -103,35 +101,41 @@ def upgrade_workers(workers: list[object], runner: Runner) -> tuple[list[State],
         raise ValueError(f"state_dict is damaged: {error!r}") from error
     for node, settings in kept_settings:
         check_same_settings(pipe_name(node), settings, node.describe_settings())
-    return states, migrations[0].warnings
+    for name in migrations[0].incomplete:
+        raise ValueError(f"state_dict is of release 0.1.0, which did not save what {name} held. Start again without it")
+    return states
 
 
 def _covered(end: object) -> list[object]:
     """The pipes that version 1 had an entry for, in its order."""
-    return [pipe for pipe in _parts_here(end) if _had_state_dict(pipe) or (isinstance(pipe, Pipe) and _resumed(pipe))]
+    return [pipe for pipe in _parts_here(end) if _had_state_dict(pipe) or (_was_ours(pipe) and _resumed(pipe))]
 
 
 def _parts_here(end: object) -> list[object]:
-    def runs_here(loader: object) -> bool:
-        return isinstance(loader, DataLoader) and not isinstance(loader, Stateful) and not loader.num_workers
+    return list(depth_first(end, lambda part: [] if isinstance(part, RunsPipeline) else feeders_of(part)))
 
-    return list(walk_through_loaders(end, runs_here))
+
+def _was_ours(pipe: object) -> bool:
+    """`map`, `zip` and the like were torch's."""
+    if isinstance(pipe, pipes.Header | pipes.Cycler | pipes.InMemoryCacheHolder | pipes.MapToIterConverter):
+        return True
+    kind = next((base.__module__ for base in type(pipe).__mro__ if base.__module__.startswith("fastrl_lite.")), "")
+    return kind.split(".")[1:2] in (["envs"], ["pipes"], ["agents"], ["block"]) and hasattr(pipe, "__iter__")
 
 
 def _had_state_dict(pipe: object) -> bool:
-    """Of our own pipes, only `EpsilonSelector` had one."""
+    """Of our own pipes, only `EpsilonSelector` and the loader had one."""
     if not isinstance(pipe, Stateful):
         return False
-    return not (isinstance(pipe, Relay) and type(pipe).state_dict.__module__.startswith("fastrl_lite."))
+    is_new = isinstance(pipe, Node) and type(pipe).state_dict.__module__.startswith("fastrl_lite.")
+    return not is_new or isinstance(pipe, RunsPipeline)
 
 
 def _resumed(end: object) -> bool:
-    def goes_on(loader: object) -> bool:
-        return not isinstance(loader, DataLoader) or not loader.num_workers or loader.persistent_workers
-
-    nodes = [part for part in walk_through_loaders(end, goes_on) if isinstance(part, Node)]
-    outside_agents = [node for node in nodes if kind_of(node) not in ("AgentBase", "AgentHead")]
-    return bool(outside_agents) or any(map(_had_state_dict, _parts_here(end)))
+    """Whether more than lists and agents are behind it."""
+    parts = _parts_here(end)
+    went_on = [part for part in parts if isinstance(part, Stage) and not isinstance(part, ListStage)]
+    return bool(went_on) or any(_had_state_dict(part) or getattr(type(part), "starts_rows", False) for part in parts)
 
 
 def kind_of(node: Node) -> str:
@@ -149,24 +153,24 @@ class _Migration:
         self._nodes = runner.nodes()
         covered = _covered(runner.pipe)
         self._entries = {id(pipe): entry for pipe, entry in zip(covered, entries, strict=True)}
-        self._counted = [id(pipe) for pipe in covered if isinstance(pipe, Pipe)]  # the columns of the history
-        self._seen: set[int] = set()
-        self.warnings: list[str] = []
+        self._counted = [id(pipe) for pipe in covered if _was_ours(pipe)]  # the columns of the history
+        self._states: dict[int, State] = {}
+        self.incomplete: list[str] = []  # the pipes that cannot go on from it
 
     def runner_state(self) -> State:
-        limited = [_pipe_of(node) for node in self._nodes if node.pass_limit() is not None]
+        limited = [node for node in self._nodes if node.pass_limit() is not None]
         columns = [self._counted.index(id(pipe)) if id(pipe) in self._counted else None for pipe in limited]
         history = [[0 if column is None else totals[column] for column in columns] for totals in self._history]
-        root = _relay_state({"held": self._partial})
+        self._states[id(self._runner.root)] = _relay_state({"held": self._partial})
+        self._visit(self._nodes[1], self._cursor)
         return {
-            "pipes": {"state": root, "sources": [self._tree(self._nodes[1], self._cursor)]},
+            "pipes": self._states,
             "position": {
                 "is_exhausted": self._is_between_passes(),
                 "restarts": self._passes if history else -1,
                 "shuffle_seed": self._shuffle_seed,
                 "history": history,
             },
-            "pending_seeds": [],
             "generators": self._generators,
         }
 
@@ -174,7 +178,7 @@ class _Migration:
         kept: list[tuple[Node, State]] = []
         for node in self._nodes:
             entry = self._entries.get(id(node), {})
-            if isinstance(node, Relay) and "state" in entry and isinstance(entry["state"].logic, Old):
+            if isinstance(node, Stage) and "state" in entry and isinstance(entry["state"].logic, Old):
                 logic = vars(entry["state"].logic)
                 settings = {name: logic[old] for old, name in _SETTINGS.items() if logic.get(old) is not None}
                 if kind_of(node) == "NSkipper":  # whose logic had a gamma only if it accumulated
@@ -182,51 +186,47 @@ class _Migration:
                 kept.append((node, settings))
         return kept
 
-    def _tree(self, node: Node, cursor: Old | None) -> State | None:
+    def _visit(self, node: Node, cursor: Old | None) -> None:
         """`cursor` counted the items that had been taken from this node, if anything did."""
-        if id(node) in self._seen:
-            return None
-        self._seen.add(id(node))
-        entry = self._entries.get(id(_pipe_of(node)))
-        if isinstance(node, Adapter):
-            state, cursor = self._adapter_state(node, entry, cursor)
-        else:
-            state, cursor = self._own_state(node, entry)
-        cursors = [cursor, *[None] * len(node.source_nodes)]
-        return {"state": state, "sources": [self._tree(*pair) for pair in zip(node.source_nodes, cursors)]}
-
-    def _states_of(self, parts: list[Stateful]) -> list[State]:
-        return [self._entries[id(part)] if _had_state_dict(part) else part.state_dict() for part in parts]
-
-    def _adapter_state(self, node: Adapter, entry: Any, cursor: Old | None) -> tuple[State, Old | None]:
-        if isinstance(node, Replayed):
+        if id(node) in self._states:
+            return
+        entry = self._entries.get(id(node))
+        if not node.goes_on() and not isinstance(node, pipes.Cycler):
             if cursor is None and not self._is_between_passes():
-                self.warnings.append(
-                    f"a state of version 1 lacks the place in {pipe_name(node.pipe)}, which starts again"
-                )
+                self.incomplete.append(pipe_name(node))
             cursor = cursor or Old(taken=0, exhausted=False)
             state = {"taken": cursor.taken, "has_ended": cursor.exhausted, "pass_start": None}
-            return state | {"states": self._states_of(node.stateful_parts())}, None
-        if isinstance(node, stand_ins.Cycle) and not node.goes_on() and cursor is not None:
-            return self._cycle_state(node, cursor)
-        if isinstance(node, stand_ins.Head | stand_ins.Cycle):
-            return {"count": _limit(entry) if entry else [0, 0]}, None
-        if isinstance(node, Tapped):
-            states = self._states_of(node.stateful_parts())
-            return {"has_ended": False, "source_ended_it": False, "tables": [], "states": states}, None
-        if isinstance(node, _HOLDING) and not self._is_between_passes():
-            self.warnings.append(f"a state of version 1 lacks the items that {pipe_name(node.pipe)} held")
-        if isinstance(node, stand_ins.RelayStandIn):
-            return _relay_state({"held": [], "random": None, "position": 0}), None
-        if isinstance(node, junctions.Concat):
-            return {"current": self._last_used(node.source_nodes)}, None
-        if isinstance(node, junctions.Hub):
-            return {"queues": [[]] * node.pipe.num_instances, "unsorted": [], "in_pass": []}, None
-        return {"round": [], "ready": [], "ended_by": None, "may_be_spent": []}, None
+            self._states[id(node)] = state | {"states": self._states_of(list(walk(node)))}
+            return
+        is_torchs = type(node).__module__.startswith(("fastrl_lite.datapipes", "fastrl_lite.runtime.foreign"))
+        state, cursor = self._datapipe_state(node, entry, cursor) if is_torchs else self._own_state(node, entry)
+        self._states[id(node)] = state
+        for position, source in enumerate(node.list_inputs()):
+            self._visit(source, None if position else cursor)
 
-    def _cycle_state(self, node: stand_ins.Cycle, cursor: Old) -> tuple[State, Old]:
+    def _states_of(self, parts: list[object]) -> list[State]:
+        return [self._entries[id(part)] for part in parts if _had_state_dict(part)]
+
+    def _datapipe_state(self, node: Node, entry: Any, cursor: Old | None) -> tuple[State, Old | None]:
+        if isinstance(node, pipes.Cycler) and not node.goes_on() and cursor is not None:
+            return self._cycle_state(node, cursor)
+        if isinstance(node, pipes.Header | pipes.Cycler):
+            return {"count": _limit(entry) if entry else [0, 0]}, None
+        if isinstance(node, IteratorSource):
+            return {"states": self._states_of(node.find_parts()[0])}, None
+        if isinstance(node, _HOLDING) and not self._is_between_passes():
+            self.incomplete.append(pipe_name(node))
+        if isinstance(node, ListStage):
+            return _relay_state({"held": [], "random": None, "position": 0}), None
+        if isinstance(node, pipes.Concater):
+            return {"current": self._last_used(node.list_inputs())}, None
+        if isinstance(node, Splitter):
+            return {"queues": [[]] * node.num_instances, "in_pass": []}, None
+        return {"round": [], "ended_by": None, "may_be_spent": []}, None
+
+    def _cycle_state(self, node: pipes.Cycler, cursor: Old) -> tuple[State, Old]:
         """Version 1 counted items over all cycles."""
-        source = node.pipe.source_datapipe
+        source = node.source_datapipe
         try:
             length = len(source)  # type: ignore[arg-type]
         except TypeError:
@@ -238,8 +238,8 @@ class _Migration:
         """The last of these that has been used in this pass."""
         for position in reversed(range(len(sources))):
             for node in walk_nodes(sources[position]):
-                entry = self._entries.get(id(_pipe_of(node)))
-                if not isinstance(_pipe_of(node), Pipe) or _had_state_dict(_pipe_of(node)) or entry is None:
+                entry = self._entries.get(id(node))
+                if _had_state_dict(node) or entry is None:
                     continue
                 cursor = vars(entry["run"]).get("cursor") if "run" in entry else None
                 if entry["pass"].total > entry["pass"].start or (cursor and cursor.taken and not cursor.exhausted):
@@ -251,8 +251,7 @@ class _Migration:
         if isinstance(node, RunsPipeline):
             return {"loader": entry}, None
         if kind in ("AgentHead", "AgentBase"):
-            parts = [part for part in _parts_here(node) if isinstance(part, Stateful)]
-            return {"states": self._states_of(parts)}, None
+            return {"states": self._states_of(_parts_here(node))}, None
         if kind in ("RowLimit", "Transform"):
             return _relay_state({}) | {"given": _limit(entry)}, None
         if kind == "StoreReader":
@@ -266,8 +265,8 @@ class _Migration:
         state |= {"unpushed" if kind == "StorageSink" else "ready": list(old.ready), "has_gap": old.interrupted}
         # It noted the end only of a source that cannot go on.
         if kind == "NSkipper":
-            state["may_be_flushed"] = self._may_have_ended(node.source_nodes[0], Shard(*old.shard))
-        has_seen_end = self._is_between_passes() and node.source_nodes[0].goes_on()
+            state["may_be_flushed"] = self._may_have_ended(node.list_inputs()[0], Shard(*old.shard))
+        has_seen_end = self._is_between_passes() and node.list_inputs()[0].goes_on()
         return state | {"is_flushed": old.cursor.exhausted or has_seen_end or not self._history}, old.cursor
 
     def _may_have_ended(self, source: Any, shard: Shard) -> bool:
@@ -281,10 +280,6 @@ class _Migration:
 
     def _is_between_passes(self) -> bool:
         return self._has_ended or not self._history
-
-
-def _pipe_of(node: Node) -> object:
-    return node.pipe if isinstance(node, Adapter) and not isinstance(node, Subclassed) else node
 
 
 def _limit(entry: State) -> list[int]:

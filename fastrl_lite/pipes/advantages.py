@@ -10,14 +10,14 @@ from fastrl_lite._arguments import check_float
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.columns import device_of
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW
 from fastrl_lite.episodes.returns import ValuedSteps
 from fastrl_lite.pipes.critics import Critic, RowFunction
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.returns import SummingStage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.graph import pipe_name
+from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, State
+from fastrl_lite.runtime.sharding import Shard
 
 
 class _Estimator(SummingStage):
@@ -58,11 +58,13 @@ class _Estimator(SummingStage):
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
 
+    def measure_pass(self, shard: Shard) -> Length:
+        return self.source_length(shard)
+
     def state_dict(self) -> State:
         return {}
 
 
-@method("gae")
 class GAE(_Estimator):
     """Generalized advantage estimation: add `advantage` and `value_target` to each batch of single steps.
 
@@ -87,7 +89,6 @@ class GAE(_Estimator):
         return {"gamma": self.gamma, "lam": self.lam}
 
 
-@method("vtrace")
 class VTrace(_Estimator):
     """IMPALA's V-trace: add `advantage` and `value_target` to batches of single steps from an older policy.
 

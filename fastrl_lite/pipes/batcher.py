@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import StepBatch
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.pile import Pile
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
-from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, State
+from fastrl_lite.runtime.sharding import Shard, count_batches
 
 
 class PilingStage(Stage):
@@ -37,7 +36,6 @@ class PilingStage(Stage):
         self._pile = Pile(state["held"])
 
 
-@method("batch_steps")
 class StepBatcher(PilingStage):
     """`StepBatch`es of `bs` rows. The source's end releases a shorter one, unless `drop_last`."""
 
@@ -54,6 +52,11 @@ class StepBatcher(PilingStage):
     def flush(self) -> list[StepBatch]:
         rest = super().flush()
         return [] if self.drop_last else rest
+
+    def measure_pass(self, shard: Shard) -> Length:
+        rows = self.source_length(shard).rows
+        batches = count_batches(rows, self.bs, self.drop_last)
+        return Length(batches, batches and batches * self.bs if self.drop_last else rows)
 
     def describe_settings(self) -> dict[str, Setting]:
         return {"bs": self.bs, "drop_last": self.drop_last}

@@ -5,23 +5,22 @@ field may be n-step rows, of which several end one episode and only the latest h
 until its env has gone on to another episode, or the source has ended.
 """
 
-import warnings
-from collections import deque
+import os
 from collections.abc import Callable, Iterable
 from typing import TypedDict
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from fastrl_lite._holders import Portable
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.arrays import Arrays, number_column, require_fields
 from fastrl_lite.data.merged import NEXT_STEP_N
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, ends_episode, is_terminal
 from fastrl_lite.episodes.windows import step_fields
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
 Episode = TypedDict("Episode", {"episode_id": int, "env_id": int, "length": int, "return": float, "end": str})
@@ -30,30 +29,42 @@ _NEEDED = (*LINK_FIELDS, "total_reward", "terminated", "truncated")
 _REMEMBERED = 1024  # reported episodes, whose rows may yet come late
 
 
-@method("on_episode")
 class EpisodeHook(Stage):
     """Passes items on, and calls `fn` once for each finished episode.
 
-    It gets a dict of the columns of `buffer.episodes()`: `episode_id`, `env_id`, `length`, `return` and `end`.
-    The length counts steps, also where rows are merged or skipped.
+    Args:
+        pipe: Steps or batches.
+        fn: It gets a dict of the columns of `buffer.episodes()`: `episode_id`, `env_id`, `length`, `return` and `end`.
+            The length counts steps, also where rows are merged or skipped.
+        in_workers: Whether it may run in workers, where each has its own copy of `fn` and of all that it changes.
     """
 
     retries_failed_item = True  # an error in `fn` costs no row
 
-    def __init__(self, pipe: Iterable[object], fn: Callable[[Episode], object]) -> None:
+    def __init__(self, pipe: Iterable[object], fn: Callable[[Episode], object], *, in_workers: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function of one episode, not a {type(fn).__name__}")
         super().__init__(pipe)
         self._fn = Portable(fn)
+        self.in_workers = bool(in_workers)
+        self._home = os.getpid()
         self._waiting: dict[EpisodeKey, Episode] = {}
         self._reported: dict[EpisodeKey, None] = {}  # oldest first
 
     def check_workers(self, workers: int) -> None:
-        if isinstance(getattr(self._fn.value, "__self__", None), list | deque):
-            warnings.warn(
-                "each worker will add episodes to its own copy of this list: put on_episode after the workers",
-                stacklevel=2,
+        if not self.in_workers:
+            raise ValueError(
+                "each worker would call its own copy of on_episode's function, and this process would see nothing. "
+                "Write data_loader(steps, num_workers).on_episode(fn), or pass in_workers=True if that is meant"
             )
+
+    def check_chain(self) -> None:
+        super().check_chain()
+        if self._home != os.getpid() and get_worker_info() is not None:  # a plain DataLoader does not ask
+            self.check_workers(1)
+
+    def measure_pass(self, shard: Shard) -> Length:
+        return self.source_length(shard)
 
     def needs_whole_episodes(self) -> bool:
         return True

@@ -9,17 +9,15 @@ from fastrl_lite._arguments import check_int
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.rows import Rows
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.upstream import is_fed_by_steppers
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.pipe import ItemKind, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
 _OF_ONE_WORKER = ("env_id", "episode_id")  # a stepper's rows with one value of these all come from one worker
 
 
-@method("group_rows")
 class RowGrouper(Stage):
     """A `StepBatch` for each `size` rows that share a value of `field`, which may be numbers or text.
 

@@ -12,7 +12,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import Tree, flatten
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind
+from fastrl_lite.runtime.pipe import ItemKind
 
 
 def as_batch(item: object) -> StepBatch:

@@ -1,11 +1,11 @@
 """Skipping, n-step windows and merging. `episodes/windows.py` does the work."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.step import gamma_of
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.episodes.windows import (
     WindowBatch,
     Windower,
@@ -18,7 +18,7 @@ from fastrl_lite.episodes.windows import (
 from fastrl_lite.pipes.items import as_batch
 from fastrl_lite.pipes.upstream import gathers_stored_rows, upstream
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -69,7 +69,6 @@ class _WindowStage(Stage):
         self._windower.hold(state["held"])
 
 
-@method("nskip")
 class NSkipper(_WindowStage):
     """Keep an episode's first step, its last, and those whose `step_n` is a multiple of `n`.
 
@@ -116,11 +115,14 @@ class NSkipper(_WindowStage):
     def item_kind(self) -> ItemKind:
         return self.source_kind()
 
+    def measure_pass(self, shard: Shard) -> Length:
+        length = self.source_length(shard)
+        return length if self.n == 1 or length.rows == math.inf else Length()
+
     def describe_settings(self) -> dict[str, Setting]:
         return {"n": self.n, "accumulate": self.joins_rows(), "gamma": self.gamma}
 
 
-@method("nstep")
 class NStepper(_WindowStage):
     """Group steps into sliding windows, for n-step returns.
 
@@ -145,6 +147,10 @@ class NStepper(_WindowStage):
         kind = self.source_kind()
         return ItemKind.WINDOW if kind is ItemKind.ROW else kind
 
+    def measure_pass(self, shard: Shard) -> Length:
+        length = self.source_length(shard)  # a window counts as the row that it starts from
+        return length if self.source_kind() is ItemKind.ROW or length.rows == math.inf else Length(None, length.rows)
+
     def describe_settings(self) -> dict[str, Setting]:
         return {"n": self.n}
 
@@ -160,7 +166,6 @@ class _WindowReader(Stage):
         return {}
 
 
-@method("firstlast")
 class FirstLastMerger(_WindowReader):
     """Merge each window into one row, with its discounted reward and the `discount` that bootstrapping needs.
 
@@ -187,11 +192,13 @@ class FirstLastMerger(_WindowReader):
             return (fold_steps(item, self.gamma, self._merges),)
         return (_fold(item, self.gamma, self._merges),)
 
+    def measure_pass(self, shard: Shard) -> Length:
+        return self.source_length(shard)
+
     def describe_settings(self) -> dict[str, Setting]:
         return {"gamma": self.gamma}
 
 
-@method("flatten_nstep")
 class NStepFlattener(_WindowReader):
     """Give the steps of each window in turn, so a step comes once for each window that it is in."""
 
@@ -203,6 +210,10 @@ class NStepFlattener(_WindowReader):
         if isinstance(window, WindowBatch):
             return (window.flatten(),)
         return (item,) if window is None else window
+
+    def measure_pass(self, shard: Shard) -> Length:
+        length = self.source_length(shard)
+        return length if length.rows == math.inf or not joining_pipes(self) else Length()
 
 
 def joining_pipes(stage: Stage) -> list[NStepper | NSkipper]:

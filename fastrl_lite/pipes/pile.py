@@ -6,7 +6,7 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.step import PackedStep
 from fastrl_lite.pipes.items import as_batch
-from fastrl_lite.runtime.held import count_steps
+from fastrl_lite.runtime.plain import count_steps
 
 _Part = PackedStep | SimpleStep | StepBatch  # a step of which no field has been read waits packed
 

@@ -3,8 +3,6 @@
 import dataclasses
 import enum
 import itertools
-import warnings
-from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,10 +13,8 @@ from fastrl_lite._holders import Local
 from fastrl_lite.data import StepBatch
 from fastrl_lite.errors import StoreClosed
 from fastrl_lite.places import DescribedStream, PositionedStream, RowSource, RowStream, Tasks
-from fastrl_lite.runtime.node import END, ItemKind, Setting, State
-from fastrl_lite.runtime.node_pipe import Source
-from fastrl_lite.runtime.sharding import Shard
-from fastrl_lite.runtime.whole_episodes import RowDivider
+from fastrl_lite.runtime.pipe import END, ItemKind, Setting, ShardedSource, State
+from fastrl_lite.runtime.sharding import RowDivider, Shard
 
 _QUEUE_WAIT_SECONDS = 1.0  # of one read, after which a queue gives what it has
 
@@ -39,7 +35,7 @@ class _Scan:
     parts: Iterator[Part] | None = None
 
 
-class StoreReader(Source, RowDivider):
+class StoreReader(ShardedSource, RowDivider):
     """Yields a store's rows, up to `batch_size` at a time, until a read comes back empty.
 
     Each read waits up to `timeout` seconds; by default a queue is read until it is closed, and other stores until
@@ -60,7 +56,6 @@ class StoreReader(Source, RowDivider):
         self.timeout = None if timeout is None else check_float("timeout", timeout)
         self._seen = 0
         self._has_ended = False
-        self._ready: deque[object] = deque()
         self._scan = Local(_Scan)
         self._resume_at: int | None = None  # the row of a file that a resumed run goes on from
         self._stream: RowStream | None = None  # the store, if it is consumed and not scanned
@@ -86,19 +81,21 @@ class StoreReader(Source, RowDivider):
         elif self._next_division is _Division.BY_ROW:
             self._next_division = _Division.BY_EPISODE
 
+    def goes_by_episode(self) -> bool:
+        """Whether workers must keep each episode whole from its next scan on."""
+        return self._next_division is not _Division.BY_ROW
+
     def splits_episodes(self, in_turn: bool) -> bool:
         keeps_order = in_turn and self.batch_size == 1
-        return self._next_division is _Division.BY_ROW and not keeps_order
+        return not self.goes_by_episode() and not keeps_order
 
     def begin_pass(self, restart: bool) -> None:
         if restart and self._has_ended:
-            self._has_ended = False
+            self._has_ended = self.outlet.is_drained = False
             if self._stream is None:
                 self._seen = 0
 
     def next_item(self) -> object:
-        if self._ready:
-            return self._ready.popleft()
         while not self._has_ended:
             _interrupts.check_overdue()
             part = self._scan_on() if self._stream is None else self._read(self._stream)
@@ -108,15 +105,11 @@ class StoreReader(Source, RowDivider):
                 return own
         return END
 
-    def put_back(self, item: object) -> None:
-        self._ready.appendleft(item)
-
     def prepare_pass(self) -> None:
         store = self.store
         self._stream = store if self.consume and isinstance(store, RowStream) else None
         self._competes = self._competes_for_rows()
         self._waits_for_close = isinstance(store, DescribedStream) and self.timeout is None and store.ends_when_closed
-        super().prepare_pass()
 
     def _own_rows(self, part: Part) -> Part:
         first, self._seen = self._seen, self._seen + len(part)
@@ -180,30 +173,27 @@ class StoreReader(Source, RowDivider):
     def describe_settings(self) -> dict[str, Setting]:
         return {"batch_size": self.batch_size, "consume": self.consume}
 
-    def save_state(self) -> State:
-        return self.save_progress(0) | {"ready": list(self._ready)}
+    def state_dict(self) -> State:
+        return self.save_progress(0)
 
-    def load_state(self, state: State) -> None:
-        self._seen, self._has_ended, self._ready = state["seen"], state["has_ended"], deque(state["ready"])
+    def load_state_dict(self, state: State) -> None:
+        self._seen, self._has_ended = state["seen"], state["has_ended"]
         self._scan.value.parts, self._resume_at = None, state["position"]
-        self._division = _Division(state.get("division", _Division.BY_ROW))
-        goes_on = self._seen and not (self._has_ended and self._stream is None)
-        is_outdated = self._division is _Division.BY_ROW and self._next_division is not _Division.BY_ROW
-        if goes_on and is_outdated and self._shard.workers > 1:
-            warnings.warn(
-                "this state is of workers that took turns by row, which they must go on doing so that no row is lost. "
-                "Windows get pieces of episodes until the store is read from its start again.",
-                stacklevel=2,
-            )
+        self._division = _Division(state["division"])
 
-    def restrict_to(self, shard: Shard) -> None:
+    def keep_share(self, shard: Shard) -> None:
         self._division = self._next_division
         if self._division is _Division.BY_EPISODE:
             self._division = _Division.BY_ENV  # as the rows are that were read before the workers started
-        self._ready = deque(shard.keep(self._ready))
 
     def list_places(self) -> list[object]:
         return [self.store]
+
+    def consumes_rows(self) -> bool:
+        return self._competes_for_rows()
+
+    def repeats_rows(self) -> bool:
+        return not self._competes_for_rows()
 
     def may_wait(self) -> bool:
         return True
@@ -216,10 +206,9 @@ class StoreReader(Source, RowDivider):
             "division": self._division.value,
         }
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
-        self._ready.clear()
+    def take_over(self, life: int, progress: State | None) -> None:
         if progress is not None:
-            self.load_state(progress | {"ready": []})
+            self.load_state_dict(progress)
 
 
 def _ids(rows: StepBatch, name: str) -> np.ndarray:

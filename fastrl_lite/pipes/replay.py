@@ -7,12 +7,12 @@ from typing import Protocol
 
 from fastrl_lite._arguments import check_float, check_int
 from fastrl_lite.data import StepBatch
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.errors import NothingToSample
 from fastrl_lite.pipes.items import count_rows
+from fastrl_lite.pipes.upstream import check_for_training
 from fastrl_lite.places import RowSampler
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, State
+from fastrl_lite.runtime.pipe import ItemKind, State
 
 
 class SampledBuffer(RowSampler, Protocol):
@@ -25,7 +25,6 @@ class SampledBuffer(RowSampler, Protocol):
     def __len__(self) -> int: ...
 
 
-@method("replay")
 class Replay(Stage):
     """Pulls from a `source` that fills `buffer`, and yields samples of `batch_size`.
 
@@ -54,6 +53,10 @@ class Replay(Stage):
         self._existing: int | None = None  # the rows that count, fixed before the first pull
         self._pulled = 0
         self._sampled = 0
+        self.check_chain()
+
+    def check_chain(self) -> None:
+        check_for_training(self)
 
     def begin_pass(self, restart: bool) -> None:
         self._count_existing()  # before a loader's workers start to add rows

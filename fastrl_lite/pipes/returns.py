@@ -14,8 +14,6 @@ from fastrl_lite.data.arrays import Arrays, require_fields
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.merged import NEXT_STEP_N
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.episodes.links import LINK_FIELDS, EpisodeKey, Links
 from fastrl_lite.episodes.returns import LEAST_VARIANCE, OpenEpisodes, ReturnScale, link_single_steps, returns_to_go
 from fastrl_lite.episodes.windows import step_fields
@@ -23,7 +21,8 @@ from fastrl_lite.pipes.items import as_batch, like
 from fastrl_lite.pipes.nstep import joining_pipes
 from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, Setting, State
+from fastrl_lite.runtime.graph import pipe_name
+from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -50,7 +49,6 @@ class SummingStage(Stage):
         return arrays, link_single_steps(arrays, batch.merged_gamma, self.gamma, name)
 
 
-@method("returns_to_go")
 class ReturnsToGo(SummingStage):
     """Add `return_to_go`: the discounted sum of the rewards from each step to its episode's end.
 
@@ -157,7 +155,6 @@ class ReturnsToGo(SummingStage):
                 self._open.add_rows(item.to_rows())
 
 
-@method("scale_rewards")
 class RewardScaler(SummingStage):
     """Divide `reward` by the running deviation of the discounted return. `total_reward` stays raw.
 
@@ -190,6 +187,9 @@ class RewardScaler(SummingStage):
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
+
+    def measure_pass(self, shard: Shard) -> Length:
+        return self.source_length(shard)
 
     def keep_share(self, shard: Shard) -> None:
         self._scale.returns = {key: value for key, value in self._scale.returns.items() if shard.owns(key[0])}

@@ -1,24 +1,26 @@
 """Batches for an on-policy learner, stepped only when it asks. `runtime/demand.py` says how."""
 
+import math
+import os
 import warnings
 from collections.abc import Iterable
+
+from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.agents.calling import learns_here_only
 from fastrl_lite.data import StepBatch
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.pipes.batcher import PilingStage
 from fastrl_lite.pipes.grouper import RowGrouper
 from fastrl_lite.pipes.nstep import NSkipper, NStepper
 from fastrl_lite.pipes.returns import ReturnsToGo
-from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
+from fastrl_lite.pipes.upstream import check_for_training, is_fed_by_steppers, upstream
 from fastrl_lite.runtime.demand import Demand, OnDemand
-from fastrl_lite.runtime.node import Setting
-from fastrl_lite.runtime.whole_episodes import RunsCopies, walk_rows
+from fastrl_lite.runtime.graph import RunsPipeline, pipe_name, walk_rows
+from fastrl_lite.runtime.pipe import Length, Setting
+from fastrl_lite.runtime.sharding import Shard, count_batches
 
 
-@method("rollouts")
 class Rollouts(PilingStage):
     """`StepBatch`es of at least `size` rows, each stepped after it was asked for. A pass is `count` of them.
 
@@ -32,10 +34,14 @@ class Rollouts(PilingStage):
         super().__init__(source)
         self.size = check_int("size", size)
         self.count = check_optional_int("count", count, 0)
+        self._home = os.getpid()
         self.check_chain()
 
     def check_chain(self) -> None:
         super().check_chain()
+        check_for_training(self)
+        if self._home != os.getpid() and get_worker_info() is not None:  # a plain DataLoader does not ask
+            self.check_workers(1)
         if not self._should_be_fresh():
             self._demand = None
             return
@@ -46,11 +52,16 @@ class Rollouts(PilingStage):
                     f"{pipe_name(pipe)} holds rows back {reason}, so each rollout would have some that are older. "
                     "Put it after the rollouts, or use batch_steps if old rows will do."
                 )
-        demand = Demand(self)
-        self._demand = demand if demand.is_heeded else None
+        self._demand = Demand(self)
+        if not self._demand.is_heeded:
+            raise ValueError(
+                "these rollouts would have rows that were stepped before they were asked for. Fresh ones need a single "
+                "stepper, as in steps.rollouts(size) or data_loader(steps, num_workers).rollouts(size), and no plain "
+                "DataLoader with workers. Use batch_steps if old rows will do."
+            )
 
     def _should_be_fresh(self) -> bool:
-        is_on_ray = any(isinstance(part, RunsCopies) and not isinstance(part, OnDemand) for part in upstream(self))
+        is_on_ray = any(isinstance(part, RunsPipeline) and not isinstance(part, OnDemand) for part in upstream(self))
         return is_fed_by_steppers(self) and not is_on_ray
 
     def begin_pass(self, restart: bool) -> None:
@@ -62,13 +73,8 @@ class Rollouts(PilingStage):
             warnings.warn(reason, stacklevel=2)
 
     def _why_not_fresh(self) -> str | None:
-        if not self._should_be_fresh():
-            return None
         if self._demand is None:
-            return (
-                "these rollouts may have rows that were stepped before they were asked for. Fresh ones need a single "
-                "stepper, and data_loader in place of torch's DataLoader."
-            )
+            return None
         in_workers = (
             part for loader in upstream(self) if getattr(loader, "num_workers", 0) for part in walk_rows(loader)
         )
@@ -83,11 +89,17 @@ class Rollouts(PilingStage):
 
     def check_workers(self, workers: int) -> None:
         if is_fed_by_steppers(self):
-            warnings.warn(
-                "each worker steps its own rollouts ahead of time, so they may come from older weights. "
-                "For fresh ones, write data_loader(steps, num_workers).rollouts(size).",
-                stacklevel=2,
+            raise ValueError(
+                "each worker would step its own rollouts ahead of time, with older weights. "
+                "Write data_loader(steps, num_workers).rollouts(size), or use batch_steps if old rows will do."
             )
+
+    def measure_pass(self, shard: Shard) -> Length:
+        rows = self.source_length(shard).rows
+        if self._demand is not None and rows != math.inf:  # their sizes vary
+            return Length()
+        batches = count_batches(rows, self.size, drop_last=False)
+        return Length(batches if batches is None or self.count is None else min(batches, len(shard.envs(self.count))))
 
     def items_per_pass(self) -> int | None:
         return None if self.count is None else len(self.find_shard().envs(self.count))
@@ -99,7 +111,7 @@ class Rollouts(PilingStage):
         if missing > 0 or demand.has_items_waiting():
             demand.source.ask_for_rows(missing)
             return []
-        demand.warn_of_held_rows()
+        demand.refuse_held_rows()
         return [self._pile.take_all()]
 
     def push(self, item: object) -> tuple[()]:

@@ -1,5 +1,6 @@
 """Writing a stream to a buffer or a store."""
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterable
@@ -10,17 +11,15 @@ from torch.utils.data import DataLoader
 from fastrl_lite import _interrupts
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes import iter as pipes
-from fastrl_lite.datapipes.graph import RunsPipeline, walk
-from fastrl_lite.datapipes.pipe import method
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.pipes.items import count_rows, is_one_row
 from fastrl_lite.pipes.nstep import NStepper
-from fastrl_lite.pipes.repeats import RepeatWatch
+from fastrl_lite.pipes.upstream import check_for_training
 from fastrl_lite.places import Reach, RowBuffer, RowSink, reach_of
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.node import ItemKind, State
-from fastrl_lite.runtime.node_pipe import Source
-from fastrl_lite.runtime.whole_episodes import row_feeders
+from fastrl_lite.runtime.graph import RunsPipeline, row_feeders
+from fastrl_lite.runtime.pipe import ItemKind, Length, State
+from fastrl_lite.runtime.sharding import Shard
 
 _PASS_ITEMS_ON = (RunsPipeline, pipes.Header, pipes.Filter, pipes.Concater, pipes.Multiplexer)
 _NO_WINDOWS = (
@@ -29,7 +28,6 @@ _NO_WINDOWS = (
 )
 
 
-@method("sink")
 class StorageSink(Stage):
     """Write each item to a buffer or a store, then pass it on. An item whose write failed opens the next pass.
 
@@ -39,13 +37,13 @@ class StorageSink(Stage):
     """
 
     retries_failed_item = True
+    is_sink = True
 
     def __init__(self, pipe: Iterable[object], target: RowBuffer | RowSink) -> None:
         super().__init__(pipe)
         self.target = target
         self._is_buffer = _is_buffer(target)
         self._home = os.getpid()
-        self._repeats = RepeatWatch()
         self.check_chain()
 
     def run(self, progress: bool = False) -> int:
@@ -54,8 +52,8 @@ class StorageSink(Stage):
             return self._drain(None)
         from tqdm.auto import tqdm  # late, since it warns in a notebook that has no widgets
 
-        total = next((pipe.rows_per_pass() for pipe in walk(self) if isinstance(pipe, Source)), None)
-        with tqdm(total=total, unit="row", unit_scale=True) as bar:
+        total = self.measure_pass(self.find_shard()).rows
+        with tqdm(total=None if total == math.inf else total, unit="row", unit_scale=True) as bar:
             return self._drain(bar.update)
 
     def _drain(self, report: Callable[[int], object] | None) -> int:
@@ -85,6 +83,9 @@ class StorageSink(Stage):
     def item_kind(self) -> ItemKind:
         return self.source_kind()
 
+    def measure_pass(self, shard: Shard) -> Length:
+        return self.source_length(shard)
+
     def state_dict(self) -> State:
         return {}
 
@@ -93,6 +94,7 @@ class StorageSink(Stage):
 
     def check_chain(self) -> None:
         self._is_buffer = _is_buffer(self.target)
+        check_for_training(self)
         if _gives_windows(self.source_datapipe):
             raise ValueError(_NO_WINDOWS)
         if os.getpid() != self._home and multiprocessing.parent_process() is not None:
@@ -107,17 +109,6 @@ class StorageSink(Stage):
                 f"this {type(self.target).__name__} lives in one process, so rows written to it in a worker would be "
                 "lost. Give a ReplayBuffer shared=True or a directory, or sink after the loader."
             )
-
-    def begin_pass(self, restart: bool) -> None:
-        self._repeats.note_pass(self)
-        super().begin_pass(restart)
-
-    def note_workers_start(self) -> None:
-        self._repeats.note_workers_start(self)
-
-    def set_seed(self, seed: int) -> None:
-        """Called by a DataLoader as it starts a pass. A sink has nothing to seed, but it warns if rows will repeat."""
-        self._repeats.note_plain_loader(self)
 
 
 def _is_buffer(target: object) -> bool:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from fastrl_lite.runtime import plain
-from fastrl_lite.runtime.node import Description, State
-from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.pipe import Description, State
+from fastrl_lite.runtime.runner import Restart, Runner
 
 VERSION = 3
 _TYPES = {"num_workers": int, "in_pass": bool, "turn": int, "workers": list, "undelivered": bytes}
+_KEPT = ("in_pass", "turn", "workers", "warnings", "given", "stored")  # in a `Checkpoint`, as they are
 
 
 @dataclasses.dataclass
@@ -23,6 +24,8 @@ class Checkpoint:
     workers: list[bytes]
     undelivered: list[list[object]]  # of each worker: items that it had made and that nobody had got
     warnings: list[str]
+    given: int  # items, in this pass
+    stored: list[int | None]  # see `Runner.count_stored_rows`
 
 
 def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runner) -> Checkpoint:
@@ -49,7 +52,7 @@ def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runne
 
         given = upgrade(given, runner)
     _, undelivered = load_parts(given, plain.loads)
-    return Checkpoint(given["in_pass"], given["turn"], given["workers"], undelivered, given["warnings"])
+    return Checkpoint(undelivered=undelivered, **{key: given[key] for key in _KEPT})
 
 
 def load_parts(state: State, loads: Callable[[bytes], Any]) -> tuple[list[Any], list[list[object]]]:
@@ -73,12 +76,13 @@ class Saved(NamedTuple):
 
 
 def save_runner(runner: Runner) -> Saved:
-    state, warnings = runner.save()
+    state = runner.save()
+    warnings = runner.check_checkpoint()
     return Saved(plain.dumps(state), runner.describe(), warnings)
 
 
 def write_checkpoint(parts: list[Saved], undelivered: list[list[object]], in_pass: bool, turn: int) -> State:
-    """All but `num_workers` and the checksum, which `seal` adds."""
+    """All but what `seal` adds."""
     pipeline = parts[0].pipeline
     for entries in zip(*(part.pipeline for part in parts)):
         # An argument that any worker has changed is state, and no setting.
@@ -97,13 +101,22 @@ def write_checkpoint(parts: list[Saved], undelivered: list[list[object]], in_pas
     }
 
 
-def seal(state: State, num_workers: int) -> State:
-    state = state | {"num_workers": num_workers}
+def seal(state: State, num_workers: int, given: int, stored: list[int | None]) -> State:
+    """With what only the loader's own process knows, and the checksum."""
+    state = state | {"num_workers": num_workers, "given": given, "stored": stored}
     return state | {"checksum": _checksum(state)}
 
 
-def load_runner(runner: Runner, saved: bytes) -> None:
-    runner.load(plain.loads(saved))
+def load_runner(runner: Runner, saved: bytes, restart: Restart | None) -> None:
+    state = plain.loads(saved)
+    if "replays" in state:
+        from fastrl_lite.migrations.loader_state import load_and_replay
+
+        load_and_replay(runner, state)
+    else:
+        runner.load(state)
+    if restart is not None:
+        runner.restart(restart)
 
 
 def check_same_pipeline(saved: list[Description], own: list[Description]) -> None:
@@ -135,9 +148,8 @@ def _checksum(state: State) -> str:
         return hashlib.sha256(value).hexdigest()
 
     try:
-        text = json.dumps(
-            {key: state[key] for key in (*_TYPES, "pipeline", "warnings")}, default=digest, sort_keys=True
-        )
-    except (TypeError, KeyError, ValueError):
+        keys = [key for key in (*_TYPES, *_KEPT, "pipeline") if key in state]
+        text = json.dumps({key: state[key] for key in keys}, default=digest, sort_keys=True)
+    except (TypeError, ValueError):
         return "none"  # which no state dict has
     return digest(text.encode())

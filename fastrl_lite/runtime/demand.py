@@ -5,13 +5,10 @@ many it still lacks before each pull, and goes on pulling until no item waits on
 among its workers. Each steps its share, whatever its pipes make of the rows, and if they drop some it is asked again.
 """
 
-import warnings
 from collections.abc import Iterator
 
-from fastrl_lite.datapipes.display import pipe_name
-from fastrl_lite.runtime.adapter import Adapter
-from fastrl_lite.runtime.node import Node
-from fastrl_lite.runtime.relay import Relay, flow_of
+from fastrl_lite.runtime.graph import pipe_name
+from fastrl_lite.runtime.pipe import Node
 
 
 class OnDemand:
@@ -24,6 +21,7 @@ class OnDemand:
         """Step no more than so many rows need, or with None as usual. A pull that finds no item always steps."""
 
     def has_items_waiting(self) -> bool:
+        """Whether it has stepped rows that are not in its outlet yet."""
         return False
 
     def count_given_rows(self) -> int:
@@ -36,20 +34,18 @@ class OnDemand:
 
 
 class Demand:
-    """What lies between a connected node and its one source. It holds until the pipeline is edited."""
+    """What lies between a node and its one source. It holds until the pipeline is edited."""
 
     def __init__(self, node: Node) -> None:
-        self._relays: list[Relay] = []
-        while not node.starts_rows and len(node.source_nodes) == 1:
-            node = node.source_nodes[0]
-            if isinstance(node, Relay):
-                self._relays.append(node)
+        self._between: list[Node] = []
+        while not node.starts_rows and len(inputs := node.list_inputs()) == 1:
+            self._between.append(node := inputs[0])
         self.is_heeded = isinstance(node, OnDemand) and node.steps_on_demand()
         self.source = node if isinstance(node, OnDemand) and self.is_heeded else OnDemand()
-        self._flows = list(map(flow_of, self._relays))
+        self._queues = [node.outlet.ready for node in self._between]
 
     def has_items_waiting(self) -> bool:
-        return self.source.has_items_waiting() or any(flow.ready or flow.unpushed for flow in self._flows)
+        return self.source.has_items_waiting() or any(self._queues)
 
     def pulls_for(self, rows: int) -> Iterator[None]:
         """Yields whenever the node should be pulled, until its source has stepped so many rows and no item waits."""
@@ -61,17 +57,15 @@ class Demand:
                 yield
         finally:
             source.ask_for_rows(None)
-        self.warn_of_held_rows()
+        self.refuse_held_rows()
 
-    def warn_of_held_rows(self) -> None:
+    def refuse_held_rows(self) -> None:
         """Call it when a demand has been met."""
-        for relay in self._relays:
-            if relay.held_items():
-                name = pipe_name(relay.pipe if isinstance(relay, Adapter) else relay)
-                warnings.warn(
-                    f"{name} holds rows as a rollout ends. If it gives them later, they will be older than the rest "
-                    "of their rollout: put it after the rollouts.",
-                    stacklevel=2,
+        for node in self._between:
+            if node.held_items():
+                raise ValueError(
+                    f"{pipe_name(node)} holds rows as a rollout ends, which would be older than the rest of the next "
+                    "one. Put it after the rollouts, or use batch_steps if old rows will do."
                 )
 
 

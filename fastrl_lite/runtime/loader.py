@@ -1,40 +1,42 @@
 """A DataLoader that goes on where it stopped, and whose state dict covers the whole pipeline."""
 
-import functools
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite._arguments import check_int
+from fastrl_lite._core.chain import Pass
 from fastrl_lite._interrupts import deferred
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.datapipes.pipe import METHODS
-from fastrl_lite.datapipes.workarounds import take_redirected
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.demand import Demand, OnDemand
-from fastrl_lite.runtime.node import END, Description, ItemKind, Node, State
-from fastrl_lite.runtime.node_pipe import deliver
+from fastrl_lite.runtime.graph import RunsPipeline
+from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, has_limits
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard, divide
-from fastrl_lite.runtime.whole_episodes import RunsCopies
 from fastrl_lite.runtime.worker import Message, WorkerDataset
 
 
 def data_loader(pipe: Iterable[object], num_workers: int = 0, **kwargs: Any) -> "PipeLoader":
-    """A loader that yields the items of `pipe` as they are, with its envs divided among `num_workers`.
+    """Run a pipeline, in worker processes or in this one, and yield its items as they are.
 
-    It keeps its workers between passes, goes on after a `break`, and `state_dict()` covers the whole chain.
-    `kwargs` are those of torch's DataLoader.
+    The loader keeps its workers between passes and goes on after a `break`. Its `state_dict()` is an exact checkpoint
+    of the whole pipeline. It has the methods of a pipe, as in `loader.rollouts(1024)`.
+
+    Args:
+        pipe: The pipeline.
+        num_workers: The processes among which its envs are divided. With 0, it runs in this one.
+        **kwargs: Those of torch's `DataLoader`.
     """
     return PipeLoader(pipe, check_int("num_workers", num_workers, 0), **kwargs)
 
 
-class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
+class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
     """See `data_loader`. It is a node too, so that it can be the source of further pipes."""
 
     def __init__(self, pipe: Iterable[object], num_workers: int, **kwargs: Any) -> None:
@@ -44,7 +46,7 @@ class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
         if kwargs.get("pin_memory") and _accelerator_is_mps():
             kwargs["pin_memory"] = False  # it raises there, and the GPU shares the CPU's memory anyway
         batching = {name: kwargs.pop(name) for name in ("batch_size", "drop_last", "collate_fn") if name in kwargs}
-        Node.__init__(self)
+        Producer.__init__(self)
         self._runner = Runner(pipe, **batching)
         self._in_pass = False
         self._demand: Demand | None = None  # while rows are asked for
@@ -67,37 +69,38 @@ class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
         weakref.finalize(self, self._pool.close).atexit = False
 
     def __iter__(self) -> Iterator[Any]:
-        redirected = take_redirected(self)
-        if redirected is not None:
-            return redirected
-        with deferred:
-            self.ask_for_rows(None)
-            self.begin_pass(restart=True)
-        return _LoaderIterator(self)
-
-    def __getattr__(self, name: str) -> Any:
-        """The methods that build our pipes work on a loader too, as in `loader.rollouts(1024)`."""
-        if name not in METHODS:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return functools.partial(METHODS[name], self)
+        chain = self._begin_chain()  # at once, so that the workers start
+        return Pass(lambda: chain)
 
     def state_dict(self) -> State:
-        """The state of the whole pipeline. It holds pickles, so load only your own."""
+        """The checkpoint of the whole pipeline. It holds pickles, so load only your own.
+
+        A `ValueError` names any pipe that could not be resumed.
+        """
         if self._loaded is not None:
             return dict(self._loaded[0])
         with deferred:
-            return seal(self._pool.save(self._in_pass), self.num_workers)
+            self._runner.check_checkpoint()
+            self._take_back_item()
+            state = self._pool.save(self._in_pass)  # which leaves the workers paused
+            given = self.outlet.total - self.outlet.start
+            return seal(state, self.num_workers, given, self._runner.count_stored_rows())
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Make the next pass go on from `state_dict`. One that is damaged or of another pipeline changes nothing."""
+        """Make the next pass go on from `state_dict`. One that is damaged or of another pipeline changes nothing.
+
+        If the target of a sink has had other rows since, steppers start new episodes, and readers are refused.
+        """
         if state_dict == {}:
             return
         checkpoint = read_checkpoint(state_dict, self.num_workers, self._runner)
+        self._runner.plan_restart(checkpoint.stored)
         self.close()
         self._loaded = dict(state_dict), checkpoint
 
     def close(self) -> None:
         """End the workers now. Their progress goes with them, so take `state_dict()` first to go on later."""
+        self._take_back_item()
         self._pool.close()
         self._in_pass = False
 
@@ -111,10 +114,10 @@ class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
         return self._pool.has_split_episodes
 
     def steps_on_demand(self) -> bool:
-        return self._runner.make_demand().is_heeded
+        return Demand(self._runner.root).is_heeded
 
     def ask_for_rows(self, rows: int | None) -> None:
-        demand = self._demand or (None if rows is None else self._runner.make_demand())
+        demand = self._demand or (None if rows is None else Demand(self._runner.root))
         if demand is not None:
             self._pool.ask_for_rows(rows, demand)
         self._demand = None if rows is None else demand
@@ -123,38 +126,61 @@ class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
         return self._demand is not None and self._pool.has_items_waiting(self._demand)
 
     def count_given_rows(self) -> int:
-        return (self._demand or self._runner.make_demand()).source.count_given_rows()
+        return (self._demand or Demand(self._runner.root)).source.count_given_rows()
 
     def count_envs(self) -> int | None:
-        return (self._demand or self._runner.make_demand()).source.count_envs()
+        return (self._demand or Demand(self._runner.root)).source.count_envs()
 
-    # The contract
+    # The hooks of a node
 
     def prepare_pass(self) -> None:
-        super().prepare_pass()
         self.ask_for_rows(None)
+        if self._loaded is None:
+            return
+        checkpoint, outlet = self._loaded[1], self.outlet
+        self._pool.load(checkpoint, self._runner.plan_restart(checkpoint.stored))
+        self._loaded = None
+        self._in_pass = outlet.continues_pass = checkpoint.in_pass
+        outlet.start = outlet.total - checkpoint.given
+        if checkpoint.warnings:
+            warnings.warn("; ".join(dict.fromkeys(checkpoint.warnings)), stacklevel=4)
 
     def begin_pass(self, restart: bool) -> None:
-        resumes_pass = self._loaded is not None and self._loaded[1].in_pass
-        self._apply_loaded()
-        if not resumes_pass:
-            self._pool.begin(restart)
-        self._in_pass = True
+        outlet = self.outlet
+        continues_pass, outlet.continues_pass = outlet.continues_pass, False
+        if continues_pass:
+            return
+        self._take_back_item()
+        # A trainer that knows `len` stops after so many items, and never sees the end of the pass.
+        took_all = self._in_pass and outlet.total - outlet.start == self.measure_pass(Shard()).items
+        if took_all and (item := self._pool.next_item()) is not END:
+            self._pool.put_back(item)
+        self._pool.begin(restart)
+        self._in_pass, outlet.start, outlet.is_drained = True, outlet.total, False
 
     def next_item(self) -> object:
-        item = self._pool.next_item() if self._in_pass else END
+        try:
+            item = self._pool.next_item() if self._in_pass else END
+        except KeyboardInterrupt as interrupt:
+            # A notebook keeps the last traceback. Its frames would keep the loader alive, and so the workers.
+            del self
+            raise interrupt.with_traceback(None) from None
         if item is END:
             self._in_pass = False
         return item
 
-    def put_back(self, item: object) -> None:
-        self._pool.put_back(item)
-
-    def goes_on(self) -> bool:
-        return True
+    def _take_back_item(self) -> None:
+        """Ctrl-C, or a pipe that failed, may have left one in the outlet. The pool counts it against the next pass."""
+        while self.outlet.ready:
+            self._pool.put_back(self.outlet.ready.pop())
 
     def has_limit(self) -> bool:
-        return self._runner.has_limits()
+        return has_limits(self._runner.root)
+
+    def measure_pass(self, shard: Shard) -> Length:
+        shards = [self.dataset.shard_of(worker) for worker in range(self.num_workers)]
+        lengths: list[Any] = list(map(self._runner.root.measure_pass, shards or [self._runner.root.find_shard()]))
+        return Length(*(None if None in counts else sum(counts) for counts in zip(*lengths)))
 
     def item_kind(self) -> ItemKind:
         return self._runner.root.item_kind()
@@ -167,42 +193,14 @@ class PipeLoader(StatefulDataLoader, RunsCopies, OnDemand, Node):
         own["settings"]["num_workers"] = self.num_workers
         return [own, *inner]
 
-    def save_state(self) -> State:
-        return {"loader": self.state_dict()}
+    def consumes_rows(self) -> bool:
+        return any(producer.consumes_rows() for producer in self._runner.producers())
 
-    def load_state(self, state: State) -> None:
-        self.load_state_dict(state["loader"])
-        self._apply_loaded()
+    def repeats_rows(self) -> bool:
+        return any(producer.repeats_rows() for producer in self._runner.producers())
 
-    def _apply_loaded(self) -> None:
-        if self._loaded is None:
-            return
-        checkpoint = self._loaded[1]
-        self._pool.load(checkpoint)
-        self._loaded, self._in_pass = None, checkpoint.in_pass
-        if checkpoint.warnings:
-            warnings.warn("; ".join(dict.fromkeys(checkpoint.warnings)), stacklevel=4)
-
-
-class _LoaderIterator:
-    """Not a generator, which would end for good at the first exception."""
-
-    def __init__(self, loader: PipeLoader) -> None:
-        self._loader = loader
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> object:
-        try:
-            item = deliver(self._loader)
-        except KeyboardInterrupt as interrupt:
-            # A notebook keeps the last traceback. Its frames would keep the loader alive, and so the workers.
-            del self
-            raise interrupt.with_traceback(None) from None
-        if item is END:
-            raise StopIteration
-        return item
+    def take_over(self, life: int, progress: State | None) -> None:
+        self._pool.start_new_episodes(life)
 
 
 def _accelerator_is_mps() -> bool:

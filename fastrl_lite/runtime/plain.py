@@ -4,14 +4,15 @@ It is a pickle, since users' pipes may hold anything. Our own kinds of item are 
 """
 
 import enum
+import hashlib
 import io
 import numbers
 import pickle
 import random
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import cloudpickle
 import numpy as np
@@ -22,12 +23,22 @@ from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import MAX_DEPTH
 from fastrl_lite.episodes.windows import WindowBatch
-from fastrl_lite.runtime.held import CONTAINERS
-from fastrl_lite.runtime.node import Setting
 
+State = dict[str, Any]  # plain data, and rows
+Setting = bool | int | float | str | None | list["Setting"]
+
+CONTAINERS = (list, tuple, deque, set, frozenset, dict)
+_LONGEST_TEXT = 200  # of a fingerprint that people can read; a longer one is hashed
 _VALUES = (type(None), numbers.Number, str, bytes, range, enum.Enum, PurePath)
 _ARRAYS = (np.generic, np.ndarray, np.dtype, torch.Tensor, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State, /) -> object: ...
 
 
 def dumps(value: object) -> bytes:
@@ -48,6 +59,26 @@ def is_data(value: object, depth: int = MAX_DEPTH) -> bool:
         return False
     parts = value.items() if isinstance(value, dict) else value
     return all(is_data(part, depth - 1) for part in parts)
+
+
+def find_rows(value: object, depth: int = MAX_DEPTH) -> Iterator[SimpleStep | StepBatch | WindowBatch]:
+    """The steps, batches and windows in plain containers."""
+    if isinstance(value, SimpleStep | StepBatch | WindowBatch):
+        yield value
+    elif isinstance(value, CONTAINERS) and depth:
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from find_rows(part, depth - 1)
+
+
+def count_steps(items: Iterable[object]) -> int:
+    """How many env steps these items stand for. Windows overlap, so each counts as the step that it starts from."""
+    count = 0
+    for item in items:
+        if isinstance(item, StepBatch | WindowBatch):
+            count += len(item)
+        else:
+            count += count_steps(item) if isinstance(item, list) else 1
+    return count
 
 
 def copy_into(target: object, value: Any) -> bool:
@@ -83,6 +114,44 @@ def settings_among(values: Mapping[str, object]) -> dict[str, Setting]:
         if len(plain) == len(parts):
             settings[name] = plain if isinstance(value, tuple) else plain[0]
     return settings
+
+
+def fingerprint(value: object) -> Setting:
+    """Equal for equal data, in any process. Of any other object, it covers the attributes that are data."""
+    as_setting = settings_among({"": value})
+    if as_setting:
+        return as_setting[""]
+    if not is_data(value):
+        value = {name: part for name, part in getattr(value, "__dict__", {}).items() if is_data(part)}
+    text = _text(value)
+    return text if len(text) <= _LONGEST_TEXT else _digest(text.encode())
+
+
+def _text(value: object) -> str:
+    if isinstance(value, SimpleStep | StepBatch):
+        return _digest(dumps(value))
+    if isinstance(value, torch.Generator):
+        return _text(value.get_state())
+    if isinstance(value, np.random.Generator):
+        return _text(value.bit_generator.state)
+    if isinstance(value, random.Random | np.random.RandomState):
+        return _text(value.getstate() if isinstance(value, random.Random) else value.get_state())
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+    if isinstance(value, np.ndarray):
+        is_readable = value.size <= _LONGEST_TEXT or value.dtype == object
+        return repr(value.tolist()) if is_readable else _digest(value.tobytes())
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{_text(key)}: {_text(part)}" for key, part in value.items())) + "}"
+    if isinstance(value, CONTAINERS):
+        parts = list(map(_text, value))
+        return "[" + ", ".join(sorted(parts) if isinstance(value, set | frozenset) else parts) + "]"
+    return repr(value)
+
+
+def _digest(data: bytes) -> str:
+    return f"data with the SHA-256 {hashlib.sha256(data).hexdigest()[:16]}"
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:

@@ -3,7 +3,8 @@
 torchdata asks each worker for its state with every item, which would pickle the envs at every step, and it drops
 prefetched items at a `break`. So a pass here is any number of epochs of a torch DataLoader. To pause, the parent ends
 the epoch and keeps what was prefetched; a state dict is then the workers' states plus those items. When rows are
-asked for, each worker steps its share in one epoch and stops, and only then are the items given.
+asked for, each worker steps its share in one epoch and stops, and only then are the items given. A pipeline that
+consumes a store is never read ahead: an epoch is one item of one worker.
 """
 
 import os
@@ -15,12 +16,12 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite import _interrupts
-from fastrl_lite.datapipes.workarounds import ExceptionWrapper, end_workers, pin_memory, workers_are_alive
 from fastrl_lite.runtime.checkpoint import Checkpoint, Saved, load_runner, save_runner, write_checkpoint
 from fastrl_lite.runtime.demand import Demand, divide_rows
-from fastrl_lite.runtime.node import END, State
-from fastrl_lite.runtime.runner import Runner
-from fastrl_lite.runtime.whole_episodes import would_split_episodes
+from fastrl_lite.runtime.pipe import END, State
+from fastrl_lite.runtime.runner import Restart, Runner
+from fastrl_lite.runtime.sharding import would_split_episodes
+from fastrl_lite.runtime.torch_internals import ExceptionWrapper, end_workers, pin_memory, workers_are_alive
 from fastrl_lite.runtime.worker import ANY_NUMBER, Command, Kind, Message, WorkerDataset
 
 
@@ -41,7 +42,10 @@ class Pool(Protocol):
 
     def save(self, in_pass: bool) -> State: ...
 
-    def load(self, checkpoint: Checkpoint) -> None: ...
+    def load(self, checkpoint: Checkpoint, restart: Restart | None) -> None: ...
+
+    def start_new_episodes(self, life: int) -> None:
+        """Drop all that the pipeline holds. It is called before any item is taken from a loaded state."""
 
     def close(self) -> None: ...
 
@@ -74,9 +78,13 @@ class InProcess:
     def save(self, in_pass: bool) -> State:
         return write_checkpoint([save_runner(self._runner)], [list(self._undelivered)], in_pass, turn=0)
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        load_runner(self._runner, checkpoint.workers[0])
+    def load(self, checkpoint: Checkpoint, restart: Restart | None) -> None:
+        load_runner(self._runner, checkpoint.workers[0], restart)
         self._undelivered = deque(checkpoint.undelivered[0])
+
+    def start_new_episodes(self, life: int) -> None:
+        self._undelivered.clear()
+        self._runner.restart(Restart([0], life))
 
     def close(self) -> None:
         """There are no workers to end."""
@@ -89,6 +97,7 @@ class WorkerPool:
         self._owner = os.getpid()
         self._asked_rows: int | None = None
         self._env_count: int | None = None
+        self._reads_ahead = True
         self._forget_workers()
 
     def _forget_workers(self) -> None:
@@ -122,7 +131,7 @@ class WorkerPool:
                     return self._take(worker)
             _interrupts.check_overdue()
             if self._epoch is None:
-                self._start_epoch(Command.CONTINUE)
+                self._start_epoch(Command.CONTINUE, active[0])
             self._receive()
 
     def _await_asked_rows(self) -> None:
@@ -163,9 +172,13 @@ class WorkerPool:
             parts.append(saved)
         return write_checkpoint(parts, list(map(list, self._undelivered)), in_pass, self._turn)
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def start_new_episodes(self, life: int) -> None:
+        self._undelivered = [deque() for _ in range(self._size)]
+        self._dataset.restart = Restart([0], life)
+
+    def load(self, checkpoint: Checkpoint, restart: Restart | None) -> None:
         self.close()
-        self._dataset.saved = checkpoint.workers
+        self._dataset.saved, self._dataset.restart = checkpoint.workers, restart
         self._turn = checkpoint.turn
         self._undelivered = list(map(deque, checkpoint.undelivered))
         self._has_ended, self._is_exhausted = (
@@ -176,21 +189,24 @@ class WorkerPool:
     def close(self) -> None:
         if os.getpid() == self._owner:  # the workers of a later loader have a copy of this one
             end_workers(self._loader)
+            if self._are_running:
+                self._dataset.saved = None
             self._forget_workers()
 
-    def _start_epoch(self, command: Command) -> None:
+    def _start_epoch(self, command: Command, awaited: int | None = None) -> None:
+        """`awaited` is the worker whose item is wanted next."""
         dataset = self._dataset
         if not self._are_running:
             dataset.runner.check_workers(self._size)
             self.has_split_episodes = would_split_episodes(dataset.runner.pipe, self._size, self._loader.in_order)
-            if dataset.saved is None:
-                for node in dataset.runner.nodes():
-                    node.note_workers_start()
+            self._reads_ahead = not any(producer.consumes_rows() for producer in dataset.runner.producers())
+            dataset.runner.note_workers_start(resumes=dataset.saved is not None)
         dataset.command.value, dataset.is_paused.value = command, False
         dataset.asked_rows[:] = self._divide_asked_rows(command)
         for worker, items in enumerate(self._undelivered):
             dataset.undelivered[worker] = len(items)
             dataset.turns_to_skip[worker] = len(items) + (worker < self._turn)
+            dataset.most_items[worker] = ANY_NUMBER if self._reads_ahead else int(worker == awaited)
         with _interrupts.never_forced():  # workers that were half started could not be ended
             self._epoch, self._are_running = iter(self._loader), True
 

@@ -2,97 +2,106 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate
 
 from fastrl_lite._arguments import check_optional_int
+from fastrl_lite._holders import Local
 from fastrl_lite._seeding import load_global_generators, save_global_generators
-from fastrl_lite.datapipes.graph import walk
-from fastrl_lite.datapipes.workarounds import TorchShuffler, pending_shuffle_seed, set_shuffle_seed
-from fastrl_lite.runtime.connect import connect, prepare
-from fastrl_lite.runtime.demand import Demand
-from fastrl_lite.runtime.node import (
+from fastrl_lite.runtime.graph import RunsPipeline, pipe_name, walk
+from fastrl_lite.runtime.pipe import (
     END,
     Description,
     ItemKind,
-    Limit,
+    Length,
     Node,
-    State,
-    describe_tree,
-    has_limits,
+    Producer,
+    chain_to,
     list_limits,
-    load_tree,
-    save_tree,
-    save_tree_progress,
+    load_nodes,
+    prepare,
+    save_nodes,
+    save_progress,
+    start_new_episodes,
+    take_over,
     walk_nodes,
+    walk_row_nodes,
 )
-from fastrl_lite.runtime.relay import HoldingRelay
-from fastrl_lite.runtime.sharding import dividers
-from fastrl_lite.runtime.whole_episodes import pass_on_need
+from fastrl_lite.runtime.plain import State
+from fastrl_lite.runtime.sharding import Shard, count_batches, demand_whole_episodes, dividers
+from fastrl_lite.runtime.stage import Stage
 
 _HISTORY = 1024  # items; far more than a loader prefetches
 
 Collate = Callable[[Any], object]
 
 
-@runtime_checkable
-class Shuffler(Protocol):
-    """What torch's DataLoader takes for one."""
-
-    def set_shuffle(self, shuffle: bool, /) -> object: ...
-
-    def set_seed(self, seed: int, /) -> object: ...
-
-
-class Root(HoldingRelay):
-    """The root of the tree. It batches and collates as torch's DataLoader does."""
+class Root(Stage):
+    """The last node of a loader's pipeline. It batches and collates as torch's DataLoader does."""
 
     def __init__(
         self, pipe: Iterable[object], batch_size: int | None, drop_last: bool, collate: Collate | None
     ) -> None:
-        super().__init__()
-        self.pipe = pipe
+        super().__init__(pipe)
         self.batch_size = check_optional_int("batch_size", batch_size)
         self.drop_last = bool(drop_last)
-        self.collate: Collate | None = collate or (default_collate if batch_size else None)
+        self.collate_fn: Collate | None = collate or (default_collate if batch_size else None)
+        self.held: list[object] = []
 
-    def push(self, item: object) -> list[object]:
+    def push(self, item: object) -> Sequence[object]:
         if self.batch_size is None:
-            return [self.collate(item) if self.collate else item]
-        if len(self.held) + 1 < self.batch_size:
-            self.held.append(item)
-            return []
-        return self._collated([*self.held, item])
+            return (self.collate_fn(item) if self.collate_fn else item,)
+        self.held.append(item)
+        return () if len(self.held) < self.batch_size else self._take_batch()
 
-    def flush(self) -> list[object]:
+    def flush(self) -> Sequence[object]:
         if self.drop_last:
             self.held = []
-        return self._collated(self.held) if self.held else []
+        return self._take_batch() if self.held else ()
 
-    def _collated(self, items: list[object]) -> list[object]:
-        assert self.collate is not None
-        try:
-            batch = self.collate(items)
-        except Exception:
-            self.held = []  # or every later batch would fail too
-            raise
-        self.held = []
-        return [batch]
-
-    def list_feeders(self) -> list[object]:
-        return [self.pipe]
+    def _take_batch(self) -> Sequence[object]:
+        assert self.collate_fn is not None
+        items, self.held = self.held, []  # first, so that one bad item does not fail later batches
+        return (self.collate_fn(items),)
 
     def item_kind(self) -> ItemKind:
         return self.source_kind() if self.batch_size is None else ItemKind.MANY
 
+    def measure_pass(self, shard: Shard) -> Length:
+        items, rows = self.source_length(shard)
+        if self.batch_size is None:
+            return Length(items, None if self.collate_fn else rows)
+        return Length(count_batches(items, self.batch_size, self.drop_last))
+
     def describe(self) -> list[Description]:
         return [{"pipe": "data_loader", "settings": {"batch_size": self.batch_size, "drop_last": self.drop_last}}]
 
+    def held_items(self) -> list[object]:
+        return self.held
+
+    def keep_share(self, shard: Shard) -> None:
+        self.held = shard.keep(self.held)
+
+    def state_dict(self) -> State:
+        return {"held": self.held}
+
+    def load_state_dict(self, state: State) -> None:
+        self.held = state["held"]
+
+
+class Restart(NamedTuple):
+    """The part of a loaded state that must start new episodes: all that feeds these positions of `Runner.nodes`."""
+
+    positions: list[int]
+    life: int
+
 
 class Runner:
+    """A pipeline with a `Root`, and its place among passes."""
+
     def __init__(
         self,
         pipe: Iterable[object],
@@ -108,30 +117,34 @@ class Runner:
         self.is_exhausted = True  # the pipeline has given its last item, or not yet its first
         self._restarts = -1
         self._has_failed = False
-        self._limits: list[Limit] = []
+        self._chain: Local[Any] = Local(list)
+        self._limits: list[Any] = []
         self._history: deque[list[int]] = deque(maxlen=_HISTORY)  # the limits' totals after each item
 
     def nodes(self) -> list[Node]:
-        connect(self.root)
         return list(walk_nodes(self.root))
 
+    def producers(self) -> list[Producer]:
+        """The first node of each chain of rows."""
+        return [node for node in walk_row_nodes(self.root) if isinstance(node, Producer)]
+
     def describe(self) -> list[Description]:
-        connect(self.root)
-        return describe_tree(self.root)
-
-    def has_limits(self) -> bool:
-        connect(self.root)
-        return has_limits(self.root)
-
-    def make_demand(self) -> Demand:
-        connect(self.root)
-        return Demand(self.root)
+        return [entry for node in self.nodes() for entry in node.describe()]
 
     def check_workers(self, workers: int) -> None:
         dividers(self.pipe)
         for node in self.nodes():
             node.check_workers(workers)
-            pass_on_need(node, workers)
+            if node.needs_whole_episodes():
+                demand_whole_episodes(node, max(workers, node.find_shard().workers))
+
+    def note_workers_start(self, resumes: bool) -> None:
+        """Steppers count their copies where a sink would store the same rows again."""
+        if any(node.is_sink for node in self.nodes()):
+            for producer in self.producers():
+                producer.note_copy()
+        for node in [] if resumes else self.nodes():
+            node.note_workers_start()
 
     def has_given_all(self) -> bool:
         return self.is_exhausted or self.root.has_given_all()
@@ -156,11 +169,9 @@ class Runner:
         if self._has_failed or self.is_exhausted:
             return END
         try:
-            item = self.root.next_item()
-        except Exception as error:
+            item = self._chain.value.next_item()
+        except Exception:
             self._has_failed = True
-            if isinstance(error, StopIteration):  # the caller's loop would take it for the end
-                raise RuntimeError("a pipe of this pipeline raised StopIteration") from error
             raise
         if item is END:
             self.is_exhausted = True
@@ -168,38 +179,65 @@ class Runner:
             self._history.append([limit.total for limit in self._limits])
         return item
 
-    def save(self) -> tuple[State, list[str]]:
-        """The state, which must be serialized at once, and what it leaves out."""
+    def check_checkpoint(self) -> list[str]:
+        """Raise if this pipeline cannot be resumed. A stepper answers for its agent and for what makes its envs."""
+        return [warning for node in walk_row_nodes(self.root) for warning in node.check_checkpoint()]
+
+    def count_stored_rows(self) -> list[int | None]:
+        """For each of `nodes` that is a sink, how many rows its target has had, if it can tell."""
+        return [getattr(node.list_places()[0], "total_added", None) if node.is_sink else None for node in self.nodes()]
+
+    def plan_restart(self, stored_then: Sequence[int | None]) -> Restart | None:
+        """What must start anew, since a sink's target has had other rows than at the checkpoint. It may refuse."""
+        pipes, stored = self.nodes(), self.count_stored_rows()
+        moved = {at: now for at, (then, now) in enumerate(zip(stored_then, stored)) if then not in (None, now)}
+        for position, now in moved.items():
+            for node in walk_row_nodes(pipes[position]):
+                if isinstance(node, Producer) and node.repeats_rows():
+                    raise ValueError(
+                        f"the target of this pipeline's sink had had {stored_then[position]} rows at the checkpoint, "
+                        f"and now {now}, so its {pipe_name(node)} would store some twice or never. Restore the target "
+                        "as it was at the checkpoint, or start again without the state_dict"
+                    )
+        return Restart(list(moved), 2**32 + sum(now or 0 for now in moved.values())) if moved else None
+
+    def restart(self, restart: Restart) -> None:
+        pipes = self.nodes()
+        for position in restart.positions:  # a sink keeps what it has stored already
+            node = pipes[position]
+            start_new_episodes(node.list_inputs()[0] if node.is_sink else node, restart.life)
         self._prepare()
-        state = {
-            "pipes": save_tree(self.root),
+
+    def save(self) -> State:
+        """The state, which must be serialized at once."""
+        self._prepare()
+        return {
+            "pipes": save_nodes(self.root),
             "position": self._position(_HISTORY),
-            "pending_seeds": list(map(pending_shuffle_seed, self._torch_shufflers())),
             "generators": save_global_generators(),  # agents and envs draw from these as often as from their own
         }
-        return state, [warning for node in walk_nodes(self.root) for warning in node.resume_warnings()]
 
-    def load(self, state: State) -> None:
+    def load(self, state: State, load: Callable[[Node, Any], None] = load_nodes) -> None:
         self._prepare()
         self._set_position(state["position"])
         self._has_failed = False
         if self.shuffle_seed is not None:
             self._seed_shufflers()
-        load_tree(self.root, state["pipes"])
-        for shuffler, seed in zip(self._torch_shufflers(), state["pending_seeds"]):
-            set_shuffle_seed(shuffler, seed)
+        load(self.root, state["pipes"])
         self._prepare()
+        for node in self.nodes():
+            if isinstance(node, RunsPipeline):  # it is in this pass, and the next one begins as usual
+                node.outlet.continues_pass = False
         load_global_generators(state["generators"])
 
     def save_progress(self, undelivered: int) -> State:
         """Enough for a copy to take over. A new pass may yet begin before any of the last `undelivered` items."""
-        return {"pipes": save_tree_progress(self.root), "position": self._position(undelivered + 1)}
+        return {"pipes": save_progress(self.nodes()), "position": self._position(undelivered + 1)}
 
-    def take_over(self, restart_count: int, progress: State | None) -> None:
+    def take_over(self, life: int, progress: State | None) -> None:
         """Turn an unused copy of a pipeline into one that gives new episodes for what is left after `progress`."""
         self._prepare()
-        for position, node in enumerate(self.nodes()):
-            node.take_over(restart_count, progress and progress["pipes"][position])
+        take_over(self.nodes(), life, progress["pipes"] if progress else None)
         if progress is not None:
             self._set_position(progress["position"])
             self._seed_shufflers()
@@ -207,7 +245,7 @@ class Runner:
 
     def _prepare(self) -> None:
         prepare(self.root)
-        self._limits = list_limits(self.root)
+        self._chain.value, self._limits = chain_to(self.root), list_limits(self.root)
 
     def _position(self, history: int) -> State:
         return {
@@ -224,11 +262,9 @@ class Runner:
         self._history = deque(position["history"], maxlen=_HISTORY)
 
     def _seed_shufflers(self) -> None:
-        for pipe in walk(self.pipe):
-            if isinstance(pipe, Shuffler):
+        pipes: Iterable[Any] = walk(self.pipe)
+        for pipe in pipes:
+            if hasattr(type(pipe), "set_shuffle") and hasattr(type(pipe), "set_seed"):  # as torch's DataLoader tells
                 if self.shuffle_seed is None:
                     self.shuffle_seed = int(torch.randint(2**62, ()))
                 pipe.set_seed(self.shuffle_seed + max(0, self._restarts))
-
-    def _torch_shufflers(self) -> list[TorchShuffler]:
-        return [pipe for pipe in walk(self.pipe) if isinstance(pipe, TorchShuffler)]

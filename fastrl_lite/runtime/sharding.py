@@ -1,14 +1,15 @@
-"""Dividing envs, and rows that were held before the workers started, among workers."""
+"""Dividing a pipeline among workers: its envs, the rows that it holds, and the rows of a store."""
 
+import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from fastrl_lite.data import SimpleStep, StepBatch
-from fastrl_lite.datapipes.graph import walk
-from fastrl_lite.datapipes.iter import ShardingFilter
 from fastrl_lite.episodes.windows import WindowBatch
+from fastrl_lite.runtime.graph import RunsPipeline, pipe_name, row_feeders, walk, walk_rows
 
 
 class Shard(NamedTuple):
@@ -57,18 +58,23 @@ def _env_ids(rows: Mapping[str, object] | StepBatch) -> np.ndarray:
     return np.asarray(rows["env_id"])
 
 
-@runtime_checkable
-class Divider(Protocol):
-    """torch's word for a pipe that gives each worker a part of its items: our sources, and `sharding_filter`."""
+def count_batches(items: float | None, size: int, drop_last: bool) -> float | None:
+    """How many batches so many items make."""
+    if items is None or items == math.inf:
+        return items
+    return items // size if drop_last else -(-items // size)
 
-    def apply_sharding(self, num_of_instances: int, instance_id: int) -> None: ...
+
+def is_divider(pipe: object) -> bool:
+    """Whether it gives each worker a part of its items, as our steppers and readers and `sharding_filter` do."""
+    return hasattr(type(pipe), "apply_sharding")
 
 
-def dividers(pipe: object) -> list[Divider]:
+def dividers(pipe: object) -> list[Any]:
     """The last pipes that divide this pipeline."""
-    found = [part for part in walk(pipe, stop_at=_is_divider) if isinstance(part, Divider)]
+    found = list(filter(is_divider, walk(pipe, stop_at=is_divider)))
     for last in found:
-        if isinstance(last, ShardingFilter) and any(map(_is_divider, walk(last.source_datapipe))):
+        if any(is_divider(part) for feeder in row_feeders(last) for part in walk(feeder)):
             raise ValueError("this pipeline is divided among workers already: remove its sharding_filter")
     return found
 
@@ -79,5 +85,71 @@ def divide(pipe: object, shard: Shard) -> None:
         divider.apply_sharding(*shard)
 
 
-def _is_divider(pipe: object) -> bool:
-    return isinstance(pipe, Divider)
+def duplication_error(name: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"{name} holds items from before the workers started, and each worker would give them again. "
+        f"Start the workers on a pipeline that has not run, or {remedy}."
+    )
+
+
+class RowDivider:
+    """A source whose copies share out rows. A stepper's share out envs, which leaves every episode whole."""
+
+    def keep_episodes_whole(self, workers: int, in_one_worker: bool) -> None:
+        """Give all rows of an episode to one of so many workers, or raise. `in_one_worker`: the same one for all."""
+        raise NotImplementedError
+
+    def splits_episodes(self, in_turn: bool) -> bool:
+        """Whether copies made now would mix up an episode's rows. `in_turn`: an item is taken from each in turn."""
+        raise NotImplementedError
+
+
+def count_copies(part: object) -> int:
+    """How many copies of its feeders it runs."""
+    if isinstance(part, RunsPipeline):
+        return part.count_copies()
+    return max(1, part.num_workers) if isinstance(part, DataLoader) else 1
+
+
+def row_dividers(pipe: object) -> list[RowDivider]:
+    return [part for part in walk_rows(pipe) if isinstance(part, RowDivider)]
+
+
+def would_split_episodes(pipe: object, workers: int, in_turn: bool) -> bool:
+    return workers > 1 and any(divider.splits_episodes(in_turn) for divider in row_dividers(pipe))
+
+
+def demand_whole_episodes(node: object, workers: int) -> None:
+    """Tell the readers behind `node` to give each episode to one worker, or raise. It runs in so many `workers`."""
+    if not row_dividers(node):
+        return
+    for part in walk_rows(node):
+        if isinstance(part, RunsPipeline) and part.has_split_episodes():
+            raise ValueError(
+                f"{pipe_name(node)} needs whole episodes, but the workers of the {type(part).__name__} before it have "
+                "started, and take turns by row. Build the whole chain on a new one before its first pass."
+            )
+        copies = workers * count_copies(part)
+        in_one_worker = _must_stay_in_step(part)
+        if part is node or count_copies(part) > 1 or in_one_worker:
+            if copies > 1 and any(map(_pairs_by_turn, walk_rows(part))):
+                raise ValueError(
+                    f"{pipe_name(node)} needs whole episodes, but a zip before it pairs stored rows with the items of "
+                    "a sharding_filter, which takes turns. Use one worker, or store the two together."
+                )
+            for divider in row_dividers(part):
+                divider.keep_episodes_whole(copies, in_one_worker)
+
+
+def _must_stay_in_step(part: object) -> bool:
+    """Sources that each went by their own episodes would be paired wrongly, and the shortest would end the rest."""
+    if len(row_feeders(part)) < 2 or pipe_name(part) == "Concater":
+        return False
+    found = list(filter(is_divider, walk_rows(part)))
+    return len(found) > 1 and all(isinstance(divider, RowDivider) for divider in found)
+
+
+def _pairs_by_turn(part: object) -> bool:
+    if pipe_name(part) != "Zipper" or not row_dividers(part):
+        return False
+    return any(pipe_name(source) == "ShardingFilter" for source in walk_rows(part))

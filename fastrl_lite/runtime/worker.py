@@ -15,13 +15,14 @@ from multiprocessing.reduction import ForkingPickler
 import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastrl_lite.datapipes.workarounds import ExceptionWrapper, pin_memory
 from fastrl_lite.runtime.checkpoint import load_runner, save_runner
-from fastrl_lite.runtime.node import END
-from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.demand import Demand
+from fastrl_lite.runtime.pipe import END
+from fastrl_lite.runtime.runner import Restart, Runner
 from fastrl_lite.runtime.sharding import Shard, divide
+from fastrl_lite.runtime.torch_internals import ExceptionWrapper, pin_memory
 
-ANY_NUMBER = -1  # of rows, when none were asked for
+ANY_NUMBER = -1  # of rows or items, when none were asked for
 _PARENT_CHECK_SECONDS = 1.0
 
 
@@ -81,7 +82,9 @@ class WorkerDataset(IterableDataset):
         self.undelivered = multiprocessing.RawArray("q", workers)
         self.turns_to_skip = multiprocessing.RawArray("q", workers)
         self.asked_rows = multiprocessing.RawArray("q", workers)
+        self.most_items = multiprocessing.RawArray("q", workers)  # in this epoch
         self.saved: list[bytes] | None = None  # each worker's state to start from
+        self.restart: Restart | None = None  # of that state
         self._rank = rank
         self._is_set_up = False
 
@@ -114,9 +117,9 @@ class WorkerDataset(IterableDataset):
             self.runner.begin(command == Command.RESTART_PASS, self.undelivered[worker])
         # Sitting out keeps the workers in step with the parent's turns, and bounds how far they run ahead.
         yield from [Message(worker, Kind.SKIP_TURN)] * self.turns_to_skip[worker]
-        asked = self.asked_rows[worker]
-        pulls = itertools.repeat(None) if asked == ANY_NUMBER else self.runner.make_demand().pulls_for(asked)
-        for _ in pulls:
+        asked, most = self.asked_rows[worker], self.most_items[worker]
+        pulls = itertools.repeat(None) if asked == ANY_NUMBER else Demand(self.runner.root).pulls_for(asked)
+        for _ in itertools.islice(pulls, None if most == ANY_NUMBER else most):
             if self.is_paused.value:
                 return
             item = self.runner.next_item()
@@ -135,7 +138,7 @@ class WorkerDataset(IterableDataset):
         divide(self.runner.pipe, self.shard_of(worker))
         self.runner.shuffle_seed = seed - worker
         if self.saved is not None:
-            load_runner(self.runner, self.saved[worker])
+            load_runner(self.runner, self.saved[worker], self.restart)
         self._is_set_up = True
 
 

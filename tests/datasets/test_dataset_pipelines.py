@@ -11,7 +11,7 @@ from toy_envs import assert_same_rows, collect, table
 
 from fastrl_lite import ReplayBuffer, StepBatch, StorageError, StoreReader, data_loader, open_store
 from fastrl_lite.datapipes.iter import IterableWrapper
-from fastrl_lite.runtime.connect import prepare
+from fastrl_lite.runtime.pipe import prepare
 
 ROWS = steps([9, 4, 1, 12, 2, 7, 7, 3])
 CHAINS = {

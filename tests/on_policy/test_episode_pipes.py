@@ -199,11 +199,6 @@ def test_an_error_in_the_hook_costs_no_row_and_repeats_no_call():
     assert len(collect(pipe)) == 8 and len(set(heard)) == len(heard) == 4
 
 
-def test_a_list_that_workers_would_fill_in_vain_warns():
-    with pytest.warns(UserWarning, match="own copy of this list"):
-        data_loader(vector_stepper(ENVS).on_episode([].append), 2)
-
-
 @pytest.mark.parametrize(
     ("build", "field"),
     [(ReturnsToGo, "step_n"), (RewardScaler, "episode_id"), (lambda rows: EpisodeHook(rows, id), "total_reward")],

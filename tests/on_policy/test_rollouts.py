@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from stepping import KINDS, make_stepper
-from toy_envs import Count, assert_same_rows, by_env, collect, count, table, vector_stepper
+from toy_envs import Count, assert_same_rows, by_env, collect, count, vector_stepper
 from user_pipes import CarefulDelay, Passing
 
 import fastrl_lite.datapipes as dp
@@ -89,7 +89,7 @@ def is_odd(rows):
 
 
 BETWEEN = {
-    "ours": lambda pipe: pipe.on_episode(id).scale_rewards().nstep(1).firstlast(),
+    "ours": lambda pipe: pipe.on_episode(id, in_workers=True).scale_rewards().nstep(1).firstlast(),
     "a user's": Passing,
     "one that drops rows": lambda pipe: dp.iter.Mapper(pipe, is_odd),
     "one that splits batches": lambda pipe: pipe.batch_steps(1),
@@ -204,24 +204,25 @@ def test_ctrl_c_loses_no_row(workers):
     assert_no_step_is_missing([rollout], 2)
 
 
-def test_pipes_that_hold_rows_back_are_refused_or_named():
+def test_pipes_that_hold_rows_back_are_refused():
     with pytest.raises(ValueError, match="NStepper holds rows back"):
         data_loader(vector_stepper(ENVS).nstep(2).firstlast(), 2).rollouts(6)
     with pytest.raises(ValueError, match="ReturnsToGo holds rows back"):
         vector_stepper(ENVS).returns_to_go().rollouts(6)
     with pytest.raises(ValueError, match="RowGrouper holds rows back"):
         vector_stepper(ENVS).group_rows("env_id", 4).rollouts(6)
-    with pytest.warns(UserWarning, match="CarefulDelay holds rows as a rollout ends"):
+    with pytest.raises(ValueError, match="CarefulDelay holds rows as a rollout ends"):
         list(CarefulDelay(vector_stepper(ENVS)).rollouts(6, count=1))
 
 
-def test_sources_that_cannot_be_fresh_say_so():
-    with pytest.warns(UserWarning, match="data_loader in place of"):
-        found = list(Rollouts(torch.utils.data.DataLoader(vector_stepper(ENVS, 4), None, num_workers=1), 5))
-    assert list(map(len, found)) == [5, 5, 2]
-    with pytest.warns(UserWarning, match="each worker steps its own rollouts"):
-        found = list(data_loader(VectorStepper(ENVS[:2]).rollouts(4, count=3), 2))
-    assert [table(rows, "env_id") for rows in found] == [[(0,)] * 4, [(1,)] * 4, [(0,)] * 4]
+def test_sources_that_cannot_be_fresh_are_refused():
+    for source in (
+        torch.utils.data.DataLoader(vector_stepper(ENVS, 4), None, num_workers=1),
+        vector_stepper(ENVS).mux(vector_stepper(ENVS)),
+    ):
+        with pytest.raises(ValueError, match=r"data_loader\(.*\)\.rollouts\(size\)"):
+            Rollouts(source, 5)
+    assert list(map(len, Rollouts(torch.utils.data.DataLoader(vector_stepper(ENVS, 4), None), 6))) == [6, 6]
 
 
 @pytest.mark.parametrize("arguments", [(0,), (2.5,), (4, -1)])

@@ -1,4 +1,4 @@
-"""torch's pipes, users' own and plain loaders run as they would alone, and resume or say why they cannot."""
+"""torch's pipes, users' own and plain loaders run as they would alone, and resume or are refused by name."""
 
 import itertools
 import warnings
@@ -6,8 +6,9 @@ import warnings
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data.datapipes import iter as torch_pipes  # noqa: TID251
 from toy_envs import collect, count, single_stepper
-from user_pipes import Counting, Delay, Lagging, Passing
+from user_pipes import Counting, Delay, Lagging, Passing, Stateless
 
 import fastrl_lite as fl
 import fastrl_lite.datapipes as dp
@@ -78,7 +79,7 @@ class SkippingOnce(Passing):
         self.skip = state["position"]
 
 
-class WithTable(Passing):
+class WithTable(Stateless):
     def __init__(self, source, table):
         self.source, self.table = source, table
 
@@ -94,6 +95,8 @@ class Dataset(torch.utils.data.IterableDataset):
 
     def __iter__(self):
         yield from self.source
+
+    state_dict, load_state_dict = Stateless.state_dict, Stateless.load_state_dict
 
 
 class Five(dp.iter.Header):
@@ -119,7 +122,7 @@ CHAINS = {
     "holding": lambda: Lagging(numbers()).zip(Lagging(states())),
     "zip": lambda: states().zip(numbers()),
     "zip, cut short": lambda: states().zip(numbers(4)),
-    "zip behind a user's pipe": lambda: Passing(states().zip(numbers().map(str))),
+    "zip behind a user's pipe": lambda: Stateless(states().zip(numbers().map(str))),
     "mux": lambda: states().mux(numbers(6, 10), states(None)),
     "concat": lambda: numbers(2).concat(states(3), numbers(2, 10), states(2)),
     "fork and zip": lambda: fork_and("zip", states()),
@@ -134,6 +137,11 @@ CHAINS = {
     "a table beside a stepper": lambda: WithTable(states(), numbers(3)),
     "a dataset over a stepper": lambda: Dataset(states()),
     "a subclass of header": lambda: Five(states(None)),
+    "a generator's items, over a list": lambda: Pairing(numbers().map(abs).batch(4).unbatch()),
+    "a user's pipe after a stage over a list": lambda: Pairing(Delay(numbers())),
+    "torch's own, over a list": lambda: torch_pipes.IterableWrapper(range(9)).batch(4).unbatch().header(7),
+    "torch's own map": lambda: torch_pipes.Mapper(states(), str),
+    "half of a fork": lambda: states().fork(2)[0],
     "plain loader": lambda: Counting(DataLoader(states(), batch_size=None)),
 }
 
@@ -152,16 +160,9 @@ SHUFFLED = {
     "shuffle": lambda: numbers(9).shuffle(buffer_size=4),
     "shuffle, over a stepper": lambda: states(9).shuffle(buffer_size=4),
     "shuffled cycles": lambda: numbers(4).shuffle().cycle(3),
+    "behind a user's pipe": lambda: Pairing(numbers(8).shuffle()),
+    "torch's own shuffle": lambda: torch_pipes.IterableWrapper(range(9)).shuffle(),
 }
-
-
-@pytest.mark.parametrize("name", SHUFFLED)
-def test_the_same_seed_shuffles_as_torch_does(name):
-    def seeded():
-        torch.manual_seed(0)
-        return SHUFFLED[name]()
-
-    assert list(fl.Stage(seeded())) == list(seeded())
 
 
 @pytest.mark.filterwarnings("error::UserWarning:fastrl_lite")
@@ -211,10 +212,12 @@ def test_a_break_at_the_last_of_the_flushed_rows_ends_the_pass(after):
     assert [len(list(itertools.islice(pipe, 5))), len(list(pipe))] == [5, 5]
 
 
-def test_a_pass_that_cannot_be_divided_in_its_middle_is_refused():
-    pipe = fl.Stage(numbers(9).sharding_filter().filter(lambda x: x != 1))
+def test_a_pass_is_divided_in_its_middle_unless_a_generator_may_hold_items():
+    pipe = numbers(9).sharding_filter().filter(lambda x: x != 1)
+    assert [next(iter(pipe)), *sorted(fl.data_loader(pipe, 2))] == [0, *range(2, 9)]
+    pipe = fl.Stage(Pairing(numbers(9).sharding_filter()))
     next(iter(pipe))
-    with pytest.raises(ValueError, match="middle of a pass"):
+    with pytest.raises(ValueError, match="Pairing"):
         fl.data_loader(pipe, 2)
 
 
@@ -235,8 +238,16 @@ class Pairing(Passing):
             yield from pair
 
 
-def half_of_a_fork():
-    return states().fork(2)[0]
+class Flattening(Passing):
+    def __iter__(self):
+        for rows in self.source:
+            yield from rows
+
+
+def stored():
+    buffer = fl.ReplayBuffer(9)
+    buffer.extend({"x": range(9)})
+    return buffer
 
 
 @pytest.mark.parametrize(
@@ -245,21 +256,27 @@ def half_of_a_fork():
         (lambda: Pairing(states()), "Pairing"),
         (lambda: states().groupby(lambda x: x % 2, group_size=2), "Grouper"),
         (lambda: Delay(x for x in range(9)), "generator"),
-        (half_of_a_fork, "fork"),
-        (lambda: Summing(states()), "Summing.total"),
+        (lambda: Flattening(fl.VectorStepper([count(99)])), "Flattening.*Stage"),
+        (lambda: Counting(Passing(states())).map(abs), "Passing"),
+        (lambda: torch_pipes.UnBatcher(states().batch(4)), "UnBatcher"),
+        (lambda: Passing(fl.StoreReader(stored(), 2)), "Passing"),
+        (lambda: Summing(states()), "Summing"),
         (lambda: states().in_memory_cache(), "InMemoryCacheHolder"),
-        (lambda: Delay(DataLoader(range(9), shuffle=True)), "shuffle"),
+        (lambda: Delay(DataLoader(range(9), shuffle=True)), "DataLoader"),
         (lambda: Delay(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)), "DataLoader"),
-        (lambda: Passing(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)), "DataLoader"),
+        (
+            lambda: Stateless(DataLoader(states(), batch_size=None, num_workers=1, persistent_workers=True)),
+            "DataLoader",
+        ),
         (lambda: Delay(DataLoader(states(), batch_size=None, num_workers=1)), "DataLoader"),
     ],
 )
-def test_what_cannot_resume_says_so_by_name(build, named):
-    loader, resumed = fl.data_loader(build()), fl.data_loader(build())
-    next(iter(loader))
-    resumed.load_state_dict(loader.state_dict())
-    with pytest.warns(UserWarning, match=named):
-        next(iter(resumed))
+def test_what_cannot_resume_is_refused_by_name_and_goes_on(build, named):
+    items = iter(loader := fl.data_loader(build()))
+    next(items)
+    with pytest.raises(ValueError, match=named):
+        loader.state_dict()
+    assert next(items) is not None
 
 
 def test_the_outputs_of_a_fork_may_be_read_apart():

@@ -111,11 +111,14 @@ def test_edits_reach_an_agent_that_has_run(stepper):
     assert table(pipe, "action", "extra") == [(7, 1)] * 2
 
 
-def test_a_second_loader_over_a_seeded_sink_warns():
-    pipe = vector_stepper([count(9)], 2, seed=0).sink(fl.ReplayBuffer(9, shared=True))
+@pytest.mark.parametrize("stepper", [single_stepper, vector_stepper])
+def test_later_workers_give_a_seeded_sink_other_rows(stepper):
+    pipe = stepper(["CartPole-v1"], 5, seed=0).sink(buffer := fl.ReplayBuffer(99, shared=True))
+    list(first := fl.data_loader(pipe, 1))
+    first.close()
+    list(first)
     list(fl.data_loader(pipe, 1))
-    with pytest.warns(UserWarning, match="duplicate rows"):
-        list(fl.data_loader(pipe, 1))
+    assert len(buffer["state"].unique(dim=0)) == 15 and len(buffer["episode_id"].unique()) == 3
 
 
 def test_rows_that_share_tensors_stay_apart():

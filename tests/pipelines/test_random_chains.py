@@ -8,7 +8,7 @@ import signal
 
 import pytest
 from toy_envs import Count, by_env, collect, single_stepper, vector_stepper
-from user_pipes import CarefulDelay, Counting, Delay, Lagging, Passing
+from user_pipes import CarefulDelay, Counting, Delay, Lagging, Stateless
 
 import fastrl_lite as fl
 import fastrl_lite.datapipes as dp
@@ -129,12 +129,12 @@ NEUTRAL = [
     lambda pipe: pipe.concat(dp.iter.IterableWrapper([])),
     lambda pipe: pipe.mux(),
     lambda pipe: pipe.batch_steps(5),
-    lambda pipe: pipe.on_episode(pressing),
+    lambda pipe: pipe.on_episode(pressing, in_workers=True),
     lambda pipe: dp.iter.IterableWrapper(pipe),
     forked,
     Delay,
     CarefulDelay,
-    Passing,
+    Stateless,
     Counting,
     Lagging,
 ]

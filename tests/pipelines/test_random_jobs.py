@@ -75,7 +75,7 @@ PIPES = [
         .map(lambda rows: rows.replace(log_prob=-rows.step_n.float()))
         .vtrace(critic, lambda state, _: -critic(state))
     ),
-    lambda pipe: pipe.on_episode(len),
+    lambda pipe: pipe.on_episode(len, in_workers=True),
     lambda pipe: pipe.group_rows("episode_id", 1),
 ]
 SAMPLERS = [

@@ -16,8 +16,8 @@ from user_pipes import CarefulDelay, Delay, Lagging
 import fastrl_lite
 import fastrl_lite.datapipes as dp
 from fastrl_lite import AgentBase, AgentHead, NStepper, ReplayBuffer, Stage, StepFieldSelector, data_loader
-from fastrl_lite.datapipes.workarounds import end_workers
 from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.torch_internals import end_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -133,7 +133,6 @@ class Stacking(Stage):
         return [sum(self.stacks[item // 4])]
 
 
-@pytest.mark.filterwarnings("error:.*does not resume")
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "build",
@@ -155,7 +154,7 @@ def test_the_factory_of_a_defaultdict_does_not_pull_the_chain_into_the_checkpoin
     assert b"Stacking" not in rest.state_dict()["workers"][0]
 
 
-def test_what_a_subclass_of_ours_adds_is_named_at_a_resume():
+def test_what_a_subclass_of_ours_adds_is_refused_at_a_checkpoint():
     class Counting(NStepper):
         seen = 0
 
@@ -163,9 +162,8 @@ def test_what_a_subclass_of_ours_adds_is_named_at_a_resume():
             self.seen += 1
             return super().push(item)
 
-    _, rest = resumed(lambda: Counting(single_stepper([count(9)], 5), 2), 1)
-    with pytest.warns(UserWarning, match=r"Counting\.seen"):
-        list(rest)
+    with pytest.raises(ValueError, match=r"Counting\.seen"):
+        resumed(lambda: Counting(single_stepper([count(9)], 5), 2), 1)
 
 
 def test_a_share_is_taken_of_a_list_of_items_and_not_of_a_dict_by_env():
@@ -174,15 +172,14 @@ def test_a_share_is_taken_of_a_list_of_items_and_not_of_a_dict_by_env():
         Shard(2, 1).keep({0: ["a"], 1: ["b"]})
 
 
-def test_an_attribute_that_cannot_resume_is_named():
+def test_an_attribute_that_cannot_resume_is_refused():
     class Locking(Stage):
         def __init__(self, source):
             super().__init__(source)
             self.guard = threading.Lock()
 
-    _, rest = resumed(lambda: Locking(range(4)), 2)
-    with pytest.warns(UserWarning, match=r"Locking\.guard"):
-        assert list(rest) == [2, 3]
+    with pytest.raises(ValueError, match=r"Locking\.guard"):
+        resumed(lambda: Locking(range(4)), 2)
 
 
 @steppers
@@ -306,7 +303,7 @@ def test_our_own_pipes_use_only_what_the_manual_says_that_stage_offers():
     root = Path(fastrl_lite.__file__).parent
     manual = (root.parent / "nbs" / "17_contributing.ipynb").read_text()
     section = manual.split("## Writing a pipe")[1].split('"## ')[0]
-    members = {*dir(Stage), *vars(Stage([]))} - {*dir(dp.iter.IterDataPipe), "source_datapipe", "close"}
+    members = {*dir(Stage), *vars(Stage([]))} - {*dir(dp.iter.IterDataPipe), "source_datapipe", "close", "__len__"}
     used = set()
     for path in [*root.glob("pipes/*.py"), root / "block.py"]:
         text = path.read_text()

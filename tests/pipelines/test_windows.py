@@ -133,21 +133,6 @@ def test_workers_that_start_in_mid_episode_finish_it(episode_id):
     assert table([head, *data_loader(pipe, 2, **FORK)]) == table(merged([rows]))
 
 
-def test_a_state_that_was_divided_by_row_loses_no_row_and_says_so():
-    buffer = buffer_of(episodes([4], 12))
-    found = []
-    for worker, seen in enumerate([4, 8]):
-        reader = StoreReader(buffer, 4)
-        merged(reader)
-        reader.apply_sharding(2, worker)
-        reader.prepare_pass()
-        with pytest.warns(UserWarning, match="took turns by row"):
-            reader.load_state({"seen": seen, "has_ended": False, "position": None, "ready": []})
-        found.append(collect(reader).state.tolist())
-        assert collect(reader).step_n.tolist()[:4] == [1, 2, 3, 4]  # the next scan is by episode
-    assert found == [[100, 102, 200, 202], [201, 203]]
-
-
 def test_readers_that_compete_are_refused_before_a_window(tmp_path):
     store = SQLExperienceStorage(tmp_path / "a.db")
     store.write(rows := episodes([6], 6))

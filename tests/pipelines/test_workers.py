@@ -4,7 +4,6 @@ import resource
 import signal
 import subprocess
 import sys
-import warnings
 
 import gymnasium as gym
 import pytest
@@ -15,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from toy_envs import Count, assert_same_rows, by_env, collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite.datapipes as dp
-from fastrl_lite import GymTransformBlock, ReplayBuffer, StorageSink, SyncedPolicy, VectorStepper, data_loader
+from fastrl_lite import GymTransformBlock, ReplayBuffer, SyncedPolicy, VectorStepper, data_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -181,22 +180,29 @@ def test_published_weights_reach_running_workers_whole(loader):
     assert [versions[-1] for versions in by_env(rows, "model_version").values()] == [(100,), (100,)]
 
 
-@pytest.mark.parametrize("sink_in_worker", [True, False])
-@pytest.mark.parametrize(
-    ("seed", "options", "warns"), [(0, {}, True), (None, {}, False), (0, {"persistent_workers": True}, False)]
-)
-def test_a_plain_loader_that_repeats_rows_into_a_sink_warns(sink_in_worker, seed, options, warns):
-    pipe, buffer = vector_stepper([count(9)], 2, seed=seed), ReplayBuffer(9, shared=True)
-    loader = (
-        plain_loader(pipe.sink(buffer), 1, **options)
-        if sink_in_worker
-        else StorageSink(plain_loader(pipe, 1, **options), buffer)
-    )
-    for expected in (False, warns):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            list(loader)
-        assert sum("data_loader" in str(warning.message) for warning in caught) == expected
+@every_source
+@pytest.mark.parametrize("context", ["fork", "persistent"])
+def test_later_passes_of_a_plain_loader_take_fresh_seeds_and_ids(source, context):
+    def passes():
+        loader = plain_loader(source(["CartPole-v1"] * 2, 5, seed=3), 2, persistent_workers=context == "persistent")
+        return [in_env_order(loader) for _ in range(3)]
+
+    rows = collect(found := passes())
+    assert len(rows.state.unique(dim=0)) == len(set(table(rows, "episode_id", "step_n"))) == len(rows) == 30
+    assert table(found[0], "state") == table(in_env_order(source(["CartPole-v1"] * 2, 5, seed=3)), "state")
+    assert table(passes(), "state") == table(rows, "state")
+
+
+@both_loaders
+def test_what_a_worker_would_keep_to_itself_is_refused(loader):
+    log, steps = [], vector_stepper([count(3)], 3)
+    with pytest.raises(ValueError, match=r"data_loader\(.*\)\.on_episode\(fn\).*in_workers=True"):
+        list(loader(steps.on_episode(log.append), 1))
+    with pytest.raises(ValueError, match=r"data_loader\(.*\)\.rollouts\(size\)"):
+        list(loader(steps.rollouts(2), 1))
+    lengths = ReplayBuffer(9, shared=True)
+    list(loader(steps.on_episode(lambda episode: lengths.add({"n": episode["length"]}), in_workers=True), 1))
+    assert lengths["n"].tolist() == [3]
 
 
 @pytest.mark.parametrize("source", [vector_stepper, block])

@@ -13,7 +13,7 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Spaces, action_for_agent
 from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
 from fastrl_lite.envs.ledger import find_bad_reward, make_packer, new_ledgers
-from fastrl_lite.runtime.node import State
+from fastrl_lite.runtime.pipe import State
 from fastrl_lite.runtime.sharding import Shard
 
 Where = int | tuple[int, int | slice | list[int] | np.ndarray]  # a call, or a call and some of its columns

@@ -1,6 +1,5 @@
 """Finding and changing the pipes of a pipeline. Unlike torch's helpers, these read attributes and pickle nothing."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -13,9 +12,18 @@ _PIPES = (IterDataPipe, MapDataPipe)
 
 
 class RunsPipeline:
-    """Something that yields the items of a pipeline which may run elsewhere: a loader, or a collector."""
+    """Something of ours that yields the items of a pipeline which may run elsewhere: a loader, or a collector."""
 
     def inner_pipeline(self) -> object:
+        """The pipeline that it runs."""
+        raise NotImplementedError
+
+    def count_copies(self) -> int:
+        """How many copies of the pipeline run side by side."""
+        raise NotImplementedError
+
+    def has_split_episodes(self) -> bool:
+        """Whether copies are running that deal out stored rows one by one, so that none has whole episodes."""
         raise NotImplementedError
 
 
@@ -33,12 +41,12 @@ def find_dps(graph: Graph | DataPipe, dp_type: type[PipeType], include_subclasse
 
 
 def find_dp(graph: Graph | DataPipe, dp_type: type[PipeType], include_subclasses: bool = True) -> PipeType:
-    """The one pipe of a type. None is a `LookupError`; of several, the last is returned with a warning."""
+    """The one pipe of a type. None is a `LookupError`, and several are a `ValueError`: use `find_dps` for those."""
     found = find_dps(graph, dp_type, include_subclasses)
     if not found:
         raise LookupError(f"the pipeline has no {dp_type.__name__}")
     if len(found) > 1:
-        warnings.warn(f"the pipeline has {len(found)} pipes of type {dp_type.__name__}; using the last", stacklevel=2)
+        raise ValueError(f"the pipeline has {len(found)} pipes of type {dp_type.__name__}: find_dps lists them all")
     return found[0]
 
 
@@ -102,6 +110,26 @@ def walk(pipe: object, stop_at: Callable[[object], bool] = lambda pipe: False) -
     return depth_first(pipe, lambda part: [] if stop_at(part) else sources(part))
 
 
+def row_feeders(part: object) -> list[object]:
+    """The pipes and loaders that `part` takes rows from, in any process. What feeds a stepper gives it envs."""
+    if isinstance(part, RunsPipeline):
+        return [part.inner_pipeline()]
+    if isinstance(part, DataLoader):
+        return [part.dataset]
+    return [] if getattr(type(part), "starts_rows", False) else [*sources(part), *loaders(part)]
+
+
+def walk_rows(pipe: object) -> Iterator[object]:
+    """`pipe` and all that its rows have been through, once each."""
+    return depth_first(pipe, row_feeders)
+
+
+def pipe_name(pipe: object) -> str:
+    """The name by which its class is imported: `Mapper`, where torch says `MapperIterDataPipe`."""
+    name = type(pipe).__name__
+    return name.removesuffix("IterDataPipe").removesuffix("MapDataPipe") or name
+
+
 def depth_first(end: PipeType, sources_of: Callable[[PipeType], Sequence[PipeType]]) -> Iterator[PipeType]:
     """`end` and all that can be reached from it, once each."""
     seen: set[int] = set()
@@ -112,16 +140,6 @@ def depth_first(end: PipeType, sources_of: Callable[[PipeType], Sequence[PipeTyp
             seen.add(id(part))
             yield part
             waiting += reversed(sources_of(part))
-
-
-def walk_through_loaders(end: object, enter: Callable[[object], bool] = lambda loader: True) -> Iterator[object]:
-    """As `walk`, with the loaders and collectors that pipes read from, and what is behind those that it may `enter`."""
-    for pipe in walk(end):
-        for part in (pipe, *loaders(pipe)):
-            yield part
-            if isinstance(part, RunsPipeline | DataLoader) and enter(part):
-                inner = part.inner_pipeline() if isinstance(part, RunsPipeline) else part.dataset
-                yield from walk_through_loaders(inner, enter)
 
 
 class Links:

@@ -3,8 +3,9 @@
 import inspect
 import reprlib
 
+from fastrl_lite._arguments import signature_of
 from fastrl_lite.data.display import html_table
-from fastrl_lite.datapipes.graph import sources
+from fastrl_lite.runtime.graph import pipe_name, sources
 
 
 def chain_text(pipe: object) -> str:
@@ -13,12 +14,6 @@ def chain_text(pipe: object) -> str:
 
 def chain_html(pipe: object) -> str:
     return html_table("Pipeline, from its source on", ["pipe", "arguments"], _chain(pipe))
-
-
-def pipe_name(pipe: object) -> str:
-    """The name by which its class is imported: `Mapper`, where torch says `MapperIterDataPipe`."""
-    name = type(pipe).__name__
-    return name.removesuffix("IterDataPipe").removesuffix("MapDataPipe") or name
 
 
 def _chain(pipe: object) -> list[list[str]]:
@@ -35,7 +30,7 @@ def _chain(pipe: object) -> list[list[str]]:
 
 def _arguments(pipe: object, source: object) -> list[str]:
     shown = []
-    for name, parameter in inspect.signature(type(pipe).__init__).parameters.items():
+    for name, parameter in signature_of(type(pipe).__init__).parameters.items():
         value = getattr(pipe, name, parameter.default)
         if value is source or value is parameter.empty or value is None:
             continue
