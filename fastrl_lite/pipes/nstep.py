@@ -187,6 +187,10 @@ class FirstLastMerger(_WindowReader):
         self._merges = next((pipe.n > 1 for pipe in upstream(self) if isinstance(pipe, NStepper)), True)
         _check_one_gamma(self)
 
+    def joins_rows(self) -> bool:
+        """Whether its windows can have more than one row."""
+        return self._merges and any(isinstance(pipe, NStepper) for pipe in upstream(self))
+
     def push(self, item: object) -> Sequence[object]:
         if type(item) is tuple and item and type(item[0]) is SimpleStep:  # once a step, so it is tried first
             return (fold_steps(item, self.gamma, self._merges),)
@@ -222,9 +226,9 @@ def joining_pipes(stage: Stage) -> list[NStepper | NSkipper]:
 
 
 def _check_one_gamma(stage: NSkipper | FirstLastMerger) -> None:
-    for pipe in joining_pipes(stage):
-        if isinstance(pipe, NSkipper) and pipe.gamma != stage.gamma:
-            raise ValueError(f"gamma is {stage.gamma} here but {pipe.gamma} in the NSkipper before it")
+    for pipe in upstream(stage):
+        if isinstance(pipe, NSkipper | FirstLastMerger) and pipe.joins_rows() and pipe.gamma != stage.gamma:
+            raise ValueError(f"gamma is {stage.gamma} here but {pipe.gamma} in the {type(pipe).__name__} before it")
 
 
 def _fold(item: object, gamma: float, merges: bool) -> object:

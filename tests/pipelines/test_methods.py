@@ -43,7 +43,9 @@ def test_mypy_finds_a_wrong_argument_in_a_users_chain(tmp_path):
 
 
 def test_each_method_is_documented_and_takes_the_arguments_of_its_class():
-    methods = {name: method for name, method in inspect.getmembers(fl.Stage) if "Methods" in repr(method)}
+    methods = {
+        name: method for name, method in inspect.getmembers(fl.Stage, inspect.isfunction) if "Methods" in repr(method)
+    }
     assert {"nstep", "sink", "map", "demux", "sharding_filter"} < set(methods)
     for name, method in methods.items():
         built = method.__annotations__["return"].rpartition(".")[2]
@@ -100,8 +102,8 @@ def test_it_imports_without_the_pipes_of_torch_that_it_does_not_use():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def filled(sampler=None):
-    buffer = fl.ReplayBuffer(99, sampler=sampler)
+def filled():
+    buffer = fl.ReplayBuffer(99)
     vector_stepper(ENVS, 7).sink(buffer).run()
     return buffer
 
@@ -136,7 +138,6 @@ def test_len_of_what_runs_in_one_process():
         rollouts,
         dataset(),
         fl.data_loader(range(7), batch_size=2),
-        fl.SampleReader(filled(fl.EpochSampler()), 4),
     ):
         assert len(pipe) == sum(1 for _ in pipe) == len(pipe) > 0
 

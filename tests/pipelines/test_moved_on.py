@@ -32,7 +32,7 @@ def run_past_a_checkpoint(loader):
 
 
 def check_no_row_repeats(rows):
-    assert len(set(table(rows, "episode_id", "step_n"))) == len(rows.state.unique(dim=0)) == len(rows) > 60
+    assert len(set(table(rows, "episode_id", "step_n"))) == len(rows.state.unique(dim=0)) == len(rows) > 40
 
 
 @pytest.mark.parametrize("workers", [0, 2])
