@@ -13,6 +13,7 @@ from fastrl_lite.pipes.upstream import check_for_training
 from fastrl_lite.places import RowSampler
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.pipe import ItemKind, State
+from fastrl_lite.samplers.fields import check_fields, sample_of
 
 
 class SampledBuffer(RowSampler, Protocol):
@@ -29,7 +30,8 @@ class Replay(Stage):
     """Pulls from a `source` that fills `buffer`, and yields samples of `batch_size`.
 
     Past the first `warmup` rows, it yields `samples_per_insert` sampled rows for each row pulled. Rows that are
-    in the buffer already count toward `warmup` only with `count_existing`, and never earn samples.
+    in the buffer already count toward `warmup` only with `count_existing`, and never earn samples. With
+    `fields`, samples have only those of the stored fields.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Replay(Stage):
         warmup: int = 0,
         *,
         count_existing: bool = False,
+        fields: str | Iterable[str] | None = None,
     ) -> None:
         if not isinstance(buffer, RowSampler):
             raise TypeError(f"buffer must be a ReplayBuffer, not a {type(buffer).__name__}")
@@ -50,6 +53,7 @@ class Replay(Stage):
         self.samples_per_insert = check_float("samples_per_insert", samples_per_insert, 1e-6)
         self.warmup = check_int("warmup", warmup, 0)
         self.count_existing = bool(count_existing)
+        self.fields = check_fields(fields)
         self._existing: int | None = None  # the rows that count, fixed before the first pull
         self._pulled = 0
         self._sampled = 0
@@ -81,7 +85,7 @@ class Replay(Stage):
         if (self._sampled + self.batch_size) * pulled_rows > earned:
             return []
         try:
-            batch = self.buffer.sample(self.batch_size)
+            batch = sample_of(self.buffer, self.batch_size, self.fields)
         except NothingToSample as error:
             if not self.buffer.total_added:
                 raise ValueError("the source of Replay does not fill its buffer: end it in .sink(buffer)") from error

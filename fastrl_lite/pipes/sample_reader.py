@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite.places import DividedSampler
 from fastrl_lite.runtime.pipe import END, ItemKind, Length, Setting, ShardedSource, State
 from fastrl_lite.runtime.sharding import RowDivider, Shard
+from fastrl_lite.samplers.fields import check_fields, sample_of
 
 
 class SampleReader(ShardedSource, RowDivider):
@@ -14,15 +16,24 @@ class SampleReader(ShardedSource, RowDivider):
 
     A pass is `count` batches. Without it, a pass is one epoch under an `EpochSampler`, with a shorter last batch, and
     otherwise endless. Workers divide a pass; each has a copy of a buffer in memory, as it was when they started.
+    With `fields`, only those fields, or dotted parts of fields, are read.
     """
 
-    def __init__(self, buffer: DividedSampler, batch_size: int, count: int | None = None) -> None:
+    def __init__(
+        self,
+        buffer: DividedSampler,
+        batch_size: int,
+        count: int | None = None,
+        *,
+        fields: str | Iterable[str] | None = None,
+    ) -> None:
         super().__init__()
         if not isinstance(buffer, DividedSampler):
             raise TypeError(f"buffer must be a ReplayBuffer, a view or a Mixture, not a {type(buffer).__name__}")
         self.buffer = buffer
         self.batch_size = check_int("batch_size", batch_size)
         self.count = check_optional_int("count", count, 0)
+        self.fields = check_fields(fields)
         self._has_ended = False  # this pass's epoch
 
     def begin_pass(self, restart: bool) -> None:
@@ -37,8 +48,9 @@ class SampleReader(ShardedSource, RowDivider):
             return END
         left = None if self.count is not None else self.buffer.count_left_in_epoch()
         if left is None:
-            return self.buffer.sample(self.batch_size)
-        batch = self.buffer.sample(min(self.batch_size, left)) if left else END  # a worker's share may be empty
+            return sample_of(self.buffer, self.batch_size, self.fields)
+        # A worker's share may be empty.
+        batch = sample_of(self.buffer, min(self.batch_size, left), self.fields) if left else END
         self._has_ended = left <= self.batch_size
         return batch
 

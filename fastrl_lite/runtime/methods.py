@@ -107,6 +107,7 @@ class PipeMethods:
         warmup: int = 0,
         *,
         count_existing: bool = False,
+        fields: str | Iterable[str] | None = None,
     ) -> pipes.Replay:
         """Pull from this pipe, which fills `buffer`, and give samples of the buffer at a fixed replay ratio.
 
@@ -116,8 +117,11 @@ class PipeMethods:
             samples_per_insert: The rows to sample for each row pulled.
             warmup: The rows to pull before the first sample. They earn none.
             count_existing: Whether rows that are in the buffer already count toward `warmup`.
+            fields: Read only these fields, or dotted parts of fields, for a sample.
         """
-        return pipes.Replay(self, buffer, batch_size, samples_per_insert, warmup, count_existing=count_existing)
+        return pipes.Replay(
+            self, buffer, batch_size, samples_per_insert, warmup, count_existing=count_existing, fields=fields
+        )
 
     def rollouts(self, size: int, count: int | None = None) -> pipes.Rollouts:
         """Give batches for an on-policy learner, each stepped only after it was asked for.

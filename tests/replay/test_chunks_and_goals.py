@@ -10,11 +10,14 @@ from toy_envs import collect, count, vector_stepper
 
 from fastrl_lite import (
     ChunkSampler,
+    EpochSampler,
     GoalSampler,
     Mixture,
     PrioritizedSampler,
     ReplayBuffer,
+    SampleReader,
     StepBatch,
+    data_loader,
 )
 
 SAMPLERS = {
@@ -149,6 +152,26 @@ def test_it_is_stored_with_its_base_and_its_priorities(tmp_path, make):
         buffer.update_priorities(np.arange(12), 1e12 * (np.arange(12) == 5))
     reopened = ReplayBuffer.open(tmp_path)
     assert repr(reopened.sampler) == repr(buffer.sampler) and reopened.sample(9).sample_key.tolist() == [5] * 9
+
+
+@each_sampler
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_in_workers_has_each_anchor_once_and_resumes_exactly(tmp_path, make, workers):
+    with ReplayBuffer(12, tmp_path) as buffer:
+        buffer.extend(robot_rows())
+
+    def build():
+        buffer = ReplayBuffer.open(tmp_path, sampler=make(base=EpochSampler()), seed=0)
+        return data_loader(SampleReader(buffer, 2, fields=["state.pixels", "task"]), num_workers=workers)
+
+    loader, resumed = build(), build()
+    batches = iter(loader)
+    before = [next(batches) for _ in range(2)]
+    resumed.load_state_dict(loader.state_dict())
+    after = list(batches)
+    assert list(map(listed, resumed)) == list(map(listed, after))
+    assert sorted(StepBatch.cat(before + after).sample_key.tolist()) == list(range(12))
+    assert "action" not in after[0] and list(after[0].state) == ["pixels"]
 
 
 @each_sampler

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from replay_parts import At, robot_rows
+from toy_envs import count, vector_stepper
 
 from fastrl_lite import (
     ChunkSampler,
@@ -13,6 +14,7 @@ from fastrl_lite import (
     NStepSampler,
     PrioritizedSampler,
     ReplayBuffer,
+    SampleReader,
     SequenceSampler,
     StorageError,
     UniformSampler,
@@ -102,6 +104,14 @@ def test_bad_fields_are_refused(is_mixture):
     for fields in (3, [3], [["action"]]):
         with pytest.raises(TypeError, match="fields"):
             source.sample(2, fields)
+        with pytest.raises(TypeError, match="fields"):
+            SampleReader(source, 2, fields=fields)
     if is_mixture:
         with pytest.raises(KeyError, match="'task'"):
             source.sample(2, ["task"])
+
+
+def test_replay_stores_whole_rows_and_samples_some_fields():
+    buffer = ReplayBuffer(99)
+    batches = list(vector_stepper([count(3)], 6).sink(buffer).replay(buffer, 2, 1, fields=["reward"]))
+    assert {batch.fields for batch in batches} == {("reward", "sample_key")} and "state" in buffer.fields
