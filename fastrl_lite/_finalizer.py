@@ -2,11 +2,13 @@
 
 import atexit
 import logging
+import math
 import multiprocessing.util
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from fastrl_lite._waiting import time_limit
@@ -16,7 +18,8 @@ Handle = TypeVar("Handle")
 WAIT_SECONDS = 5.0  # for a lock, whose holder may be stopped, or be the very code that the collector interrupted
 
 _pending: "dict[Finalizer, object]" = {}
-_hooked_process = 0
+_exit_hook: multiprocessing.util.Finalize | None = None
+_log = logging.getLogger("fastrl_lite")
 
 
 class Finalizer:
@@ -24,7 +27,9 @@ class Finalizer:
 
     Unlike `weakref.finalize` it holds nothing of the handle but `resources`, so a sampler that refers to its own buffer
     keeps nothing alive. `resources` has the open files, which the collector could otherwise close before the flush.
-    A failure is logged in one line, since nobody could catch it, unless `path` has been removed.
+    A failure is logged in one line, since nobody could catch it, unless `path` or its directory has been removed.
+
+    With `must_finish`, a dropped handle that cannot get its file's lock is kept, and waits for the lock at exit.
     """
 
     def __init__(
@@ -34,51 +39,62 @@ class Finalizer:
         path: str | os.PathLike[str] | None,
         resources: object = None,
         lock: "threading.RLock | None" = None,
+        must_finish: bool = False,
     ) -> None:
-        self._handle: weakref.ref[Any] = weakref.ref(handle)
+        self._handle: Callable[[], Any] = weakref.ref(handle)
         self._flush: Callable[[Any], object] | None = flush
-        self._path, self._lock, self._process = path, lock or threading.RLock(), os.getpid()
+        self._path, self._lock, self.process = path, lock or threading.RLock(), os.getpid()
+        self._directory, self._must_finish = _directory_of(path), must_finish
         _pending[self] = resources
         _hook_exit()
 
-    def run(self, handle: object = None) -> None:
+    def run(self, dropped: object = None) -> None:
         flush, self._flush = self._flush, None
         if flush is None:
             return
-        handle = self._handle() if handle is None else handle
+        handle = self._handle() if dropped is None else dropped
         try:
-            if handle is not None and os.getpid() == self._process:
-                self._flush_in_time(flush, handle)
+            if handle is not None and os.getpid() == self.process:
+                self._flush_in_time(flush, handle, math.inf if self._must_finish and dropped is None else WAIT_SECONDS)
         except Exception as error:
-            if self._path is None or os.path.exists(self._path):
-                logging.getLogger("fastrl_lite").error(
-                    "a %s was not closed, and could not be flushed: %s", type(handle).__name__, error
-                )
+            if self._must_finish and dropped is not None and isinstance(error.__cause__, TimeoutError):
+                self._flush, self._handle = flush, lambda: handle
+                _log.warning("a %s was not closed, and is flushed only at exit: %s", type(handle).__name__, error)
+            elif _directory_of(self._path) == self._directory:
+                _log.error("a %s was not closed, and could not be flushed: %s", type(handle).__name__, error)
         finally:
-            self.cancel()
+            if self._flush is None:
+                self.cancel()
 
     def cancel(self) -> None:
         self._flush = None
         _pending.pop(self, None)
 
-    def _flush_in_time(self, flush: Callable[[Any], object], handle: object) -> None:
+    def _flush_in_time(self, flush: Callable[[Any], object], handle: object, seconds: float) -> None:
         if not self._lock.acquire(timeout=WAIT_SECONDS):
             raise TimeoutError("another thread is still using it")
         try:
-            with time_limit(WAIT_SECONDS):
+            with time_limit(seconds):
                 flush(handle)
         finally:
             self._lock.release()
 
 
+def _directory_of(path: str | os.PathLike[str] | None) -> int | None:
+    """The inode of the directory that has `path`, or None if there is no such path."""
+    with suppress(OSError):
+        if path is not None and os.path.exists(path):
+            return os.stat(os.path.dirname(path)).st_ino
+    return None
+
+
 def _hook_exit() -> None:
     """Late, so that it runs before the exit handlers that remove drafts and temporary directories."""
-    global _hooked_process
-    if _hooked_process != os.getpid():
-        _hooked_process = os.getpid()
+    global _exit_hook
+    if _exit_hook is None or not _exit_hook.still_active():  # a child drops it, after it has unpickled its arguments
+        _exit_hook = multiprocessing.util.Finalize(None, _run_all, exitpriority=0)  # a forked child skips `atexit`
         weakref.finalize(_run_all, int)  # makes `weakref` register its own handler first
         atexit.register(_run_all)
-        multiprocessing.util.Finalize(None, _run_all, exitpriority=0)  # a forked child skips `atexit`
 
 
 def _run_all() -> None:

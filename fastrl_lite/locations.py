@@ -31,13 +31,14 @@ _OTHER_FORMATS = re.compile(
     r"\.(txt|[ct]sv|xlsx?|np[yz]|h5|hdf5?|arrow|feather|pkl|pickle|gz|bz2|xz|zst|tar|zip)\Z", re.IGNORECASE
 )
 _SQLITE_FILE = re.compile(r"sqlite(\+\w+)?:///(?P<path>[^?]+)", re.IGNORECASE)
-# A URL with a typo, in quotes or without its scheme, or libpq's keywords. It may hold a password.
+# A URL with a typo, in quotes, made absolute or with no scheme, or libpq's keywords. It may hold a password.
 _SERVER_ADDRESS = re.compile(
     r"""://
     | ^\W*(rediss?|unix|postgres(ql)?|sqlite|mysql|mariadb)(\+\w+)?(:/|//.*@)
+    | /(rediss?|unix|postgres(ql)?|mysql|mariadb)(\+\w+)?:/
     | ^(\s*['"]?//)?[^/]*:.*@
     | ^[\w.-]+:\d{4,5}(/\d+)?$
-    | (password|\bpwd|\bdbname)\s*=""",
+    | ^(?!\./).*(password|\bpwd|\bdbname)\s*=""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
 
@@ -80,7 +81,8 @@ def check_is_path(location: PathOrUrl, argument: str = "location") -> None:
     if _SERVER_ADDRESS.search(os.fspath(location)) and not os.path.exists(location):
         raise ValueError(
             f"{argument} is not a path, and no URL that can be used here. A URL is a str that starts with its scheme, "
-            "such as redis:// or postgresql://, with no quotes or blanks around it"
+            "such as redis:// or postgresql://, with no quotes or blanks around it. If it is a new path, start it "
+            "with ./"
         )
 
 

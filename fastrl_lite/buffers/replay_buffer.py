@@ -268,6 +268,8 @@ class ReplayBuffer:
         """
         self.open_ring()
         self._sampling.update_priorities(access.as_keys(keys), as_priorities(priorities))
+        if self._finalizer is not None and self._finalizer.process != os.getpid():  # a forked copy
+            self._flush_unless_closed(ReplayBuffer._flush_priorities)
 
     # Reading
 

@@ -1,5 +1,6 @@
 """Handles that nobody closes: they flush when dropped and at exit, in their own process only, and never hang."""
 
+import fcntl
 import gc
 import os
 import pickle
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -39,6 +41,19 @@ pipe.run()
 with tempfile.TemporaryDirectory() as gone:
     handles = ReplayBuffer(4, gone + "/b"), FileStorage(gone + "/a.jsonl"), ParquetStorage(gone + "/a.parquet")
     handles[0].add({"i": 0}), handles[1].write({"i": 0}), handles[2].write({"i": 0})
+"""
+FORKSERVER_SCRIPT = """
+import multiprocessing
+from fastrl_lite import FileStorage, ParquetStorage
+
+def work(sent):
+    global store
+    store = ParquetStorage("rows.parquet")
+    store.write({"i": 0})
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("forkserver").Process(target=work, args=[FileStorage("rows.jsonl")])
+    child.start(), child.join()
 """
 
 
@@ -93,12 +108,14 @@ def test_a_child_process_flushes_the_handles_that_it_opened(location):
     assert drawn(location) == {1}
 
 
-def test_a_forked_child_flushes_only_when_told_and_only_its_own_changes(location):
+def test_a_forked_child_flushes_only_its_own_changes(location):
     handles = [favouring(2, filled(location))]
     run_together(handles.clear, lambda: handles[0].flush())
     assert drawn(location) == {0, 1, 2}
     run_together(lambda: favouring(1, handles[0]).flush())
     assert drawn(location) == {1}
+    run_together(lambda: favouring(0, handles[0]))
+    assert drawn(location) == {0}
 
 
 def test_a_pickled_copy_stores_only_the_priorities_that_it_set(location):
@@ -132,6 +149,38 @@ def test_a_stopped_writer_does_not_hang_a_dropped_handle(tmp_path, monkeypatch, 
         assert is_locked.wait(30)
         ReplayBuffer(4, tmp_path)
     assert "could not be flushed" in caplog.text
+
+
+@pytest.mark.parametrize("ending", ["drop", "cycle", "exit"])
+def test_parquet_rows_outlast_a_slow_publisher_in_their_directory(tmp_path, monkeypatch, ending):
+    monkeypatch.setattr(_finalizer, "WAIT_SECONDS", 0.01)
+
+    def write_and_end():
+        (store := ParquetStorage(tmp_path / "rows.parquet")).write({"i": [0, 1]})
+        directory = os.open(tmp_path, os.O_RDONLY)
+        fcntl.flock(directory, fcntl.LOCK_EX)
+        KEPT.append(store if ending == "exit" else None)
+        store.owner = store if ending == "cycle" else None
+        del store
+        gc.collect()
+        threading.Timer(0.2, os.close, [directory]).start()
+
+    run_together(write_and_end)
+    assert ParquetStorage(tmp_path / "rows.parquet").read(9).i.tolist() == [0, 1]
+    assert os.listdir(tmp_path) == ["rows.parquet"]
+
+
+def test_a_child_that_was_sent_a_handle_still_flushes_at_exit(tmp_path):
+    (tmp_path / "script.py").write_text(FORKSERVER_SCRIPT)
+    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
+    assert ParquetStorage(tmp_path / "rows.parquet").count_rows() == 1
+
+
+def test_a_handle_whose_directory_was_made_anew_is_dropped_quietly(tmp_path, caplog):
+    handles = [favouring(2, filled(tmp_path / "buffer"))]
+    shutil.rmtree(tmp_path / "buffer")
+    handles[0] = filled(tmp_path / "buffer")
+    assert not caplog.text and drawn(tmp_path / "buffer") == {0, 1, 2}
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])

@@ -31,6 +31,7 @@ MISTYPED = [
     "dbname=x password=s3cret",
     "127.0.0.1?password=s3cret",
     Path("redis://ann:s3cret@127.0.0.1"),
+    Path("runs") / "redis://ann:s3cret@127.0.0.1",
     b"redis://ann:s3cret@127.0.0.1",
 ]
 OPENERS = [
@@ -84,7 +85,9 @@ def test_a_mistyped_url_is_refused_and_never_quoted(location, tmp_path, monkeypa
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("name", ["runs/12:30:00", "ann@lab/run", "lr=0.1,seed=3", "runs/12:30/ann@lab", "./a:b@c"])
+@pytest.mark.parametrize(
+    "name", ["runs/12:30:00", "ann@lab/run", "lr=0.1,seed=3", "runs/12:30/ann@lab", "./a:b@c", "./dbname=a/run:1234"]
+)
 def test_unusual_paths_are_still_paths(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ReplayBuffer(2, name).close()

@@ -68,7 +68,9 @@ class ParquetStorage(PartsStorage):
                 if self._draft is None:
                     path = self._real_path()
                     self._draft = start_draft(path, packed)
-                    self._finalizer = Finalizer(self, ParquetStorage.close, path.parent, self._draft, self._lock)
+                    self._finalizer = Finalizer(
+                        self, ParquetStorage._publish_unclosed, path.parent, self._draft, self._lock, must_finish=True
+                    )
                 self._draft.append(packed)
 
     def close(self) -> None:
@@ -83,6 +85,13 @@ class ParquetStorage(PartsStorage):
                 draft = Draft(self._real_path(), None)
             if draft is not None:
                 draft.publish()
+
+    def _publish_unclosed(self) -> None:
+        """Unlike `close`, it can be tried again if its wait for another publisher runs out."""
+        with _interrupts.never_forced():
+            if self._draft is not None:
+                self._draft.publish()
+            self.discard()
 
     def discard(self) -> None:
         """Close this handle, and leave the file as it was."""

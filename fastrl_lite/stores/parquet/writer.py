@@ -94,9 +94,9 @@ class Draft:
         self.row_count += len(rows)
 
     def publish(self) -> None:
-        with self._discarding_on_error():
+        with reported(self._target), self._discarding_on_error():
             self._finish()
-            with reported(self._target), closing(LockedFile(self._target.parent, os.O_RDONLY)) as directory:
+            with closing(LockedFile(self._target.parent, os.O_RDONLY)) as directory:
                 directory.hold(True, lambda _: self._replace_target())
             sync_path(self._target.parent)
         self.discard()
@@ -148,6 +148,8 @@ class Draft:
             raise StorageError(f"an earlier write to {self._target} failed, so none of this handle's rows are stored")
         try:
             yield
+        except TimeoutError:  # of a finalizer's wait for the lock, which leaves the draft whole
+            raise
         except BaseException:
             self.discard()
             raise
