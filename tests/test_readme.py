@@ -54,6 +54,12 @@ def test_offline(names):
     assert eval(*gists("offline"), names) == 10
 
 
+def test_imitation(names):
+    buffer = fl.ReplayBuffer(100, sampler=eval(*gists("imitation"), names))
+    names["steps"].sink(buffer).header(1).run()
+    assert buffer.sample(5).action.shape == (5, 16)
+
+
 def test_language_models(names):
     groups, pad = gists("language models")
     with SQLExperienceStorage("run.db") as store:

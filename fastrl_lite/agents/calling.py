@@ -108,7 +108,9 @@ def _held_by(value: Any) -> Iterable[object]:
         return held
     if isinstance(value, list | tuple | dict):
         return () if len(value) > _LONGEST_CONTAINER else list(value.values() if isinstance(value, dict) else value)
-    return list(getattr(value, "__dict__", {}).values())
+    members = (member for kind in type(value).__mro__ if "__slots__" in vars(kind) for member in vars(kind).values())
+    slots = [getattr(value, slot.__name__, None) for slot in members if isinstance(slot, types.MemberDescriptorType)]
+    return [*getattr(value, "__dict__", {}).values(), *slots]
 
 
 def _names_in(code: types.CodeType) -> list[str]:

@@ -164,9 +164,25 @@ class Normed(torch.nn.Module):
         return self.norm(state[:, None])[:, 0].long() * 0
 
 
+class Slotted:
+    __slots__ = ("module", "unset")
+
+    def __init__(self, module):
+        self.module = module
+
+    def __call__(self, state):
+        return self.module(state)
+
+
 @pytest.mark.parametrize(
     "as_agent",
-    [lambda m: m, lambda m: lambda s: m(s), lambda m: AgentHead(piped(m)), lambda m: SyncedPolicy(m, training=True)],
+    [
+        lambda m: m,
+        lambda m: lambda s: m(s),
+        lambda m: AgentHead(piped(m)),
+        lambda m: SyncedPolicy(m, training=True),
+        Slotted,
+    ],
 )
 def test_evaluate_runs_modules_in_eval_mode_and_puts_that_back(as_agent):
     module = Normed()
