@@ -56,7 +56,7 @@ def test_offline(names):
 
 def test_imitation(names):
     buffer = fl.ReplayBuffer(100, sampler=eval(*gists("imitation"), names))
-    names["steps"].sink(buffer).header(1).run()
+    names["steps"].header(1).sink(buffer).run()
     assert buffer.sample(5).action.shape == (5, 16)
 
 
