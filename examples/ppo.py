@@ -4,15 +4,19 @@ python examples/ppo.py --seed 0
 python examples/ppo.py --env Pendulum-v1 --gamma 0.9 --steps 200000
 python examples/ppo.py --hide-velocities --recurrent --steps 200000    # and without --recurrent, to compare
 python examples/ppo.py --env mpe2.simple_spread_v4    # a game, whose agents share the policy
+torchrun --nproc-per-node 2 examples/ppo.py    # each rank steps its own envs, and their gradients are averaged
 """
 
 import functools
+import hashlib
 import importlib
+import os
 import statistics
 import time
 
 import gymnasium as gym
 import torch
+import torch.distributed as dist
 from fastcore.script import call_parse
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Independent, Normal
@@ -71,6 +75,14 @@ class Agent(nn.Module):
         return action, extras | {"log_prob": choices.log_prob(action)}
 
 
+def average_gradients(agent: Agent) -> None:
+    """Over ranks. `DistributedDataParallel` would do it for a learner that calls only `forward`."""
+    gradients = [parameter.grad for parameter in agent.parameters()]
+    total = nn.utils.parameters_to_vector(gradients)
+    dist.all_reduce(total)
+    nn.utils.vector_to_parameters(total / dist.get_world_size(), gradients)
+
+
 def learn(batch: StepBatch, agent: Agent, optimizer: torch.optim.Optimizer) -> None:
     """Take one gradient step on the clipped objective."""
     is_recurrent = agent.gru is not None
@@ -83,6 +95,8 @@ def learn(batch: StepBatch, agent: Agent, optimizer: torch.optim.Optimizer) -> N
     value_loss = nn.functional.mse_loss(agent.critic(features).squeeze(1), batch.value_target[real])
     optimizer.zero_grad()
     (policy_loss + VALUE_WEIGHT * value_loss).backward()
+    if dist.is_initialized():
+        average_gradients(agent)
     nn.utils.clip_grad_norm_(agent.parameters(), MAX_GRADIENT)
     optimizer.step()
 
@@ -105,10 +119,13 @@ def make_env(env_id: str, hide_velocities: bool) -> gym.Env:
 def train(
     envs: functools.partial, steps: int, gamma: float = 0.98, recurrent: bool = False, seed: int = 0, workers: int = 0
 ) -> tuple[Agent, list[tuple[int, float]]]:
-    """The agent, and for each rollout the env steps so far and the mean return of the last 20 episodes."""
+    """The agent, and for each rollout this rank's env steps so far and the mean return of its last 20 episodes."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
     torch.manual_seed(seed)
     with VectorStepper(envs) as probe:
         agent = Agent(probe.observation_space, probe.action_space, recurrent)
+    if rank:
+        torch.manual_seed(seed + rank)  # ranks start from the same weights, and sample their own actions
     optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1e-5, fused=True)
     count = max(1, steps // ROLLOUT)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, count)
@@ -119,10 +136,12 @@ def train(
     loader = data_loader(stepper, workers)
     rollouts = loader.on_episode(episodes.append).scale_rewards(gamma).rollouts(ROLLOUT, count)
     size, length = (MINIBATCH // RUN_LENGTH, RUN_LENGTH) if recurrent else (MINIBATCH, None)
+    # Every rank must take as many gradient steps, however many runs its rollout has.
+    amount = {"count": ROLLOUT // MINIBATCH} if dist.is_initialized() else {"size": size}
 
-    with tqdm(total=count * ROLLOUT, unit="step", unit_scale=True, disable=None) as bar:
+    with tqdm(total=count * ROLLOUT, unit="step", unit_scale=True, disable=True if rank else None) as bar:
         for number, rollout in enumerate(rollouts.gae(agent.value, gamma, LAM), 1):
-            for batch in rollout.minibatches(size, EPOCHS, length=length):
+            for batch in rollout.minibatches(**amount, epochs=EPOCHS, length=length):
                 learn(batch, agent, optimizer)
             agent.norm.update(rollout.state)  # only now, since the rows' log_prob came from the old statistics
             schedule.step()
@@ -149,10 +168,16 @@ def print_curve(curve: list[tuple[int, float]]) -> None:
         print(f"{steps:>9,} steps {mean_return:>9.1f} {'#' * round(50 * share)}")
 
 
+def fingerprint(agent: Agent) -> str:
+    """A hash of the weights and the Normalizer's statistics, by which to see that ranks agree."""
+    data = b"".join(tensor.numpy().tobytes() for tensor in agent.state_dict().values())
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 @call_parse
 def main(
     env: str = "CartPole-v1",  # An id or a game's module. Observations: a flat Box; actions: that, or Discrete
-    steps: int = 100_000,  # Env steps to train for; in a game, each agent's step counts
+    steps: int = 100_000,  # Env steps to train for, on each rank; in a game, each agent's step counts
     gamma: float | None = None,  # By default 0.98, or 0.9 in a game: the rounds of mpe2's are short
     recurrent: bool = False,  # Give the policy a GRU
     hide_velocities: bool = False,  # Keep every other number of an observation: CartPole's position and angle
@@ -165,7 +190,16 @@ def main(
     envs = functools.partial(make_env, env, hide_velocities)
     if gamma is None:
         gamma = 0.9 if names_a_game(env) else 0.98
+    if "WORLD_SIZE" in os.environ:  # as torchrun sets it
+        dist.init_process_group("gloo")
     agent, curve = train(envs, steps, gamma, recurrent, seed, workers)
+    if dist.is_initialized():
+        rank, fingerprints = dist.get_rank(), [None] * dist.get_world_size()
+        dist.all_gather_object(fingerprints, fingerprint(agent))
+        dist.destroy_process_group()
+        if rank:
+            return
+        print("weights by rank:", *fingerprints)
     print_curve(curve)
     mean_return, seconds = score(agent, envs, seed + 1), time.perf_counter() - start
     print(f"mean greedy return {mean_return:.1f} over {EPISODES} fresh episodes, {seconds:.1f} seconds")

@@ -1,7 +1,7 @@
 """What pipes and commands may assume of a place that holds rows: a buffer, a store, or a user's own."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -73,7 +73,7 @@ class EpochSource(Protocol):
     def seed_epoch(self, number: int | None) -> tuple[int, int]:
         """A seed that ignores the rank, and the epoch's number: by default, one more than the last."""
 
-    def sample_anchors(self, anchors: np.ndarray) -> StepBatch: ...
+    def sample_anchors(self, anchors: np.ndarray, fields: Iterable[str] | None) -> StepBatch: ...
 
 
 @runtime_checkable

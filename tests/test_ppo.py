@@ -1,8 +1,12 @@
 """examples/ppo.py learns, in each of its forms."""
 
 import functools
+import os
 import re
 import runpy
+import socket
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +19,8 @@ from toy_games import Visits
 from fastrl_lite import VectorStepper, evaluate
 
 pytestmark = pytest.mark.filterwarnings("error")
-ppo = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "ppo.py")))
+ROOT = Path(__file__).parents[1]
+ppo = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "ppo.py")))
 SPREAD = "mpe2.simple_spread.simple_spread"
 
 
@@ -24,6 +29,22 @@ def test_it_learns_cartpole_in_workers_and_shows_its_curve(capsys):
     *curve, report = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in curve] == ["2,048", "4,096", "6,144", "8,192"]
     assert float(re.match(r"mean greedy return ([\d.]+) over 100 fresh", report)[1]) > 100  # random actions give 22
+
+
+def test_two_ranks_learn_under_torchrun_and_end_with_equal_weights():
+    offline = ROOT / "tools" / "offline"  # torchrun's store listens on every interface
+    if (answer := subprocess.run([offline, "--check"], capture_output=True, text=True)).returncode:
+        pytest.skip(answer.stderr.strip())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    example = [ROOT / "examples" / "ppo.py", "--steps", str(4 * ppo.ROLLOUT)]
+    command, env = [offline, *torchrun, f"--master-port={port}", *example], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    first, second = re.search(r"weights by rank: (\w+) (\w+)\n", run.stdout).groups()
+    assert first == second
+    assert float(re.search(r"mean greedy return ([\d.]+)", run.stdout)[1]) > 100
 
 
 class FlatVisits(Visits):

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from fastrl_lite._arguments import check_float, check_optional_int
-from fastrl_lite._seeding import later_seed
+from fastrl_lite._seeding import later_seed, rank_seed
 from fastrl_lite.agents.calling import fits_envs, join_extras, refuse_log_prob, split_extras
 from fastrl_lite.agents.pipes import AgentPipe, CallContext
 from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
@@ -62,7 +62,7 @@ class _Noise(AgentPipe):
 
     def _generator_of(self, actor: Actor, context: CallContext) -> np.random.Generator:
         if actor not in self._generators:
-            seed = context.seed if self.seed is None else self.seed
+            seed = context.seed if self.seed is None else rank_seed(self.seed)
             noises_before = sum(isinstance(pipe, _Noise) for pipe in walk(self.source_datapipe))
             self._generators[actor] = new_generator(seed, actor, (_NOISE, noises_before))
         return self._generators[actor]

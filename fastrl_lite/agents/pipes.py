@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from fastrl_lite._arguments import check_float, check_int, check_optional_int
 from fastrl_lite._holders import Local
-from fastrl_lite._seeding import later_seed
+from fastrl_lite._seeding import later_seed, rank_seed
 from fastrl_lite.agents.calling import (
     Agent,
     call,
@@ -249,7 +249,7 @@ class EpsilonSelector(AgentPipe):
     def _draw(self, env: Actor, choices: int, stepper_seed: int | None) -> int:
         """A random choice, or -1 to keep the greedy one."""
         if env not in self._envs:
-            seed = stepper_seed if self.seed is None else self.seed
+            seed = stepper_seed if self.seed is None else rank_seed(self.seed)
             self._envs[env] = new_generator(seed, env), 0
         rng, count = self._envs[env]
         self._envs[env] = rng, count + 1

@@ -489,9 +489,9 @@ class ReplayBuffer:
     def seed_epoch(self, number: int | None) -> tuple[int, int]:
         return self._sampling.seed_epoch(number)
 
-    def sample_anchors(self, anchors: np.ndarray) -> StepBatch:
+    def sample_anchors(self, anchors: np.ndarray, fields: Iterable[str] | None) -> StepBatch:
         with self._sampling.fixing_anchors(anchors):
-            return self.sample(len(anchors))
+            return self.sample(len(anchors), fields)
 
     def draw_share(self) -> float:
         return self._sampling.draw_share()

@@ -11,7 +11,7 @@ from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._holders import Portable
 from fastrl_lite.runtime.pipe import ItemKind, Length, rewind
 from fastrl_lite.runtime.plain import Setting, State
-from fastrl_lite.runtime.sharding import Shard, count_batches
+from fastrl_lite.runtime.sharding import Shard, count_batches, without_ranks
 from fastrl_lite.runtime.stage import Stage
 from fastrl_lite.runtime.torch_internals import draw_shuffle_seed
 
@@ -264,7 +264,7 @@ class ShardingFilter(ListStage):
 
     def apply_sharding(self, num_of_instances: int, instance_id: int) -> None:
         """Called by a DataLoader in each worker."""
-        self._shard = Shard(num_of_instances, instance_id)
+        self._shard = without_ranks(num_of_instances, instance_id)
 
     def find_shard(self) -> Shard:
         return max(self._shard, super().find_shard())

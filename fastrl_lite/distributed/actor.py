@@ -10,6 +10,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from fastrl_lite._seeding import Rank, adopt_rank
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.distributed.connection import connected_ray, this_node
 from fastrl_lite.runtime.pipe import END, Pipe, State
@@ -46,6 +47,7 @@ class Job(NamedTuple):
     seed: int
     local_store: str | None  # the name of a buffer or store that only `node` can reach
     node: str
+    rank: Rank = Rank()  # the learner's, which the seeds of its actors take in
 
 
 class Request(NamedTuple):
@@ -136,6 +138,7 @@ class Actor:
         refusal = self.refusal()
         if refusal:
             raise ValueError(refusal)
+        adopt_rank(self._job.rank)
         runner = Runner(pickle.loads(self._job.pipeline))
         runner.shuffle_seed = self._job.seed
         divide(runner.pipe, self._shard)

@@ -16,6 +16,7 @@ import cloudpickle
 import torch
 
 from fastrl_lite import _interrupts
+from fastrl_lite._seeding import find_rank
 from fastrl_lite.agents.synced import Channel, channel_for_copies
 from fastrl_lite.distributed.actor import Actor, Chunk, Handover, Job, ObjectStoreChannel, Publications, Request
 from fastrl_lite.distributed.connection import connected_ray, this_node
@@ -156,7 +157,7 @@ class ActorPool:
             pipeline = cloudpickle.dumps(self.pipe)
         finally:
             channel_for_copies.reset(token)
-        self._job = ray.put(Job(pipeline, int(torch.randint(2**62, ())), local, this_node()))
+        self._job = ray.put(Job(pipeline, int(torch.randint(2**62, ())), local, this_node(), find_rank()))
         for worker in self._workers:
             self._start_actor(worker)
         if local is not None:

@@ -14,7 +14,7 @@ import gymnasium as gym
 from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_optional_int
-from fastrl_lite._seeding import later_seed
+from fastrl_lite._seeding import find_rank, later_seed, rank_seed
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.driver import Agent, Driver, check_agent, check_memory
 from fastrl_lite.data.tree import Tree
@@ -63,7 +63,8 @@ class Stepper(ShardedSource, OnDemand):
 
     @property
     def _life_seed(self) -> int | None:
-        return later_seed(self.seed, self._life) if self._life else self.seed
+        seed = rank_seed(self.seed)
+        return later_seed(seed, self._life) if self._life else seed
 
     @functools.cached_property
     def observation_space(self) -> gym.Space:
@@ -143,6 +144,7 @@ class Stepper(ShardedSource, OnDemand):
     def describe_settings(self) -> dict[str, Setting]:
         return {
             "seed": self.seed,
+            "rank": find_rank().number,  # another rank's episodes would be stepped twice
             "terminate_on_truncation": self.terminate_on_truncation,
             "info_keys": list(self.info_keys),
             "info_defaults": InfoKeys(self.info_keys).describe_defaults(),

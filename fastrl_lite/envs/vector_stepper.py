@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._interrupts import deferred
-from fastrl_lite._seeding import env_seed, later_seed
+from fastrl_lite._seeding import env_seed, find_rank, later_seed
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.schema import Leaf
@@ -71,6 +71,7 @@ class _Run:
     needs_reset: bool = False  # an exception left the envs in the middle of a call
     needs_new_ids: bool = False
     asked_rows: int | None = None  # see `OnDemand`
+    is_exact: bool = False  # of the asked rows
     ready: deque[StepBatch] = dataclasses.field(default_factory=deque)  # rows that were stepped and not yet given
     carried: State | None = None  # for the next `Rollout`, while there is none
     stepping: _OpenEnvs | None = None
@@ -203,13 +204,14 @@ class VectorStepper(Stepper):
             wanted = left
         if run.asked_rows is not None and run.asked_rows < wanted:
             wanted = max(1, run.asked_rows)
+        most = wanted if run.is_exact else left
         may_stop_early = wanted < rows_if_whole  # or else the rows need no counting, which is slow
         warm_up = run.warm_up
         random_rows = warm_up.rows_left(len(self._plan.sources)) if warm_up.stepped < warm_up.rows else 0
         calls = rows = 0
         try:
             while calls < rollout.calls and rows < wanted:
-                count = min(group.size, left - rows) if left is not None and group.can_step_some else group.size
+                count = min(group.size, most - rows) if most is not None and group.can_step_some else group.size
                 actions = None if driver is None else ask_agent(driver, rollout, calls, count)
                 if random_rows and driver is not None and actions is not None:
                     driver.check_random_steps()
@@ -260,9 +262,9 @@ class VectorStepper(Stepper):
                 to_reset.append(position)
             vector = as_vector_env(handle.env)
             if vector is not None:
-                run.is_vector = True
+                run.is_vector, rank = True, find_rank().number
                 env_ids = self._vector_ids(vector, env_ids, position)
-                handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._life))
+                handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._life, *([rank] if rank else [])))
                 vector = as_vector_env(handle.env)
                 break
         group = self._make_group(vector)
@@ -324,8 +326,8 @@ class VectorStepper(Stepper):
 
     # Hooks of the runtime
 
-    def ask_for_rows(self, rows: int | None) -> None:
-        self._run.asked_rows = rows
+    def ask_for_rows(self, rows: int | None, exact: bool = False) -> None:
+        self._run.asked_rows, self._run.is_exact = rows, exact
 
     def has_items_waiting(self) -> bool:
         return bool(self._run.ready)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._seeding import find_rank
 from fastrl_lite.agents.calling import learns_here_only
 from fastrl_lite.data import StepBatch
 from fastrl_lite.pipes.batcher import PilingStage
@@ -26,16 +27,27 @@ class Rollouts(PilingStage):
 
     Envs step together, so one has fewer than `size` plus the number of envs. Over Ray or a store, it has
     exactly `size` rows, which may be older. A source that ends gives a last, shorter one.
+
+    With `exact`, each has exactly `size` rows. Envs in a list are stepped no further than that. Of a vector env or a
+    game, the surplus of the last call passes through the pipes before this one, and is left out here. It is the default
+    with several `torch.distributed` ranks, which must take equal numbers of gradient steps.
     """
 
     _demand: Demand | None = None  # if the source heeds one
 
-    def __init__(self, source: Iterable[object], size: int, count: int | None = None) -> None:
+    def __init__(
+        self, source: Iterable[object], size: int, count: int | None = None, *, exact: bool | None = None
+    ) -> None:
         super().__init__(source)
         self.size = check_int("size", size)
         self.count = check_optional_int("count", count, 0)
+        self.exact = None if exact is None else bool(exact)
         self._home = os.getpid()
         self.check_chain()
+
+    @property
+    def _is_exact(self) -> bool:
+        return find_rank().world_size > 1 if self.exact is None else self.exact
 
     def check_chain(self) -> None:
         super().check_chain()
@@ -81,9 +93,10 @@ class Rollouts(PilingStage):
         if any(learns_here_only(getattr(part, "agent", None)) for part in in_workers):
             return "each worker acts with a copy of the agent, which training will not change: use a SyncedPolicy"
         if self._pile.rows or self._demand.has_items_waiting():
+            beyond = "are left out" if self._is_exact else "make it longer, so that no step is lost"
             return (
-                "the first rollout has rows from before it was asked for, and may be longer for it. An interruption, "
-                "a limit or an earlier loop over the source left them, and they are kept so that no step is lost."
+                "the first rollout has rows from before it was asked for. An interruption, a limit or an earlier loop "
+                f"over the source left them. Any beyond its size {beyond}."
             )
         return None
 
@@ -109,17 +122,18 @@ class Rollouts(PilingStage):
         if demand is None:
             return self._pile.take_batches(self.size)
         if missing > 0 or demand.has_items_waiting():
-            demand.source.ask_for_rows(missing)
+            demand.source.ask_for_rows(missing, self._is_exact)
             return []
         demand.refuse_held_rows()
-        return [self._pile.take_all()]
+        rows = self._pile.take_all()
+        return [rows[: self.size] if missing and self._is_exact else rows]
 
     def push(self, item: object) -> tuple[()]:
         self._pile.add(item)
         return ()
 
     def describe_settings(self) -> dict[str, Setting]:
-        return {"size": self.size, "count": self.count}
+        return {"size": self.size, "count": self.count, "exact": self.exact}
 
 
 def _why_it_holds_rows(pipe: object) -> str | None:

@@ -1,14 +1,84 @@
 """Sampling a buffer as a pipe."""
 
 import math
+import multiprocessing
 import warnings
 from collections.abc import Iterable
 
+import numpy as np
+
 from fastrl_lite._arguments import check_int, check_optional_int
-from fastrl_lite.places import DividedSampler
+from fastrl_lite._seeding import find_rank
+from fastrl_lite.errors import NothingToSample
+from fastrl_lite.places import DividedSampler, EpochSource
 from fastrl_lite.runtime.pipe import END, ItemKind, Length, Setting, ShardedSource, State
 from fastrl_lite.runtime.sharding import RowDivider, Shard
 from fastrl_lite.samplers.fields import check_fields, sample_of
+
+
+class _DividedEpochs:
+    """A rank's batches of each epoch. The order follows from a seed and the epoch's number, so ranks need not talk."""
+
+    def __init__(self, buffer: EpochSource, batch_size: int) -> None:
+        self.buffer, self._batch_size = buffer, batch_size
+        self.position = 0  # the batches of this epoch that all workers have given, as of this one's last turn
+        self.epoch: int | None = None
+        self._seed = self._batches = 0
+        self._rows: int | None = None  # in this epoch, once it has been shuffled
+        self._own: np.ndarray | None = None  # this rank's anchors, in order
+
+    def begin_epoch(self, number: int | None = None) -> None:
+        self._seed, self.epoch = self.buffer.seed_epoch(number)
+        self.position, self._rows, self._own = 0, None, None
+
+    def count_batches(self) -> int:
+        """In a whole epoch, on each rank."""
+        return self._batches if self._own is not None else self._count_batches(len(self._list_anchors()))
+
+    def find_anchors(self, worker: int, goes_on: bool) -> np.ndarray | None:
+        """Those of this worker's next batch. At the epoch's end None, unless it `goes_on` into the next."""
+        own = self._shuffled()
+        while goes_on and self.position + worker >= self._batches:
+            position = self.position - self._batches
+            self.begin_epoch()
+            self.position, own = position, self._shuffled()
+        batch = self.position + worker
+        if batch >= self._batches:
+            return None
+        # Batches are full, as far as that leaves a row for each later one.
+        start, stop = (min(at * self._batch_size, len(own) - (self._batches - at)) for at in (batch, batch + 1))
+        return own[start:stop]
+
+    def save(self) -> State:
+        return {"epoch": self.epoch, "position": self.position, "rows": self._rows}
+
+    def load(self, state: State) -> None:
+        self.begin_epoch(state["epoch"])
+        self.position, self._rows = state["position"], state["rows"]
+
+    def _shuffled(self) -> np.ndarray:
+        if self._own is None:
+            anchors, (world_size, rank) = self._list_anchors(), find_rank()
+            if not len(anchors):
+                raise NothingToSample("cannot sample: the buffer has no rows to give")
+            if self._rows not in (None, len(anchors)):
+                raise ValueError(
+                    f"this epoch of across_ranks had {self._rows} rows at the checkpoint, and the buffer now has "
+                    f"{len(anchors)}. Restore the buffer, or start again without the state_dict"
+                )
+            order = np.random.default_rng([self._seed, self.epoch or 0]).permutation(anchors)
+            own, self._batches = order[rank::world_size], self._count_batches(len(order))
+            self._rows = len(order)
+            self._own = own.copy() if len(own) >= self._batches else np.append(own, order[rank % len(order)])
+        return self._own
+
+    def _list_anchors(self) -> np.ndarray:
+        anchors = self.buffer.list_anchors()
+        assert anchors is not None
+        return anchors
+
+    def _count_batches(self, rows: int) -> int:
+        return -(-rows // (self._batch_size * find_rank().world_size))
 
 
 class SampleReader(ShardedSource, RowDivider):
@@ -17,6 +87,10 @@ class SampleReader(ShardedSource, RowDivider):
     A pass is `count` batches. Without it, a pass is one epoch under an `EpochSampler`, with a shorter last batch, and
     otherwise endless. Workers divide a pass; each has a copy of a buffer in memory, as it was when they started.
     With `fields`, only those fields, or dotted parts of fields, are read.
+
+    Under `torch.distributed`, each rank draws its own samples from all rows. With `across_ranks`, the ranks divide each
+    epoch of an `EpochSampler` instead, and take equal numbers of batches. No row is left out, and one is repeated only
+    where a batch would be empty. Their buffers must have the same rows and `seed`; without one, the order is that of 0.
     """
 
     def __init__(
@@ -26,6 +100,7 @@ class SampleReader(ShardedSource, RowDivider):
         count: int | None = None,
         *,
         fields: str | Iterable[str] | None = None,
+        across_ranks: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(buffer, DividedSampler):
@@ -34,11 +109,28 @@ class SampleReader(ShardedSource, RowDivider):
         self.batch_size = check_int("batch_size", batch_size)
         self.count = check_optional_int("count", count, 0)
         self.fields = check_fields(fields)
+        self.across_ranks = bool(across_ranks)
         self._has_ended = False  # this pass's epoch
+        self._epochs: _DividedEpochs | None = None
+        if across_ranks:
+            if not isinstance(buffer, EpochSource) or buffer.list_anchors() is None:
+                raise ValueError(
+                    "across_ranks divides an epoch, so it needs a buffer or a view whose sampler is an EpochSampler, "
+                    "or has one as its base. Under other samplers, each rank draws its own rows without it"
+                )
+            self._epochs = _DividedEpochs(buffer, self.batch_size)
 
     def begin_pass(self, restart: bool) -> None:
-        self._has_ended &= not (restart and self.has_given_all())
+        starts_again = restart and self.has_given_all()
+        self._has_ended &= not starts_again
+        if self._epochs is not None and (starts_again or self._epochs.epoch is None):
+            self._epochs.begin_epoch()
         super().begin_pass(restart)
+
+    def set_seed(self, seed: int) -> None:
+        """Called by a plain DataLoader as it starts a pass, whose workers may be new copies. The seed is not used."""
+        if self._epochs is not None and not self._epochs.position and not multiprocessing.current_process().daemon:
+            self._epochs.begin_epoch()
 
     def items_per_pass(self) -> int | None:
         return None if self.count is None else len(self._shard.envs(self.count))
@@ -46,6 +138,8 @@ class SampleReader(ShardedSource, RowDivider):
     def next_item(self) -> object:
         if self._has_ended:
             return END
+        if self._epochs is not None:
+            return self._next_of_rank(self._epochs)
         left = None if self.count is not None else self.buffer.count_left_in_epoch()
         if left is None:
             return sample_of(self.buffer, self.batch_size, self.fields)
@@ -54,10 +148,20 @@ class SampleReader(ShardedSource, RowDivider):
         self._has_ended = left <= self.batch_size
         return batch
 
+    def _next_of_rank(self, epochs: _DividedEpochs) -> object:
+        workers, worker = self._shard
+        anchors = epochs.find_anchors(worker, goes_on=self.count is not None)
+        batch = END if anchors is None else epochs.buffer.sample_anchors(anchors, self.fields)
+        epochs.position += workers
+        self._has_ended = self.count is None and epochs.position + worker >= epochs.count_batches()
+        return batch
+
     def has_given_all(self) -> bool:
         return self._has_ended and not self.outlet.ready
 
     def measure_pass(self, shard: Shard) -> Length:
+        if self.count is None and self._epochs is not None:
+            return Length(len(shard.envs(self._epochs.count_batches())))
         if self.count is None and self.buffer.count_left_in_epoch() is not None:
             return Length()
         batches = math.inf if self.count is None else len(shard.envs(self.count))
@@ -67,14 +171,15 @@ class SampleReader(ShardedSource, RowDivider):
         return ItemKind.MANY
 
     def describe_settings(self) -> dict[str, Setting]:
-        return {"batch_size": self.batch_size, "count": self.count}
+        of_ranks = {"across_ranks": self.across_ranks, "rank": find_rank().number}
+        return {"batch_size": self.batch_size, "count": self.count, **of_ranks}
 
     def state_dict(self) -> State:
         return self.save_progress(0) | {"draws": self.buffer.save_draws()}
 
     def load_state_dict(self, state: State) -> None:
         self.buffer.load_draws(state["draws"])
-        self._has_ended = state["has_ended"]
+        self._load_progress(state)
 
     def check_workers(self, workers: int) -> None:
         if self.buffer.has_priorities():
@@ -97,9 +202,14 @@ class SampleReader(ShardedSource, RowDivider):
         return [self.buffer]
 
     def save_progress(self, owed_rows: int) -> State:
-        return {"has_ended": self._has_ended}
+        return {"has_ended": self._has_ended} | ({} if self._epochs is None else self._epochs.save())
 
     def take_over(self, life: int, progress: State | None) -> None:
         self.buffer.keep_share_of_draws(*self._shard, life)
         if progress is not None:
-            self._has_ended = progress["has_ended"]
+            self._load_progress(progress)
+
+    def _load_progress(self, progress: State) -> None:
+        self._has_ended = progress["has_ended"]
+        if self._epochs is not None:
+            self._epochs.load(progress)

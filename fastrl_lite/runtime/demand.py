@@ -17,8 +17,11 @@ class OnDemand:
     def steps_on_demand(self) -> bool:
         return True
 
-    def ask_for_rows(self, rows: int | None) -> None:
-        """Step no more than so many rows need, or with None as usual. A pull that finds no item always steps."""
+    def ask_for_rows(self, rows: int | None, exact: bool = False) -> None:
+        """Step no more than so many rows need, or with None as usual. A pull that finds no item always steps.
+
+        With `exact`, the last call steps only some of the envs, where they can be stepped apart.
+        """
 
     def has_items_waiting(self) -> bool:
         """Whether it has stepped rows that are not in its outlet yet."""
@@ -47,13 +50,13 @@ class Demand:
     def has_items_waiting(self) -> bool:
         return self.source.has_items_waiting() or any(self._queues)
 
-    def pulls_for(self, rows: int) -> Iterator[None]:
+    def pulls_for(self, rows: int, exact: bool) -> Iterator[None]:
         """Yields whenever the node should be pulled, until its source has stepped so many rows and no item waits."""
         source = self.source
         enough = source.count_given_rows() + rows
         try:
             while source.count_given_rows() < enough or self.has_items_waiting():
-                source.ask_for_rows(enough - source.count_given_rows())
+                source.ask_for_rows(enough - source.count_given_rows(), exact)
                 yield
         finally:
             source.ask_for_rows(None)

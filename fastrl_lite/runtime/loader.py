@@ -18,7 +18,7 @@ from fastrl_lite.runtime.graph import RunsPipeline
 from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, has_limits
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
-from fastrl_lite.runtime.sharding import Shard, divide
+from fastrl_lite.runtime.sharding import Shard
 from fastrl_lite.runtime.worker import Message, WorkerDataset
 
 
@@ -51,12 +51,9 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         self._in_pass = False
         self._demand: Demand | None = None  # while rows are asked for
         self._loaded: tuple[State, Checkpoint] | None = None  # applied when the next pass starts
-        rank = _distributed_rank()
         if num_workers:
-            self._runner.check_workers(num_workers * rank.workers)
-        elif rank != Shard():
-            divide(pipe, rank)
-        dataset = WorkerDataset(self._runner, num_workers, rank)
+            self._runner.check_workers(num_workers)
+        dataset = WorkerDataset(self._runner, num_workers)
         options = kwargs | {"batch_size": None, "collate_fn": _unchanged, "snapshot_every_n_steps": None}
         options |= {"num_workers": num_workers, "persistent_workers": num_workers > 0}
         with warnings.catch_warnings():
@@ -116,10 +113,10 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
     def steps_on_demand(self) -> bool:
         return Demand(self._runner.root).is_heeded
 
-    def ask_for_rows(self, rows: int | None) -> None:
+    def ask_for_rows(self, rows: int | None, exact: bool = False) -> None:
         demand = self._demand or (None if rows is None else Demand(self._runner.root))
         if demand is not None:
-            self._pool.ask_for_rows(rows, demand)
+            self._pool.ask_for_rows(rows, exact, demand)
         self._demand = None if rows is None else demand
 
     def has_items_waiting(self) -> bool:
@@ -206,12 +203,6 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
 def _accelerator_is_mps() -> bool:
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return accelerator is not None and accelerator.type == "mps"
-
-
-def _distributed_rank() -> Shard:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Shard(torch.distributed.get_world_size(), torch.distributed.get_rank())
-    return Shard()
 
 
 def _unchanged(message: Message) -> Message:

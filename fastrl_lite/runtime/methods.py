@@ -123,14 +123,16 @@ class PipeMethods:
             self, buffer, batch_size, samples_per_insert, warmup, count_existing=count_existing, fields=fields
         )
 
-    def rollouts(self, size: int, count: int | None = None) -> pipes.Rollouts:
+    def rollouts(self, size: int, count: int | None = None, *, exact: bool | None = None) -> pipes.Rollouts:
         """Give batches for an on-policy learner, each stepped only after it was asked for.
 
         Args:
             size: The least rows in a rollout. Envs step together, so it has fewer than `size` plus their number.
             count: The rollouts in a pass. By default, as many as the source has rows for.
+            exact: Give exactly `size` rows. Envs in a list are stepped no further than that; of a vector env or a game,
+                the surplus of the last call is left out. It is the default with several `torch.distributed` ranks.
         """
-        return pipes.Rollouts(self, size, count)
+        return pipes.Rollouts(self, size, count, exact=exact)
 
     def gae(self, value: RowFunction, gamma: float = 0.99, lam: float = 0.95) -> pipes.GAE:
         """Add `advantage`, `value_target` and `value` to each batch of steps, by generalized advantage estimation.

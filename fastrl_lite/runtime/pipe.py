@@ -19,13 +19,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
 from fastrl_lite._core.chain import END, Chain, ItemQueue, Link, Pass
 from fastrl_lite._interrupts import deferred
+from fastrl_lite._seeding import RankCarrier
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime import display
 from fastrl_lite.runtime.graph import depth_first, pipe_name, sources, walk
 from fastrl_lite.runtime.methods import IterDataPipe, PipeMethods
 from fastrl_lite.runtime.plain import Setting, State, count_steps
 from fastrl_lite.runtime.profiling import Stopwatch, profile_table
-from fastrl_lite.runtime.sharding import Shard, demand_whole_episodes
+from fastrl_lite.runtime.sharding import Shard, demand_whole_episodes, without_ranks
 from fastrl_lite.runtime.torch_internals import torch_is_traversing
 
 if TYPE_CHECKING:
@@ -338,10 +339,11 @@ class ShardedSource(Source):
     def __init__(self) -> None:
         super().__init__()
         self._shard = Shard()
+        self._rank_carrier = RankCarrier()
 
     def apply_sharding(self, num_of_instances: int, instance_id: int) -> None:
         """Called by a DataLoader in each worker."""
-        self._shard = Shard(num_of_instances, instance_id)
+        self._shard = without_ranks(num_of_instances, instance_id)
 
     def find_shard(self) -> Shard:
         return self._shard

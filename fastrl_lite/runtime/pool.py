@@ -35,7 +35,7 @@ class Pool(Protocol):
 
     def put_back(self, item: object) -> None: ...
 
-    def ask_for_rows(self, rows: int | None, demand: Demand) -> None:
+    def ask_for_rows(self, rows: int | None, exact: bool, demand: Demand) -> None:
         """As `OnDemand` has it. `demand` is that of the pipeline in this process."""
 
     def has_items_waiting(self, demand: Demand) -> bool: ...
@@ -69,8 +69,8 @@ class InProcess:
     def put_back(self, item: object) -> None:
         self._undelivered.appendleft(item)
 
-    def ask_for_rows(self, rows: int | None, demand: Demand) -> None:
-        demand.source.ask_for_rows(rows)
+    def ask_for_rows(self, rows: int | None, exact: bool, demand: Demand) -> None:
+        demand.source.ask_for_rows(rows, exact)
 
     def has_items_waiting(self, demand: Demand) -> bool:
         return bool(self._undelivered) or demand.has_items_waiting()
@@ -153,8 +153,9 @@ class WorkerPool:
         self._turn = self._last_turn
         self._undelivered[self._turn].appendleft(item)
 
-    def ask_for_rows(self, rows: int | None, demand: Demand) -> None:
+    def ask_for_rows(self, rows: int | None, exact: bool, demand: Demand) -> None:
         self._asked_rows, self._env_count = rows, demand.source.count_envs()
+        self._dataset.is_exact.value = exact
 
     def has_items_waiting(self, demand: Demand) -> bool:
         return any(self._undelivered)

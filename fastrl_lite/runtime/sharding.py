@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+from fastrl_lite._seeding import find_rank, is_distributed
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime.graph import RunsPipeline, pipe_name, row_feeders, walk, walk_rows
@@ -50,6 +51,16 @@ class Shard(NamedTuple):
         if isinstance(first, Mapping | StepBatch) and "env_id" in first:
             env_ids = _env_ids(first)
         return [item] if env_ids.size and self.owns(env_ids.flat[0]) else []
+
+
+def without_ranks(instances: int, instance: int) -> Shard:
+    """The arguments of `apply_sharding` as a shard. torch's DataLoader counts ranks in, but each runs all of a pipe."""
+    worker = get_worker_info()
+    if worker is not None and instances % worker.num_workers == 0:
+        ranks = instances // worker.num_workers
+        if instance // ranks == worker.id:
+            return Shard(worker.num_workers, worker.id)
+    return Shard() if is_distributed() and (instances, instance) == find_rank() else Shard(instances, instance)
 
 
 def _env_ids(rows: Mapping[str, object] | StepBatch) -> np.ndarray:

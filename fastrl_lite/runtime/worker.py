@@ -15,6 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 import cloudpickle
 from torch.utils.data import IterableDataset, get_worker_info
 
+from fastrl_lite._seeding import RankCarrier
 from fastrl_lite.runtime.checkpoint import load_runner, save_runner
 from fastrl_lite.runtime.demand import Demand
 from fastrl_lite.runtime.pipe import END
@@ -75,17 +76,18 @@ class Message:
 class WorkerDataset(IterableDataset):
     """The parent steers it through shared memory, since torch's queues to the workers carry only indices."""
 
-    def __init__(self, runner: Runner, workers: int, rank: Shard) -> None:
+    def __init__(self, runner: Runner, workers: int) -> None:
         self.runner = runner
         self.command = multiprocessing.RawValue("i")
         self.is_paused = multiprocessing.RawValue("i")
         self.undelivered = multiprocessing.RawArray("q", workers)
         self.turns_to_skip = multiprocessing.RawArray("q", workers)
         self.asked_rows = multiprocessing.RawArray("q", workers)
+        self.is_exact = multiprocessing.RawValue("i")  # of the asked rows
         self.most_items = multiprocessing.RawArray("q", workers)  # in this epoch
         self.saved: list[bytes] | None = None  # each worker's state to start from
         self.restart: Restart | None = None  # of that state
-        self._rank = rank
+        self._rank_carrier = RankCarrier()
         self._is_set_up = False
 
     def __getstate__(self) -> dict[str, object]:
@@ -118,7 +120,8 @@ class WorkerDataset(IterableDataset):
         # Sitting out keeps the workers in step with the parent's turns, and bounds how far they run ahead.
         yield from [Message(worker, Kind.SKIP_TURN)] * self.turns_to_skip[worker]
         asked, most = self.asked_rows[worker], self.most_items[worker]
-        pulls = itertools.repeat(None) if asked == ANY_NUMBER else Demand(self.runner.root).pulls_for(asked)
+        exact = bool(self.is_exact.value)
+        pulls = itertools.repeat(None) if asked == ANY_NUMBER else Demand(self.runner.root).pulls_for(asked, exact)
         for _ in itertools.islice(pulls, None if most == ANY_NUMBER else most):
             if self.is_paused.value:
                 return
@@ -129,8 +132,7 @@ class WorkerDataset(IterableDataset):
             yield Message(worker, Kind.ITEM, _pickled(item))
 
     def shard_of(self, worker: int) -> Shard:
-        ranks, rank = self._rank
-        return Shard(ranks * len(self.asked_rows), worker * ranks + rank)
+        return Shard(len(self.asked_rows), worker)
 
     def _set_up(self, worker: int, seed: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent; a notebook will want to go on
