@@ -26,7 +26,7 @@ BENCHMARKS = [
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
     *(f"tokens.{name}" for name in ("space", "drawing", "sqlite")),
-    *(f"offline_data.{name}" for name in ("hdf5", "parquet", "scaling")),
+    *(f"offline_data.{name}" for name in ("hdf5", "parquet", "scaling", "demonstrations", "lerobot")),
     "ray_actors.actors",
 ]
 LIBRARIES = "torch gymnasium cython stable-baselines3 cpprb torchrl tensordict ptan ale-py ray"

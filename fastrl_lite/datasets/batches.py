@@ -10,6 +10,7 @@ from fastrl_lite.datasets.dataset import Dataset
 from fastrl_lite.datasets.window import Columns, Window
 
 MAX_BATCH_BYTES = 256 << 20
+_PICTURE_BYTES, _PICTURE_ROWS = 8 << 20, 64  # a batch of decoded pictures stops at the greater of these
 _BLOCK_BYTES = 2 << 20  # built at once, however small the batches are; much more would not fit the cache
 
 
@@ -25,6 +26,8 @@ def read_batches(
     given = int(np.clip(position - runs["position"], 0, runs["length"]).sum())
 
     row_bytes = dataset.schema.likely_bytes
+    if any(field.is_picture for field in dataset.fields):
+        batch_size = min(batch_size, max(_PICTURE_ROWS, _PICTURE_BYTES // row_bytes))
     batch_size = max(1, min(batch_size, MAX_BATCH_BYTES // row_bytes))
     block_size = batch_size * max(1, _BLOCK_BYTES // (batch_size * row_bytes))
     builder = _RowBuilder(dataset, runs, first_id)

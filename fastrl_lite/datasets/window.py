@@ -40,11 +40,13 @@ class Window:
             if piece.stop > self._first_wanted:
                 self._held.append(piece)
         pieces = [piece for piece in self._held if piece.start <= highest and piece.stop > lowest]
+        if highest - lowest + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
+            cuts = [(columns, slice(max(0, lowest - start), highest + 1 - start)) for start, _, columns in pieces]
+            parts = {path: [columns[path][cut] for columns, cut in cuts] for path in paths}
+            return {path: part[0] if len(part) == 1 else np.concatenate(part) for path, part in parts.items()}
         if len(pieces) > 1:
             return _gather(pieces, rows, paths)
         start, _, columns = pieces[0]
-        if highest - lowest + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
-            return {path: columns[path][lowest - start : highest + 1 - start] for path in paths}
         return {path: columns[path].take(rows - start, axis=0) for path in paths}
 
 
