@@ -30,12 +30,14 @@ def convert(
     names: str | None = None,  # A data file's columns for our fields, as in state=x,y,action=a,episode_id=run
     drop: str | None = None,  # A data file's columns to ignore, with commas between
     derive: bool = False,  # Read a JSON or Parquet file of ours as a data file too, deriving the fields it lacks
+    time_limit: str | None = None,  # For a data file with one end flag or none: the env's limit in steps, inf or all
+    image_size: str | None = None,  # The size that a dataset's videos and encoded pictures get, as HEIGHTxWIDTH
 ) -> None:
     """Copy all rows from one place to another, leaving the source as it is."""
     dataset_id = minari_id(target)
     if dataset_id is None and (wrong_format := parse_location(target).wrong_format()):
         raise ValueError(wrong_format)  # before a large source is read
-    with closing(open_source(source, names, drop, derive)) as reader:
+    with closing(open_source(source, names, drop, derive, time_limit, image_size)) as reader:
         if dataset_id is None and not append and has_rows(target):
             raise ValueError("the target has rows already; pass --append to add to them, or choose another place")
         total, gamma = _survey(reader, must_check=dataset_id is not None or not _is_new(target))

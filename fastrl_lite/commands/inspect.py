@@ -55,9 +55,11 @@ def inspect(
     drop: str | None = None,  # A data file's columns to ignore, with commas between
     derive: bool = False,  # Read a JSON or Parquet file of ours as a data file too, deriving the fields it lacks
     verify: bool = False,  # Read every field of every row, and fail if one is damaged
+    time_limit: str | None = None,  # For a data file with one end flag or none: the env's limit in steps, inf or all
+    image_size: str | None = None,  # The size that a dataset's videos and encoded pictures get, as HEIGHTxWIDTH
 ) -> None:
     """Show the fields, size and episode statistics of a buffer, a store or a dataset."""
-    with closing(open_source(location, names, drop, derive)) as source:
+    with closing(open_source(location, names, drop, derive, time_limit, image_size)) as source:
         report = _report(source, _verify(source) if verify else None)
         if plot is not None:
             charts.plot(source, plot)

@@ -15,7 +15,7 @@ TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in N
 _NAMES: dict[object, str] = {np.dtype(name): name for name in _IN_BOTH.split()}
 _NAMES.update({dtype: name for name, dtype in TORCH_DTYPES.items()})
 IF_RAGGED = "If its length is meant to vary, give it as Ragged(rows) from the first row on."
-_FLOAT32_WHOLE_LIMIT = 2**24  # float32 holds every whole number up to here
+FLOAT32_WHOLE_LIMIT = 2**24  # float32 holds every whole number up to here
 _DEEPEST_LIST = 64  # NumPy's limit of axes
 _NUMPY_VALUES = (np.ndarray, np.generic)
 _TYPED_VALUES = (torch.Tensor, np.ndarray, np.generic)
@@ -47,7 +47,7 @@ def first_element(value: object, path: FieldPath) -> object:
 
 def needs_float64(numbers: np.ndarray) -> bool:
     """Whether float32 would change one that is above 2**24, such as a timestamp, and so lose whole digits."""
-    large = numbers[np.abs(numbers) > _FLOAT32_WHOLE_LIMIT]
+    large = numbers[np.abs(numbers) > FLOAT32_WHOLE_LIMIT]
     if not large.size:
         return False
     with np.errstate(over="ignore"):

@@ -16,7 +16,15 @@ from fastrl_lite.datasets.columns import Selection
 from fastrl_lite.datasets.lookalikes import Lookalikes
 from fastrl_lite.datasets.matching import ARRAY_FIELDS, Match
 from fastrl_lite.tables.base import MAX_ROW_BYTES, Chunk, Table, Unreadable
-from fastrl_lite.tables.inference import Kind, join_kinds, kind_of, number_kind, numbers_in, why_not_numbers
+from fastrl_lite.tables.inference import (
+    Kind,
+    join_kinds,
+    kind_of,
+    number_kind,
+    numbers_in,
+    picture_kind,
+    why_not_numbers,
+)
 from fastrl_lite.tables.pictures import PictureDecoder
 
 _NAMES_SHOWN = 8
@@ -156,7 +164,10 @@ class FieldSurvey:
         known = self._kinds.get(name)
         if known is not None and (known.is_picture or (table.keeps_numbers_as_written and known == Kind(TEXT, ()))):
             return known  # whatever these cells look like
-        kind = (number_kind if name in self._of_numbers else kind_of)(values, is_needed, not table.is_text)
+        if name in self._of_numbers:
+            kind = number_kind(values, is_needed, not table.is_text)
+        else:
+            kind = picture_kind(values) or kind_of(values, is_needed, not table.is_text)
         if isinstance(kind, Unreadable):
             return kind
         if (declared := table.declared.get(name, TEXT)) != TEXT:

@@ -19,11 +19,11 @@ from fastrl_lite.locations import PathOrUrl, check_is_path
 from fastrl_lite.stores import FileStorage
 from fastrl_lite.stores.jsonl.reader import MARK
 from fastrl_lite.tables.arrays import dataframe_table, mapping_table
-from fastrl_lite.tables.arrow import ArrowTable, ParquetTable, is_arrow
+from fastrl_lite.tables.arrow.table import ArrowTable, ParquetTable, is_arrow
 from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable
 from fastrl_lite.tables.csv import CsvTable
 from fastrl_lite.tables.hdf5 import Hdf5Table
-from fastrl_lite.tables.json import JsonTable, first_object, is_batch, unzipped
+from fastrl_lite.tables.json.table import JsonTable, first_object, is_batch, unzipped
 from fastrl_lite.tables.npz import NpzTable
 from fastrl_lite.tables.zarr import ZarrTable, is_zarr_folder
 

@@ -20,11 +20,11 @@ from fastrl_lite.locations import Backend, Location
 from fastrl_lite.places import Reach
 from fastrl_lite.stores import FileStorage
 from fastrl_lite.stores.jsonl.values import FLOAT_WORDS, NAN_WITH_BITS
-from fastrl_lite.stores.parquet.file import ParquetFile, is_unwritten
 from fastrl_lite.stores.parts import PartsStorage
 from fastrl_lite.tables.arrays import MemoryTable
+from fastrl_lite.tables.arrow.parquet import ParquetFile, is_unwritten
 from fastrl_lite.tables.base import StampedFile
-from fastrl_lite.tables.json import first_object, is_batch, list_columns
+from fastrl_lite.tables.json.table import first_object, is_batch, list_columns
 
 _PART_BYTES = 1 << 20
 _JSON_LAYOUTS = (RLLIB, LEROBOT, D4RL, STABLE_BASELINES)

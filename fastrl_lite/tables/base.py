@@ -26,7 +26,9 @@ class Gaps(NamedTuple):
     present: np.ndarray  # the values of the other rows
 
     def with_nans(self) -> np.ndarray | None:
-        """If a row has one number."""
+        """If a row has one number, or if only numbers within rows are missing."""
+        if not self.is_missing.any():
+            return self.present
         if len(self.present) and (self.present.ndim > 1 or self.present.dtype.kind not in "biuf"):
             return None
         values = np.full(len(self.is_missing), np.nan, self.present.dtype if self.present.dtype.kind == "f" else float)

@@ -10,7 +10,7 @@ import numpy as np
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.schema import MAX_AXES
-from fastrl_lite.data.values import NUMPY_DTYPES, needs_float64
+from fastrl_lite.data.values import FLOAT32_WHOLE_LIMIT, NUMPY_DTYPES, needs_float64
 from fastrl_lite.tables.base import Unreadable, Values
 from fastrl_lite.tables.pictures import picture_shape
 
@@ -68,9 +68,28 @@ def number_kind(values: Values, is_needed: bool, is_typed: bool = True) -> Kind 
     return kind._replace(is_wide=needs_float64(numbers), is_signed=is_signed)
 
 
+_FLAG, _INTEGER, _FLOAT = Kind("bool", ()), Kind("int64", ()), Kind("float64", ())
+
+
+def kind_of_number(number: float) -> Kind:
+    """Of one of Python's, as JSON gives them. The common ones cost no array."""
+    if isinstance(number, bool):
+        return _FLAG
+    kind = _INTEGER if isinstance(number, int) else _FLOAT
+    if not abs(number) > FLOAT32_WHOLE_LIMIT:
+        return kind
+    if kind is _INTEGER and not -(2**63) <= number < 2**63:
+        return Kind("uint64" if number > 0 else "int64", (), is_wide=True)
+    return kind._replace(is_wide=needs_float64(np.array([number])))
+
+
+def picture_kind(values: Values) -> Kind | Unreadable | None:
+    """None if the column holds no pictures."""
+    shape = picture_shape(values) if isinstance(values, np.ndarray) else None
+    return shape if shape is None or isinstance(shape, Unreadable) else Kind("uint8", shape, is_picture=True)
+
+
 def kind_of(values: Values, is_needed: bool, is_typed: bool = True) -> Kind | Unreadable:
-    if isinstance(values, np.ndarray) and (shape := picture_shape(values)) is not None:
-        return shape if isinstance(shape, Unreadable) else Kind("uint8", shape, is_picture=True)
     numbers = number_kind(values, is_needed, is_typed)
     if not isinstance(numbers, Unreadable):
         return numbers
@@ -88,7 +107,9 @@ def kind_of(values: Values, is_needed: bool, is_typed: bool = True) -> Kind | Un
     return Kind(np.result_type(*{value.dtype for value in filled}).name, filled[0].shape[1:], is_ragged=True)
 
 
-def join_kinds(earlier: Kind, later: Kind, may_be_ragged: bool, numbers_may_be_text: bool) -> Kind | Unreadable:
+def join_kinds(
+    earlier: Kind, later: Kind, may_be_ragged: bool = False, numbers_may_be_text: bool = False
+) -> Kind | Unreadable:
     """What suits the rows of both."""
     if earlier == later:
         return earlier

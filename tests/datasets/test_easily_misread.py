@@ -11,8 +11,8 @@ import torch
 from dataset_samples import read, save
 
 from fastrl_lite import DatasetReader
-from fastrl_lite.stores.parquet.file import ParquetFile
 from fastrl_lite.tables import csv
+from fastrl_lite.tables.arrow.parquet import ParquetFile
 
 STATES = np.float32([[1, 2], [3, 4], [5, 6]])
 

@@ -14,8 +14,8 @@ from store_samples import FIXTURES, awkward, drain, forked, join, numbered, numb
 
 from fastrl_lite import StepBatch, StorageError
 from fastrl_lite.stores import FileStorage
-from fastrl_lite.stores.jsonl import entries as json_entries
-from fastrl_lite.stores.jsonl import file as json_file
+from fastrl_lite.tables.json import entries as json_entries
+from fastrl_lite.tables.json import file as json_file
 
 
 @pytest.fixture

@@ -23,10 +23,10 @@ from store_samples import FIXTURES, drain, forked, join, mutations, numbered, nu
 
 from fastrl_lite import SQLExperienceStorage, StorageError, _interrupts, open_store
 from fastrl_lite.interop.sources import scan
-from fastrl_lite.stores.jsonl import entries as json_entries
-from fastrl_lite.stores.jsonl import file as json_file
 from fastrl_lite.stores.sql import sqlite as sqlite_database
 from fastrl_lite.stores.sql import table as sql_table
+from fastrl_lite.tables.json import entries as json_entries
+from fastrl_lite.tables.json import file as json_file
 
 
 @pytest.fixture(params=["json/rows.jsonl", "rollback/rows.db", "wal/rows.db"])

@@ -10,7 +10,8 @@ import numpy as np
 from fastrl_lite.datasets.episode_tables import Episodes, lengths_from_ends
 from fastrl_lite.datasets.layouts.base import Candidate, Layout
 from fastrl_lite.tables.arrays import ArrayTable, Header, Sliceable
-from fastrl_lite.tables.arrow import ArrowTable, ParquetTable, arrow, arrow_values
+from fastrl_lite.tables.arrow.columns import arrow, from_arrow
+from fastrl_lite.tables.arrow.table import ArrowTable, ParquetTable
 from fastrl_lite.tables.base import DatasetError, Table, Unreadable
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _sizes(column: "pa.ChunkedArray") -> np.ndarray:
 
 
 def _values(column: "pa.ChunkedArray", label: str, name: str) -> np.ndarray:
-    values = arrow_values(column.combine_chunks())
+    values = from_arrow(column.combine_chunks())
     if isinstance(values, Unreadable):
         raise DatasetError(f"{label}: column {name!r} {values.reason}")
     return values

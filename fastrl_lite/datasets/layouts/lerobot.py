@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastrl_lite.datasets.layouts.base import Candidate, Layout
-from fastrl_lite.stores.parquet.file import ParquetFile
+from fastrl_lite.tables.arrow.parquet import ParquetFile
 from fastrl_lite.tables.base import Chunk, DatasetError, DerivedTable, StampedFile, Table, Unreadable, Values
 from fastrl_lite.tables.cells import objects_of
 from fastrl_lite.tables.inference import numbers_in

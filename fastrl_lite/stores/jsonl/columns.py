@@ -1,7 +1,7 @@
 """Telling a table of columns from a file with one row. Both are one JSON object."""
 
 from fastrl_lite.data.tree import flatten
-from fastrl_lite.stores.jsonl.entries import JsonObject
+from fastrl_lite.tables.json.entries import JsonObject
 
 # One number a step, in our rows and in other libraries' tables.
 _SCALAR_NAMES = {"reward", "terminated", "truncated", "done", "terminal", "discount", "episode_id", "step_n"}

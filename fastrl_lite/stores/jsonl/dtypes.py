@@ -1,20 +1,15 @@
 """Dtypes for the JSON rows that no header describes."""
 
-import math
 from typing import Literal
-
-import numpy as np
 
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.schema import MAX_AXES, MAX_LEAVES, Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, flatten
-from fastrl_lite.stores.jsonl.entries import JsonObject
 from fastrl_lite.stores.jsonl.values import FLOAT_WORDS, NAN_WITH_BITS, LeafValues, flat_elements
+from fastrl_lite.tables.inference import Kind, join_kinds, kind_of_number
+from fastrl_lite.tables.json.entries import JsonObject
 
-# What an element asks of its field's dtype. A wide number would lose its last whole digits in float32.
-ElementKind = Literal["bool", "int", "wide int", "unsigned", "float", "wide float", "word", "text", "other"]
-
-_FLOAT32_WHOLE_LIMIT = 2**24  # float32 holds every whole number up to here
+ElementKind = Kind | Literal["word", "text", "other"]  # a word stands for a float, as "NaN" does
 
 
 class DtypeSurvey:
@@ -54,30 +49,18 @@ def _shape_of(value: object) -> tuple[int, ...]:
 
 
 def _kind_of(element: object) -> ElementKind:
-    if type(element) is float:
-        return "wide float" if _is_wide(element) and math.isfinite(element) else "float"
-    if type(element) is bool:
-        return "bool"
-    if type(element) is int:
-        if element >= 2**63:
-            return "unsigned"
-        return "wide int" if _is_wide(element) else "int"
+    if isinstance(element, int | float):
+        return kind_of_number(element)
     if type(element) is str:
         return "word" if element in FLOAT_WORDS or NAN_WITH_BITS.fullmatch(element) else "text"
     return "other"
 
 
-def _is_wide(number: float) -> bool:
-    if abs(number) <= _FLOAT32_WHOLE_LIMIT:
-        return False
-    return abs(number) >= 3e38 or float(np.float32(number)) != number
-
-
 def _dtype_for(kinds: set[ElementKind]) -> str:
-    has_floats = not kinds.isdisjoint(("float", "wide float", "word"))
-    has_no_numbers = kinds <= {"other", "text"}  # as with only nulls or empty lists
-    if has_floats or has_no_numbers:
-        return "float64" if kinds & {"wide float", "wide int", "unsigned"} else "float32"
-    if "unsigned" in kinds:
-        return "uint64"
-    return "int64" if kinds & {"int", "wide int"} else "bool"
+    """With no numbers, as with only nulls or empty lists, it is that of a float."""
+    numbers = [kind for kind in kinds if isinstance(kind, Kind)]
+    joint = numbers[0] if numbers and "word" not in kinds else kind_of_number(0.0)
+    for kind in numbers:
+        if isinstance(joined := join_kinds(joint, kind), Kind):
+            joint = joined
+    return joint.untyped_dtype

@@ -21,7 +21,7 @@ from fastrl_lite.stores.fields import gammas_differ
 from fastrl_lite.stores.jsonl import columns as json_columns
 from fastrl_lite.stores.jsonl import values as json_values
 from fastrl_lite.stores.jsonl.dtypes import DtypeSurvey
-from fastrl_lite.stores.jsonl.entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
+from fastrl_lite.tables.json.entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
 
 MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
 

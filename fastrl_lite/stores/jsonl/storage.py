@@ -20,9 +20,9 @@ from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import Storage, check_file_path
 from fastrl_lite.stores.fields import pack
-from fastrl_lite.stores.jsonl.file import read_settled
 from fastrl_lite.stores.jsonl.reader import JsonReader, RowCounter
 from fastrl_lite.stores.jsonl.writer import JsonWriter
+from fastrl_lite.tables.json.file import read_settled
 
 
 class FileStorage(Storage[StepBatch]):

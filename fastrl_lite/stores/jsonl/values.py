@@ -19,7 +19,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath, label, unflatten
 from fastrl_lite.data.values import cast, is_inexact, widen_bfloat16
-from fastrl_lite.stores.jsonl.entries import JsonObject
+from fastrl_lite.tables.json.entries import JsonObject
 
 LeafValues = dict[FieldPath, object]  # a row's leaves, as JSON gave them
 

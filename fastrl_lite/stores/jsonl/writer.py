@@ -24,10 +24,10 @@ from fastrl_lite.data.values import NUMPY_DTYPES, is_inexact
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.fields import fit_next_step_n
 from fastrl_lite.stores.jsonl import values as json_values
-from fastrl_lite.stores.jsonl.entries import MAX_LINE_BYTES, landmark_at
-from fastrl_lite.stores.jsonl.file import Content, Stamp, as_only_writer, read_settled, replace_end
 from fastrl_lite.stores.jsonl.reader import MARK, check_first_entry
-from fastrl_lite.stores.jsonl.text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.tables.json.entries import MAX_LINE_BYTES, landmark_at
+from fastrl_lite.tables.json.file import Content, Stamp, as_only_writer, read_settled, replace_end
+from fastrl_lite.tables.json.text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
 
 _LOOK_BACK_BYTES = 1 << 20  # how far an append looks for the header in force, before it repeats its own
 _MOST_GROWTH = 5  # of `_least_growth`

@@ -21,8 +21,8 @@ from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import is_inexact
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.fields import fit_next_step_n
-from fastrl_lite.stores.parquet.columns import arrow, to_arrow
-from fastrl_lite.stores.parquet.file import ParquetFile, arrow_schema, is_unwritten
+from fastrl_lite.tables.arrow.columns import arrow, to_arrow
+from fastrl_lite.tables.arrow.parquet import ParquetFile, arrow_schema, is_unwritten
 
 _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_PARTS = 1 << 16  # a part of one row takes far more memory than its bytes

@@ -19,10 +19,10 @@ from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath
 from fastrl_lite.data.values import common_dtype
 from fastrl_lite.locations import Backend, backend_of_suffix
-from fastrl_lite.stores.jsonl.entries import CutLine, EntryCursor, Unreadable
 from fastrl_lite.stores.jsonl.reader import MARK, JsonReader, error_at
-from fastrl_lite.stores.parquet.file import ParquetFile
 from fastrl_lite.stores.sql.columns import Part, experience_part, task_part
+from fastrl_lite.tables.arrow.parquet import ParquetFile
+from fastrl_lite.tables.json.entries import CutLine, EntryCursor, Unreadable
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.stores.parquet.columns import Unreadable as UnreadableColumn
-from fastrl_lite.stores.parquet.columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
-from fastrl_lite.stores.parquet.file import ParquetFile
-from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values, with_gaps
+from fastrl_lite.tables.arrow.columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
+from fastrl_lite.tables.arrow.parquet import ParquetFile
+from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -91,7 +90,7 @@ def _chunks(
 ) -> Iterator[Chunk]:
     for batch in filter(len, batches):
         columns = _split(batch)
-        yield Chunk(start, len(batch), {name: arrow_values(columns[name], leaves.get(name)) for name in names})
+        yield Chunk(start, len(batch), {name: _values(columns[name], leaves.get(name)) for name in names})
         start += len(batch)
 
 
@@ -104,12 +103,8 @@ def _split(batch: "pa.RecordBatch") -> dict[str, "pa.Array"]:
     return {renamed.get(name, name): column for name, column in columns.items() if name not in paths}
 
 
-def arrow_values(column: "pa.Array", leaf: Leaf | None = None) -> Values:
+def _values(column: "pa.Array", leaf: Leaf | None) -> Values:
     if leaf is not None and leaf.varies:
         return as_numpy(cells_from_arrow(column, leaf), leaf.dtype)
-    if column.null_count:
-        return with_gaps(column.is_null().to_numpy(zero_copy_only=False), arrow_values(column.drop_null()))
     values = from_arrow(column)
-    if isinstance(values, UnreadableColumn):
-        return Unreadable(values.reason, values.row)
-    return values if leaf is None else restore(values, leaf)
+    return values if leaf is None or isinstance(values, Unreadable) else restore(values, leaf)

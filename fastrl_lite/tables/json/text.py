@@ -7,7 +7,7 @@ import json
 import re
 from typing import NamedTuple, TextIO, cast
 
-from fastrl_lite.stores.jsonl.file import Content
+from fastrl_lite.tables.json.file import Content
 
 BLANKS = " \t\r\n\ufeff\x1a"  # joined files bring their BOMs and their DOS end marks along
 _HEAD_LENGTH = 1 << 16

@@ -5,8 +5,6 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from fastrl_lite.stores.jsonl import entries as json_entries
-from fastrl_lite.stores.jsonl.entries import EntryCursor, JsonObject
 from fastrl_lite.tables.base import (
     Chunk,
     DatasetError,
@@ -18,6 +16,8 @@ from fastrl_lite.tables.base import (
     unequal_length,
 )
 from fastrl_lite.tables.cells import array_of, flatten_names, objects_of, split_dicts
+from fastrl_lite.tables.json import entries as json_entries
+from fastrl_lite.tables.json.entries import EntryCursor, JsonObject
 from fastrl_lite.tables.text import is_gzipped, read_lines
 
 _REWARDS = ("reward", "rewards", "rew", "rews")

@@ -18,13 +18,13 @@ from fastrl_lite._files import reported
 from fastrl_lite._optional import require
 from fastrl_lite.data import codec
 from fastrl_lite.data.arrays import Arrays
+from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.merged import stored_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import to_array
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.parquet.columns import (
-    Unreadable,
+from fastrl_lite.tables.arrow.columns import (
     arrow,
     cells_from_arrow,
     column_type,
@@ -32,7 +32,8 @@ from fastrl_lite.stores.parquet.columns import (
     restore,
     split_structs,
 )
-from fastrl_lite.stores.parquet.foreign import find_varying_leaves
+from fastrl_lite.tables.base import Unreadable
+from fastrl_lite.tables.inference import Kind, join_kinds, kind_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -141,8 +142,30 @@ class ParquetFile:
 
     @functools.cached_property
     def _varying_leaves(self) -> dict[str, Leaf]:
-        """Of another program's file. Finding them may take a pass over it."""
-        return find_varying_leaves(self.arrow_schema, self.batches())
+        """Of another program's file. Most write every array as a list of any size, so it takes a pass to tell."""
+        pa = arrow()
+        no_rows = pa.record_batch([pa.nulls(0, field.type) for field in self.arrow_schema], self.arrow_schema.names)
+        kinds: dict[str, Kind | Unreadable] = {}
+        lists = []
+        for name, column in split_structs(no_rows).items():
+            value_type = column.dictionary.type if pa.types.is_dictionary(column.type) else column.type
+            if pa.types.is_string(value_type) or pa.types.is_large_string(value_type):
+                kinds[name] = Kind(TEXT, ())
+            elif pa.types.is_list(value_type) or pa.types.is_large_list(value_type):
+                lists.append(name)
+        for columns in map(split_structs, self.batches()) if lists else ():
+            for name in lists:
+                present, earlier = columns[name].drop_null(), kinds.get(name)
+                if len(present) and not isinstance(earlier, Unreadable):
+                    kind = kind_of(from_arrow(present), is_needed=True)
+                    if earlier is not None and isinstance(kind, Kind):
+                        kind = join_kinds(earlier, kind, may_be_ragged=True)
+                    kinds[name] = kind
+        return {
+            name: Leaf(tuple(name.split(".")), kind.dtype_name(name))
+            for name, kind in kinds.items()
+            if isinstance(kind, Kind) and (kind.is_ragged or kind == Kind(TEXT, ()))
+        }
 
     def _batch_size(self, group: int) -> int:
         metadata = self._file.metadata.row_group(group)

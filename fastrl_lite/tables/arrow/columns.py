@@ -7,7 +7,7 @@ exactly, and no complex numbers, which go as pairs. Text is a string, and a ragg
 import math
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,19 +16,12 @@ from fastrl_lite.data.cells import TEXT, blank, checked_cells, item_of, split_ce
 from fastrl_lite.data.schema import MAX_AXES, Leaf
 from fastrl_lite.data.tree import MAX_DEPTH
 from fastrl_lite.data.values import NUMPY_DTYPES, narrow_bfloat16, widen_bfloat16
+from fastrl_lite.tables.base import Gaps, Unreadable, Values, with_gaps
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _PARTS = {"complex64": np.float32, "complex128": np.float64}
-
-
-class Unreadable(NamedTuple):
-    """Stands for values that make no array."""
-
-    reason: str  # goes on from the column's name
-    row: int | None = None  # the first that shows it
-    with_nans: np.ndarray | None = None  # the values, if they are numbers of which some are missing
 
 
 def arrow() -> ModuleType:
@@ -94,7 +87,7 @@ def column_type(leaf: Leaf) -> "pa.DataType":
     return to_arrow(blank((0, *leaf.shape), leaf.dtype), leaf.dtype).type
 
 
-def from_arrow(column: "pa.Array") -> np.ndarray | Unreadable:
+def from_arrow(column: "pa.Array") -> Values:
     """The values, not to be changed. Text, lists that differ in length and the like come as objects."""
     pa = arrow()
     shape = [len(column)]
@@ -182,12 +175,15 @@ def _from_extension(column: "pa.ExtensionArray", shape: list[int]) -> np.ndarray
 
 def _with_nulls(column: "pa.Array", shape: list[int]) -> Unreadable:
     types = arrow().types
-    first = column.is_null().to_numpy(zero_copy_only=False).argmax()
+    is_missing = column.is_null().to_numpy(zero_copy_only=False)
+    if len(shape) == 1:
+        return with_gaps(is_missing, from_arrow(column.drop_null()))
+    gaps = None
     if types.is_boolean(column.type) or types.is_null(column.type):
         column = column.cast(arrow().float64())
-    is_numbers = types.is_floating(column.type) or types.is_integer(column.type)
-    with_nans = column.to_numpy(zero_copy_only=False).reshape(shape) if is_numbers else None
-    return Unreadable("has no value", _row_of(first, shape), with_nans)
+    if types.is_floating(column.type) or types.is_integer(column.type):
+        gaps = Gaps(np.zeros(shape[0], bool), column.to_numpy(zero_copy_only=False).reshape(shape))
+    return Unreadable("has no value", _row_of(is_missing.argmax(), shape), gaps)
 
 
 def _row_of(position: int, shape: list[int]) -> int:

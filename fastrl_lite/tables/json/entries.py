@@ -9,8 +9,8 @@ import re
 from typing import NamedTuple
 
 from fastrl_lite.errors import StorageError
-from fastrl_lite.stores.jsonl.file import Content, read_settled
-from fastrl_lite.stores.jsonl.text import BAD_BYTES, BLANKS, Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.tables.json.file import Content, read_settled
+from fastrl_lite.tables.json.text import BAD_BYTES, BLANKS, Layout, TextFormat, is_cut, split_unended_line
 
 JsonObject = dict[str, object]
 

@@ -1,0 +1,1 @@
+"""JSON and JSON Lines: a file that others may append to, its objects, and those as a table."""

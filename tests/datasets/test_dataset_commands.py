@@ -1,0 +1,33 @@
+"""`inspect` and `convert` on robot datasets, and their flags for datasets."""
+
+import json
+
+import numpy as np
+import pytest
+import robot_samples as samples
+
+from fastrl_lite import open_store
+from fastrl_lite.cli import main
+
+
+def test_time_limit(tmp_path, capsys):
+    np.savez(path := tmp_path / "a.npz", obs=range(8), actions=[0] * 8, rewards=[1] * 8, dones=[0, 1, 0, 0, 1, 0, 0, 1])
+    assert main(["inspect", str(path)]) == 1 and "--time-limit=3" in capsys.readouterr().err
+    for limit, truncated in (("3", 2), ("inf", 0), ("all", 3)):
+        assert main(["inspect", str(path), "--json", "--time-limit", limit]) == 0
+        assert json.loads(capsys.readouterr().out)["truncated"] == truncated
+    for flag in ("--time-limit", "--image-size"):
+        assert main(["inspect", str(path), flag, "x"]) == 1 and flag in capsys.readouterr().err
+
+
+def test_videos_are_inspected_and_converted(tmp_path, capsys):
+    pytest.importorskip("av")
+    (source := tmp_path / "robot").mkdir()
+    assert main(["inspect", str(samples.lerobot(source)), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["layout"], report["rows"]) == ("LeRobot", sum(samples.LENGTHS))
+    assert main(["convert", str(source), str(tmp_path / "buffer"), "--image-size", "16x48"]) == 0
+    with open_store(tmp_path / "buffer") as buffer:
+        state = buffer[:].state
+    assert samples.numbers_shown(state["images"]["top"]) == state["state"].tolist()
+    assert state["images"]["top"].shape[1:] == (3, 16, 48)
