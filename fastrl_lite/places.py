@@ -50,7 +50,11 @@ class RowSampler(Protocol):
 class DividedSampler(RowSampler, Protocol):
     """A buffer, a view or a mixture, whose draws workers can divide and a checkpoint can hold."""
 
-    def has_priorities(self) -> bool: ...
+    def stamp_private_rows(self) -> object:
+        """A value that changes when rows do that its copies in other processes cannot see."""
+
+    def stamp_sampler(self) -> object:
+        """A value that changes when priorities or a sampler's settings are set."""
 
     def count_left_in_epoch(self) -> int | None:
         """Under an `EpochSampler`: the anchors that are left of its round."""

@@ -12,6 +12,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from gymnasium import spaces
 
+from fastrl_lite._holders import held_by_function
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import Tree
 
@@ -100,22 +101,12 @@ def _held_by(value: Any) -> Iterable[object]:
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     if isinstance(value, types.FunctionType):
-        held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-        held += (value.__globals__.get(name) for name in _names_in(value.__code__))
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # it is not assigned yet
-                held.append(cell.cell_contents)
-        return held
+        return held_by_function(value)
     if isinstance(value, list | tuple | dict):
         return () if len(value) > _LONGEST_CONTAINER else list(value.values() if isinstance(value, dict) else value)
     members = (member for kind in type(value).__mro__ if "__slots__" in vars(kind) for member in vars(kind).values())
     slots = [getattr(value, slot.__name__, None) for slot in members if isinstance(slot, types.MemberDescriptorType)]
     return [*getattr(value, "__dict__", {}).values(), *slots]
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part))
-    return [*code.co_names, *inner]
 
 
 @contextlib.contextmanager
@@ -132,12 +123,6 @@ def eval_mode(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
             module.train(modes[module])  # which a module may override
         for part, mode in modes.items():
             part.training = mode
-
-
-def learns_here_only(function: object) -> bool:
-    """Whether it has weights to train, which its copies in workers would not follow."""
-    module = find_module(function)
-    return module is not None and any(part.requires_grad and not part.is_shared() for part in module.parameters())
 
 
 def takes_memory(agent: Agent) -> bool:

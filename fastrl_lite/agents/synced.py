@@ -78,6 +78,8 @@ class SyncedPolicy:
         training: Act in training mode, as layers that explore by noise need. By default it acts in eval mode.
     """
 
+    follows_the_learner = True  # so its copies in workers do not go stale
+
     def __init__(self, module: torch.nn.Module, *, training: bool = False) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not a {type(module).__name__}")

@@ -147,6 +147,12 @@ class Mixture:
     def has_priorities(self) -> bool:
         return any(buffer.has_priorities() for buffer in self.buffers)
 
+    def stamp_private_rows(self) -> object:
+        return [buffer.stamp_private_rows() for buffer in self.buffers]
+
+    def stamp_sampler(self) -> object:
+        return self._weights, [buffer.stamp_sampler() for buffer in self.buffers]
+
     def count_left_in_epoch(self) -> None:
         return None
 

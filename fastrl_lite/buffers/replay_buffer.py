@@ -480,6 +480,14 @@ class ReplayBuffer:
     def has_priorities(self) -> bool:
         return has_priorities(self.sampler)
 
+    def stamp_private_rows(self) -> object:
+        if self.reach is not Reach.PROCESS:
+            return None
+        return self._read(lambda ring, span: (id(ring), ring.rewinds, span))
+
+    def stamp_sampler(self) -> object:
+        return self._sampling.priority_updates, self.sampler.settings()
+
     def count_left_in_epoch(self) -> int | None:
         return self.open_ring().at_one_moment(self._sampling.count_left_in_epoch)
 

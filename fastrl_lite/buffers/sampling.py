@@ -55,6 +55,7 @@ class Sampling:
         self._differs_from_stored = False  # in its class or its settings
         self._has_drawn = False
         self.has_updated = False  # its priorities, since they were last saved
+        self.priority_updates = 0
         self._started_from: bytes | None = None  # the digest of what was stored when this handle last looked
 
     def start(self, ring: Ring, data: bytes | None, is_resume: bool) -> None:
@@ -165,6 +166,7 @@ class Sampling:
                 raise ValueError(f"priorities has {values.size} values for {own_keys.size} keys")
             sampler.update_priorities(RingView(ring, span), own_keys.reshape(-1), values.reshape(-1))
             self.has_updated = True
+            self.priority_updates += 1
 
         ring.at_one_moment(update, False, _NEVER)
 

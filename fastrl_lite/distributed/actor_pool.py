@@ -21,6 +21,7 @@ from fastrl_lite.agents.synced import Channel, channel_for_copies
 from fastrl_lite.distributed.actor import Actor, Chunk, Handover, Job, ObjectStoreChannel, Publications, Request
 from fastrl_lite.distributed.connection import connected_ray, this_node
 from fastrl_lite.places import Reach, reach_of
+from fastrl_lite.runtime.copies import Copies
 from fastrl_lite.runtime.pipe import END
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard, would_split_episodes
@@ -65,6 +66,7 @@ class ActorPool:
         self._pass_n = 0
         self._restart = True
         self._job: ObjectRef | None = None
+        self._copies: Copies | None = None
         self._channels: list[Channel] = []  # of the pipeline's policies
         self._publications: Publications = {}
 
@@ -74,6 +76,8 @@ class ActorPool:
         if self._job is None:
             with _interrupts.never_forced():
                 self._start()
+        elif self._copies is not None:
+            self._copies.check()
         self._pass_n += 1
         self._restart = may_restart and not self._ready and all(worker.has_ended for worker in self._workers)
         for worker in self._workers:
@@ -82,6 +86,8 @@ class ActorPool:
                 self._ask(worker)
 
     def next_item(self) -> object:
+        if self._copies is not None and not self._is_closed:
+            self._copies.check_if_due()
         while not self._is_closed:
             if self._ready:
                 self._ready_from.taken += 1
@@ -158,6 +164,7 @@ class ActorPool:
         finally:
             channel_for_copies.reset(token)
         self._job = ray.put(Job(pipeline, int(torch.randint(2**62, ())), local, this_node(), find_rank()))
+        self._copies = Copies(self.runner.root, is_forked=False)
         for worker in self._workers:
             self._start_actor(worker)
         if local is not None:

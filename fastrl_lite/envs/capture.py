@@ -11,10 +11,9 @@ import sys
 import threading
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
@@ -22,9 +21,18 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from fastrl_lite.envs.kinds import AnyEnv, is_env
 from fastrl_lite.envs.random_actions import RandomActions
 from fastrl_lite.envs.vendors import ale
+from fastrl_lite.runtime import trust
 
 _OLD_MODULE = "fastrl_lite.envs.random_actions"
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
+_PLAIN_NAMES = (("pygame.time", "Clock"), ("builtins", "iter"), ("functools", "partial"))
+# Modules whose classes are plain data, and which a new env does not name yet. MiniGrid builds its world at a reset.
+_PLAIN_MODULES = (
+    "gymnasium.spaces.",
+    "minigrid.core.world_object",
+    "minigrid.core.roomgrid",
+    "minigrid.envs.babyai.core.verifier",
+)
 
 
 def capture(env: AnyEnv, actions: RandomActions) -> bytes:
@@ -34,9 +42,12 @@ def capture(env: AnyEnv, actions: RandomActions) -> bytes:
     return file.getvalue()
 
 
-def restore(captured: bytes, into: AnyEnv | None) -> tuple[AnyEnv, RandomActions]:
-    """The inverse of `capture`. The objects of a live env, `into`, get the state and are the result."""
-    match _Unpickler(captured, into).load():
+def restore(captured: bytes, into: AnyEnv | None, own: trust.OwnClasses | None = None) -> tuple[AnyEnv, RandomActions]:
+    """The inverse of `capture`. The objects of a live env, `into`, get the state and are the result.
+
+    With `own`, it refuses all but plain data and those classes.
+    """
+    match _Unpickler(captured, into, own).load():
         case env, space, drawn:
             return env, RandomActions(space, drawn)
         case env, actions:  # from a loader's state of version 1
@@ -44,9 +55,14 @@ def restore(captured: bytes, into: AnyEnv | None) -> tuple[AnyEnv, RandomActions
     raise pickle.UnpicklingError("this is not a captured env")
 
 
-def upgrade(captured: bytes) -> bytes:
-    """A capture in today's form. One from a loader's state of version 1 names private parts of that release."""
-    return capture(*restore(captured, into=None)) if _OLD_MODULE.encode() in captured else captured
+def classes_in(envs: Iterable[object]) -> trust.OwnClasses:
+    return trust.OwnClasses(envs, _Pickler)
+
+
+def admit(captured: bytes, own: trust.OwnClasses | None) -> bytes:
+    """A capture in today's form, which this process wrote unless it is trusted: then `own` is None."""
+    is_old = _OLD_MODULE.encode() in captured  # from a loader's state of version 1
+    return capture(*restore(captured, None, own)) if is_old or own is not None else captured
 
 
 def _blank(kind: type) -> object:
@@ -85,9 +101,9 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 
 
-class _Pickler(cloudpickle.Pickler):
-    def persistent_id(self, value: object) -> str | None:
-        return _NAMES.get(value) if type(value) is types.FunctionType else None
+class _Pickler(trust.Pickler):
+    def persistent_id(self, value: object) -> object:
+        return (type(value) is types.FunctionType and _NAMES.get(value)) or super().persistent_id(value)
 
     def reducer_override(self, obj: Any) -> object:
         kind = type(obj)
@@ -101,7 +117,10 @@ class _Pickler(cloudpickle.Pickler):
             return kind, ()
         if name.endswith("mujoco_rendering.MujocoRenderer"):  # its viewers hold GL contexts, and are made on demand
             return _blank, (kind,), vars(obj) | {"viewer": None, "_viewers": {}}
-        if kind is types.GeneratorType and obj.gi_frame is None:  # spent, as the `env_fns` of Gymnasium 1.1 are
+        if kind is gym.vector.SyncVectorEnv:  # its factories are code, and have done their work
+            kept = {name: value for name, value in vars(obj).items() if name != "env_fns"}
+            return _blank, (kind,), kept, None, None, _set_attributes
+        if kind is types.GeneratorType and obj.gi_frame is None:  # spent, as the `env_fns` of a subclass may be
             return iter, ((),)
         if ale.is_atari(obj):
             return _blank, (kind,), ale.save(obj), None, None, ale.restore
@@ -115,9 +134,9 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, captured: bytes, into: AnyEnv | None) -> None:
-        super().__init__(io.BytesIO(captured))
+class _Unpickler(trust.Unpickler):
+    def __init__(self, captured: bytes, into: AnyEnv | None, own: trust.OwnClasses | None) -> None:
+        super().__init__(captured, own)
         live = [] if into is None else list(_layers(into))
 
         def blank(kind: type) -> object:
@@ -127,8 +146,16 @@ class _Unpickler(pickle.Unpickler):
 
         self._functions = _FUNCTIONS | {"_blank": blank}
 
-    def persistent_load(self, name: str) -> object:
-        return self._functions[name]
+    def persistent_load(self, tagged: object) -> object:
+        return self._functions[tagged] if isinstance(tagged, str) else super().persistent_load(tagged)
+
+    def is_plain(self, module: str, name: str) -> bool:
+        if name.endswith("._gen_mission"):  # a static method of a MiniGrid env, which only formats text
+            return module in sys.modules
+        if module.startswith(_PLAIN_MODULES):
+            found = getattr(sys.modules.get(module), name, None)
+            return isinstance(found, type) and found.__module__ == module
+        return (module, name) in _PLAIN_NAMES or super().is_plain(module, name)
 
     def find_class(self, module: str, name: str) -> object:
         if module in ("fastrl_lite.envs.capture", "fastrl_lite.envs.atari"):

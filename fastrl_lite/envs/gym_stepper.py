@@ -209,27 +209,27 @@ class GymStepper(Stepper):
             raise ValueError(_EMPTY)
 
     def _preview_spaces(self) -> EnvSpaces:
-        env = _check_yielded(self._seen.value.envs[0] if self._seen.value.envs else self._peek())
+        env = _check_yielded(self._seen.value.envs[0] if self._seen.value.envs else self._peek(1)[0])
         if not isinstance(env, Deferred):
             return spaces_of(check_single(env), self._state_keys)
         with contextlib.closing(make_env(env)) as made:
             return spaces_of(check_single(made), self._state_keys)
 
-    def _peek(self) -> object:
-        """The first item of the source, which will still come first."""
+    def _peek(self, count: int) -> list[object]:
+        """The first items of the source, which will still come first."""
         source = self.source_datapipe
         if isinstance(source, Iterator):
-            first = list(itertools.islice(source, 1))
+            first = list(itertools.islice(source, count))
             self.source_datapipe = itertools.chain(first, source)
         elif self.list_inputs()[0].goes_on():
             raise ValueError("the source of this GymStepper gives each env only once: ask for spaces after a step")
         else:
             self.check_chain()
             prepare(self.list_inputs()[0])
-            first = self._read_from_start(1)
+            first = self._read_from_start(count)
         if not first:
             raise ValueError(_EMPTY)
-        return first[0]
+        return first
 
     def _read_from_start(self, visits: int) -> list[object]:
         """The first items of a source that starts again at each pass. It is then put back in its place."""
@@ -319,8 +319,8 @@ class GymStepper(Stepper):
             visits = shard.share(int(visits), counts[0]) if has_end else visits if shard.envs(counts[0]) else 0
         return Length(visits, visits)
 
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
+    def load_state_dict(self, state: State, trust: bool = False) -> None:
+        super().load_state_dict(state, trust)
         seen = self._seen.value
         seen.is_complete = False
         if isinstance(self.source_datapipe, Iterator) and not seen.envs:  # a new one, such as an `itertools.cycle`
@@ -368,6 +368,17 @@ class GymStepper(Stepper):
         run = self._run
         run.visits, run.visits_to_see_all = place["visits"], place["visits_to_see_all"]
         run.source_has_ended = place["source_has_ended"]
+
+    def _env_states(self, state: State) -> Iterable[State]:
+        return [slot["env"] for slot in state["slots"].values()]
+
+    def _env_sources(self, state: State) -> Iterable[object]:
+        yield from self._seen.value.envs
+        if isinstance(self.source_datapipe, Iterator) or not self.list_inputs()[0].goes_on():
+            yield from self._peek(1)  # which is enough if all envs are alike
+            yield from self._peek(state["visits_to_see_all"])
+        else:
+            yield from itertools.chain.from_iterable(_env_lists(self.source_datapipe))
 
     def _save_run(self) -> tuple[State, list[str | None]]:
         run = self._run

@@ -12,7 +12,7 @@ import gymnasium as gym
 from fastrl_lite._process import after_fork
 from fastrl_lite._seeding import env_seed, later_seed, load_global_generators, save_global_generators
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.capture import capture, restore, upgrade
+from fastrl_lite.envs.capture import capture, restore
 from fastrl_lite.envs.factory import Task, make_env
 from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, explain_old_reset, is_env, list_agents, old_reset_error
 from fastrl_lite.envs.random_actions import RandomActions
@@ -167,7 +167,7 @@ class EnvHandle:
     def save(self) -> EnvState:
         state = self._state
         if not self.is_open:
-            return dataclasses.replace(state, captured=state.captured and upgrade(state.captured))
+            return dataclasses.replace(state)
         if self.is_taken:
             raise self.taken_error()
         try:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 
 from fastrl_lite._holders import Local
@@ -66,6 +66,14 @@ class EnvPlan:
                 return spaces_of(env, state_keys)
         env = self._early.value[os.getpid()] = make_env(self.source_of(0, len(self.sources)))
         return spaces_of(env, state_keys)
+
+    def list_examples(self) -> Iterator[EnvOrFactory]:
+        """One of each kind of env in it."""
+        if self._make_vector is None:
+            yield from {id(source): source for source in self.sources}.values()
+        else:
+            with closing(self._make_vector(num_envs=1)) as env:
+                yield env
 
     def close(self) -> None:
         """Close an env that was made for its spaces and never stepped."""

@@ -1,12 +1,13 @@
 """The base class of both steppers: their common arguments, spaces, checkpoints and closing."""
 
+import contextlib
 import copy
 import functools
 import multiprocessing
 import os
 import pickle
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Self
 
 import cloudpickle
@@ -14,16 +15,20 @@ import gymnasium as gym
 from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_optional_int
-from fastrl_lite._seeding import find_rank, later_seed, rank_seed
+from fastrl_lite._seeding import find_rank, later_seed, load_global_generators, rank_seed, save_global_generators
 from fastrl_lite.agents import AgentHead
 from fastrl_lite.agents.driver import Agent, Driver, check_agent, check_memory
 from fastrl_lite.data.tree import Tree
+from fastrl_lite.envs import capture
+from fastrl_lite.envs.factory import Task, make_env
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
 from fastrl_lite.envs.spaces import EnvSpaces, check_state_keys, spaces_of
+from fastrl_lite.runtime.checkpoint import reporting_damage
 from fastrl_lite.runtime.demand import OnDemand
 from fastrl_lite.runtime.pipe import Node, Setting, ShardedSource, State
 from fastrl_lite.runtime.torch_internals import torch_is_traversing
+from fastrl_lite.runtime.trust import Admitted
 
 
 class Stepper(ShardedSource, OnDemand):
@@ -99,6 +104,14 @@ class Stepper(ShardedSource, OnDemand):
         """The state, and for each env the reason, if any, that it could not be captured."""
         raise NotImplementedError
 
+    def _env_states(self, state: State) -> Iterable[State]:
+        """Each env's part of a state that `_save_run` gave."""
+        raise NotImplementedError
+
+    def _env_sources(self, state: State) -> Iterable[object]:
+        """Envs, or factories of envs, like those in this state. This must not change the rows that come later."""
+        raise NotImplementedError
+
     def _handles(self) -> list[EnvHandle]:
         raise NotImplementedError
 
@@ -158,7 +171,31 @@ class Stepper(ShardedSource, OnDemand):
         self._lost = [reason for reason in reasons if reason]
         return state | {"life": self._life}
 
-    def load_state_dict(self, state: State) -> None:
+    def admit_state(self, state: State, trust: bool) -> State:
+        if isinstance(state, Admitted) or "life" not in state:  # a subclass has wrapped it, and will hand it over
+            return state
+        admitted, generators = Admitted(copy.deepcopy(state)), save_global_generators()
+        try:
+            with contextlib.closing(self._example_envs(state)) as examples, reporting_damage():
+                own = None if trust else capture.classes_in(examples)
+                for env in self._env_states(admitted):
+                    env["captured"] = env["captured"] and capture.admit(env["captured"], own)
+        finally:
+            load_global_generators(generators)
+        return admitted
+
+    def _example_envs(self, state: State) -> Generator[object, None, None]:
+        for source in self._env_sources(state):
+            env = make_env(source)
+            try:
+                yield env
+            finally:
+                if isinstance(source, Task):  # a factory may have handed out an env that the user keeps
+                    env.close()
+
+    def load_state_dict(self, state: State, trust: bool = False) -> None:
+        """The inverse of `state_dict`. With `trust`, the pickles of its envs may run any code."""
+        state = self.admit_state(state, trust)
         for handle in self._handles():
             handle.close()
         self._life = state["life"]

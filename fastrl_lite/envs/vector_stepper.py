@@ -413,6 +413,12 @@ class VectorStepper(Stepper):
         if run.is_vector:  # its threads, if it has any, did not come along
             run.handles = {env_id: EnvHandle(handle.save()) for env_id, handle in run.handles.items()}
 
+    def _env_states(self, state: State) -> Iterable[State]:
+        return list(state["envs"].values())
+
+    def _env_sources(self, state: State) -> Iterable[object]:
+        return self._plan.list_examples()
+
     def _save_run(self) -> tuple[State, list[str | None]]:
         run = self._run
         envs = {env_id: handle.save() for env_id, handle in run.handles.items()}

@@ -34,6 +34,7 @@ from fastrl_lite.runtime.loader import PipeLoader
 from fastrl_lite.runtime.pipe import END, Description, Node, Outlet, State, chain_to, load_nodes, rewind, walk_nodes
 from fastrl_lite.runtime.plain import Stateful, find_rows
 from fastrl_lite.runtime.runner import Runner
+from fastrl_lite.runtime.trust import OwnClasses
 
 Pipe = Any  # a node, of a class that is known by its name
 States = dict[int, State]  # by the `id` of a node
@@ -51,20 +52,20 @@ class _Origin(NamedTuple):
     window: int | None = None  # the `n` of the last `nstep`
 
 
-def upgrade(state: State, runner: Runner) -> State:
+def upgrade(state: State, runner: Runner, own: OwnClasses | None) -> State:
     """The same state for `runner`, in today's form but for its checksum. A ValueError says why it does not fit."""
     root = runner.root
     if state["version"] == 1:
         _check_firstlast(state.get("pipes"), runner)
         loader_state_1.check_same_pipes(state.get("pipes"), runner)
-        workers, undelivered = load_parts(state, loader_state_1.loads)
+        workers, undelivered = load_parts(state, loader_state_1.loads, own)
         workers = loader_state_1.upgrade_workers(workers, runner)
         state = state | {"warnings": list(filter(None, [state.get("warning")]))}
     else:
         check_checksum(state)
         _check_firstlast([entry["pipe"] for entry in state["pipeline"]], runner)
         check_same_pipeline(_matched(map(_upgrade_settings, state["pipeline"])), _matched(runner.describe()))
-        workers, undelivered = load_parts(state, plain.loads)
+        workers, undelivered = load_parts(state, plain.loads, own)
         for worker in workers:
             found: States = {}
             _read_tree(root, worker["pipes"], found)

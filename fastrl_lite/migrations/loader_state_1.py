@@ -5,8 +5,6 @@ Here they are unpickled as bare attributes, and their values are moved into a st
 """
 
 import copy
-import io
-import pickle
 import sys
 import types
 from collections.abc import Callable
@@ -28,6 +26,7 @@ from fastrl_lite.runtime.plain import Stateful
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
 from fastrl_lite.runtime.stage import Stage
+from fastrl_lite.runtime.trust import OwnClasses, Unpickler
 
 Old = types.SimpleNamespace  # an object of a class that is gone
 
@@ -43,6 +42,12 @@ _GONE = {
     "envs.gym_stepper": ("_Run", "_Slot"),
     "envs.handle": ("EnvHandle",),
     "envs.vector_stepper": ("_Run",),
+}
+_ROW_NAMES = {  # what its pickles of rows name
+    "fastrl_lite": ("SimpleStep", "StepBatch"),
+    "fastrl_lite.data.batch": ("_unpickle",),
+    "fastrl_lite.data.step": ("_unpickle",),
+    "fastrl_lite.data.schema": ("Leaf", "Schema.of"),
 }
 _NO_WARM_UP = [0, 0, *Shard()]
 _HOLDING = (pipes.UnBatcher, pipes.Shuffler, pipes.Multiplexer, Splitter)  # whose items it did not save
@@ -67,7 +72,10 @@ class _OldWindowBatch(WindowBatch):
         return copy.copy, (WindowBatch(self.parts, self.following, self.firsts, self.lengths),)
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Unpickler):
+    def is_plain(self, module: str, name: str) -> bool:
+        return name in _ROW_NAMES.get(module, ()) or super().is_plain(module, name)
+
     def find_class(self, module: str, name: str) -> object:
         inner = module.removeprefix("fastrl_lite.")
         if inner != module:
@@ -81,8 +89,8 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def loads(data: bytes, own: OwnClasses | None) -> Any:
+    return _Unpickler(data, own).load()
 
 
 def check_same_pipes(names: object, runner: Runner) -> None:

@@ -9,7 +9,6 @@ from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._seeding import find_rank
-from fastrl_lite.agents.calling import learns_here_only
 from fastrl_lite.data import StepBatch
 from fastrl_lite.pipes.batcher import PilingStage
 from fastrl_lite.pipes.grouper import RowGrouper
@@ -17,7 +16,7 @@ from fastrl_lite.pipes.nstep import NSkipper, NStepper
 from fastrl_lite.pipes.returns import ReturnsToGo
 from fastrl_lite.pipes.upstream import check_for_training, is_fed_by_steppers, upstream
 from fastrl_lite.runtime.demand import Demand, OnDemand
-from fastrl_lite.runtime.graph import RunsPipeline, pipe_name, walk_rows
+from fastrl_lite.runtime.graph import RunsPipeline, pipe_name
 from fastrl_lite.runtime.pipe import Length, Setting
 from fastrl_lite.runtime.sharding import Shard, count_batches
 
@@ -87,11 +86,6 @@ class Rollouts(PilingStage):
     def _why_not_fresh(self) -> str | None:
         if self._demand is None:
             return None
-        in_workers = (
-            part for loader in upstream(self) if getattr(loader, "num_workers", 0) for part in walk_rows(loader)
-        )
-        if any(learns_here_only(getattr(part, "agent", None)) for part in in_workers):
-            return "each worker acts with a copy of the agent, which training will not change: use a SyncedPolicy"
         if self._pile.rows or self._demand.has_items_waiting():
             beyond = "are left out" if self._is_exact else "make it longer, so that no step is lost"
             return (

@@ -2,7 +2,6 @@
 
 import math
 import multiprocessing
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -85,7 +84,7 @@ class SampleReader(ShardedSource, RowDivider):
     """Yields samples of a buffer, a view or a mixture.
 
     A pass is `count` batches. Without it, a pass is one epoch under an `EpochSampler`, with a shorter last batch, and
-    otherwise endless. Workers divide a pass; each has a copy of a buffer in memory, as it was when they started.
+    otherwise endless. Workers divide a pass; to update priorities, sample in this process.
     With `fields`, only those fields, or dotted parts of fields, are read.
 
     Under `torch.distributed`, each rank draws its own samples from all rows. With `across_ranks`, the ranks divide each
@@ -180,14 +179,6 @@ class SampleReader(ShardedSource, RowDivider):
     def load_state_dict(self, state: State) -> None:
         self.buffer.load_draws(state["draws"])
         self._load_progress(state)
-
-    def check_workers(self, workers: int) -> None:
-        if self.buffer.has_priorities():
-            warnings.warn(
-                "each worker samples with a copy of the priorities, which update_priorities will not change. "
-                "To update them, sample in this process.",
-                stacklevel=2,
-            )
 
     def keep_share(self, shard: Shard) -> None:
         self.buffer.keep_share_of_draws(*shard, restart_count=0)

@@ -1,14 +1,16 @@
 """A loader's state dict: what is in it, and the checks that it passes before anything is changed."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fastrl_lite.runtime import plain
-from fastrl_lite.runtime.pipe import Description, State
+from fastrl_lite.runtime.pipe import Description, Node, State
 from fastrl_lite.runtime.runner import Restart, Runner
+from fastrl_lite.runtime.trust import OwnClasses, UntrustedError
 
 VERSION = 3
 _TYPES = {"num_workers": int, "in_pass": bool, "turn": int, "workers": list, "undelivered": bytes}
@@ -28,7 +30,7 @@ class Checkpoint:
     stored: list[int | None]  # see `Runner.count_stored_rows`
 
 
-def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runner) -> Checkpoint:
+def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runner, trust: bool) -> Checkpoint:
     """Raises a ValueError that names the cause, unless `state` is whole and of a loader like this one."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if type(version) is not int or version < 1:
@@ -45,26 +47,52 @@ def read_checkpoint(state: Mapping[str, object], num_workers: int, runner: Runne
         raise ValueError(
             f"state_dict was taken with num_workers {given['num_workers']}, but this loader has {num_workers}"
         )
+    nodes = runner.nodes()
+    own = None if trust else plain.classes_in(_present_states(nodes))
     if version == VERSION:
         check_same_pipeline(given["pipeline"], runner.describe())
     else:
         from fastrl_lite.migrations.loader_state import upgrade  # which builds on this module
 
-        given = upgrade(given, runner)
-    _, undelivered = load_parts(given, plain.loads)
+        given, own = upgrade(given, runner, own), None  # it has checked the pickles, and written new ones
+    workers, undelivered = load_parts(given, plain.loads, own)
+    with reporting_damage():
+        entries = [pair for worker in workers for pair in zip(nodes, worker["pipes"], strict=True)]
+    for node, entry in entries:
+        if entry is not None:
+            entry["own"] = node.admit_state(entry["own"], trust)
+    given["workers"] = list(map(plain.dumps, workers))
     return Checkpoint(undelivered=undelivered, **{key: given[key] for key in _KEPT})
 
 
-def load_parts(state: State, loads: Callable[[bytes], Any]) -> tuple[list[Any], list[list[object]]]:
+def _present_states(nodes: list[Node]) -> Iterator[State]:
+    """A node that admits its own state is not asked, since it would capture envs or start workers."""
+    for node in nodes:
+        if type(node).admit_state is Node.admit_state:
+            with contextlib.suppress(AttributeError):  # a user's pipe may have no state until it runs
+                yield node.state_dict()
+
+
+def load_parts(
+    state: State, loads: Callable[[bytes, OwnClasses | None], Any], own: OwnClasses | None
+) -> tuple[list[Any], list[list[object]]]:
     """Each worker's state, and its undelivered items."""
-    try:
-        undelivered = loads(state["undelivered"]) or [[]]
-        workers = list(map(loads, state["workers"]))
+    with reporting_damage():
+        undelivered = loads(state["undelivered"], own) or [[]]
+        workers = [loads(worker, own) for worker in state["workers"]]
         if len(workers) != max(1, state["num_workers"]) or len(undelivered) != len(workers):
             raise ValueError("it lacks a worker")
+    return workers, undelivered
+
+
+@contextlib.contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except UntrustedError:
+        raise
     except Exception as error:
         raise ValueError(f"state_dict is damaged, or holds an object that cannot be rebuilt here: {error!r}") from error
-    return workers, undelivered
 
 
 class Saved(NamedTuple):

@@ -19,6 +19,7 @@ from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Produce
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
+from fastrl_lite.runtime.trust import Admitted
 from fastrl_lite.runtime.worker import Message, WorkerDataset
 
 
@@ -70,7 +71,7 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         return Pass(lambda: chain)
 
     def state_dict(self) -> State:
-        """The checkpoint of the whole pipeline. It holds pickles, so load only your own.
+        """The checkpoint of the whole pipeline.
 
         A `ValueError` names any pipe that could not be resumed.
         """
@@ -83,17 +84,27 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
             given = self.outlet.total - self.outlet.start
             return seal(state, self.num_workers, given, self._runner.count_stored_rows())
 
-    def load_state_dict(self, state_dict: State) -> None:
+    def load_state_dict(self, state_dict: State, trust: bool = False) -> None:
         """Make the next pass go on from `state_dict`. One that is damaged or of another pipeline changes nothing.
 
         If the target of a sink has had other rows since, steppers start new episodes, and readers are refused.
+
+        Args:
+            state_dict: What `state_dict()` gave.
+            trust: Whether its pickles may run any code. By default they may hold only plain data, arrays, random
+                generators, and the classes that this pipeline and its envs hold when they are new.
         """
-        if state_dict == {}:
-            return
-        checkpoint = read_checkpoint(state_dict, self.num_workers, self._runner)
+        admitted = self.admit_state(state_dict, trust)
+        if admitted:
+            self.close()
+            self._loaded = admitted["state"], admitted["checkpoint"]
+
+    def admit_state(self, state: State, trust: bool) -> State:
+        if isinstance(state, Admitted) or state == {}:
+            return state
+        checkpoint = read_checkpoint(state, self.num_workers, self._runner, trust)
         self._runner.plan_restart(checkpoint.stored)
-        self.close()
-        self._loaded = dict(state_dict), checkpoint
+        return Admitted(state=dict(state), checkpoint=checkpoint)
 
     def close(self) -> None:
         """End the workers now. Their progress goes with them, so take `state_dict()` first to go on later."""

@@ -220,6 +220,10 @@ class Node(PipeMethods):
     def load_state_dict(self, state: State, /) -> None:
         """The inverse of `state_dict`."""
 
+    def admit_state(self, state: State, trust: bool) -> State:
+        """Check the pickles inside its state, with no change to itself. The result is what it will be given to load."""
+        return state
+
     def check_checkpoint(self) -> list[str]:
         """Raise if a resume would give wrong rows. Returns warnings for a resume that is right but not exact."""
         return []

@@ -7,14 +7,12 @@ import enum
 import hashlib
 import io
 import numbers
-import pickle
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, Protocol, runtime_checkable
 
-import cloudpickle
 import numpy as np
 import torch
 
@@ -23,6 +21,7 @@ from fastrl_lite.data.columns import device_of
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import MAX_DEPTH
 from fastrl_lite.episodes.windows import WindowBatch
+from fastrl_lite.runtime import trust
 
 State = dict[str, Any]  # plain data, and rows
 Setting = bool | int | float | str | None | list["Setting"]
@@ -47,8 +46,13 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+def loads(data: bytes, own: trust.OwnClasses | None = None) -> Any:
+    """With `own`, it refuses all but plain data and those classes."""
+    return _Unpickler(data, own).load()
+
+
+def classes_in(examples: Iterable[object]) -> trust.OwnClasses:
+    return trust.OwnClasses(examples, _Pickler)
 
 
 def is_data(value: object, depth: int = MAX_DEPTH) -> bool:
@@ -158,8 +162,8 @@ def _as_tuple(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-class _Pickler(cloudpickle.Pickler):
-    def persistent_id(self, value: object) -> tuple[object, ...] | None:
+class _Pickler(trust.Pickler):
+    def persistent_id(self, value: object) -> object:
         if type(value) is SimpleStep and len(value):
             return "step", codec.encode(value.to_rows()), device_of(value.unpacked_fields), value.is_collated
         if type(value) is StepBatch and value.fields:
@@ -168,10 +172,10 @@ class _Pickler(cloudpickle.Pickler):
             return "windows", list(map(codec.encode, value.parts)), value.following, value.firsts, value.lengths
         if type(value) is SimpleStep or type(value) is StepBatch:
             return ("empty step" if type(value) is SimpleStep else "empty batch",)
-        return None
+        return super().persistent_id(value)
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(trust.Unpickler):
     def persistent_load(self, tagged: Any) -> object:
         match tagged:
             case "step", data, device, is_collated:
@@ -188,7 +192,7 @@ class _Unpickler(pickle.Unpickler):
                 return SimpleStep()
             case ("empty batch",):
                 return StepBatch({})
-        raise pickle.UnpicklingError("it holds an unknown kind of item")
+        return super().persistent_load(tagged)
 
 
 def _decode(data: bytes) -> Rows:

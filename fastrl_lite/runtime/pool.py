@@ -7,6 +7,7 @@ asked for, each worker steps its share in one epoch and stops, and only then are
 consumes a store is never read ahead: an epoch is one item of one worker.
 """
 
+import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite import _interrupts
 from fastrl_lite.runtime.checkpoint import Checkpoint, Saved, load_runner, save_runner, write_checkpoint
+from fastrl_lite.runtime.copies import Copies
 from fastrl_lite.runtime.demand import Demand, divide_rows
 from fastrl_lite.runtime.pipe import END, State
 from fastrl_lite.runtime.runner import Restart, Runner
@@ -102,6 +104,7 @@ class WorkerPool:
 
     def _forget_workers(self) -> None:
         self._epoch: Iterator[Message] | None = None
+        self._copies: Copies | None = None
         self._are_running = self.has_split_episodes = False
         self._undelivered: list[deque[object]] = [deque() for _ in range(self._size)]
         self._has_ended = [True] * self._size  # this pass, perhaps by an error
@@ -111,11 +114,15 @@ class WorkerPool:
 
     def begin(self, may_restart: bool) -> None:
         self._pause()
+        if self._copies is not None:
+            self._copies.check()
         restart = may_restart and all(self._is_exhausted) and not any(self._undelivered)
         self._has_ended, self._is_exhausted = [False] * self._size, [False] * self._size
         self._start_epoch(Command.RESTART_PASS if restart else Command.BEGIN_PASS)
 
     def next_item(self) -> object:
+        if self._copies is not None:
+            self._copies.check_if_due()
         while True:
             if self._asked_rows is not None:
                 self._await_asked_rows()
@@ -202,6 +209,8 @@ class WorkerPool:
             self.has_split_episodes = would_split_episodes(dataset.runner.pipe, self._size, self._loader.in_order)
             self._reads_ahead = not any(producer.consumes_rows() for producer in dataset.runner.producers())
             dataset.runner.note_workers_start(resumes=dataset.saved is not None)
+            context = self._loader.multiprocessing_context or multiprocessing
+            self._copies = Copies(dataset.runner.root, is_forked=context.get_start_method() == "fork")
         dataset.command.value, dataset.is_paused.value = command, False
         dataset.asked_rows[:] = self._divide_asked_rows(command)
         for worker, items in enumerate(self._undelivered):

@@ -97,7 +97,7 @@ def test_workers_and_a_resume_change_no_row(name, workers):
     loader, resumed = build(workers), build(workers)
     items = iter(loader)
     head = [next(items), next(items)]
-    resumed.load_state_dict(loader.state_dict())
+    resumed.load_state_dict(loader.state_dict(), trust="zombies" in name)  # pygame's sprites need functions
     rows, fields = collect([*head, *resumed]), (*FIELDS, "global_state", "next_global_state")
     assert len(rows) == 180 and len(rows.proc_id.unique()) == max(1, 2 * workers)
     assert len(rows.episode_id.unique()) == (rows.step_n == 1).sum() and rows.next_step_n.equal(rows.step_n + 1)

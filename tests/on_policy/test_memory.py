@@ -86,7 +86,7 @@ def test_a_whole_chain_resumes_exactly_and_stays_fresh(kind, workers):
     expected = [*items, *loader]
 
     resumed = build(policy, later_log)
-    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True), trust=True)  # for a lambda
     got = [*resumed, *resumed]
     assert list(map(len, got)) == list(map(len, expected))
     assert_same_rows(collect(got), collect(expected))

@@ -119,13 +119,6 @@ def test_whatever_the_workers_make_of_their_rows():
         assert list(map(len, Rollouts(source, 24, count=2))) == [24, 24]
 
 
-def test_a_module_that_is_not_synced_warns_under_workers():
-    module = torch.nn.Sequential(torch.nn.Linear(3, 1))
-    list(data_loader(VectorStepper("Pendulum-v1", module)).rollouts(2, count=1))
-    with pytest.warns(UserWarning, match="use a SyncedPolicy"):
-        list(data_loader(VectorStepper("Pendulum-v1", module), 1).rollouts(2, count=1))
-
-
 def test_the_block_is_fresh_if_its_batches_fit():
     policy = SyncedPolicy(Left())
     found = publishing(GymTransformBlock(policy, firstlast=True, bs=6)(ENVS).rollouts(12, count=3), policy)

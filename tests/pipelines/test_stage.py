@@ -28,10 +28,10 @@ def plain_loader(pipe, workers):
     return DataLoader(pipe, batch_size=None, num_workers=workers)
 
 
-def resumed(build, taken, workers=0):
+def resumed(build, taken, workers=0, trust=False):
     loader, other = data_loader(build(), workers), data_loader(build(), workers)
     before = list(itertools.islice(loader, taken))
-    other.load_state_dict(loader.state_dict())
+    other.load_state_dict(loader.state_dict(), trust)
     return before, other
 
 
@@ -145,7 +145,7 @@ class Stacking(Stage):
     ids=["begun from an argument", "handed a generator", "built late", "defaultdict"],
 )
 def test_the_usual_ways_to_keep_state_resume(build, workers):
-    before, rest = resumed(build, 3, workers)
+    before, rest = resumed(build, 3, workers, trust=isinstance(build(), BuiltLate))  # a new one holds no module
     assert before + list(rest) == list(build())
 
 

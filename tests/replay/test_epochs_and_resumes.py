@@ -232,8 +232,6 @@ def test_without_a_count_or_epochs_it_is_endless_and_bad_input_is_named():
         list(SampleReader(ReplayBuffer(3, sampler=EpochSampler()), 2))
     with pytest.raises(TypeError, match="not a list"):
         SampleReader([], 2)
-    with pytest.warns(UserWarning, match="copy of the priorities"):
-        data_loader(SampleReader(ReplayBuffer(3, sampler=PrioritizedSampler()), 2), 2)
 
 
 @pytest.mark.parametrize("size", [8, 30])
