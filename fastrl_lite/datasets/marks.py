@@ -108,7 +108,7 @@ class Marks:
 
 
 def _paired_states(match: Match) -> list[tuple[str, str]]:
-    states, next_states = match.fields["state"], match.fields.get("next_state", {})
+    states, next_states = match.fields["state"], match.next_states
     shared = [suffix for suffix in states if suffix in next_states]
     return [pair for suffix in shared for pair in zip(states[suffix].columns, next_states[suffix].columns)]
 
@@ -212,16 +212,29 @@ class RunFinder:
         jumps = np.zeros(chunk.size, bool)
         found = np.unique(envs).tolist() if self._marks.states else []
         for names in self._marks.states:
-            states, next_states = (_read_numbers(table, chunk, name).reshape(chunk.size, -1) for name in names)
+            states, next_states = (_read_states(table, chunk, name).reshape(chunk.size, -1) for name in names)
             for env in found:
                 rows = slice(None) if len(found) == 1 else envs == env
                 state, next_state = states[rows], next_states[rows]
                 before = self._last_next_states.get((env, names[1]), state[:1])
                 if state.shape[1] == next_state.shape[1] == before.shape[1]:  # or else the fields are refused
                     expected = np.concatenate([before, next_state[:-1]])
-                    jumps[rows] |= ~np.isclose(state, expected, rtol=1e-6, atol=0, equal_nan=True).all(axis=1)
+                    jumps[rows] |= ~_are_equal(state, expected).all(axis=1)
                 self._last_next_states[env, names[1]] = next_state[-1:].copy()
         return jumps
+
+
+def _read_states(table: Table, chunk: Chunk, name: str) -> np.ndarray:
+    values = chunk.columns[name]
+    if isinstance(values, np.ndarray) and all(isinstance(cell, str | bytes) for cell in values.flat):
+        return values  # text, or encoded pictures
+    return _read_numbers(table, chunk, name)
+
+
+def _are_equal(states: np.ndarray, others: np.ndarray) -> np.ndarray:
+    if states.dtype.kind in "biufc" and others.dtype.kind in "biufc":
+        return np.isclose(states, others, rtol=1e-6, atol=0, equal_nan=True)
+    return np.equal(states.astype(object), others.astype(object))
 
 
 def _number(columns: list[np.ndarray], numbers: dict[tuple[Hashable, ...], int], size: int) -> np.ndarray:

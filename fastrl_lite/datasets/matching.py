@@ -34,6 +34,7 @@ class Match(NamedTuple):
     left_out: dict[str, str]  # why, by column
     marks: dict[str, str]  # the columns of the `LAYOUT_MARKS`
     named: frozenset[str]  # the fields that the user gave
+    next_states: Parts  # also where rows get none, since they show where episodes end
 
     def column(self, field: str) -> str | None:
         """That of one of the `SCALAR_FIELDS`."""
@@ -76,7 +77,7 @@ def match_table(opened: Table, names: Names, drop: Sequence[str], shared: dict[o
         for field in LAYOUT_MARKS
         if field in fields.keys() - named.keys()
     }
-    match = _with_extras(Match(layout, fields, {}, {}, marks, frozenset(named)), columns)
+    match = _with_extras(Match(layout, fields, {}, {}, marks, frozenset(named), fields.get("next_state", {})), columns)
     table.lead = match.columns("action")[0]
     if layout.align is not None:
         table = layout.align(table, fields | {field: {"": Selection((name,))} for field, name in marks.items()})

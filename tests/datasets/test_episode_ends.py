@@ -66,6 +66,13 @@ def test_no_flag_needs_a_time_limit_if_lengths_differ_or_only_the_last_row_pays(
     assert ends(read(log([3, 3], ids=ids))) == "3x 3x"
 
 
+@pytest.mark.parametrize("kind", ["npz", "csv"])
+def test_next_states_show_the_ends_also_with_no_reward_or_as_text(kind, tmp_path):
+    assert read(save(log([2, 1, 3]), kind, tmp_path), drop=["rewards"]).step_n.tolist() == [1, 2, 1, 1, 2, 3]
+    texts = {"state": np.array(list("abx")), "next_state": np.array(list("bcy")), "action": np.zeros(3)}
+    assert read(save(texts, kind, tmp_path)).step_n.tolist() == [1, 2, 1]
+
+
 def test_a_flag_that_is_never_set_is_split_at_the_time_limit():
     source = without_next(log([3, 3, 2])) | {"terminals": np.zeros(8)}
     with pytest.raises(ValueError, match="time_limit="):

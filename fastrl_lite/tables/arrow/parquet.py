@@ -183,7 +183,8 @@ class ParquetFile:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        damage = (arrow().ArrowException, OSError, UnicodeDecodeError)  # nothing can be imported as Python shuts down
         try:
             yield
-        except (arrow().ArrowException, OSError, UnicodeDecodeError) as error:
+        except damage as error:
             raise StorageError(f"{self.path} cannot be read as Parquet, and may be cut short: {error}") from error
