@@ -49,9 +49,11 @@ class _RowBuilder:
         self._first_id = first_id
         self._stops = runs["length"].cumsum()
         self.row_count = int(self._stops[-1])
-        lowest = np.minimum(runs["start"], runs["successor"]) if dataset.derives_next_state else runs["start"]
-        # For each run, the first row of the source that it or a later one needs.
-        self._needed_from = np.minimum.accumulate(lowest[::-1])[::-1]
+        # For each run, the first row of the source that a later one needs, or that follows its last row.
+        needed = np.append(runs["start"][1:], np.iinfo(np.int64).max)
+        if dataset.derives_next_state:
+            needed = np.minimum(needed, runs["successor"])
+        self._needed_later = np.minimum.accumulate(needed[::-1])[::-1]
         self._window = Window(dataset.read_pieces(runs))
         self._copied = [field.leaf.path for field in dataset.fields]
         self._states = [path for path in self._copied if path[0] == "state"]
@@ -71,7 +73,7 @@ class _RowBuilder:
         is_ended = stops <= stop
         ended, last_rows = runs[is_ended], stops[is_ended] - 1 - start
         source_rows = count_from("start")
-        self._window.release_before(int(self._needed_from[first]))
+        self._window.release_before(int(min(source_rows[0], self._needed_later[first])))
         columns = self._window.take(source_rows, self._copied)
         if self._dataset.derives_next_state:
             successors = source_rows + 1

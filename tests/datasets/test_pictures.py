@@ -1,6 +1,7 @@
 """Picture k is row k's, on videos and encoded pictures that show their number."""
 
 import json
+import tracemalloc
 from contextlib import closing
 
 import h5py
@@ -41,6 +42,16 @@ def test_each_row_has_its_own_frame_and_task(tmp_path, version):
         assert_pictures_fit(collect(loader))
     min((folder / "data").rglob("*.parquet")).unlink()  # a folder may hold only some of its episodes
     assert_pictures_fit(read(folder), 112 if version == 2 else 109)
+
+
+def test_memory_does_not_grow_with_an_episodes_length(tmp_path):
+    reader = DatasetReader(lerobot(tmp_path, 2, [600]), 8, image_size=(128, 192))
+    tracemalloc.start()
+    try:
+        assert sum(map(len, reader)) == 600
+        assert tracemalloc.get_traced_memory()[1] < 600 * 3 * 128 * 192 / 2
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_resume_in_mid_video(tmp_path):
