@@ -13,14 +13,32 @@ import numpy as np
 from harness import OURS, Busy, Result, memmap, race, result, timed
 
 import fastrl_lite.datapipes as dp
-from fastrl_lite import GymStepper, GymTransformBlock, GymTypeTransform, TypeTransformer, VectorStepper, data_loader
+from fastrl_lite import (
+    GymStepper,
+    GymTransformBlock,
+    GymTypeTransform,
+    Stage,
+    TypeTransformer,
+    VectorStepper,
+    data_loader,
+)
 
 ENV, SB3 = "CartPole-v1", "Stable-Baselines3"
 
 
-def ours(make_stepper, rows: int, **options) -> float:
+class PassingOn(Stage):
+    def push(self, item):
+        return [item]
+
+
+def drain(pipe) -> None:
+    for _ in pipe:
+        pass
+
+
+def ours(make_stepper, rows: int, after=lambda stepper: stepper, **options) -> float:
     with memmap(rows, **options) as buffer, make_stepper() as stepper:
-        rate = timed(stepper.nstep(3).firstlast(0.99).sink(buffer).run, rows)
+        rate = timed(functools.partial(drain, after(stepper).nstep(3).firstlast(0.99).sink(buffer)), rows)
         assert buffer.total_added == rows
     return rate
 
@@ -130,11 +148,13 @@ def listed() -> Iterator[Result]:
         "ptan": lambda: timed(with_ptan, rows),
         "TorchRL": torchrl,
     }
-    yield from race("collect, a list of 8 CartPole", "rows/s", rivals, {SB3: 1.2, "ptan": 1.1})
+    yield from race("collect, a list of 8 CartPole", "rows/s", rivals, {SB3: 1.5, "ptan": 1.1})
     rivals = {OURS: lambda: ours(step_by_step, rows), SB3: rivals[SB3]}
-    yield from race("collect, the same 8 step by step", "rows/s", rivals, {SB3: 0.6})
+    yield from race("collect, the same 8 step by step", "rows/s", rivals, {SB3: 1.0})
+    staged = {OURS: lambda: ours(step_by_step, rows, PassingOn), "the same with none": rivals[OURS]}
+    yield from race("collect, the same 8 with a user's Stage", "rows/s", staged, {"the same with none": 0.9})
     rivals = {OURS: lambda: timed(block, rows), SB3: rivals[SB3]}
-    yield from race("collect, the same 8 through the block", "rows/s", rivals, {SB3: 0.9})
+    yield from race("collect, the same 8 through the block", "rows/s", rivals, {SB3: 1.25})
 
 
 def workers() -> Iterator[Result]:

@@ -182,15 +182,15 @@ class Cycler(Source):
         super().begin_pass(restart)
 
     def next_item(self) -> object:
-        count = self.count
-        if count is not None and self._cycles.used >= count:
+        count, cycles = self.count, self._cycles
+        if count is not None and cycles.total - cycles.start >= count:
             return END
         chain = self.outlet.chains[0]
         item = chain.next_item()
         if item is not END:
             return item
-        self._cycles.total += 1
-        if count is not None and self._cycles.used >= count:
+        cycles.total += 1
+        if count is not None and cycles.used >= count:
             return END
         self._restart_source(True)
         return chain.next_item()  # an empty source ends the pass, or it would spin for ever

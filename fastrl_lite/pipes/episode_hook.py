@@ -35,7 +35,7 @@ class EpisodeHook(Stage):
     Args:
         pipe: Steps or batches.
         fn: It gets a dict of the columns of `buffer.episodes()`: `episode_id`, `env_id`, `length`, `return` and `end`.
-            The length counts steps, also where rows are merged or skipped.
+            The length counts steps from `step_n` 1, also where rows are merged or skipped.
         in_workers: Whether it may run in workers, where each has its own copy of `fn` and of all that it changes.
     """
 

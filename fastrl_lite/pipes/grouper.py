@@ -1,5 +1,6 @@
 """Batches of rows that share a value, such as the responses to one prompt."""
 
+import dataclasses
 import warnings
 from collections.abc import Hashable, Iterable
 
@@ -18,11 +19,24 @@ from fastrl_lite.runtime.sharding import Shard
 _OF_ONE_WORKER = ("env_id", "episode_id")  # a stepper's rows with one value of these all come from one worker
 
 
+@dataclasses.dataclass
+class _ShortGroup:
+    """Its parts are joined only once it is full, so that a row costs the same in a group of any size."""
+
+    parts: list[Rows] = dataclasses.field(default_factory=list)
+    rows: int = 0
+
+
 class RowGrouper(Stage):
     """A `StepBatch` for each `size` rows that share a value of `field`, which may be numbers or text.
 
-    Rows keep their order, wherever the batches were cut. Groups still short at the source's end are dropped, with one
-    warning. In several workers it would get pieces of each group, so it refuses to run there: put it after the loader.
+    Rows keep their order, wherever the batches were cut. In several workers it would get pieces of each group, so it
+    refuses to run there: put it after the loader.
+
+    Args:
+        pipe: Steps or batches.
+        field: The field that holds the value.
+        size: The rows in a group. Groups that are still short at the source's end are dropped, with one warning.
     """
 
     def __init__(self, pipe: Iterable[object], field: str, size: int) -> None:
@@ -31,34 +45,37 @@ class RowGrouper(Stage):
             raise TypeError(f"field must be a field's name, not {field!r}")
         self.field = field
         self.size = check_int("size", size)
-        self._short: dict[Hashable, Rows] = {}
+        self._short: dict[Hashable, _ShortGroup] = {}
 
     def push(self, item: object) -> list[StepBatch]:
         batch = as_batch(item)
         if not len(batch):
             return []
         rows = batch.to_rows()
-        # All is joined before anything is changed, so that rows which do not fit cost no others.
-        joined = []
-        for key, positions in self._positions_by_key(rows).items():
-            held = [self._short[key]] if key in self._short else []
-            joined.append((key, positions, Rows.join([*held, rows[np.array(positions)]])))
+        parts = [(key, at, rows[np.array(at)]) for key, at in self._positions_by_key(rows).items()]
+        for key, _, part in parts:  # before anything is changed, so that rows which do not fit cost no others
+            if key in self._short and (last := self._short[key].parts[-1]).schema is not part.schema:
+                Rows.join([last[:1], part[:1]])
 
         groups: dict[int, StepBatch] = {}  # by the position of the row that fills each
-        for key, positions, members in joined:
+        for key, positions, part in parts:
+            short = self._short.setdefault(key, _ShortGroup())
+            short.parts.append(part)
+            short.rows += len(part)
+            if short.rows < self.size:
+                continue
+            members = Rows.join(self._short.pop(key).parts)
             in_groups = len(members) // self.size * self.size
             for end in range(self.size, in_groups + 1, self.size):
                 groups[positions[end - 1 - len(members)]] = StepBatch.from_rows(members[end - self.size : end])
             if in_groups < len(members):
-                self._short[key] = members[in_groups:]
-            else:
-                self._short.pop(key, None)
+                self._short[key] = _ShortGroup([members[in_groups:]], len(members) - in_groups)
         return [groups[position] for position in sorted(groups)]
 
     def flush(self) -> list[StepBatch]:
         short, self._short = self._short, {}
         if short:
-            rows = counted(sum(map(len, short.values())), "row")
+            rows = counted(sum(group.rows for group in short.values()), "row")
             warnings.warn(
                 f"RowGrouper dropped {counted(len(short), 'group')} of {self.field!r}, with {rows} in all: "
                 f"the source ended before each had {self.size}",
@@ -79,11 +96,15 @@ class RowGrouper(Stage):
             positions.setdefault(key, []).append(position)
         return positions
 
+    def discard_items(self) -> None:
+        self._short = {}
+        super().discard_items()
+
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
 
     def held_items(self) -> list[object]:
-        return list(map(StepBatch.from_rows, self._short.values()))
+        return [StepBatch.from_rows(Rows.join(group.parts)) for group in self._short.values()]
 
     def check_workers(self, workers: int) -> None:
         if workers > 1 and not (self.field in _OF_ONE_WORKER and is_fed_by_steppers(self)):
@@ -104,4 +125,4 @@ class RowGrouper(Stage):
 
     def load_state_dict(self, state: State) -> None:
         groups = (group.to_rows() for group in state["short"])
-        self._short = {next(iter(self._positions_by_key(rows))): rows for rows in groups}
+        self._short = {next(iter(self._positions_by_key(rows))): _ShortGroup([rows], len(rows)) for rows in groups}

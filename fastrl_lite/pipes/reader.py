@@ -36,12 +36,17 @@ class _Scan:
 
 
 class StoreReader(ShardedSource, RowDivider):
-    """Yields a store's rows, up to `batch_size` at a time, until a read comes back empty.
-
-    Each read waits up to `timeout` seconds; by default a queue is read until it is closed, and other stores until
-    they have no more. With `consume=False`, and for a buffer, each pass scans all rows and marks none.
+    """Give a store's rows in batches, until a read comes back empty.
 
     Workers that each see every row take turns by row, or by episode if a window comes after the reader.
+
+    Args:
+        store: A store or a `ReplayBuffer`.
+        batch_size: The most rows in a batch.
+        consume: Whether rows are taken as `store.read` takes them. A loader or a collector then claims no batch before
+            it is asked for one. With False, and for a buffer, each pass scans all rows and marks none.
+        timeout: The seconds that each read may wait. By default a queue is read until it is closed, and other stores
+            until they have no more.
     """
 
     def __init__(

@@ -1,12 +1,13 @@
 """Pipes that add up the rewards of an episode: returns to go, and reward scaling."""
 
+import math
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from fastrl_lite._arguments import check_choice, check_float
 from fastrl_lite.data import SimpleStep, StepBatch
@@ -21,8 +22,8 @@ from fastrl_lite.pipes.items import as_batch, like
 from fastrl_lite.pipes.nstep import joining_pipes
 from fastrl_lite.pipes.upstream import is_fed_by_steppers, upstream
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.graph import pipe_name
-from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, State
+from fastrl_lite.runtime.graph import DataPipe, pipe_name
+from fastrl_lite.runtime.pipe import ItemKind, Length, Setting, ShardedSource, State
 from fastrl_lite.runtime.sharding import Shard
 
 
@@ -36,9 +37,9 @@ class SummingStage(Stage):
 
     def check_chain(self) -> None:
         super().check_chain()
-        for pipe in joining_pipes(self):
+        if joining := joining_pipes(self):
             raise ValueError(
-                f"{pipe_name(self)} needs single steps, not the merged rows or windows of {pipe_name(pipe)}: "
+                f"{pipe_name(self)} needs single steps, not the merged rows or windows of {pipe_name(joining[0])}: "
                 "put it first"
             )
 
@@ -63,6 +64,7 @@ class ReturnsToGo(SummingStage):
     """
 
     _envs_go_on = False  # whether a later pass can finish an episode
+    _may_be_endless = False
 
     def __init__(
         self, pipe: Iterable[object], gamma: float = 1, *, unfinished: Literal["drop", "partial"] = "drop"
@@ -71,6 +73,7 @@ class ReturnsToGo(SummingStage):
         self.unfinished = check_choice("unfinished", unfinished, ("drop", "partial"))
         self._open = OpenEpisodes()
         self._gives_steps = False
+        self._left_out = 0  # rows, since the last warning
         self._checked_schema: Schema | None = None  # that of the latest rows, if they have `next_step_n`
 
     def check_chain(self) -> None:
@@ -78,7 +81,11 @@ class ReturnsToGo(SummingStage):
         restarts = any(
             isinstance(part, DataLoader) and part.num_workers and not part.persistent_workers for part in upstream(self)
         )
-        self._envs_go_on = is_fed_by_steppers(self) and not restarts
+        worker = get_worker_info()
+        may_end_with_pass = worker is not None and isinstance(worker.dataset, DataPipe)  # in a plain DataLoader
+        self._envs_go_on = is_fed_by_steppers(self) and not restarts and not may_end_with_pass
+        firsts = (part for part in upstream(self) if isinstance(part, ShardedSource))
+        self._may_be_endless = any(part.measure_pass(Shard()).rows == math.inf for part in firsts)
 
     def needs_whole_episodes(self) -> bool:
         return True
@@ -91,10 +98,21 @@ class ReturnsToGo(SummingStage):
 
     def flush(self) -> Sequence[object]:
         waits = self._envs_go_on and self.unfinished == "drop"
-        return () if waits else self._release_episodes(list(self._open.runs))
+        released = () if waits else self._release_episodes(list(self._open.runs))
+        self._warn_of_rows_left_out()
+        return released
+
+    def _warn_of_rows_left_out(self) -> None:
+        left_out, self._left_out = self._left_out, 0
+        if left_out:
+            warnings.warn(
+                f"{pipe_name(self)} left out {counted(left_out, 'row')} whose return is unknown, since the episode has "
+                'a gap or no end. unfinished="partial" keeps them, with the rewards that there are',
+                stacklevel=2,
+            )
 
     def discard_items(self) -> None:
-        self._open = OpenEpisodes()
+        self._open, self._left_out = OpenEpisodes(), 0
         super().discard_items()
 
     def _hold(self, item: object) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
@@ -121,11 +139,9 @@ class ReturnsToGo(SummingStage):
             return ()
         returns, is_whole = returns_to_go(rows, self.gamma)
         if self.unfinished == "drop" and not is_whole.all():
-            warnings.warn(
-                f"{pipe_name(self)} left out {counted(int((~is_whole).sum()), 'row')} whose return is unknown, since "
-                'the episode has a gap or no end. unfinished="partial" keeps them, with the rewards that there are',
-                stacklevel=2,
-            )
+            self._left_out += int((~is_whole).sum())
+            if self._may_be_endless:  # so no flush may come
+                self._warn_of_rows_left_out()
             rows, returns = rows[is_whole], returns[is_whole]
         if self._gives_steps or not len(rows):
             return list(StepBatch.from_rows(rows.replace(return_to_go=returns)))

@@ -13,11 +13,11 @@ from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.pipes.items import count_rows, is_one_row
-from fastrl_lite.pipes.nstep import NStepper
+from fastrl_lite.pipes.nstep import FirstLastMerger, NStepFlattener, NStepper
 from fastrl_lite.pipes.upstream import check_for_training
 from fastrl_lite.places import Reach, RowBuffer, RowSink, reach_of
 from fastrl_lite.runtime import Stage
-from fastrl_lite.runtime.graph import RunsPipeline, row_feeders
+from fastrl_lite.runtime.graph import RunsPipeline, depth_first, row_feeders
 from fastrl_lite.runtime.pipe import ItemKind, Length, State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -38,6 +38,7 @@ class StorageSink(Stage):
 
     retries_failed_item = True
     is_sink = True
+    _follows_windows = False  # of an `nstep` that nothing has merged or flattened
 
     def __init__(self, pipe: Iterable[object], target: RowBuffer | RowSink) -> None:
         super().__init__(pipe)
@@ -75,10 +76,28 @@ class StorageSink(Stage):
             else:
                 target.write([item])
         elif self._is_buffer:
-            target.extend(_as_rows(item))
+            target.extend(self._as_rows(item))
         else:
-            target.write(_as_rows(item))
+            target.write(self._as_rows(item))
         return (item,)
+
+    def _as_rows(self, item: object) -> object:
+        if isinstance(item, SimpleStep):  # collated
+            return StepBatch(item)
+        if isinstance(item, WindowBatch):
+            if self._follows_windows or (item.lengths > 1).any():
+                raise ValueError(_NO_WINDOWS)
+            return item.flatten()
+        if not isinstance(item, list | tuple) or not item:
+            return item
+        if isinstance(item[0], StepBatch):
+            return StepBatch.cat(item)
+        # A DataLoader or a `map` may have made a window a list, which then looks like those of `batch`.
+        may_be_window = self._follows_windows and self.source_kind() is not ItemKind.MANY
+        is_window = type(item[0]) is SimpleStep and (may_be_window or (isinstance(item, tuple) and len(item) > 1))
+        if is_window or _is_window(item[0]):
+            raise ValueError(_NO_WINDOWS)
+        return item
 
     def item_kind(self) -> ItemKind:
         return self.source_kind()
@@ -97,6 +116,10 @@ class StorageSink(Stage):
         check_for_training(self)
         if _gives_windows(self.source_datapipe):
             raise ValueError(_NO_WINDOWS)
+        ends = (FirstLastMerger, NStepFlattener)
+        source: object = self.source_datapipe
+        before = depth_first(source, lambda part: [] if isinstance(part, ends) else row_feeders(part))
+        self._follows_windows = any(isinstance(part, NStepper) and part.n > 1 for part in before)
         if os.getpid() != self._home and multiprocessing.parent_process() is not None:
             self._check_reach()
 
@@ -123,18 +146,8 @@ def _gives_windows(part: object) -> bool:
         return any(map(_gives_windows, row_feeders(part)))
     if isinstance(part, DataLoader):  # which wraps a pipe in one of its own
         return any(map(_gives_windows, row_feeders(part.dataset)))
-    return isinstance(part, NStepper)
+    return isinstance(part, NStepper) and part.n > 1
 
 
 def _is_window(item: object) -> bool:
     return isinstance(item, WindowBatch) or (isinstance(item, tuple) and bool(item) and type(item[0]) is SimpleStep)
-
-
-def _as_rows(item: object) -> object:
-    if _is_window(item) or (isinstance(item, list) and item and _is_window(item[0])):
-        raise ValueError(_NO_WINDOWS)
-    if isinstance(item, SimpleStep):  # collated
-        return StepBatch(item)
-    if isinstance(item, list | tuple) and item and isinstance(item[0], StepBatch):
-        return StepBatch.cat(item)
-    return item

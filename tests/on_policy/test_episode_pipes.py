@@ -254,3 +254,10 @@ def test_evaluation_takes_a_steppers_options_and_closes_its_envs():
         evaluate(count(3), None, 2, n=4)
     with pytest.raises(ValueError, match="episodes"):
         evaluate(count(3), None, 0)
+
+
+def test_rows_with_no_return_are_counted_once_over_the_pass():
+    gapped = vector_stepper([count(4)], 12).map(lambda rows: rows[rows.step_n != 2]).returns_to_go()
+    with pytest.warns(UserWarning, match="left out 3 rows") as caught:
+        assert collect(gapped).step_n.tolist() == [3, 4] * 3
+    assert len(caught) == 1

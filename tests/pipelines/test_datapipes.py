@@ -46,6 +46,8 @@ def test_graph_helpers_work_on_local_classes():
     assert find_dp(traverse(pipe), dp.iter.IterableWrapper) is source
     assert list(end(insert_dp(traverse(pipe), source, Add(source, 100)))) == [110, 111]
     outer, inner = find_dps(traverse(pipe), Add)
+    with pytest.raises(ValueError, match="find_dps"):
+        find_dp(pipe, Add)
     assert list(end(replace_dp(traverse(pipe), outer, Add(inner, 20)))) == [120, 121]
     assert list(end(remove_dp(traverse(pipe), inner))) == [20, 21]
     assert isinstance(end(remove_dp(traverse(pipe), pipe)), Add)

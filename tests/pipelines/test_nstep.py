@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 from toy_envs import assert_same_rows, by_env, collect, count, single_stepper, table, vector_stepper
 
 import fastrl_lite.datapipes as dp
@@ -13,6 +14,7 @@ from fastrl_lite import (
     NStepper,
     ReplayBuffer,
     SimpleStep,
+    Stage,
     StepBatch,
     StorageError,
     StorageSink,
@@ -131,21 +133,27 @@ def test_only_pipes_that_merge_give_rows_a_gamma(stepper):
     assert gammas(lambda pipe: pipe.nskip(3, accumulate=False).nstep(2).flatten_nstep()) == {None}
 
 
-@pytest.mark.parametrize("n", [1, 4])
-def test_a_sink_refuses_windows(stepper, n):
+def test_a_sink_refuses_windows(stepper):
     buffer = ReplayBuffer(99)
 
     def windows():
-        return stepper([count(10)], 10).nstep(n)
+        return stepper([count(10)], 10).nstep(4)
 
-    for known in (windows(), windows().header(3), data_loader(windows()), torch.utils.data.DataLoader(windows(), None)):
+    for known in (windows(), windows().header(3), data_loader(windows()), DataLoader(windows(), None)):
         with pytest.raises(ValueError, match=r"firstlast.*flatten_nstep"):
             StorageSink(known, buffer)
-    for hidden in (windows().map(lambda window: window), windows().batch(2), list(windows())):
+    for hidden in (
+        windows().map(lambda window: window),
+        windows().map(list),
+        Stage(DataLoader(windows(), None)),
+        windows().batch(2),
+        list(windows()),
+    ):
         with pytest.raises(ValueError, match=r"firstlast.*flatten_nstep"):
             StorageSink(hidden, buffer).run()
     assert not len(buffer)
-    assert windows().flatten_nstep().sink(buffer).run() == (10 if n == 1 else 34)
+    assert windows().flatten_nstep().sink(buffer).run() == 34
+    assert stepper([count(10)], 10).nstep(1).sink(buffer).run() == 10 and len(buffer) == 44
 
 
 def test_info_keys_follow_their_states(stepper):
