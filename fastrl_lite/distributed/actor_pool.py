@@ -55,6 +55,7 @@ class ActorPool:
         self.runner = Runner(pipe)
         self.runner.check_workers(size)
         self.has_split_episodes = False
+        self._reads_ahead = not any(producer.consumes_rows() for producer in self.runner.producers())
         self._max_restarts = max_restarts
         self._actor_class = connected_ray().remote(Actor).options(**options)
         self._workers = [_Worker(Shard(size, worker)) for worker in range(size)]
@@ -129,9 +130,12 @@ class ActorPool:
 
     def _wait(self) -> None:
         ray = connected_ray()
-        for worker in self._workers:
-            self._ask(worker)
-        waiting = {worker.pulls[0][1]: worker for worker in self._workers if not worker.has_ended}
+        active = [worker for worker in self._workers if not worker.has_ended]
+        if not self._reads_ahead:
+            active = [worker for worker in active if worker.pulls] or [min(active, key=lambda worker: worker.taken)]
+        for worker in active:
+            self._ask(worker, is_awaited=True)
+        waiting = {worker.pulls[0][1]: worker for worker in active}
         ray.wait(list(waiting), timeout=_WAIT_SECONDS)
         # A round takes one reply from each that has one, or the first actor would starve the rest.
         replies, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=0)
@@ -188,8 +192,8 @@ class ActorPool:
     def _start_actor(self, worker: _Worker) -> None:
         worker.actor = self._actor_class.remote(self._job, worker.shard, worker.restart_count, worker.handover)
 
-    def _ask(self, worker: _Worker) -> None:
-        while not worker.has_ended and len(worker.pulls) < _PULLS_AHEAD:
+    def _ask(self, worker: _Worker, is_awaited: bool = False) -> None:
+        while not worker.has_ended and len(worker.pulls) < (_PULLS_AHEAD if self._reads_ahead else is_awaited):
             self._forward_weights()
             request = Request(self._pass_n, self._restart, worker.taken_before_pass, worker.taken)
             worker.pulls.append((self._pass_n, worker.actor.pull.remote(request, self._publications)))

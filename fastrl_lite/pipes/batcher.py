@@ -65,33 +65,33 @@ def _as_item(part: _Part) -> SimpleStep | StepBatch:
     return SimpleStep.from_record(*part) if isinstance(part, tuple) else part
 
 
-class PilingStage(Stage):
+class AccumulatingStage(Stage):
     """A pipe that gathers rows into batches, and whose whole state is those that wait."""
 
     def __init__(self, pipe: Iterable[object]) -> None:
         super().__init__(pipe)
-        self._pile = BatchAccumulator()
+        self._waiting = BatchAccumulator()
 
     def flush(self) -> list[StepBatch]:
-        return [self._pile.take_all()] if self._pile.rows else []
+        return [self._waiting.take_all()] if self._waiting.rows else []
 
     def item_kind(self) -> ItemKind:
         return ItemKind.MANY
 
     def held_items(self) -> list[object]:
-        return self._pile.items()
+        return self._waiting.items()
 
     def keep_share(self, shard: Shard) -> None:
-        self._pile = BatchAccumulator(shard.keep(self._pile.items()))
+        self._waiting = BatchAccumulator(shard.keep(self._waiting.items()))
 
     def state_dict(self) -> State:
-        return {"held": self._pile.items()}
+        return {"held": self._waiting.items()}
 
     def load_state_dict(self, state: State) -> None:
-        self._pile = BatchAccumulator(state["held"])
+        self._waiting = BatchAccumulator(state["held"])
 
 
-class StepBatcher(PilingStage):
+class StepBatcher(AccumulatingStage):
     """Join or cut steps and batches into `StepBatch`es of one size.
 
     Args:
@@ -106,7 +106,7 @@ class StepBatcher(PilingStage):
         self.drop_last = bool(drop_last)
 
     def push(self, item: object) -> Sequence[StepBatch]:
-        waiting = self._pile
+        waiting = self._waiting
         waiting.add(item)
         return waiting.take_batches(self.bs) if waiting.rows >= self.bs else ()
 

@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._seeding import find_rank
 from fastrl_lite.data import StepBatch
-from fastrl_lite.pipes.batcher import PilingStage
+from fastrl_lite.pipes.batcher import AccumulatingStage
 from fastrl_lite.pipes.grouper import RowGrouper
 from fastrl_lite.pipes.nstep import NSkipper, NStepper
 from fastrl_lite.pipes.returns import ReturnsToGo
@@ -21,7 +21,7 @@ from fastrl_lite.runtime.pipe import Length, Setting
 from fastrl_lite.runtime.sharding import Shard, count_batches
 
 
-class Rollouts(PilingStage):
+class Rollouts(AccumulatingStage):
     """`StepBatch`es of at least `size` rows, each stepped after it was asked for. A pass is `count` of them.
 
     Envs step together, so one has fewer than `size` plus the number of envs. Over Ray or a store, it has
@@ -86,7 +86,7 @@ class Rollouts(PilingStage):
     def _why_not_fresh(self) -> str | None:
         if self._demand is None:
             return None
-        if self._pile.rows or self._demand.has_items_waiting():
+        if self._waiting.rows or self._demand.has_items_waiting():
             beyond = "are left out" if self._is_exact else "make it longer, so that no step is lost"
             return (
                 "the first rollout has rows from before it was asked for. An interruption, a limit or an earlier loop "
@@ -112,18 +112,18 @@ class Rollouts(PilingStage):
         return None if self.count is None else len(self.find_shard().envs(self.count))
 
     def poll(self) -> list[StepBatch]:
-        demand, missing = self._demand, self.size - self._pile.rows
+        demand, missing = self._demand, self.size - self._waiting.rows
         if demand is None:
-            return self._pile.take_batches(self.size)
+            return self._waiting.take_batches(self.size)
         if missing > 0 or demand.has_items_waiting():
             demand.source.ask_for_rows(missing, self._is_exact)
             return []
         demand.refuse_held_rows()
-        rows = self._pile.take_all()
+        rows = self._waiting.take_all()
         return [rows[: self.size] if missing and self._is_exact else rows]
 
     def push(self, item: object) -> tuple[()]:
-        self._pile.add(item)
+        self._waiting.add(item)
         return ()
 
     def describe_settings(self) -> dict[str, Setting]:

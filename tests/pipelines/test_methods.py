@@ -36,9 +36,9 @@ steps.shuffle(9)  # wrong
 
 def test_mypy_finds_a_wrong_argument_in_a_users_chain(tmp_path):
     (script := tmp_path / "chain.py").write_text(USERS_CHAIN)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", script]
+    command = [sys.executable, "-m", "mypy", script]
     output = subprocess.run(command, cwd=Path(fl.__file__).parents[1], capture_output=True, text=True).stdout
-    found = {int(line.split(":")[1]) for line in output.splitlines() if ": error:" in line}
+    found = {int(line.split(":")[1]) for line in output.splitlines() if "chain.py" in line and ": error:" in line}
     assert found == {at for at, line in enumerate(USERS_CHAIN.splitlines(), 1) if line.endswith("# wrong")}, output
 
 

@@ -57,3 +57,11 @@ def test_actors_divide_an_epoch(tmp_path):
     vector_stepper([count(4)], 20).sink(buffer).run()
     with RayCollector(SampleReader(buffer, 3), 2, resources={"near": 1}) as collector:
         assert sorted(collect(collector).sample_key.tolist()) == list(range(20))
+
+
+def test_actors_claim_no_batch_before_it_is_asked_for(tmp_path):
+    store = SQLExperienceStorage(tmp_path / "rows.db")
+    store.write({"x": list(range(100))})
+    with RayCollector(StoreReader(store, 25), 1, resources={"near": 1}) as collector:
+        taken = [next(iter(collector)), next(iter(collector))]
+    assert collect([*taken, store.read(99)]).x.tolist() == list(range(100))
