@@ -3,9 +3,11 @@
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 
-from _signal import SIGINT, getsignal, signal  # the `signal` module converts each handler to an enum, which is slow
+import _signal  # the `signal` module converts each handler to an enum, which is slow
 from collections import deque
 
+# Held in C, since a pass that is dropped at exit outlives the names of this module.
+cdef object SIGINT = _signal.SIGINT, getsignal = _signal.getsignal, signal = _signal.signal
 cdef object _END = object()
 END = _END
 

@@ -97,9 +97,10 @@ def test_a_header_starts_a_list_again_and_lets_a_stepper_go_on():
 def test_it_imports_without_the_pipes_of_torch_that_it_does_not_use():
     script = (
         "import torch.utils.data.datapipes.iter as it; del it.StreamReader, it.Grouper, it.FileOpener\n"
-        "import fastrl_lite.datapipes as dp; assert dp.iter.FileLister is it.FileLister"
+        "import fastrl_lite.datapipes as dp; assert dp.iter.FileLister is it.FileLister\n"
+        "items = iter(dp.iter.Mapper(range(3), str)); next(items)"  # and a pass that is left open ends in silence
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    assert subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stderr == b""
 
 
 def filled():
