@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import multiprocessing
 import sqlite3
 import time
 
@@ -127,6 +128,7 @@ class Store:
         self.ledger = Ledger(width=2, has_text=has_text)
         self.handle = open_store(location)
         self.ledger.append(self.handle.write, 0, 10)
+        self.begun_at_last_check = multiprocessing.RawValue("q")
         self.writers = self.serials = np.empty(0, np.int64)  # of the rows that `handle` has read
 
     def start(self, role, rng):
@@ -135,7 +137,8 @@ class Store:
         def write():
             refusal = () if self.server else StorageError
             self.ledger.append(store.write, int(role[-1]), int(rng.integers(1, LARGEST_APPEND)), refusal)
-            time.sleep(rng.uniform(0, 0.015))  # or the checks could not keep up
+            unchecked = sum(self.ledger.begun) - self.begun_at_last_check.value
+            time.sleep(rng.uniform(0, 0.015) + unchecked / 20_000)  # or they outrun the checks, and fill the disk
             return 0
 
         batches = iter(())
@@ -153,6 +156,7 @@ class Store:
 
     def check(self, is_final=False):
         due = self.ledger.due()
+        self.begun_at_last_check.value = sum(self.ledger.begun)
         if is_final:
             self.writers = self.serials = self.serials[:0]
             rows = StepBatch.cat(self.handle.scan(4096))
