@@ -30,7 +30,7 @@ from fastrl_lite.datasets.ends import TimeLimit, check_time_limit
 from fastrl_lite.datasets.episodes import Rules, derive_episodes
 from fastrl_lite.datasets.fields import FieldSurvey
 from fastrl_lite.datasets.layouts.flat import BY_NAMES, OURS
-from fastrl_lite.datasets.marks import Marks, RunFinder
+from fastrl_lite.datasets.marks import Jumps, Marks, RunFinder
 from fastrl_lite.datasets.matching import (
     ARRAY_FIELDS,
     Match,
@@ -81,7 +81,7 @@ class Dataset:
         with naming_file(self.label):
             marks, survey = Marks(match, isinstance(time_limit, int)), FieldSurvey(match, floats, size)
         self._bounds = [0]  # where each table starts, and the last ends
-        finder = self._survey(marks, survey, on_rows)
+        finder, jumps = self._survey(marks, survey, on_rows), Jumps(self._tables, marks)
         marked = finder.list_runs(self.label)
         with naming_file(self.label):
             self.fields = survey.list_fields()
@@ -92,7 +92,7 @@ class Dataset:
             if (marked["span"] > 1).any():
                 _check_merged_rows(match)
             rules = _choose_rules(match, time_limit)
-            self.runs = derive_episodes(marked, marks, rules, self._describe_row)
+            self.runs = derive_episodes(marked, marks, rules, jumps, self._describe_row)
         self.derives_next_state = rules.derives_next_state
         self.row_count = int(self.runs["length"].sum())
         self._step_count = int(marked["length"][~marked["is_final"]].sum())

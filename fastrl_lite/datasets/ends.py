@@ -8,7 +8,7 @@ import numpy as np
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
-from fastrl_lite.datasets.marks import Marks
+from fastrl_lite.datasets.marks import Jumps, Marks
 from fastrl_lite.datasets.matching import EPISODE_ADVICE
 
 TimeLimit = int | float | Literal["all"] | None  # the only float is infinity
@@ -30,21 +30,33 @@ def check_time_limit(limit: object) -> TimeLimit:
     return check_int("time_limit", limit)
 
 
-def ignore_goal_flags(runs: np.ndarray, marks: Marks) -> np.ndarray:
-    """If timeouts come at one fixed interval through a whole file, its terminal flags reset no env.
+def ignore_goal_flags(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
+    """If terminal flags stay set between timeouts that come at one fixed interval through a file, they reset no env.
 
     So it is in D4RL's antmaze, which sets them at the goal. They still make the discount 0.
     """
-    if not (marks.has_only_flags and marks.terminated and marks.truncated) or runs["env"].any():
+    has_both_flags = marks.has_only_flags and marks.terminated and marks.truncated
+    if not has_both_flags or marks.says_terminal or runs["env"].any():
         return runs
     runs = runs.copy()
     for part in np.split(runs, np.flatnonzero(np.diff(runs["table"])) + 1):
-        stops = part["start"] + part["length"] - part["start"][0]
-        intervals = np.diff(stops[part["truncated"]], prepend=0)
-        if len(intervals) > 1 and (intervals == intervals[0]).all() and stops[-1] - intervals.sum() < intervals[0]:
-            part["masked"] = part["terminated"] & ~part["truncated"]
+        is_goal = part["terminated"] & ~part["truncated"]
+        if _goes_on_at_goals(part, is_goal) and not jumps.at(part["start"][1:][is_goal[:-1]]).any():
+            part["masked"] = is_goal
             part["terminated"] &= part["truncated"]
     return runs
+
+
+def _goes_on_at_goals(runs: np.ndarray, is_goal: np.ndarray) -> bool:
+    stops = runs["start"] + runs["length"] - runs["start"][0]
+    intervals = np.diff(stops[runs["truncated"]], prepend=0)
+    if len(intervals) < 2 or (intervals != intervals[0]).any() or stops[-1] - intervals.sum() >= intervals[0]:
+        return False
+    stays_set = is_goal[:-1] & runs["terminated"][1:] & (runs["length"][1:] == 1)
+    is_end = runs["terminated"] | runs["truncated"]
+    lengths = np.diff(stops[is_end], prepend=0)  # of the episodes, if each flag ends one
+    fits_a_time_limit = (lengths[runs["truncated"][is_end]] == lengths.max()).all()
+    return bool(stays_set.any() and not fits_a_time_limit)
 
 
 def settle_ends(runs: np.ndarray, is_last: np.ndarray, last_steps: np.ndarray, marks: Marks, limit: TimeLimit) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl_lite.datasets.ends import TimeLimit, ignore_goal_flags, settle_ends
 from fastrl_lite.datasets.episode_tables import EPISODE
-from fastrl_lite.datasets.marks import Marks
+from fastrl_lite.datasets.marks import Jumps, Marks
 from fastrl_lite.tables.base import DatasetError
 
 RUN = np.dtype(
@@ -36,13 +36,15 @@ class Rules(NamedTuple):
     time_limit: TimeLimit
 
 
-def derive_episodes(marked: np.ndarray, marks: Marks, rules: Rules, describe_row: Callable[[int], str]) -> np.ndarray:
+def derive_episodes(
+    marked: np.ndarray, marks: Marks, rules: Rules, jumps: Jumps, describe_row: Callable[[int], str]
+) -> np.ndarray:
     """The runs to give, episode by episode."""
-    runs = _in_episode_order(ignore_goal_flags(marked, marks), marks)
+    runs = _in_episode_order(ignore_goal_flags(marked, marks, jumps), marks)
     if marks.episode and (marks.episode == EPISODE or _numbers_each_file_anew(runs, marks)):
         runs = _in_episode_order(_apart_by_file(marked), marks)
     runs = _attach_final_rows(runs, marks, describe_row)
-    opens = _find_openings(runs, marks)
+    opens = _find_openings(runs, marks, jumps)
     _refuse_repeated_steps(runs, opens, marks, describe_row)
     if marks.has_only_flags and not marks.records_ends and isinstance(rules.time_limit, int):
         runs, opens = _split_at(rules.time_limit, runs, opens)
@@ -89,11 +91,35 @@ def _attach_final_rows(runs: np.ndarray, marks: Marks, describe_row: Callable[[i
         row = (earlier if earlier["is_final"][at] else later)["start"][at]
         raise DatasetError(f"{describe_row(row)} has only a state, as a final observation has, but its episode goes on")
     is_followed = is_same & later["is_final"]
+    if not (marks.episode or marks.final or marks.is_step):
+        _refuse_missing_actions(runs, is_same, marks, describe_row)
     earlier["final"][is_followed] = later["start"][is_followed]
     runs = runs[~runs["is_final"]]
     if not len(runs):
         raise DatasetError(f"{describe_row(0)} has only a state, and so has every row")
     return runs
+
+
+def _refuse_missing_actions(
+    runs: np.ndarray, is_same: np.ndarray, marks: Marks, describe_row: Callable[[int], str]
+) -> None:
+    """Without ids, the other marks have to agree that an episode ends at a row with only a state."""
+    is_flagged = (runs["terminated"] | runs["truncated"]) & ~runs["is_final"]
+    has_final = np.append(is_same & runs["is_final"][1:], False)
+    before, row, after = runs[:-2], runs[1:-1], runs[2:]
+    is_doubtful = row["is_final"] & is_same[:-1] & is_same[1:] & ~is_flagged[:-2]
+    is_doubtful &= ~(row["terminated"] | row["truncated"] | after["opens"])
+    if marks.step:
+        is_doubtful &= after["step"] >= before["step"] + before["length"]
+    elif not marks.flags_every_end:
+        # It may follow a timeout that has no flag, in a log whose other episodes end with such a row too.
+        is_usual = has_final[is_flagged].all() and (is_flagged.any() or marks.has_reward)
+        is_doubtful &= bool(marks.terminated or marks.truncated) and not is_usual
+    if is_doubtful.any():
+        raise DatasetError(
+            f"{describe_row(row['start'][is_doubtful.argmax()])} has only a state, as a final observation has, but no "
+            "episode ends before it. Fill in its action, or give names= the 'episode_id' that shows the end"
+        )
 
 
 def _split_at(limit: int, runs: np.ndarray, opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -132,16 +158,15 @@ def _apart_by_file(runs: np.ndarray) -> np.ndarray:
     return runs
 
 
-def _find_openings(runs: np.ndarray, marks: Marks) -> np.ndarray:
+def _find_openings(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
     """Whether each run begins an episode."""
     earlier, later = runs[:-1], runs[1:]
     if marks.layout.has_whole_episodes:
         return _is_first(runs["group"])
     opens = earlier["terminated"] | earlier["truncated"]
     next_step = earlier["step"] + earlier["length"]
-    if marks.episode:  # a flag that stays set starts no episode
-        stays = (later["terminated"] & earlier["terminated"]) | (later["truncated"] & earlier["truncated"])
-        opens &= ~((later["length"] == 1) & stays)
+    if marks.episode:
+        opens &= ~_stays_set(runs, jumps)
     elif marks.step:
         is_repeat = (later["step"] == next_step - 1) & (later["step"] > runs["step"].min())
         opens |= (later["step"] < next_step) & ~is_repeat
@@ -149,6 +174,20 @@ def _find_openings(runs: np.ndarray, marks: Marks) -> np.ndarray:
         is_carried_on = bool(marks.step) & (later["step"] == next_step)
         opens |= (earlier["table"] != later["table"]) & ~is_carried_on
     return _is_first(runs["group"]) | runs["opens"] | np.append(True, opens | (earlier["final"] >= 0))
+
+
+def _stays_set(runs: np.ndarray, jumps: Jumps) -> np.ndarray:
+    """Whether each run's flag merely stays set, up to the last row of an id that is one episode."""
+    earlier, later = runs[:-1], runs[1:]
+    is_flagged = runs["terminated"] | runs["truncated"]
+    if (is_flagged & (runs["length"] == 1)).all() and (runs["group"] == runs["group"][0]).all():
+        return np.zeros(len(later), bool)  # a log of one-step episodes, such as a bandit's
+    goes_on = is_flagged[:-1] & (earlier["group"] == later["group"])
+    is_repeated = (later["terminated"] & earlier["terminated"]) | (later["truncated"] & earlier["truncated"])
+    stays = goes_on & is_repeated & (later["length"] == 1)
+    is_adjacent = stays & (earlier["start"] + earlier["length"] == later["start"])
+    stays[is_adjacent] = ~jumps.at(later["start"][is_adjacent])
+    return stays & ~np.isin(later["group"], later["group"][goes_on & ~stays])
 
 
 def _refuse_repeated_steps(

@@ -5,16 +5,18 @@ can have an end flag, and all its rows span as many steps. A file in episode ord
 is kept of it is small.
 """
 
+import functools
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from fastrl_lite import _interrupts
 from fastrl_lite.datasets.columns import looks_like_an_end, looks_like_an_id
 from fastrl_lite.datasets.episode_tables import EPISODE, FINAL
 from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
 from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, TIMEOUT_INFO, Match
-from fastrl_lite.tables.base import Chunk, DatasetError, Table, Unreadable
+from fastrl_lite.tables.base import Chunk, DatasetError, Table, Unreadable, Values
 from fastrl_lite.tables.inference import numbers_in
 
 MARKED_RUN = np.dtype(
@@ -79,7 +81,8 @@ class Marks:
         self.reward = None if flag_count or self.records_ends else match.column("reward")
         # With nothing else to show a timeout, it is where a row does not start from the last one's next state.
         shows_timeouts = self.episode or self.step or self.start or self.truncated or flag_count > 1
-        self.states = [] if shows_timeouts else _paired_states(match)
+        self.paired_states = _paired_states(match)
+        self.states = [] if shows_timeouts else self.paired_states
         self.has_only_flags = not (self.episode or self.step or self.start or self.final or self.is_step)
         self._check([field for field in others if looks_like_an_end(field)], flag_count, can_split)
 
@@ -111,6 +114,33 @@ def _paired_states(match: Match) -> list[tuple[str, str]]:
     states, next_states = match.fields["state"], match.next_states
     shared = [suffix for suffix in states if suffix in next_states]
     return [pair for suffix in shared for pair in zip(states[suffix].columns, next_states[suffix].columns)]
+
+
+class Jumps:
+    """The rows that do not start from the next state of the row above. States are read only if a doubt calls for it."""
+
+    def __init__(self, tables: Sequence[Table], marks: Marks) -> None:
+        self._tables = tables
+        self._pairs = marks.paired_states
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        """None is a jump in a source without next states."""
+        return np.isin(rows, self._rows) if len(rows) and self._pairs else np.zeros(len(rows), bool)
+
+    @functools.cached_property
+    def _rows(self) -> np.ndarray:
+        names = list(dict.fromkeys(name for pair in self._pairs for name in pair))
+        last_next_states: dict[tuple[int, str], np.ndarray] = {}
+        found, row_count = [], 0
+        for table in self._tables:
+            for chunk in table.read(names):
+                _interrupts.check()
+                # Ragged states and frames of videos cannot be compared.
+                pairs = [pair for pair in self._pairs if all(_is_comparable(chunk, name) for name in pair)]
+                jumps = _find_jumps(table, chunk, pairs, np.zeros(chunk.size, np.int64), last_next_states)
+                found.append(row_count + np.flatnonzero(jumps))
+                row_count += chunk.size
+        return np.concatenate(found)
 
 
 class RunFinder:
@@ -146,7 +176,9 @@ class RunFinder:
         terminated, truncated = self._read_ends(table, chunk)
         masked = ~_read_nonzero(table, chunk, marks.mask) if marks.mask else np.zeros(chunk.size, bool)
         is_final = self._read_finals(table, chunk)
-        opens = _read_flags(table, chunk, marks.start) | self._find_jumps(table, chunk, envs)
+        opens = _read_flags(table, chunk, marks.start) | _find_jumps(
+            table, chunk, marks.states, envs, self._last_next_states
+        )
         if table.has_batches:
             ends = terminated | truncated
             self._batches.append((chunk.size, bool(ends[-1] and not ends[:-1].any())))
@@ -207,28 +239,43 @@ class RunFinder:
             self.has_unknown_spans |= bool(((discount > 0) & (discount < 1)).any())
         return np.ones(chunk.size, np.int64)
 
-    def _find_jumps(self, table: Table, chunk: Chunk, envs: np.ndarray) -> np.ndarray:
-        """The rows that do not start from the next state of their env's row before."""
-        jumps = np.zeros(chunk.size, bool)
-        found = np.unique(envs).tolist() if self._marks.states else []
-        for names in self._marks.states:
-            states, next_states = (_read_states(table, chunk, name).reshape(chunk.size, -1) for name in names)
-            for env in found:
-                rows = slice(None) if len(found) == 1 else envs == env
-                state, next_state = states[rows], next_states[rows]
-                before = self._last_next_states.get((env, names[1]), state[:1])
-                if state.shape[1] == next_state.shape[1] == before.shape[1]:  # or else the fields are refused
-                    expected = np.concatenate([before, next_state[:-1]])
-                    jumps[rows] |= ~_are_equal(state, expected).all(axis=1)
-                self._last_next_states[env, names[1]] = next_state[-1:].copy()
-        return jumps
+
+def _find_jumps(
+    table: Table,
+    chunk: Chunk,
+    pairs: list[tuple[str, str]],
+    envs: np.ndarray,
+    last_next_states: dict[tuple[int, str], np.ndarray],
+) -> np.ndarray:
+    """The rows that do not start from the next state of their env's row before."""
+    jumps = np.zeros(chunk.size, bool)
+    found = np.unique(envs).tolist() if pairs else []
+    for names in pairs:
+        states, next_states = (_read_states(table, chunk, name).reshape(chunk.size, -1) for name in names)
+        for env in found:
+            rows = slice(None) if len(found) == 1 else envs == env
+            state, next_state = states[rows], next_states[rows]
+            before = last_next_states.get((env, names[1]), state[:1])
+            if state.shape[1] == next_state.shape[1] == before.shape[1]:  # or else the fields are refused
+                expected = np.concatenate([before, next_state[:-1]])
+                jumps[rows] |= ~_are_equal(state, expected).all(axis=1)
+            last_next_states[env, names[1]] = next_state[-1:].copy()
+    return jumps
+
+
+def _is_text(values: Values) -> bool:
+    """Or encoded pictures."""
+    return isinstance(values, np.ndarray) and all(isinstance(cell, str | bytes) for cell in values.flat)
+
+
+def _is_comparable(chunk: Chunk, name: str) -> bool:
+    values = chunk.columns[name]
+    return _is_text(values) or isinstance(numbers_in(values, is_needed=True), np.ndarray)
 
 
 def _read_states(table: Table, chunk: Chunk, name: str) -> np.ndarray:
     values = chunk.columns[name]
-    if isinstance(values, np.ndarray) and all(isinstance(cell, str | bytes) for cell in values.flat):
-        return values  # text, or encoded pictures
-    return _read_numbers(table, chunk, name)
+    return values if isinstance(values, np.ndarray) and _is_text(values) else _read_numbers(table, chunk, name)
 
 
 def _are_equal(states: np.ndarray, others: np.ndarray) -> np.ndarray:
