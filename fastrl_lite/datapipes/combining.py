@@ -10,7 +10,7 @@ from fastrl_lite._arguments import check_choice, check_int, check_optional_int
 from fastrl_lite._holders import Portable
 from fastrl_lite._interrupts import call_unforced
 from fastrl_lite.runtime.foreign import as_nodes
-from fastrl_lite.runtime.pipe import END, ItemKind, Length, Limit, Node, Source, has_limits, rewind
+from fastrl_lite.runtime.pipe import END, ItemKind, Length, Limit, Node, Source, has_limits, rewind, walk_row_nodes
 from fastrl_lite.runtime.plain import Setting, State
 from fastrl_lite.runtime.sharding import Shard
 
@@ -193,7 +193,23 @@ class Cycler(Source):
         if count is not None and cycles.used >= count:
             return END
         self._restart_source(True)
-        return chain.next_item()  # an empty source ends the pass, or it would spin for ever
+        item = chain.next_item()
+        return self._skip_empty_cycles() if item is END else item
+
+    def _skip_empty_cycles(self) -> object:
+        """A stage may hold or drop all items of a cycle. It ends only if more cycles would spin for ever."""
+        source, cycles = self.list_inputs()[0], self._cycles
+        nodes = list(walk_row_nodes(source))
+        while self.count is not None or source.goes_on():
+            cycles.total += 1
+            if self.count is not None and cycles.used >= self.count:
+                break
+            given = sum(node.outlet.total for node in nodes)
+            self._restart_source(True)
+            item = self.outlet.chains[0].next_item()
+            if item is not END or sum(node.outlet.total for node in nodes) == given:
+                return item
+        return END
 
     def goes_on(self) -> bool:
         return self.list_inputs()[0].goes_on()

@@ -8,6 +8,7 @@ from typing import Any, Self
 from torch.utils.data import DataChunk, default_collate
 
 from fastrl_lite._arguments import check_int, check_optional_int
+from fastrl_lite._core.chain import Chain
 from fastrl_lite._holders import Portable
 from fastrl_lite.runtime.pipe import ItemKind, Length, rewind
 from fastrl_lite.runtime.plain import Setting, State
@@ -53,6 +54,15 @@ class ListStage(Stage):
 
     def load_state_dict(self, state: State) -> None:
         self.held = state["held"]
+        self.outlet.was_loaded_alone = True
+
+    def _begin_chain(self) -> Chain:
+        if self.outlet.was_loaded_alone:
+            raise ValueError(
+                f"the state_dict of a {type(self).__name__} holds nothing of the pipes before it, so this chain would "
+                "not resume. Wrap it in data_loader, and use that loader's state_dict"
+            )
+        return super()._begin_chain()
 
 
 class _FunctionStage(ListStage):

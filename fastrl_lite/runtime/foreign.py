@@ -141,6 +141,7 @@ class IteratorSource(Source):
         elif cursor.has_ended:
             return END
         else:
+            self._check_can_go_on()
             iterator = self._open()
             item = next(iterator, END)
             cursor.stamp = self._stamp()  # torch counts an iterator at its first item
@@ -152,6 +153,17 @@ class IteratorSource(Source):
             cursor.iterator = iterator
             cursor.taken += 1
         return item
+
+    def _check_can_go_on(self) -> None:
+        """After an exception, skipping what was taken would lose items of a source such as a queue."""
+        cursor = self._cursor
+        if cursor.taken and cursor.stamp == self._stamp() and self._is_replayed():
+            for part in self._found.parts:
+                if isinstance(part, IterableDataset) and not (feeders_of(part) or _is_torchs(part)):
+                    raise ValueError(
+                        f"{pipe_name(part)} raised in mid-pass, and it is not known whether a new iterator of it "
+                        "starts again or goes on. Give it state_dict and load_state_dict, or build the chain again"
+                    )
 
     def _open(self, states: list[State] | None = None) -> Iterator[object]:
         """An iterator that is past the items taken. `states` are the parts' state dicts at that place."""

@@ -87,6 +87,7 @@ class Outlet(ItemQueue):
         self.wrappers: list[Any] = []  # the `IteratorSource` of each input that is not ours
         self.chains: list[Chain] = []  # of a source: one that ends at each input
         self.continues_pass = False  # the next `iter` goes on with this pass, and begins none
+        self.was_loaded_alone = False  # by a framework that took one pipe's state for that of the chain
         self.stopwatch: Stopwatch | None = None
 
     def save(self) -> State:
@@ -96,6 +97,7 @@ class Outlet(ItemQueue):
     def load(self, state: State) -> None:
         self.total, self.start, self.taken = state["total"], state["start"], state["taken"]
         self.is_drained, self.has_gap = state["is_drained"], state["has_gap"]
+        self.was_loaded_alone = False
         self.replace(state["ready"])
 
     def replace(self, items: list[object]) -> None:

@@ -323,3 +323,47 @@ def test_a_file_is_not_read_again_after_a_resume(tmp_path):
         resumed.load_state_dict(loader.state_dict())
         list(loader)
         assert collect([before, *resumed]).x.tolist() == list(range(10))
+
+
+@pytest.mark.parametrize("n", [4, 30])
+def test_cycle_goes_on_after_a_pass_that_releases_nothing(n):
+    steps = fl.VectorStepper([count(50, "terminated")], n=n)
+    assert len(collect(steps.returns_to_go(0.9).cycle(300 // n))) == 300
+
+
+def test_an_endless_cycle_of_nothing_ends():
+    assert list(dp.iter.IterableWrapper([1]).filter(lambda item: False).cycle()) == []
+    assert list(dp.iter.IterableWrapper([]).cycle(10**12)) == []
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+def test_a_source_that_consumes_loses_nothing_after_its_exception(is_stateful):
+    queue, failures = list(range(6)), [OSError()]
+
+    class Consuming(dp.iter.IterDataPipe):
+        def __iter__(self):
+            while queue:
+                if queue[0] == 3 and failures:
+                    raise failures.pop()
+                yield queue.pop(0)
+
+    if is_stateful:
+        Consuming.state_dict, Consuming.load_state_dict = lambda self: {}, lambda self, state: None
+    pipe, given = Consuming().map(int), []
+    with pytest.raises(OSError):
+        given.extend(iter(pipe))
+    if not is_stateful:
+        with pytest.raises(ValueError, match="state_dict"):
+            next(iter(pipe))
+        pipe = Consuming().map(int)
+    assert given + list(pipe) == list(range(6))
+
+
+def test_a_framework_that_resumes_only_the_last_pipe_is_refused():
+    from torchdata import nodes
+
+    loader, resumed = (nodes.Loader(nodes.IterableWrapper(dp.iter.IterableWrapper([0, 1]).map(int))) for _ in range(2))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="data_loader"):
+        list(resumed)
