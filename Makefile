@@ -58,11 +58,10 @@ versions: .venv/.core
 	$(BIN)/pip install -e .
 	touch $@ .venv/.core
 
-# The install builds the core. After an edit, this builds it again.
+# The install builds the core, and this builds it again after an edit. make has looked at the dates before the install.
 .venv/.core: $(CORE) | .venv/.runtime
-	$(BIN)/pip install -q "cython>=3.1" "setuptools>=77"
-	$(BIN)/python setup.py -q build_ext --inplace
-	touch $@
+	if [ ! -e $@ ] || [ -n "$$(find $(CORE) -newer $@)" ]; then \
+	  $(BIN)/pip install -q "cython>=3.1" "setuptools>=77" && $(BIN)/python setup.py -q build_ext --inplace && touch $@; fi
 
 .venv/.dev: .venv/.runtime
 	$(BIN)/pip install -q -e ".[$(EXTRAS)]"
