@@ -2,13 +2,21 @@
 
 from fastrl_lite.datasets.layouts.d3rlpy import D3RLPY_1, D3RLPY_2
 from fastrl_lite.datasets.layouts.diffusion_policy import DIFFUSION_POLICY
-from fastrl_lite.datasets.layouts.dreamer import DREAMER
-from fastrl_lite.datasets.layouts.flat import BY_NAMES, D4RL, EPISODE_A_FILE, OURS, RLLIB, STABLE_BASELINES
+from fastrl_lite.datasets.layouts.dreamer import DREAMER, RLDS
+from fastrl_lite.datasets.layouts.flat import (
+    BY_NAMES,
+    D4RL,
+    EPISODE_A_FILE,
+    EPISODE_LENGTHS,
+    OURS,
+    RLLIB,
+    STABLE_BASELINES,
+)
 from fastrl_lite.datasets.layouts.grids import GRIDS
 from fastrl_lite.datasets.layouts.groups import MANISKILL, ROBOMIMIC
 from fastrl_lite.datasets.layouts.imitation import IMITATION, IMITATION_ARROW
 from fastrl_lite.datasets.layouts.lerobot import LEROBOT
-from fastrl_lite.datasets.layouts.ogbench import OGBENCH, OGBENCH_TRANSITIONS
+from fastrl_lite.datasets.layouts.ogbench import OGBENCH, OGBENCH_TRANSITIONS, UNSET_TERMINALS
 
 # The first that fits is taken, so those known by their structure come before those known by their names.
 LAYOUTS = (
@@ -21,10 +29,13 @@ LAYOUTS = (
     LEROBOT,
     RLLIB,
     DREAMER,
+    RLDS,
     GRIDS,
     D3RLPY_1,
     OGBENCH_TRANSITIONS,
     OGBENCH,
+    UNSET_TERMINALS,
+    EPISODE_LENGTHS,
     EPISODE_A_FILE,
     D4RL,
     STABLE_BASELINES,

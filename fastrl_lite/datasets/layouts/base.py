@@ -3,8 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastrl_lite.datasets.columns import SPELLINGS, ColumnNames, Names, Parts
+from fastrl_lite.tables.arrays import ArrayTable, Header
 from fastrl_lite.tables.base import Table
+from fastrl_lite.tables.inference import numbers_in
 
 
 class Candidate(NamedTuple):
@@ -22,6 +26,37 @@ class Candidate(NamedTuple):
     def has_any(self, *fields: str) -> bool:
         """Whether one of these fields is there, under a usual spelling or by `names`."""
         return any(field in self.names or any(map(self.has, SPELLINGS.get(field, [field]))) for field in fields)
+
+    def find(self, field: str) -> list[str]:
+        """The columns of a field, by `names` or a usual spelling, or else those of that name."""
+        wanted = self.names.get(field, SPELLINGS.get(field, field))
+        found = []
+        for name in [wanted] if isinstance(wanted, str) else wanted:
+            numbered = self.columns.find_numbered(name).values()
+            found += self.columns.expand(name) or [column for part in numbered for column in part.columns]
+        return found
+
+    def with_dropped(self) -> "Candidate":
+        """Dropping a column does not change who wrote the file."""
+        return self._replace(columns=ColumnNames(self.table.names, self.table.nests_by_slash))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of an array of numbers, and empty for any other column."""
+        header = self.table.headers[name] if isinstance(self.table, ArrayTable) else None
+        return header.shape if isinstance(header, Header) and header.dtype.kind in "biuf" else ()
+
+    def load_flags(self, name: str) -> np.ndarray | None:
+        """Where a column is not 0. None unless it has one number a row."""
+        if isinstance(self.table, ArrayTable):
+            shape = self.shape(name)
+            return self.table.load(name).ravel() != 0 if set(shape[1:]) <= {1} and shape else None
+        parts = [np.zeros(0, bool)]
+        for chunk in self.table.read([name]):
+            values = numbers_in(chunk.columns[name], is_needed=True)
+            if not isinstance(values, np.ndarray) or values.size != chunk.size:
+                return None
+            parts.append(values.ravel() != 0)
+        return np.concatenate(parts)
 
 
 class Layout(NamedTuple):
