@@ -29,6 +29,7 @@ from fastrl_lite.datasets.columns import Names
 from fastrl_lite.datasets.ends import TimeLimit, check_time_limit
 from fastrl_lite.datasets.episodes import Rules, derive_episodes
 from fastrl_lite.datasets.fields import FieldSurvey
+from fastrl_lite.datasets.labels import find_labels
 from fastrl_lite.datasets.layouts.flat import BY_NAMES, OURS
 from fastrl_lite.datasets.marks import Jumps, Marks, RunFinder
 from fastrl_lite.datasets.matching import (
@@ -82,6 +83,10 @@ class Dataset:
             marks, survey = Marks(match, isinstance(time_limit, int)), FieldSurvey(match, floats, size)
         self._bounds = [0]  # where each table starts, and the last ends
         finder, jumps = self._survey(marks, survey, on_rows), Jumps(self._tables, marks)
+        with naming_file(self.label):
+            labels = find_labels(finder, marks, jumps)
+        if labels:
+            finder = self._mark_again(marks, labels)
         marked = finder.list_runs(self.label)
         with naming_file(self.label):
             self.fields = survey.list_fields()
@@ -117,6 +122,17 @@ class Dataset:
             self._bounds.append(finder.row_count)
         if not finder.row_count:
             raise DatasetError(f"{self.label} has no rows")
+        return finder
+
+    def _mark_again(self, marks: Marks, labels: set[str]) -> RunFinder:
+        """With these columns no longer taken for envs. They are still read, since they may be all that counts rows."""
+        marks.envs = [name for name in marks.envs if name not in labels]
+        finder = RunFinder(marks)
+        for number, table in enumerate(self._tables):
+            columns = list(dict.fromkeys([*labels, *marks.list_columns(table)]))
+            for chunk in table.read(columns, texts=[marks.episode_id] if marks.episode_id else []):
+                _interrupts.check()
+                finder.observe(table, number, chunk)
         return finder
 
     def _describe_row(self, row: int) -> str:
@@ -209,7 +225,7 @@ def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[li
     """Files must agree on their fields. An extra is kept if all have it."""
     tables, matches = [], []
     shared: dict[object, Any] = {}
-    for opened in open_tables(source):
+    for opened in open_tables(source, names):
         if not opened.names:
             raise DatasetError(f"{opened.label} is empty")
         with naming_file(opened.label):

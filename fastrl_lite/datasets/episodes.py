@@ -166,7 +166,7 @@ def _find_openings(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
     opens = earlier["terminated"] | earlier["truncated"]
     next_step = earlier["step"] + earlier["length"]
     if marks.episode:
-        opens &= ~_stays_set(runs, jumps)
+        opens &= ~_stays_set(runs, marks, jumps)
     elif marks.step:
         is_repeat = (later["step"] == next_step - 1) & (later["step"] > runs["step"].min())
         opens |= (later["step"] < next_step) & ~is_repeat
@@ -176,17 +176,18 @@ def _find_openings(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
     return _is_first(runs["group"]) | runs["opens"] | np.append(True, opens | (earlier["final"] >= 0))
 
 
-def _stays_set(runs: np.ndarray, jumps: Jumps) -> np.ndarray:
+def _stays_set(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
     """Whether each run's flag merely stays set, up to the last row of an id that is one episode."""
     earlier, later = runs[:-1], runs[1:]
     is_flagged = runs["terminated"] | runs["truncated"]
-    if (is_flagged & (runs["length"] == 1)).all() and (runs["group"] == runs["group"][0]).all():
-        return np.zeros(len(later), bool)  # a log of one-step episodes, such as a bandit's
     goes_on = is_flagged[:-1] & (earlier["group"] == later["group"])
     is_repeated = (later["terminated"] & earlier["terminated"]) | (later["truncated"] & earlier["truncated"])
     stays = goes_on & is_repeated & (later["length"] == 1)
-    is_adjacent = stays & (earlier["start"] + earlier["length"] == later["start"])
-    stays[is_adjacent] = ~jumps.at(later["start"][is_adjacent])
+    if not marks.may_be_merged:  # an episode's last few merged rows all have its flag and its last next state
+        if stays.all() and runs["length"][0] == 1:
+            return ~stays  # a log of one-step episodes, such as a bandit's
+        is_adjacent = stays & (earlier["start"] + earlier["length"] == later["start"])
+        stays[is_adjacent] = ~jumps.at(later["start"][is_adjacent])
     return stays & ~np.isin(later["group"], later["group"][goes_on & ~stays])
 
 

@@ -55,6 +55,7 @@ class Marks:
         self.episode = self.episode_id or match.column("episode_n") or next(iter(ids), None)
         self.ids = [self.episode] if self.episode and self.episode not in ids else ids
         self.envs = [name for field, name in match.extras.items() if _ENV.fullmatch(field)]
+        self.guessed_envs = list(self.envs)  # which may only label rows: see `labels.py`
         self.envs += match.columns("env_id") + ([] if self.episode else match.columns("proc_id"))
         if self.episode == EPISODE:
             self.envs = []
@@ -123,6 +124,10 @@ class Jumps:
         self._tables = tables
         self._pairs = marks.paired_states
 
+    @property
+    def are_known(self) -> bool:
+        return bool(self._pairs)
+
     def at(self, rows: np.ndarray) -> np.ndarray:
         """None is a jump in a source without next states."""
         return np.isin(rows, self._rows) if len(rows) and self._pairs else np.zeros(len(rows), bool)
@@ -149,10 +154,11 @@ class RunFinder:
     def __init__(self, marks: Marks) -> None:
         self.row_count = 0
         self.has_unknown_spans = False  # rows are discounted as merged ones are, and have no `next_step_n`
+        self.without_ids: set[str] = set()  # those of `marks.envs` that hold something else
         self._marks = marks
         self._parts: list[np.ndarray] = []
-        self._envs: dict[tuple[Hashable, ...], int] = {}
-        self._groups: dict[tuple[Hashable, ...], int] = {}
+        self.envs: dict[tuple[Hashable, ...], int] = {}  # by the values of `marks.envs`
+        self.groups: dict[tuple[Hashable, ...], int] = {}  # by env and ids
         self._last_next_states: dict[tuple[int, str], np.ndarray] = {}  # by env and column
         self._batches: list[tuple[int, bool]] = []  # of JSON lists: their length, and whether they are one episode
 
@@ -164,13 +170,19 @@ class RunFinder:
                 f"{label}: each line has lists of {sizes.pop()}, which may be that many steps of one env, or one step "
                 "of that many envs. Say which by adding a list 'env_id' to each line"
             )
+        return self.join_runs()
+
+    def join_runs(self) -> np.ndarray:
         return np.concatenate([np.empty(0, MARKED_RUN), *self._parts])
 
     def observe(self, table: Table, table_number: int, chunk: Chunk) -> None:
         marks = self._marks
-        env_ids = [_read_ids(table, chunk, name) for name in marks.envs if _holds_ids(chunk, name)]
-        envs = _number(env_ids, self._envs, chunk.size)
-        groups = _number([envs, *(_read_ids(table, chunk, name) for name in marks.ids)], self._groups, chunk.size)
+        self.without_ids.update(name for name in marks.envs if not _holds_ids(chunk, name))
+        env_ids = [
+            np.zeros(chunk.size) if name in self.without_ids else _read_ids(table, chunk, name) for name in marks.envs
+        ]
+        envs = _number(env_ids, self.envs, chunk.size)
+        groups = _number([envs, *(_read_ids(table, chunk, name) for name in marks.ids)], self.groups, chunk.size)
         steps = np.arange(chunk.size) if marks.step is None else _read_steps(table, chunk, marks.step)
         spans = self._read_spans(table, chunk, steps)
         terminated, truncated = self._read_ends(table, chunk)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
+from fastrl_lite._files import reported
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import as_numpy
@@ -14,6 +15,7 @@ from fastrl_lite.data.dataframe import is_dataframe
 from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import label
+from fastrl_lite.datasets.columns import SPELLINGS, ColumnNames, Names
 from fastrl_lite.datasets.layouts.lerobot import is_lerobot_folder
 from fastrl_lite.locations import PathOrUrl, check_is_path
 from fastrl_lite.stores import FileStorage
@@ -23,7 +25,7 @@ from fastrl_lite.tables.arrow.table import ArrowTable, ParquetTable, is_arrow
 from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable
 from fastrl_lite.tables.csv import CsvTable
 from fastrl_lite.tables.hdf5 import Hdf5Table
-from fastrl_lite.tables.json.table import JsonTable, first_object, is_batch, unzipped
+from fastrl_lite.tables.json.table import JsonTable, first_object, is_batch, list_columns, unzipped
 from fastrl_lite.tables.npz import NpzTable
 from fastrl_lite.tables.zarr import ZarrTable, is_zarr_folder
 
@@ -35,6 +37,9 @@ DataSource = Union[PathOrUrl, Sequence[PathOrUrl], Mapping[str, object], StepBat
 
 _SCAN_ROWS = 4096
 _ABOUT_THE_DATA = re.compile(r"(.*[_.-])?(meta|metadata|infos?|stats|config|features|dataset_dict)\.json|state\.json")
+_DESCRIBES_A_COLUMN = re.compile(r"\.(mean|std|min|max|count|q\d+|dtype|shape|names|_type|id|length)(\.|$)")
+_KEY = re.compile(r'"([^"]+)"\s*:')
+_START_LENGTH = 1 << 16
 _NEVER_READ = {
     re.compile(r"\.tfrecords?(-\d+-of-\d+)?$"): (
         "holds RLDS or other TFRecords, which only TensorFlow reads. Load them with tensorflow_datasets, and save each "
@@ -106,7 +111,7 @@ def holds_dataset(path: Path) -> bool:
     return bool(list_files(path) or (path.exists() and _why_never_read(path)))
 
 
-def open_tables(source: DataSource) -> Iterator[Table]:
+def open_tables(source: DataSource, names: Names) -> Iterator[Table]:
     if is_dataframe(source):
         yield dataframe_table(source)
     elif is_arrow(source):
@@ -116,7 +121,7 @@ def open_tables(source: DataSource) -> Iterator[Table]:
         table.gamma = source.merged_gamma if isinstance(source, StepBatch) else None
         yield table
     else:
-        for path in _list_paths(source):
+        for path in _list_paths(source, names):
             openers = (opener for suffix, opener in _OPENERS.items() if path.name.lower().endswith(suffix))
             opener = ZarrTable if path.is_dir() else next(openers)
             with naming_file(str(path)):
@@ -135,12 +140,12 @@ def naming_file(label: str) -> Iterator[None]:
         raise DatasetError(f"{label}: {error}") from error
 
 
-def list_files(path: Path) -> list[Path]:
+def list_files(path: Path, names: Names | None = None) -> list[Path]:
     """Those that can be read, at any depth, with `part-2` before `part-10`. A zarr store counts as one."""
     if not path.is_dir():
         return [path] if has_dataset_suffix(path) else []
     files = []
-    for parent, folders, names in os.walk(path):
+    for parent, folders, file_names in os.walk(path):
         folder = Path(parent)
         if ReplayBuffer.exists(parent):  # whose JSON files are no steps
             folders.clear()
@@ -151,10 +156,29 @@ def list_files(path: Path) -> list[Path]:
             folders[:] = ["data"]
         else:
             folders[:] = filter(_is_visible, folders)
-            files += [folder / name for name in filter(_is_visible, names) if has_dataset_suffix(name)]
+            files += [folder / name for name in filter(_is_visible, file_names) if has_dataset_suffix(name)]
     twins = {file.with_suffix(".json") for file in files if file.suffix in (".h5", ".hdf5", ".npz")}  # as ManiSkill's
-    steps = [file for file in files if file not in twins and not _ABOUT_THE_DATA.fullmatch(file.name.lower())]
+    doubtful = {file for file in files if file in twins or _ABOUT_THE_DATA.fullmatch(file.name.lower())}
+    steps = [file for file in files if file not in doubtful or _holds_steps(file, names or {})]
     return sorted(steps, key=_natural_order)
+
+
+def _holds_steps(file: Path, names: Names) -> bool:
+    """Whether a JSON file that is named like a description begins with a state and an action."""
+    try:
+        first = first_object(str(file))
+        keys = [key for key in list_columns(first, is_batch(first)) if not _DESCRIBES_A_COLUMN.search(key)]
+    except ValueError:  # it is read, and so refused, if it may be damaged steps
+        with reported(str(file)), open(file, errors="replace") as text:
+            first, keys = {}, _KEY.findall(text.read(_START_LENGTH))
+    columns = ColumnNames(keys, nests_by_slash=False)
+
+    def has(field: str) -> bool:
+        named = [wanted for name, wanted in names.items() if name.partition(".")[0] == field]
+        spellings = [part for wanted in named for part in ([wanted] if isinstance(wanted, str) else wanted)]
+        return any(columns.expand(name) or columns.find_numbered(name) for name in spellings or SPELLINGS[field])
+
+    return MARK in first or (has("state") and has("action"))
 
 
 def _why_never_read(path: Path) -> str | None:
@@ -174,7 +198,7 @@ def _natural_order(path: Path) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", str(path)))]
 
 
-def _list_paths(source: object) -> list[Path]:
+def _list_paths(source: object, names: Names) -> list[Path]:
     given = source if isinstance(source, list | tuple) else [source]
     if not given:
         raise ValueError("source is an empty list of files")
@@ -188,14 +212,14 @@ def _list_paths(source: object) -> list[Path]:
         if not os.fspath(part) or "://" in os.fspath(part):
             raise ValueError("source must be a path, not empty or a URL: nothing is downloaded")
         check_is_path(part, "source")
-        paths += _files_at(Path(os.path.abspath(os.path.expanduser(part))))
+        paths += _files_at(Path(os.path.abspath(os.path.expanduser(part))), names)
     return paths
 
 
-def _files_at(path: Path) -> list[Path]:
+def _files_at(path: Path, names: Names) -> list[Path]:
     if not path.exists():
         raise DatasetError(f"{path} is missing")
-    files = list_files(path)
+    files = list_files(path, names)
     if not files:
         if why := _why_never_read(path):
             raise DatasetError(f"{path} {why}")

@@ -139,20 +139,37 @@ class _VideoCursor:
     def frame_at(self, seconds: float) -> "av.VideoFrame":
         """The one within half a frame's time of it."""
         if not -self._tolerance <= seconds - self._seconds <= _SEEK_SECONDS + 2 * self._tolerance:
-            self._container.seek(int(max(0, seconds - self._tolerance) / self._stream.time_base), stream=self._stream)
-            self._frames, self._frame = self._container.decode(self._stream), None
-        while self._frame is None or self._seconds < seconds - self._tolerance:
-            self._frame = next(self._frames, None)
-            if self._frame is None:
-                raise DatasetError(
-                    f"{self.path} has too few frames, and may be cut short: it ends before {seconds:g} s"
-                )
-            if self._frame.time is None or self._frame.is_corrupt:
-                raise DatasetError(f"{self.path} is damaged at or before {seconds:g} s")
-            self._seconds = self._frame.time
+            self._seek(seconds)
+        self._decode_to(seconds)
+        if self._frame is None:
+            raise DatasetError(f"{self.path} has too few frames, and may be cut short: it ends before {seconds:g} s")
         if self._seconds > seconds + self._tolerance:
             raise DatasetError(f"{self.path} has no frame at {seconds:g} s: the next is at {self._seconds:g} s")
         return self._frame
+
+    def _seek(self, seconds: float) -> None:
+        """In an open GOP, the frames just before a keyframe are stored after it, and need the keyframe before."""
+        margin = self._tolerance
+        while True:
+            self._container.seek(int(max(0, seconds - margin) / self._stream.time_base), stream=self._stream)
+            self._frames = self._container.decode(self._stream)
+            self._decode_next(seconds)
+            if margin >= seconds or (self._frame is not None and self._seconds <= seconds + self._tolerance):
+                return
+            margin *= 2
+
+    def _decode_to(self, seconds: float) -> None:
+        if self._frame is None:
+            self._decode_next(seconds)
+        while self._frame is not None and self._seconds < seconds - self._tolerance:
+            self._decode_next(seconds)
+
+    def _decode_next(self, wanted: float) -> None:
+        self._frame = next(self._frames, None)
+        if self._frame is not None:
+            if self._frame.time is None or self._frame.is_corrupt:
+                raise DatasetError(f"{self.path} is damaged at or before {wanted:g} s")
+            self._seconds = self._frame.time
 
     def close(self) -> None:
         self._container.close()

@@ -159,12 +159,13 @@ def encoded(number, kind):
     return data.getvalue()
 
 
-def write_video(path, numbers):
+def write_video(path, numbers, codec="libx264", options=None):
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264", FPS, {"g": "7", "bf": "2", "threads": "1"}, width=96, height=32)
+        options = options or {"g": "7", "bf": "2", "threads": "1"}
+        stream = container.add_stream(codec, FPS, options, width=96, height=32)
         for at, number in enumerate(numbers):
             frame = av.VideoFrame.from_ndarray(picture(number), "rgb24")
             frame.pts, frame.time_base = at, Fraction(1, FPS)

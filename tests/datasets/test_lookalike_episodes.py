@@ -1,5 +1,7 @@
 """Plain logs that look like a special kind: they get their own rows, or are refused."""
 
+import json
+
 import numpy as np
 import pytest
 from dataset_samples import read, save
@@ -89,3 +91,75 @@ def test_final_observations_without_ids(tmp_path, timeouts):
     columns = {"state": [0, 1, 2, 100, 101, 102], "action": actions, "reward": actions}
     rows = read(save(columns | {"terminated": np.arange(6) == 4} | timeouts, "csv", tmp_path))
     assert rows.next_state.tolist() == [1, 2, 101, 102] and rows.discount.tolist() == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("stem", ["run_with_infos", "default-config", "b_stats", "b_features", "state"])
+@pytest.mark.parametrize("kind", ["rows", "lines", "batch"])
+@pytest.mark.parametrize("names", [{}, {"state": "x", "action": "u"}])
+def test_steps_in_a_file_named_like_a_description_are_read(tmp_path, stem, kind, names):
+    columns = {names.get("state", "obs"): [0, 1, 2], names.get("action", "actions"): [0, 0, 0], "terminated": [0, 0, 1]}
+    rows = [dict(zip(columns, row)) for row in zip(*columns.values())]
+    texts = {"rows": json.dumps(rows), "lines": "\n".join(map(json.dumps, rows)), "batch": json.dumps(columns)}
+    descriptions = {
+        "stats": json.dumps({name: {"mean": [1], "std": [1]} for name in columns}),
+        "features": json.dumps({name: {"dtype": "int64", "shape": [1]} for name in columns}),
+        "config": json.dumps({"actions": ["left", "right"], "state_dim": 1}),
+        "metadata": json.dumps([{"length": 3}, {"length": 3}]),
+        "info": "no JSON",
+    }
+    for name, text in ({"a": texts[kind], stem: texts[kind]} | descriptions).items():
+        (tmp_path / f"{name}.json").write_text(text)
+    assert read(tmp_path, names=names).state.tolist() == [0, 1, 2] * 2
+    (tmp_path / f"{stem}.json").write_text(texts[kind][:-3])
+    with pytest.raises(ValueError, match=stem):
+        read(tmp_path, names=names)
+
+
+def test_steps_beside_an_archive_of_the_same_name_are_read(tmp_path):
+    for kind in ("npz", "json"):
+        save(log("2T 2T"), kind, tmp_path)
+    assert read(tmp_path).state.tolist() == [0, 1, 100, 101] * 2
+
+
+IDS, STEPS = {"episode_id": np.arange(6) // 3}, {"step_n": np.arange(6) % 3 + 1}
+
+
+@pytest.mark.parametrize("kind", ["mapping", "csv"])
+@pytest.mark.parametrize("name", ["actor", "agent", "worker", "actor_id"])
+@pytest.mark.parametrize(("marks", "has_next"), [(IDS | STEPS, False), (IDS, False), (STEPS, False), ({}, True)])
+def test_who_acted_splits_no_episode(tmp_path, kind, name, marks, has_next):
+    labels = ["policy", "human", "policy"] * 2
+    rows = read(save(log("3T 3T", has_next=has_next) | marks | {name: labels}, kind, tmp_path))
+    assert_episodes(rows, "3T 3T", has_next)
+    assert rows[name] == labels
+
+
+@pytest.mark.parametrize("name", ["agent", "actor"])
+@pytest.mark.parametrize(
+    ("marks", "has_next"),
+    [(STEPS | {"episode_id": np.zeros(6)}, False), ({"episode_id": np.zeros(6)}, False), (STEPS, False), ({}, True)],
+)
+def test_agents_that_take_turns_are_kept_apart(name, marks, has_next):
+    columns = log("3T 3T", has_next=has_next) | marks | {name: np.arange(6) // 3}
+    assert_episodes(read({key: values[[0, 3, 1, 4, 2, 5]] for key, values in columns.items()}), "3T 3T", has_next)
+
+
+def test_with_only_flags_the_user_says_what_an_agent_column_is():
+    source = log("3T 3T") | {"agent": np.arange(6) % 3}
+    with pytest.raises(ValueError, match="env_id"):
+        DatasetReader(source)
+    for settled in ({"drop": ["agent"]}, {"names": {"label": "agent"}}):
+        assert_episodes(read(source, **settled), "3T 3T")
+    source["agent"] = np.array(list("aaabbb"))
+    assert_episodes(read(source), "3T 3T")
+    in_turns = {key: values[[0, 3, 1, 4, 2, 5]] for key, values in source.items()}
+    assert_episodes(read(in_turns, names={"env_id": "agent"}), "3T 3T")
+
+
+def test_workers_that_share_an_id_are_kept_apart_though_one_is_unfinished():
+    source = log("3x 3T") | {"truncated": np.zeros(6), "episode_id": np.zeros(6), "worker": np.arange(6) // 3}
+    assert_episodes(read(source), "3x 3T")
+
+
+def test_a_position_that_is_whole_in_some_rows_is_no_id():
+    assert_episodes(read(log("3T 3T") | {"agent": [0, 1, 2, 3.5, 4, 5]}), "3T 3T")

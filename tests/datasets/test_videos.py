@@ -7,6 +7,7 @@ from contextlib import closing
 import h5py
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from dataset_samples import read
@@ -60,6 +61,22 @@ def test_a_resume_in_mid_video(tmp_path):
     next(iter(loader))
     resumed.load_state_dict(loader.state_dict())
     assert_pictures_fit(collect(resumed), 57)
+
+
+def test_a_seek_to_just_before_a_keyframe_of_an_open_gop(tmp_path):
+    (video,) = lerobot(tmp_path, 3, [90] + [1] * 13).rglob("*.mp4")
+    options = {"x265-params": "keyint=12:bframes=3:b-adapt=0:scenecut=0:pools=none:log-level=none"}
+    write_video(video, [*range(90), *range(100, 1400, 100)], "libx265", options)
+    reader = DatasetReader(tmp_path, 1)
+    for given, _ in enumerate(reader, 1):
+        if 90 <= given < 103:
+            resumed = DatasetReader(tmp_path, 1)
+            resumed.load_state_dict(reader.state_dict())
+            assert_pictures_fit(collect(resumed), 103 - given)
+    steps = max((tmp_path / "data").rglob("*.parquet"))
+    rows = pq.read_table(steps)
+    pq.write_table(rows.take(np.arange(len(rows))[::-1]), steps)  # so each frame needs a seek back
+    assert_pictures_fit(read(tmp_path), 103)
 
 
 @pytest.mark.parametrize("version", [2, 3])
