@@ -69,6 +69,12 @@ def test_masks_of_other_libraries_leave_terminals_terminal(kind, masks, tmp_path
     assert rows.terminated.tolist() == flags(1, 5).tolist() and rows["masks"].tolist() == masks.tolist()
 
 
+def test_a_shard_with_such_masks_need_not_hold_an_end(tmp_path):
+    for stem, ends in (("a", flags(1, 5)), ("b", flags())):
+        save(d4rl(terminals=ends, masks=~ends, next_observations=SIX + 1), "npz", tmp_path, stem)
+    assert read(tmp_path).terminated.tolist() == flags(1, 5, count=12).tolist()
+
+
 def test_masks_that_are_zero_only_at_ends_say_which_are_terminal():
     rows = read(d4rl(masks=~flags(1)))
     assert table(rows) == [(0, 1, 1, 1), (1, 2, 1, 0), (2, 3, 3, 1), (3, 4, 4, 1), (4, 5, 5, 1)]

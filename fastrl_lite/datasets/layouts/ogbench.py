@@ -36,7 +36,7 @@ def _read_form(candidate: Candidate) -> str | None:
         return None
     if not ends.any() and not (has_next and has_reward):
         return None if has_reward else "nothing"
-    if masks is not None and ends.any() and np.array_equal(masks, ~ends):  # as jaxrl has them
+    if masks is not None and np.array_equal(masks, ~ends):  # as jaxrl has them
         return None
     if has_next:
         return "last steps"
