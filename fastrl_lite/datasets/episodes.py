@@ -10,6 +10,7 @@ import numpy as np
 
 from fastrl_lite.datasets.ends import TimeLimit, ignore_goal_flags, settle_ends
 from fastrl_lite.datasets.episode_tables import EPISODE
+from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
 from fastrl_lite.datasets.marks import Jumps, Marks
 from fastrl_lite.tables.base import DatasetError
 
@@ -46,7 +47,8 @@ def derive_episodes(
     runs = _attach_final_rows(runs, marks, describe_row)
     opens = _find_openings(runs, marks, jumps)
     _refuse_repeated_steps(runs, opens, marks, describe_row)
-    if marks.has_only_flags and not marks.records_ends and isinstance(rules.time_limit, int):
+    files_are_episodes = marks.layout is EPISODE_A_FILE and runs["table"].any()
+    if marks.has_only_flags and not (marks.records_ends or files_are_episodes) and isinstance(rules.time_limit, int):
         runs, opens = _split_at(rules.time_limit, runs, opens)
     runs, episodes = _by_first_row(runs, opens)
     is_last = _is_last(episodes)

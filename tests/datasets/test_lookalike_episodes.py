@@ -163,3 +163,10 @@ def test_workers_that_share_an_id_are_kept_apart_though_one_is_unfinished():
 
 def test_a_position_that_is_whole_in_some_rows_is_no_id():
     assert_episodes(read(log("3T 3T") | {"agent": [0, 1, 2, 3.5, 4, 5]}), "3T 3T")
+
+
+def test_files_of_an_episode_each_are_not_split_at_a_time_limit_that_they_exceed(tmp_path):
+    for number in range(2):
+        np.savez(tmp_path / f"{number}.npz", state=np.arange(6.0), action=np.ones(6), reward=np.ones(6))
+    with pytest.raises(ValueError, match="time_limit=4"):
+        list(DatasetReader(tmp_path, time_limit=4))
