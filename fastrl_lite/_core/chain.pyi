@@ -46,6 +46,14 @@ class ItemQueue:
     """Of a stage: nothing has been pushed since its last flush. Of a source: it last gave `END`."""
     has_gap: bool
     """An exception may have cost an item that was on its way to the pipe."""
+    is_running: bool
+    """Of a source: a chain that starts at it is in the middle of an item."""
+
+class Claim:
+    """One loop's hold on the lists that it reads, each of which has only one place."""
+
+    is_outdated: bool
+    """Whether another loop has begun to read one of them."""
 
 class Link:
     """One stage's queue and hooks. `as_list` gets whatever a hook returns that is no list or tuple."""
@@ -67,11 +75,16 @@ class Chain:
     With `may_interrupt`, a Ctrl-C that has waited too long is raised inside the source. It never is inside a stage.
     """
 
+    claim: Claim | None
+
     def __init__(
         self, gate: Gate, first: ItemQueue, next_item: Callable[[], object], may_interrupt: bool, links: Iterable[Link]
     ) -> None: ...
     def next_item(self) -> object:
-        """The last pipe's next item, or `END`. It pulls no more from the source than that needs."""
+        """The last pipe's next item, or `END`. It pulls no more from the source than that needs.
+
+        It is a `RuntimeError` if its claim is outdated, or if its source is running already.
+        """
 
 class Pass:
     """An iterator over the chain that `begin()` returns at the first item. It can go on after an exception.

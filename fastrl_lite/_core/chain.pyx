@@ -85,10 +85,15 @@ cdef class _Handler:
 cdef class ItemQueue:
     cdef readonly object ready
     cdef public long long total, start, limit, taken
-    cdef public bint is_drained, has_gap
+    cdef public bint is_drained, has_gap, is_running
 
     def __cinit__(self):
         self.ready, self.limit, self.is_drained = deque(), -1, True
+
+
+@cython.final
+cdef class Claim:
+    cdef public bint is_outdated
 
 
 @cython.final
@@ -117,6 +122,7 @@ cdef class Chain:
     cdef object next_source_item
     cdef bint may_interrupt_source
     cdef tuple links
+    cdef public Claim claim
 
     def __cinit__(self, Gate gate not None, ItemQueue first not None, next_item, bint may_interrupt, links):
         self.gate, self.first, self.last = gate, first, first
@@ -128,6 +134,23 @@ cdef class Chain:
             self.last = (<Link>link).queue
 
     cpdef next_item(self):
+        if self.claim is not None and self.claim.is_outdated:
+            raise RuntimeError(
+                "another loop has begun to read this pipeline's list, so this one has lost its place. "
+                "Build a pipeline for each loop, or share the items with fork"
+            )
+        if self.first.is_running:
+            raise RuntimeError(
+                "this pipeline is already making an item, for another thread or for a caller further up. "
+                "Read it under a lock, or build a pipeline for each thread"
+            )
+        self.first.is_running = True
+        try:
+            return self.take_item()
+        finally:
+            self.first.is_running = False
+
+    cdef take_item(self):
         cdef Gate gate = self.gate
         cdef bint may_force = gate.may_force, has_item, was_interrupted = False
         if not gate.in_main_thread():

@@ -2,14 +2,16 @@
 
 import copy as copying
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from fastrl_lite._arguments import check_choice, check_int, check_optional_int
+from fastrl_lite._core.chain import Claim
 from fastrl_lite._holders import Portable
 from fastrl_lite._interrupts import call_unforced
 from fastrl_lite.runtime.foreign import as_nodes
+from fastrl_lite.runtime.graph import pipe_name
 from fastrl_lite.runtime.pipe import END, ItemKind, Length, Limit, Node, Source, has_limits, rewind, walk_row_nodes
 from fastrl_lite.runtime.plain import Setting, State
 from fastrl_lite.runtime.sharding import Shard
@@ -55,6 +57,18 @@ class Zipper(_Combiner):
         self._round: list[object] = []
         self._ended_by: int | None = None  # the position of that source
         self._may_be_spent: list[int] = []  # sources that may have given their last item to the pass before
+
+    def check_chain(self) -> None:
+        behind = [node for source in self.list_inputs() for node in walk_row_nodes(source)]
+        readers = Counter(map(id, behind))
+        shared = [node for node in behind if readers[id(node)] > 1]
+        split = {id(node) for splitter in shared if isinstance(splitter, Splitter) for node in walk_row_nodes(splitter)}
+        for node in shared:
+            if id(node) not in split:
+                raise ValueError(
+                    f"two sources of this {pipe_name(self)} read the same {pipe_name(node)}, so each would get only "
+                    "some of its items. Give each an output of its fork(2)"
+                )
 
     def begin_pass(self, restart: bool) -> None:
         inputs, ended_by = self.list_inputs(), self._ended_by
@@ -136,7 +150,7 @@ class Concater(_Combiner):
     def begin_pass(self, restart: bool) -> None:
         restart = restart and self.has_given_all()
         if restart:
-            self._current, self.outlet.is_drained = 0, False
+            self._current, self.outlet.is_drained, self.outlet.start = 0, False, self.outlet.total
         self.list_inputs()[self._current].begin_pass(restart)
 
     def next_item(self) -> object:
@@ -269,6 +283,10 @@ class Splitter(_Combiner):
         if output not in self._in_pass:
             self._in_pass.append(output)
 
+    def has_left_behind(self, output: int) -> bool:
+        """Whether others have begun a pass that this output has yet to join. Its queue holds that pass's items."""
+        return bool(self._in_pass) and output not in self._in_pass
+
     def next_for(self, output: int) -> object:
         queues, route = self._queues, self._route.value
         while not queues[output]:
@@ -317,7 +335,17 @@ class Branch(_Combiner):
     def begin_pass(self, restart: bool) -> None:
         restart = restart and self.has_given_all()
         self.outlet.is_drained &= not restart
+        if restart:
+            self.outlet.start = self.outlet.total
         self._splitter().begin_output(self.instance_id, restart)
+
+    def rewind_inputs(self) -> None:
+        if not self._splitter().has_left_behind(self.instance_id):
+            super().rewind_inputs()
+
+    def give_place_to(self, claim: Claim) -> None:
+        if not self.goes_on():  # the other outputs may be read meanwhile
+            self.outlet.hand_to(claim)
 
     def next_item(self) -> object:
         item = self._splitter().next_for(self.instance_id)

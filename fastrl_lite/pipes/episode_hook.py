@@ -96,7 +96,11 @@ class EpisodeHook(Stage):
     def _report(self, keys: list[EpisodeKey]) -> None:
         for key in keys:
             self._reported[key] = None
-            self._fn.value(self._waiting.pop(key))
+            self.in_callback = True
+            try:
+                self._fn.value(self._waiting.pop(key))
+            finally:
+                del self.in_callback
         if len(self._reported) > 2 * _REMEMBERED:
             self._reported = dict.fromkeys(list(self._reported)[-_REMEMBERED:])
 

@@ -18,6 +18,7 @@ from typing import Any, TypeGuard
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from fastrl_lite._arguments import signature_of
+from fastrl_lite._core.chain import Claim
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.convert import is_single
 from fastrl_lite.data.schema import Leaf
@@ -227,6 +228,10 @@ class IteratorSource(Source):
     def goes_on(self) -> bool:
         return _is_one_shot(self.iterable) or any(node.goes_on() for node in self.list_inputs())
 
+    def give_place_to(self, claim: Claim) -> None:
+        if not self.goes_on():  # its inputs are claimed by the loops that its parts run
+            self.outlet.hand_to(claim)
+
     def measure_pass(self, shard: Shard) -> Length:
         iterable = self.iterable
         if is_ours(iterable):
@@ -235,7 +240,7 @@ class IteratorSource(Source):
             return Length()
         try:
             items = len(iterable)
-        except TypeError:
+        except (TypeError, NotImplementedError):
             return Length()
         return Length(items, items if self.item_kind() is ItemKind.ROW else None)
 

@@ -14,8 +14,8 @@ from fastrl_lite._interrupts import deferred
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.demand import Demand, OnDemand
-from fastrl_lite.runtime.graph import RunsPipeline
-from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, has_limits
+from fastrl_lite.runtime.graph import RunsPipeline, walk_rows
+from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Node, Producer, State, has_limits
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
@@ -50,6 +50,7 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         Producer.__init__(self)
         self._runner = Runner(pipe, **batching)
         self._in_pass = False
+        self._is_reading = False  # it is inside `next_item`
         self._demand: Demand | None = None  # while rows are asked for
         self._loaded: tuple[State, Checkpoint] | None = None  # applied when the next pass starts
         if num_workers:
@@ -73,15 +74,22 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
     def state_dict(self) -> State:
         """The checkpoint of the whole pipeline.
 
-        A `ValueError` names any pipe that could not be resumed.
+        A `ValueError` names any pipe that could not be resumed. In the middle of an item, as from a signal handler, it
+        is a `RuntimeError`.
         """
         if self._loaded is not None:
             return dict(self._loaded[0])
         with deferred:
+            if self._is_reading and not any(isinstance(part, Node) and part.in_callback for part in walk_rows(self)):
+                raise RuntimeError(
+                    "this loader is in the middle of an item, so its state_dict would resume with a wrong row. In a "
+                    "signal handler or another thread, set a flag, and call state_dict() in the loop that reads it"
+                )
             self._runner.check_checkpoint()
-            self._take_back_item()
+            if not self.outlet.is_running:  # or else a later pipe is at work on that item
+                self._take_back_item()
             state = self._pool.save(self._in_pass)  # which leaves the workers paused
-            given = self.outlet.total - self.outlet.start
+            given = self.outlet.total - self.outlet.start + len(self.outlet.ready)
             return seal(state, self.num_workers, given, self._runner.count_stored_rows())
 
     def load_state_dict(self, state_dict: State, trust: bool = False) -> None:
@@ -167,12 +175,18 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         self._in_pass, outlet.start, outlet.is_drained = True, outlet.total, False
 
     def next_item(self) -> object:
+        self._is_reading = True
         try:
             item = self._pool.next_item() if self._in_pass else END
         except KeyboardInterrupt as interrupt:
+            self._is_reading = False
             # A notebook keeps the last traceback. Its frames would keep the loader alive, and so the workers.
             del self
             raise interrupt.with_traceback(None) from None
+        except BaseException:
+            self._is_reading = False
+            raise
+        self._is_reading = False
         if item is END:
             self._in_pass = False
         return item

@@ -14,10 +14,13 @@ import dataclasses
 import enum
 import math
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypedDict
 
-from fastrl_lite._core.chain import END, Chain, ItemQueue, Link, Pass
+from torch.utils.data import get_worker_info
+
+from fastrl_lite._core.chain import END, Chain, Claim, ItemQueue, Link, Pass
 from fastrl_lite._interrupts import deferred
 from fastrl_lite._seeding import RankCarrier
 from fastrl_lite.data.schema import Leaf
@@ -89,6 +92,8 @@ class Outlet(ItemQueue):
         self.continues_pass = False  # the next `iter` goes on with this pass, and begins none
         self.was_loaded_alone = False  # by a framework that took one pipe's state for that of the chain
         self.stopwatch: Stopwatch | None = None
+        self.process = 0  # the id of the one in which it was last prepared
+        self.claim: Claim | None = None  # of the last loop that read it
 
     def save(self) -> State:
         counters = {name: getattr(self, name) for name in ("total", "start", "taken", "is_drained", "has_gap")}
@@ -103,6 +108,11 @@ class Outlet(ItemQueue):
     def replace(self, items: list[object]) -> None:
         self.ready.clear()
         self.ready.extend(items)
+
+    def hand_to(self, claim: Claim) -> None:
+        if self.claim is not None and self.claim is not claim:
+            self.claim.is_outdated = True
+        self.claim = claim
 
     def timed(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         return hook if self.stopwatch is None else self.stopwatch.wrap(hook)
@@ -120,6 +130,7 @@ class Node(PipeMethods):
 
     starts_rows: ClassVar[bool] = False  # whatever feeds it gives no rows: a stepper is fed envs
     is_sink: ClassVar[bool] = False  # it writes its rows to the first of `list_places`
+    in_callback = False  # it is calling a user's function, at a point from which a checkpoint resumes exactly
 
     def __init__(self) -> None:
         self.outlet = Outlet()
@@ -180,6 +191,16 @@ class Node(PipeMethods):
     def goes_on(self) -> bool:
         """Whether it keeps its place when a `header` or a `zip` after it ends a pass early. A list starts again."""
         return True
+
+    def rewind_inputs(self) -> None:
+        """Its part in `rewind`."""
+        for node in self.list_inputs():
+            rewind(node)
+
+    def give_place_to(self, claim: Claim) -> None:
+        """A loop begins. An earlier one that reads the same list must not go on."""
+        for node in [] if self.starts_rows else self.list_inputs():
+            node.give_place_to(claim)
 
     def items_per_pass(self) -> int | None:
         """After so many items a pass ends, with no more pulled and no `flush`."""
@@ -273,11 +294,37 @@ class Node(PipeMethods):
     def _begin_chain(self) -> Chain:
         self.list_inputs()  # for its errors
         with deferred:
+            if any(node.outlet.is_running for node in walk_nodes(self)):
+                raise RuntimeError(
+                    "a loop cannot begin while this pipeline is making an item, for another thread or for a caller "
+                    "further up. Read it under a lock, or build a pipeline for each thread"
+                )
             continues_pass, self.outlet.continues_pass = self.outlet.continues_pass, False
+            if not continues_pass and self._is_new_to_worker():
+                rewind(self)
             prepare(self)
+            chain = chain_to(self)
             if not continues_pass:
+                self._end_taken_pass(chain)
                 self.begin_pass(restart=True)
-        return chain_to(self)
+            chain.claim = claim_lists(self)
+        return chain
+
+    def _is_new_to_worker(self) -> bool:
+        """A plain DataLoader copies the pipeline for each epoch, so what the parent took would be missing from all."""
+        return get_worker_info() is not None and all(node.outlet.process != os.getpid() for node in walk_nodes(self))
+
+    def _end_taken_pass(self, chain: Chain) -> None:
+        """A trainer that knows `len` stops after so many items, and never sees the end of the pass."""
+        outlet = self.outlet
+        if outlet.total == outlet.start or not self.list_inputs() or self.has_given_all():
+            return
+        if has_limits(self) and sum(isinstance(node, Producer) for node in walk_row_nodes(self)) == 1:
+            return  # its next pass is whole anyway
+        took_all = outlet.total - outlet.start == self.measure_pass(self.find_shard()).items
+        if took_all and (item := chain.next_item()) is not END:
+            outlet.ready.appendleft(item)
+            outlet.total -= 1
 
 
 class Pipe(Node, IterDataPipe):
@@ -382,6 +429,7 @@ def prepare(root: Node) -> None:
         start_new_episodes(root, life)
     for node in reversed(nodes):
         node.prepare_pass()
+        node.outlet.process = os.getpid()
         limit = node.items_per_pass()
         node.outlet.limit = -1 if limit is None else max(0, limit)
         if isinstance(node, Producer):
@@ -403,8 +451,14 @@ def rewind(node: Node) -> None:
     if not node.goes_on():
         node.discard_items()
         node.outlet.is_drained = True
-        for source in node.list_inputs():
-            rewind(source)
+        node.rewind_inputs()
+
+
+def claim_lists(root: Node) -> Claim:
+    """For a loop over `root` that begins now."""
+    claim = Claim()
+    root.give_place_to(claim)
+    return claim
 
 
 def has_limits(root: Node) -> bool:

@@ -20,6 +20,7 @@ from fastrl_lite.runtime.pipe import (
     Node,
     Producer,
     chain_to,
+    claim_lists,
     list_limits,
     load_nodes,
     prepare,
@@ -155,6 +156,7 @@ class Runner:
         self._restarts += restart
         self._seed_shufflers()
         self.root.begin_pass(restart)
+        self._chain.value.claim = claim_lists(self.root)
         self.is_exhausted = self._has_failed = False
         if undelivered and self._history:
             totals = self._history[max(0, len(self._history) - undelivered - 1)]
@@ -228,6 +230,7 @@ class Runner:
         for node in self.nodes():
             if isinstance(node, RunsPipeline):  # it is in this pass, and the next one begins as usual
                 node.outlet.continues_pass = False
+        self._chain.value.claim = claim_lists(self.root)
         load_global_generators(state["generators"])
 
     def save_progress(self, undelivered: int) -> State:
@@ -245,7 +248,9 @@ class Runner:
 
     def _prepare(self) -> None:
         prepare(self.root)
-        self._chain.value, self._limits = chain_to(self.root), list_limits(self.root)
+        chain = chain_to(self.root)
+        chain.claim = getattr(self._chain.value, "claim", None)
+        self._chain.value, self._limits = chain, list_limits(self.root)
 
     def _position(self, history: int) -> State:
         return {

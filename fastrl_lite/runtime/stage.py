@@ -114,8 +114,14 @@ class Stage(Pipe):
 
     def discard_items(self) -> None:
         """Drop all the items that it holds. By default, those that `flush` releases."""
-        if not self.outlet.is_drained:
-            self._as_list(self.flush())
+        outlet = self.outlet
+        flushed = [] if outlet.is_drained else self._as_list(self.flush())
+        has_only_flush = type(self).discard_items is Stage.discard_items and not _is_in_package(type(self))
+        if has_only_flush and outlet.taken != outlet.total + len(outlet.ready) + len(flushed) and self.held_items():
+            raise ValueError(
+                f"this pipeline must start new episodes, but {pipe_name(self)} holds rows that have been given "
+                "already, and would give them again. Release them in flush(), or drop them in discard_items()"
+            )
         super().discard_items()
 
     def source_kind(self) -> ItemKind:

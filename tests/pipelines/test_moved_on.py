@@ -81,3 +81,37 @@ def test_a_consuming_reader_claims_no_batch_before_it_is_asked_for_one(workers, 
     loader.state_dict()
     loader.close()
     assert collect([*taken, store.read(50), *loader]).x.tolist() == list(range(200))
+
+
+class Lag(fl.Stage):
+    held = None
+
+    def push(self, item):
+        before, self.held = self.held, item
+        return [] if before is None else [before]
+
+
+class LagThatDiscards(Lag):
+    def discard_items(self):
+        self.held = None
+        super().discard_items()
+
+
+class Remembers(fl.Stage):
+    def push(self, item):
+        self.last = item
+        return [item]
+
+
+@pytest.mark.parametrize("stage", [Lag, LagThatDiscards, Remembers])
+def test_a_stage_that_cannot_drop_its_rows_is_refused(stage):
+    buffer = fl.ReplayBuffer(999)
+    loader, resumed = (fl.data_loader(stage(single_stepper(ENVS, 60, seed=3)).sink(buffer)) for _ in range(2))
+    resumed.load_state_dict(run_past_a_checkpoint(loader))
+    if stage is Lag:
+        with pytest.raises(ValueError, match="discard_items"):
+            list(resumed)
+        assert len(buffer) == 7
+    else:
+        list(resumed)
+        check_no_row_repeats(buffer[:])
