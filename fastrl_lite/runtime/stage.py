@@ -119,10 +119,15 @@ class Stage(Pipe):
         has_only_flush = type(self).discard_items is Stage.discard_items and not _is_in_package(type(self))
         if has_only_flush and outlet.taken != outlet.total + len(outlet.ready) + len(flushed) and self.held_items():
             raise ValueError(
-                f"this pipeline must start new episodes, but {pipe_name(self)} holds rows that have been given "
-                "already, and would give them again. Release them in flush(), or drop them in discard_items()"
+                f"this pipeline must start over, but {pipe_name(self)} holds rows from before, and would give them "
+                "twice. Release them in flush(), or drop them in discard_items()"
             )
         super().discard_items()
+
+    def goes_on(self) -> bool:
+        """Whether it keeps its place when a `header` or a `zip` after it ends a pass early. A list does not."""
+        base = next(cls for cls in type(self).__mro__ if _is_in_package(cls))
+        return base is not Stage or self.list_inputs()[0].goes_on()  # our pipes over rows keep what they hold
 
     def source_kind(self) -> ItemKind:
         """The `item_kind` of its source."""

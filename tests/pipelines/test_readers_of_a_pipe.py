@@ -153,3 +153,8 @@ def test_a_checkpoint_in_on_episode_resumes_exactly(hook_is_inside):
     resumed.load_state_dict(state)
     assert table(collect(pipe), "state", "next_state") == rows[length - hook_is_inside :]
     assert later == [length for length, _ in rest]
+
+
+def test_a_list_starts_again_behind_a_users_stage():
+    head, pairs = fl.Stage(numbers(6)).header(2), numbers(2).zip(fl.Stage(numbers(3)))
+    assert [(list(head), list(pairs)) for _ in range(3)] == [([0, 1], [(0, 0), (1, 1)])] * 3
