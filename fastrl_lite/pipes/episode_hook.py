@@ -41,6 +41,8 @@ class EpisodeHook(Stage):
 
     retries_failed_item = True  # an error in `fn` costs no row
 
+    in_callback = False  # a loader allows `state_dict` meanwhile, since it resumes exactly from here
+
     def __init__(self, pipe: Iterable[object], fn: Callable[[Episode], object], *, in_workers: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function of one episode, not a {type(fn).__name__}")

@@ -15,7 +15,7 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.demand import Demand, OnDemand
 from fastrl_lite.runtime.graph import RunsPipeline, walk_rows
-from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Node, Producer, State, has_limits
+from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, has_limits
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
@@ -80,7 +80,7 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         if self._loaded is not None:
             return dict(self._loaded[0])
         with deferred:
-            if self._is_reading and not any(isinstance(part, Node) and part.in_callback for part in walk_rows(self)):
+            if self._is_reading and not any(getattr(part, "in_callback", False) for part in walk_rows(self)):
                 raise RuntimeError(
                     "this loader is in the middle of an item, so its state_dict would resume with a wrong row. In a "
                     "signal handler or another thread, set a flag, and call state_dict() in the loop that reads it"

@@ -130,7 +130,6 @@ class Node(PipeMethods):
 
     starts_rows: ClassVar[bool] = False  # whatever feeds it gives no rows: a stepper is fed envs
     is_sink: ClassVar[bool] = False  # it writes its rows to the first of `list_places`
-    in_callback = False  # it is calling a user's function, at a point from which a checkpoint resumes exactly
 
     def __init__(self) -> None:
         self.outlet = Outlet()
