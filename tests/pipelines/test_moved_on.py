@@ -25,7 +25,7 @@ def run_past_a_checkpoint(loader):
     items = iter(loader)
     list(itertools.islice(items, 3))
     state = loader.state_dict()
-    list(itertools.islice(items, 4))
+    list(itertools.islice(items, 6))  # more than two workers had prefetched
     loader.state_dict()  # which waits for the workers
     loader.close()
     return state
@@ -111,7 +111,7 @@ def test_a_stage_that_cannot_drop_its_rows_is_refused(stage):
     if stage is Lag:
         with pytest.raises(ValueError, match="discard_items"):
             list(resumed)
-        assert len(buffer) == 7
+        assert len(buffer) == 9
     else:
         list(resumed)
         check_no_row_repeats(buffer[:])
