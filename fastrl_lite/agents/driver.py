@@ -69,6 +69,7 @@ class Driver:
         self._spaces, self._space = action_spaces, action_spaces[0]
         self._taken = taken if memory is None else {*taken, *MEMORY_FIELDS}
         self.seconds = 0.0  # spent in the agent
+        self.is_acting = False
         self._position = step_parameter(agent)
         self._actions = space_leaves(self._space, ("action",))
         self.extras: tuple[Leaf, ...] | None = None  # fixed by the first answer
@@ -100,9 +101,11 @@ class Driver:
                 step, recalled = step.replace(memory=recalled), None
         had_gradients, began = torch.is_grad_enabled(), time.perf_counter()
         try:
+            self.is_acting = True
             _set_grad_enabled(False)
             answer = call(self.agent, self._position, tensors, step, recalled)
         finally:
+            self.is_acting = False
             _set_grad_enabled(had_gradients)
             self.seconds += time.perf_counter() - began
         if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():

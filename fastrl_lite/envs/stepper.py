@@ -115,6 +115,11 @@ class Stepper(ShardedSource, OnDemand):
     def _handles(self) -> list[EnvHandle]:
         raise NotImplementedError
 
+    @property
+    def in_callback(self) -> bool:
+        """Whether its agent is being called. No env is in mid-step then, so a loader allows `state_dict`."""
+        return any(driver.is_acting for driver in self._drivers() if driver is not None)
+
     def _drivers(self) -> list[Driver | None]:
         raise NotImplementedError
 
