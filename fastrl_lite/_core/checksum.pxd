@@ -21,5 +21,5 @@ cdef class Sections:
 
     cdef uint32_t checksum(self, Py_ssize_t section, int64_t key, const char *record) noexcept nogil
     cdef void checksums(self, Py_ssize_t section, const int64_t *keys, char **slots, uint32_t *crcs) noexcept nogil
-    cdef void seal_slots(self, char *slots, int64_t key, Py_ssize_t count) noexcept nogil
+    cdef void seal_slots(self, char *slots, const char *records, int64_t key, Py_ssize_t count) noexcept nogil
     cdef int find_damaged(self, Py_ssize_t section, const int64_t *keys, char **slots) noexcept nogil

@@ -68,7 +68,7 @@ cdef class Sections:
         cdef cnp.ndarray slots = new_records(rows, self.slot_bytes)
         for row in range(rows):
             copy_bytes(slots.data + row * self.slot_bytes, records.data + row * self.row_bytes, self.row_bytes)
-            self.seal_slots(slots.data + row * self.slot_bytes, 0, 1)
+            self.seal_slots(slots.data + row * self.slot_bytes, records.data + row * self.row_bytes, 0, 1)
         return slots
 
     def first_damaged(self, cnp.ndarray slots):
@@ -111,23 +111,25 @@ cdef class Sections:
         for lane in range(LANES):
             crcs[lane] = ~crcs[lane]
 
-    cdef void seal_slots(self, char *slots, int64_t key, Py_ssize_t count) noexcept nogil:
-        """Fill in the checksums of successive slots, whose records are those of successive keys."""
+    cdef void seal_slots(self, char *slots, const char *records, int64_t key, Py_ssize_t count) noexcept nogil:
+        """Give successive slots the checksums of `records`. A slot in a file may be damaged as it is written."""
         cdef Py_ssize_t section, lane, lanes, row = 0
         cdef int64_t keys[<int>LANES]
         cdef char *group[<int>LANES]
+        cdef char *slot
         cdef uint32_t crcs[<int>LANES]
         while row < count:
             lanes = LANES if count - row >= LANES else 1
             for lane in range(lanes):
-                keys[lane], group[lane] = key + row + lane, slots + (row + lane) * self.slot_bytes
+                keys[lane], group[lane] = key + row + lane, <char *>records + (row + lane) * self.row_bytes
             for section in range(self.count):
                 if lanes == LANES:
                     self.checksums(section, keys, group, crcs)
                 else:
                     crcs[0] = self.checksum(section, keys[0], group[0])
                 for lane in range(lanes):
-                    memcpy(group[lane] + self.row_bytes + section * CRC_BYTES, &crcs[lane], CRC_BYTES)
+                    slot = slots + (row + lane) * self.slot_bytes
+                    memcpy(slot + self.row_bytes + section * CRC_BYTES, &crcs[lane], CRC_BYTES)
             row += lanes
 
     cdef int find_damaged(self, Py_ssize_t section, const int64_t *keys, char **slots) noexcept nogil:

@@ -67,7 +67,7 @@ cdef void fill_slots(const Layout *ring, char *slots, int64_t key, const char *r
         return
     for row in range(count):
         copy_bytes(slots + row * ring.slot_bytes, rows + row * ring.row_bytes, ring.row_bytes)
-    (<Sections>ring.sections).seal_slots(slots, key, count)
+    (<Sections>ring.sections).seal_slots(slots, rows, key, count)
 
 
 # Writing
