@@ -175,15 +175,15 @@ def test_a_key_that_is_assigned_twice_gets_the_last_row(make_buffer):
 def test_a_long_wait_on_a_writer_warns_and_ctrl_c_ends_it(tmp_path, monkeypatch):
     monkeypatch.setattr(_files, "LONG_WAIT_SECONDS", 0.05)
     buffer, is_locked = ReplayBuffer(50, tmp_path), FORK.Event()
-    pipe = VectorStepper(["CartPole-v1"], n=8, rollout_len=4).sink(buffer)
+    pipe = VectorStepper(["MountainCar-v0"], n=8, rollout_len=4).sink(buffer)
     next(iter(pipe))
     with running(buffer._ring.hold, lambda span: (is_locked.set(), signal.pause()), True):
         assert is_locked.wait(60) and len(buffer.sample(3)) == 3
         threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.warns(UserWarning, match="still waiting"), pytest.raises(KeyboardInterrupt):
             pipe.run()
-    pipe.run()
-    assert buffer.total_added == 16 and buffer["episode_n"].tolist() == sorted(buffer["episode_n"].tolist())
+    assert pipe.run() == 8  # the batch that had to wait opens this pass
+    assert buffer["step_n"].tolist() == list(range(1, 13))
 
 
 @any_frames
