@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from fastrl_lite._arguments import check_choice, check_float, check_int, check_optional_int
 from fastrl_lite._holders import Portable
-from fastrl_lite.agents.driver import Agent, check_agent
+from fastrl_lite.agents.driver import Agent, check_agent, check_device
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.iter import Cycler, InMemoryCacheHolder, IterDataPipe, MapToIterConverter
 from fastrl_lite.datapipes.map import Mapper
 from fastrl_lite.envs import GymStepper, GymTypeTransform, TypeTransformer
 from fastrl_lite.envs.factory import Function, as_functions, resolve
 from fastrl_lite.envs.kinds import is_env
-from fastrl_lite.envs.spaces import check_state_keys
+from fastrl_lite.envs.spaces import check_state_format
 from fastrl_lite.pipes import FirstLastMerger, NSkipper, NStepFlattener, NStepper, StepBatcher
 from fastrl_lite.runtime import Stage
 from fastrl_lite.runtime.graph import DataPipe
@@ -66,6 +68,8 @@ class GymTransformBlock:
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
         random_steps: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         self.agent = check_agent(agent)
         self.seed = check_optional_int("seed", seed, 0)
@@ -82,7 +86,8 @@ class GymTransformBlock:
         self.terminate_on_truncation = terminate_on_truncation
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct"))
         self._agent_memory = memory
-        self._state_keys = check_state_keys(state_keys)
+        self._state_keys = check_state_format(state_keys, dtype).keys
+        self._dtype, self._device = dtype, check_device(device, agent)
         self._random_steps = check_optional_int("random_steps", random_steps, 0)
 
     def __call__(self, source: Any) -> IterDataPipe:
@@ -124,6 +129,8 @@ class GymTransformBlock:
             memory=self._agent_memory,
             state_keys=self._state_keys,
             random_steps=self._random_steps,
+            dtype=self._dtype,
+            device=self._device,
         )
 
 

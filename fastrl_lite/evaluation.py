@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.agents import AgentHead
@@ -12,6 +15,7 @@ from fastrl_lite.agents.calling import Agent, eval_mode, find_modules
 from fastrl_lite.data import StepBatch
 from fastrl_lite.datapipes.iter import IterDataPipe
 from fastrl_lite.envs import VectorStepper
+from fastrl_lite.envs.capture import list_layers
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.episodes.statistics import EPISODE_DTYPES
@@ -29,11 +33,11 @@ def evaluate(
 
     Its columns are those of `buffer.episodes()`. Each env plays an equal share, since the first episodes to end would
     be the short ones. The agent's modules run in eval mode. Afterwards they have their old modes, and agent pipes their
-    old state, such as the place in an epsilon schedule.
+    old state, such as the place in an epsilon schedule. Running statistics, as in `NormalizeObservation`, stand still.
 
     Args:
-        envs: As for `VectorStepper`. An env that another stepper is using is refused, and so is an Atari env whose
-            returns would not be the scores of whole games.
+        envs: As for `VectorStepper`. An env that another stepper is using is refused, and so are an Atari env whose
+            returns would not be the scores of whole games, and a `NormalizeObservation` that has no statistics yet.
         agent: The policy, or None for random actions.
         episodes: How many to play. In a multi-agent game, an episode is one agent's life.
         seed: The seed of the envs.
@@ -59,19 +63,52 @@ def evaluate(
 
 
 class _Evaluator(VectorStepper):
-    def _check_env(self, handle: EnvHandle) -> None:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._frozen: list[Any] = []
+        super().__init__(*arguments, **options)
+
+    def _prepare_env(self) -> Callable[[EnvHandle], None]:
+        return functools.partial(_prepare_env, self._frozen)
+
+    def close_own(self) -> None:
+        while self._frozen:
+            self._frozen.pop().update_running_mean = True
+        super().close_own()
+
+
+def _prepare_env(frozen: list[Any], handle: EnvHandle) -> None:
+    """Refuse an env that would give wrong returns, and add to `frozen` the wrappers whose statistics this stops."""
+    env = handle.env
+    if handle.is_held_elsewhere():
+        gc.collect()  # the other stepper may be garbage
         if handle.is_held_elsewhere():
-            gc.collect()  # the other stepper may be garbage
-            if handle.is_held_elsewhere():
-                raise ValueError(
-                    f"envs holds {handle.env}, which a stepper is using, and evaluate would reset it in mid-episode. "
-                    "Pass an id or a factory of a new env, or close that stepper first."
-                )
-        if option := ale.why_not_game_scores(handle.env) or envpool.why_not_game_scores(handle.env):
             raise ValueError(
-                f"the returns of {handle.env} are not the scores of whole games, since it has {option}. "
-                "Turn that off in the envs for evaluate, or pass the game's id."
+                f"envs holds {env}, which a stepper is using, and evaluate would reset it in mid-episode. "
+                "Pass an id or a factory of a new env, or close that stepper first."
             )
+    if option := ale.why_not_game_scores(env) or envpool.why_not_game_scores(env):
+        raise ValueError(
+            f"the returns of {env} are not the scores of whole games, since it has {option}. "
+            "Turn that off in the envs for evaluate, or pass the game's id."
+        )
+    layers: list[Any] = list(list_layers(env))
+    moving = [layer for layer in layers if hasattr(type(layer), "update_running_mean") and layer.update_running_mean]
+    is_blank = any(hasattr(layer, "obs_rms") and layer.obs_rms.count < 1 for layer in moving)
+    if is_blank or any(map(_has_moving_statistics_in_processes, layers)):
+        raise ValueError(
+            f"{env} would normalize by running statistics that it learns during evaluate, and not by those of "
+            "training. Give its wrapper the training env's obs_rms, and set update_running_mean = False."
+        )
+    for layer in moving:
+        layer.update_running_mean = False
+    frozen += moving
+
+
+def _has_moving_statistics_in_processes(env: object) -> bool:
+    if not isinstance(env, gym.vector.AsyncVectorEnv):
+        return False
+    has_them = env.call("has_wrapper_attr", "update_running_mean")
+    return any(env.get_attr("update_running_mean") if all(has_them) else has_them)
 
 
 @contextlib.contextmanager

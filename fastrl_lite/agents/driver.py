@@ -1,5 +1,7 @@
 """Calling any kind of agent for actions, and checking its answer against the action space."""
 
+import functools
+import itertools
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -11,6 +13,7 @@ from fastrl_lite.agents.calling import (
     Agent,
     Extras,
     call,
+    find_module,
     fits_envs,
     refuse_log_prob,
     split_extras,
@@ -19,9 +22,11 @@ from fastrl_lite.agents.calling import (
 )
 from fastrl_lite.agents.memory import MEMORY_FIELDS, Memory
 from fastrl_lite.agents.pipes import AgentHead
+from fastrl_lite.agents.synced import SyncedPolicy
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import Arrays, check_paths, column_array, fit_leaf
 from fastrl_lite.data.cells import as_shown
+from fastrl_lite.data.columns import move
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
@@ -38,6 +43,30 @@ def check_agent(agent: Agent | None) -> Agent | None:
     if agent is not None and not callable(agent):
         raise TypeError(f"agent must be None, a callable or an agent pipe, not a {type(agent).__name__}")
     return agent
+
+
+def check_device(device: torch.device | str | None, agent: Agent | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        checked = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must name a device of torch, such as 'cuda', not {device!r}") from None
+    if isinstance(agent, SyncedPolicy) and checked.type != "cpu":
+        raise ValueError("a SyncedPolicy acts on the CPU: leave out device, or pass the module itself")
+    return checked
+
+
+def _watch_device(agent: Agent) -> Callable[[], torch.device | None] | None:
+    """A quick function that tells where a module's weights are by now, or None for the CPU."""
+    module = find_module(agent)
+    if module is None:
+        return None
+    for path, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
+        within, _, name = path.rpartition(".")
+        owner = functools.reduce(getattr, filter(None, within.split(".")), module)
+        return lambda: None if (weight := getattr(owner, name)).is_cpu else weight.device
+    return None
 
 
 def check_memory(initial: Tree, agent: Agent | None, taken: Collection[str]) -> Memory | None:
@@ -64,7 +93,9 @@ class Driver:
         taken: Collection[str],
         seed: int | None,
         memory: Memory | None,
+        device: torch.device | None,
     ) -> None:
+        self._find_device = _watch_device(agent) if device is None else lambda: device
         self.agent, self._seed, self._memory = agent, seed, memory
         self._spaces, self._space = action_spaces, action_spaces[0]
         self._taken = taken if memory is None else {*taken, *MEMORY_FIELDS}
@@ -94,6 +125,10 @@ class Driver:
             tensors = unflatten((leaf.path[1:], as_shown(part, leaf.dtype)) for leaf, part in zip(leaves, observation))
         step = StepBatch({"next_state": tensors, **context()}) if self._wants_step else None
         recalled = None if self._memory is None else self._memory.for_agent(memory)
+        if self._find_device is not None and (device := self._find_device()) is not None:
+            tensors = move({"state": tensors}, device)["state"]
+            step = None if step is None else step.replace(next_state=tensors).to(device)
+            recalled = None if recalled is None else move({"memory": recalled}, device)["memory"]
         envs = len(observation[0])
         if self._head is not None:
             self._head.act_for(self._spaces[:envs], self._seed)

@@ -137,10 +137,10 @@ class _Pickler(trust.Pickler):
 class _Unpickler(trust.Unpickler):
     def __init__(self, captured: bytes, into: AnyEnv | None, own: trust.OwnClasses | None) -> None:
         super().__init__(captured, own)
-        live = [] if into is None else list(_layers(into))
+        live = [] if into is None else list(list_layers(into))
 
         def blank(kind: type) -> object:
-            # Objects are made in the order of `_layers`, so the first of this class is the one that was captured.
+            # Objects are made in the order of `list_layers`, so the first of this class is the one that was captured.
             position = next((at for at, layer in enumerate(live) if type(layer) is kind), None)
             return _blank(kind) if position is None else live.pop(position)
 
@@ -169,7 +169,7 @@ def _is_layer(value: object) -> bool:
     return is_env(value) or isinstance(value, RunningMeanStd)
 
 
-def _layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
+def list_layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
     """An env, the envs inside it and their running statistics, in the order that pickle meets them."""
     seen = set() if seen is None else seen
     if id(part) in seen:
@@ -179,7 +179,7 @@ def _layers(part: object, seen: set[int] | None = None) -> Iterator[object]:
     for value in vars(part).values():
         for inner in value if type(value) is list else (value,):
             if _is_layer(inner):
-                yield from _layers(inner, seen)
+                yield from list_layers(inner, seen)
 
 
 def _has_compiled_state(kind: type) -> bool:

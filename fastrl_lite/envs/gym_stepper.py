@@ -13,6 +13,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import gymnasium as gym
+import torch
 
 from fastrl_lite._arguments import check_choice
 from fastrl_lite._holders import Local
@@ -95,6 +96,8 @@ class GymStepper(Stepper):
         memory: A recurrent agent's hidden state at the start of an episode.
         state_keys: The parts of a Dict observation to keep. By default, all.
         random_steps: The number of warm-up rows, over all workers, that take random actions.
+        dtype: The type of floating observations, for the agent and the rows alike, such as `torch.float32`.
+        device: Where the agent gets its inputs. By default that is a module's own device, and otherwise the CPU.
     """
 
     _run: _Run
@@ -113,6 +116,8 @@ class GymStepper(Stepper):
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
         random_steps: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         if not isinstance(source_datapipe, Iterable) or isinstance(source_datapipe, str):
             raise TypeError(f"source_datapipe must be an iterable of envs, not a {type(source_datapipe).__name__}")
@@ -121,7 +126,9 @@ class GymStepper(Stepper):
         self.include_images = bool(include_images)
         self.seed_mode = check_choice("seed_mode", seed_mode, ("repeat", "distinct", None))
         self._seen = Local(_Seen)
-        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
+        super().__init__(
+            agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps, dtype, device
+        )
 
     def list_inputs(self) -> list[Node]:
         return [*as_nodes(self, [self.source_datapipe]), *super().list_inputs()]
@@ -148,7 +155,8 @@ class GymStepper(Stepper):
             self.include_images,
             self.terminate_on_truncation,
             os.getpid(),
-            self._state_keys,
+            self._state_format,
+            self._device,
         )
         run.warm_up.divide(self._shard)
         if run.options != before:
@@ -211,9 +219,9 @@ class GymStepper(Stepper):
     def _preview_spaces(self) -> EnvSpaces:
         env = _check_yielded(self._seen.value.envs[0] if self._seen.value.envs else self._peek(1)[0])
         if not isinstance(env, Deferred):
-            return spaces_of(check_single(env), self._state_keys)
+            return spaces_of(check_single(env), self._state_format)
         with contextlib.closing(make_env(env)) as made:
-            return spaces_of(check_single(made), self._state_keys)
+            return spaces_of(check_single(made), self._state_format)
 
     def _peek(self, count: int) -> list[object]:
         """The first items of the source, which will still come first."""

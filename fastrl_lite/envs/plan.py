@@ -11,7 +11,7 @@ from fastrl_lite.datapipes.iter import MapToIterConverter
 from fastrl_lite.datapipes.map import MapDataPipe
 from fastrl_lite.envs.factory import EnvOrFactory, Task, make_env, resolve
 from fastrl_lite.envs.kinds import AnyEnv, is_env
-from fastrl_lite.envs.spaces import EnvSpaces, StateKeys, spaces_of
+from fastrl_lite.envs.spaces import EnvSpaces, StateFormat, spaces_of
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 
 HOW_TO_DIVIDE = "pass an id with num_envs, a list of ids or factories, or num_envs and a factory that takes num_envs"
@@ -56,16 +56,16 @@ class EnvPlan:
             return self.sources[env_id]
         return functools.partial(self._make_vector, num_envs=own_envs)
 
-    def find_spaces(self, state_keys: StateKeys) -> EnvSpaces:
+    def find_spaces(self, state_format: StateFormat) -> EnvSpaces:
         """Find the spaces before any env is open. The env made for it is reused: a simulator may allow only one."""
         first = self.sources[0]
         if is_env(first):
-            return spaces_of(first, state_keys)
+            return spaces_of(first, state_format)
         if isinstance(first, Task) and self._make_vector is not None:  # all of its envs may be many, and have threads
             with closing(self._make_vector(num_envs=1)) as env:
-                return spaces_of(env, state_keys)
+                return spaces_of(env, state_format)
         env = self._early.value[os.getpid()] = make_env(self.source_of(0, len(self.sources)))
-        return spaces_of(env, state_keys)
+        return spaces_of(env, state_format)
 
     def list_examples(self) -> Iterator[EnvOrFactory]:
         """One of each kind of env in it."""

@@ -5,6 +5,7 @@ from typing import cast
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from fastrl_lite._core.stepping import LEDGER, Packer, as_reward
 from fastrl_lite.agents.driver import Agent, Driver
@@ -19,7 +20,7 @@ from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import Info, InfoKeys
 from fastrl_lite.envs.kinds import explain_old_step, is_game
 from fastrl_lite.envs.ledger import SCALARS, find_bad_reward, make_packer
-from fastrl_lite.envs.spaces import StateKeys, spaces_of
+from fastrl_lite.envs.spaces import StateFormat, spaces_of
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 from fastrl_lite.runtime.pipe import State
 
@@ -36,7 +37,8 @@ class StepOptions:
     include_images: bool
     terminate_on_truncation: bool
     process: int
-    state_keys: StateKeys
+    state_format: StateFormat
+    device: torch.device | None
 
 
 class SingleEnv:
@@ -67,7 +69,7 @@ class SingleEnv:
         was_restored = self.handle.open(source)
         self.is_running &= was_restored
         self.env = check_single(self.handle.env)
-        self._spaces = Spaces(*spaces_of(self.env, options.state_keys))
+        self._spaces = Spaces(*spaces_of(self.env, options.state_format))
         self._encode_state, self._encode_action = encoder(self._spaces.state), encoder(self._spaces.action)
         self.is_open = True
 
@@ -147,7 +149,8 @@ class SingleEnv:
         spaces, memory = self._spaces, options.memory
         if self.driver is None:
             self._info_keys = options.info_keys
-            self.driver = Driver(agent, [self.handle.actions.space], self._info_keys.taken, options.seed, memory)
+            taken = self._info_keys.taken
+            self.driver = Driver(agent, [self.handle.actions.space], taken, options.seed, memory, options.device)
             self._packer = None
 
         recalled = [] if memory is None else self._memory or memory.start(1)

@@ -1,23 +1,42 @@
-"""Finding one env's spaces, for a single env, a vector env or a game, and applying `state_keys`."""
+"""Finding one env's spaces, for a single env, a vector env or a game, and applying `state_keys` and `dtype`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 import gymnasium as gym
+import numpy as np
+import torch
 
 from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.envs.kinds import AnyEnv, Game, is_game, list_agents
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 
-StateKeys = tuple[str, ...] | None
+_FLOATS = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}  # those that a space can have
 
 
 class EnvSpaces(NamedTuple):
-    observation: gym.Space  # without the parts that `state_keys` leaves out
+    observation: gym.Space  # as `StateFormat` leaves it
     action: gym.Space
 
 
-def check_state_keys(state_keys: Iterable[str] | None) -> StateKeys:
+class StateFormat(NamedTuple):
+    """Which parts of an observation the agent and the rows get, and the dtype of its floats. None changes nothing."""
+
+    keys: tuple[str, ...] | None
+    dtype: str | None
+
+    def apply(self, space: gym.Space) -> gym.Space:
+        kept = keep_parts(space, self.keys)
+        return kept if self.dtype is None else _with_floats(kept, self.dtype)
+
+
+def check_state_format(state_keys: Iterable[str] | None, dtype: torch.dtype | None) -> StateFormat:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in _FLOATS):
+        raise TypeError(f"dtype must be torch.float16, torch.float32 or torch.float64, not {dtype!r}")
+    return StateFormat(_check_state_keys(state_keys), None if dtype is None else _FLOATS[dtype])
+
+
+def _check_state_keys(state_keys: Iterable[str] | None) -> tuple[str, ...] | None:
     if state_keys is None:
         return None
     keys = tuple(state_keys) if isinstance(state_keys, Iterable) and not isinstance(state_keys, str) else (state_keys,)
@@ -28,17 +47,30 @@ def check_state_keys(state_keys: Iterable[str] | None) -> StateKeys:
     return keys
 
 
-def spaces_of(env: AnyEnv, state_keys: StateKeys) -> EnvSpaces:
+def spaces_of(env: AnyEnv, state_format: StateFormat) -> EnvSpaces:
     if is_game(env):
-        return _shared_spaces(env, state_keys)
+        return _shared_spaces(env, state_format)
     vector = as_vector_env(env)
     if vector is not None:
-        return EnvSpaces(keep_parts(vector.single_observation_space, state_keys), vector.single_action_space)
+        return EnvSpaces(state_format.apply(vector.single_observation_space), vector.single_action_space)
     single = cast(gym.Env, env)
-    return EnvSpaces(keep_parts(single.observation_space, state_keys), single.action_space)
+    return EnvSpaces(state_format.apply(single.observation_space), single.action_space)
 
 
-def keep_parts(space: gym.Space, keys: StateKeys, within: str = "") -> gym.Space:
+def _with_floats(space: gym.Space, dtype: str) -> gym.Space:
+    if isinstance(space, gym.spaces.Dict):
+        return gym.spaces.Dict([(name, _with_floats(part, dtype)) for name, part in space.spaces.items()])
+    if isinstance(space, gym.spaces.Tuple):
+        return gym.spaces.Tuple(_with_floats(part, dtype) for part in space.spaces)
+    if isinstance(space, gym.spaces.Sequence):
+        return gym.spaces.Sequence(_with_floats(space.feature_space, dtype), stack=space.stack)
+    if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+        return space
+    with np.errstate(over="ignore"):  # a bound that is too large becomes infinite
+        return gym.spaces.Box(space.low.astype(dtype), space.high.astype(dtype), dtype=np.dtype(dtype).type)
+
+
+def keep_parts(space: gym.Space, keys: tuple[str, ...] | None, within: str = "") -> gym.Space:
     """Select `keys` from a Dict space. A dotted key names a part of a nested Dict."""
     if keys is None:
         return space
@@ -56,12 +88,10 @@ def keep_parts(space: gym.Space, keys: StateKeys, within: str = "") -> gym.Space
     return gym.spaces.Dict([(name, parts[name]) for name in space.spaces if name in parts])
 
 
-def _shared_spaces(game: Game, state_keys: StateKeys) -> EnvSpaces:
+def _shared_spaces(game: Game, state_format: StateFormat) -> EnvSpaces:
     """The spaces that all agents share. Action spaces must be equal: `Discrete(3)` and `Discrete(5)` have one shape."""
     agents = list_agents(game)
-    found = [
-        EnvSpaces(keep_parts(game.observation_space(agent), state_keys), game.action_space(agent)) for agent in agents
-    ]
+    found = [EnvSpaces(state_format.apply(game.observation_space(agent)), game.action_space(agent)) for agent in agents]
     first = found[0]
     leaves = space_leaves(first.observation, ("state",))
     for agent, spaces in zip(agents[1:], found[1:]):

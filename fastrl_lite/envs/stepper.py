@@ -12,18 +12,19 @@ from typing import Self
 
 import cloudpickle
 import gymnasium as gym
+import torch
 from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_optional_int
 from fastrl_lite._seeding import find_rank, later_seed, load_global_generators, rank_seed, save_global_generators
 from fastrl_lite.agents import AgentHead
-from fastrl_lite.agents.driver import Agent, Driver, check_agent, check_memory
+from fastrl_lite.agents.driver import Agent, Driver, check_agent, check_device, check_memory
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs import capture
 from fastrl_lite.envs.factory import Task, make_env
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
-from fastrl_lite.envs.spaces import EnvSpaces, check_state_keys, spaces_of
+from fastrl_lite.envs.spaces import EnvSpaces, check_state_format, spaces_of
 from fastrl_lite.runtime.checkpoint import reporting_damage
 from fastrl_lite.runtime.demand import OnDemand
 from fastrl_lite.runtime.pipe import Node, Setting, ShardedSource, State
@@ -45,6 +46,8 @@ class Stepper(ShardedSource, OnDemand):
         memory: Tree,
         state_keys: Iterable[str] | None,
         random_steps: int | None,
+        dtype: torch.dtype | None,
+        device: torch.device | str | None,
     ) -> None:
         super().__init__()
         self.agent = check_agent(agent)
@@ -52,7 +55,8 @@ class Stepper(ShardedSource, OnDemand):
         self.terminate_on_truncation = bool(terminate_on_truncation)
         self.info_keys = dict(info_keys) if isinstance(info_keys, Mapping) else InfoKeys(info_keys).keys
         self._agent_memory = check_memory(memory, agent, self.info_keys)
-        self._state_keys = check_state_keys(state_keys)
+        self._state_format = check_state_format(state_keys, dtype)
+        self._device = check_device(device, agent)
         self._random_steps = check_optional_int("random_steps", random_steps, 0) or 0
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
@@ -73,7 +77,7 @@ class Stepper(ShardedSource, OnDemand):
 
     @functools.cached_property
     def observation_space(self) -> gym.Space:
-        """The observation space of one env or one agent of a game, with only the parts that `state_keys` keeps."""
+        """The observation space of one env or one agent of a game, as `state_keys` and `dtype` leave it."""
         return self._find_spaces().observation
 
     @functools.cached_property
@@ -84,7 +88,7 @@ class Stepper(ShardedSource, OnDemand):
     def _find_spaces(self) -> EnvSpaces:
         for handle in self._handles():
             if handle.is_open:
-                return spaces_of(handle.env, self._state_keys)
+                return spaces_of(handle.env, self._state_format)
         self._check_open()
         return self._preview_spaces()
 
@@ -167,7 +171,8 @@ class Stepper(ShardedSource, OnDemand):
             "info_keys": list(self.info_keys),
             "info_defaults": InfoKeys(self.info_keys).describe_defaults(),
             "memory": None if self._agent_memory is None else str(self._agent_memory),
-            "state_keys": None if self._state_keys is None else [*sorted(self._state_keys)],
+            "state_keys": None if self._state_format.keys is None else [*sorted(self._state_format.keys)],
+            "dtype": self._state_format.dtype,
             "random_steps": self._random_steps,
         }
 

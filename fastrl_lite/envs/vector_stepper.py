@@ -5,11 +5,12 @@ import math
 import multiprocessing.context
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from torch.utils.data import get_worker_info
 
 from fastrl_lite import _interrupts
@@ -24,12 +25,10 @@ from fastrl_lite.envs.factory import Task, describe_envs
 from fastrl_lite.envs.groups.autoreset import check_autoreset, choose_mode
 from fastrl_lite.envs.groups.base import EnvGroup, ask_agent, randomize, store_actions
 from fastrl_lite.envs.groups.games import GameGroup
-from fastrl_lite.envs.groups.list import ListGroup
+from fastrl_lite.envs.groups.making import GroupOptions, make_group
 from fastrl_lite.envs.groups.rollout import Rollout, select_carried
-from fastrl_lite.envs.groups.vector import VectorGroup
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
-from fastrl_lite.envs.kinds import is_game
 from fastrl_lite.envs.ledger import draw_new_ids
 from fastrl_lite.envs.plan import HOW_TO_DIVIDE, EnvPlan
 from fastrl_lite.envs.random_actions import WarmUp
@@ -99,7 +98,8 @@ class VectorStepper(Stepper):
         agent: A function or module from a batch of observations to actions or `(actions, extras)`, or an `AgentHead`.
             None takes random actions.
         num_envs: How many envs to make from one id, task or factory, over all workers.
-        seed: Env `i` is seeded once, with `env_seed(seed, i)`. Random actions and exploration follow from it too.
+        seed: Env `i` is seeded once, with `env_seed(seed, i)`. A vector env that has one generator for all its envs, as
+            CartPole's native form does, gets the seed of its first. Random actions and exploration follow from it too.
         n: The exact number of rows in each pass, over all workers. None is endless.
         rollout_len: The calls of the agent in one batch. The default is 32, or fewer where a batch would pass 64 MiB.
         terminate_on_truncation: Also set `terminated` at a time limit. It never changes `discount`.
@@ -107,6 +107,8 @@ class VectorStepper(Stepper):
         memory: A recurrent agent's hidden state at the start of an episode.
         state_keys: The parts of a Dict observation to keep. By default, all.
         random_steps: The number of warm-up rows, over all workers, that take random actions.
+        dtype: The type of floating observations, for the agent and the rows alike, such as `torch.float32`.
+        device: Where the agent gets its inputs. By default that is a module's own device, and otherwise the CPU.
         autoreset: A vector env's mode: "next_step", "same_step" or "disabled". It is needed where the env declares
             none, and vouches for the final observations of a same-step env under a wrapper of your own.
         final_obs: "repeat" lets an episode's last `state` stand in for a final observation that the env does not give.
@@ -129,6 +131,8 @@ class VectorStepper(Stepper):
         memory: Tree = None,
         state_keys: Iterable[str] | None = None,
         random_steps: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
         autoreset: str | None = None,
         final_obs: str | None = None,
         global_state: bool = False,
@@ -143,7 +147,9 @@ class VectorStepper(Stepper):
         self._plan = EnvPlan(envs, self.num_envs)
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
-        super().__init__(agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps)
+        super().__init__(
+            agent, seed, terminate_on_truncation, info_keys, memory, state_keys, random_steps, dtype, device
+        )
         if (vector := as_vector_env(self._plan.sources[0])) is not None:
             choose_mode(vector, self._autoreset)  # for its errors
             if seed is not None and envpool.find_pool(vector) is not None:
@@ -241,7 +247,7 @@ class VectorStepper(Stepper):
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
             arguments = stepping.group.action_spaces, run.info_keys.taken, self._life_seed, self._agent_memory
-            stepping.driver = None if self.agent is None else Driver(self.agent, *arguments)
+            stepping.driver = None if self.agent is None else Driver(self.agent, *arguments, self._device)
             stepping.rollout.forget_extras()
         return stepping
 
@@ -257,7 +263,8 @@ class VectorStepper(Stepper):
                 run.handles[env_id] = EnvHandle(EnvState(None if seed is None else env_seed(seed, env_id)))
             handle, source = run.handles[env_id], self._plan.source_of(env_id, len(env_ids))
             was_restored = handle.open(source)
-            self._check_env(handle)
+            if (prepare := self._prepare_env()) is not None:
+                prepare(handle)
             if not was_restored or run.carried is None:
                 to_reset.append(position)
             vector = as_vector_env(handle.env)
@@ -267,7 +274,7 @@ class VectorStepper(Stepper):
                 handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._life, *([rank] if rank else [])))
                 vector = as_vector_env(handle.env)
                 break
-        group = self._make_group(vector)
+        group = make_group(self._handles(), run.info_keys, self._group_options())
         column_env_ids: Sequence[int] = env_ids
         agent_ids: Sequence[int] = ()
         if isinstance(group, GameGroup):
@@ -293,27 +300,15 @@ class VectorStepper(Stepper):
         run.carried, run.needs_new_ids = None, False
         return _OpenEnvs(group, rollout, self.rollout_len)
 
-    def _check_env(self, handle: EnvHandle) -> None:
-        """A subclass may refuse an env here, before it is reset."""
+    def _group_options(self) -> GroupOptions:
+        return GroupOptions(self._state_format, self._autoreset, self._final_obs is not None, self._has_global_state)
 
-    def _make_group(self, vector: gym.vector.VectorEnv | None) -> EnvGroup:
-        handles, repeats_final = self._handles(), self._final_obs is not None
-        games = sum(is_game(handle.env) for handle in handles)
-        if games not in (0, len(handles)):
-            raise TypeError("envs holds both games and single envs: give each kind a stepper of its own")
-        if self._has_global_state and not games:
-            raise ValueError(f"global_state=True is for PettingZoo games, and {handles[0].env} is none")
-        if vector is not None:
-            options = self._state_keys, self._autoreset, repeats_final
-            return VectorGroup(handles[0], vector, self._run.info_keys, *options)
-        if self._autoreset is not None:
-            raise ValueError(f"autoreset says how a vector env resets, but {handles[0].env} is none: leave it out")
-        if games:
-            return GameGroup(handles, self._state_keys, self._has_global_state, repeats_final)
-        return ListGroup(handles, self._state_keys)
+    def _prepare_env(self) -> Callable[[EnvHandle], None] | None:
+        """A subclass may give a function that refuses or adjusts each env, in its own process, before it is reset."""
+        return None
 
     def _preview_spaces(self) -> EnvSpaces:
-        return self._plan.find_spaces(self._state_keys)
+        return self._plan.find_spaces(self._state_format)
 
     def _vector_ids(self, env: gym.vector.VectorEnv, env_ids: range, position: int) -> range:
         if len(self._plan.sources) == 1 and (self.num_envs in (None, env.num_envs)):

@@ -218,6 +218,8 @@ def _check_firstlast(names: object, runner: Runner) -> None:
 
 def _upgrade_settings(entry: Description) -> Description:
     settings = entry["settings"]
+    if "state_keys" in settings:  # of a stepper
+        return {"pipe": entry["pipe"], "settings": settings | {"dtype": None}}
     if entry["pipe"] == "NSkipper" and settings.get("n") == 1:  # which has nothing to accumulate
         return {"pipe": "NSkipper", "settings": settings | {"accumulate": False}}
     return entry

@@ -235,3 +235,26 @@ def test_in_a_game_too_rows_keep_the_action_of_their_log_prob():
     agent = AgentHead(ActionClip(piped(lambda state: (state + 5, {"log_prob": 0.0}))))
     rows = collect(VectorStepper(Continuous, agent, n=8))
     assert torch.equal(rows.action, rows.state + 5) and torch.equal(rows.reward, rows.next_state % 100 + 1)
+
+
+def normalized():
+    env = gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")))
+    return gym.wrappers.RecordEpisodeStatistics(env)
+
+
+@pytest.mark.parametrize("given", [lambda env: [env], lambda env: gym.vector.SyncVectorEnv([lambda: env])])
+def test_evaluate_leaves_running_statistics_as_they_were(given):
+    env = normalized()
+    with VectorStepper([env], n=50) as training:
+        collect(training)
+    statistics = env.env.return_rms, env.env.env.obs_rms
+    before = [(part.count, part.mean.tolist()) for part in statistics]
+    assert len(evaluate(given(env), None, 3)) == 3
+    assert [(part.count, part.mean.tolist()) for part in statistics] == before
+    assert env.env.update_running_mean and env.env.env.update_running_mean
+
+
+@pytest.mark.parametrize("envs", [normalized, functools.partial(gym.vector.AsyncVectorEnv, [normalized])])
+def test_evaluate_refuses_statistics_that_it_would_have_to_learn(envs):
+    with pytest.raises(ValueError, match="update_running_mean"):
+        evaluate(envs, None, 1)

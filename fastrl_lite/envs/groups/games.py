@@ -17,7 +17,7 @@ from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
 from fastrl_lite.envs.kinds import ByAgent, Game, list_agents
-from fastrl_lite.envs.spaces import StateKeys, spaces_of
+from fastrl_lite.envs.spaces import StateFormat, spaces_of
 
 
 class GameGroup:
@@ -27,12 +27,12 @@ class GameGroup:
     can_step_some = False
 
     def __init__(
-        self, handles: list[EnvHandle], state_keys: StateKeys, has_global_state: bool, repeats_final: bool
+        self, handles: list[EnvHandle], state_format: StateFormat, has_global_state: bool, repeats_final: bool
     ) -> None:
         self._handles = handles
         self._games = [cast(Game, handle.env) for handle in handles]
         self._has_global_state, self._repeats_final = has_global_state, repeats_final
-        first, *others = (spaces_of(game, state_keys) for game in self._games)
+        first, *others = (spaces_of(game, state_format) for game in self._games)
         self.action_spaces, self.spaces = [first.action], Spaces(*first)
         for game, spaces in zip(self._games[1:], others):
             if spaces.action != first.action or not self.spaces.fit(Spaces(*spaces)):

@@ -12,7 +12,7 @@ from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.kinds import explain_old_step
-from fastrl_lite.envs.spaces import StateKeys, spaces_of
+from fastrl_lite.envs.spaces import StateFormat, spaces_of
 
 
 class ListGroup:
@@ -21,15 +21,15 @@ class ListGroup:
     resets_by_stepping = False
     can_step_some = True
 
-    def __init__(self, handles: list[EnvHandle], state_keys: StateKeys) -> None:
+    def __init__(self, handles: list[EnvHandle], state_format: StateFormat) -> None:
         self.handles, self.size = handles, len(handles)
         self.envs = [cast(gym.Env, handle.env) for handle in handles]
         first, *others = self.envs
         are_equal = all(env.action_space == first.action_space for env in others)
         self.action_spaces = [env.action_space for env in ([first] if are_equal else self.envs)]
-        self.spaces = Spaces(*spaces_of(first, state_keys))
+        self.spaces = Spaces(*spaces_of(first, state_format))
         for env in others:
-            if not self.spaces.fit(Spaces(*spaces_of(env, state_keys))):
+            if not self.spaces.fit(Spaces(*spaces_of(env, state_format))):
                 raise ValueError(f"envs must all have the same shapes and dtypes, but {env} differs from {first}")
         self._has_plain_states = plain_dtype(self.spaces.state) is not None
 

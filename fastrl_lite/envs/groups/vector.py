@@ -23,7 +23,7 @@ from fastrl_lite.envs.groups.vector_infos import SubEnvs, VectorInfos, can_be_wa
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
 from fastrl_lite.envs.kinds import explain_old_step, list_wrappers
-from fastrl_lite.envs.spaces import StateKeys, spaces_of
+from fastrl_lite.envs.spaces import StateFormat, spaces_of
 from fastrl_lite.envs.vendors import ale
 
 
@@ -40,7 +40,7 @@ class VectorGroup:
         handle: EnvHandle,
         env: gym.vector.VectorEnv,
         info_keys: InfoKeys,
-        state_keys: StateKeys,
+        state_format: StateFormat,
         autoreset: str | None,
         repeats_final: bool,
     ) -> None:
@@ -51,7 +51,7 @@ class VectorGroup:
                 "a vector env whose batch_size is below its num_envs steps only some envs; make them equal"
             )
         self.action_spaces = [env.single_action_space]
-        self.spaces = Spaces(*spaces_of(env, state_keys))
+        self.spaces = Spaces(*spaces_of(env, state_format))
         if self.spaces.nested_sequences:
             raise TypeError(
                 f"{env} does not batch the parts of {label(self.spaces.nested_sequences[0])!r}, a Sequence of a Dict "
@@ -64,7 +64,7 @@ class VectorGroup:
         if self.mode is AutoresetMode.DISABLED:
             _check_episode_statistics(env, info_keys)
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
-        self._sub_envs = SubEnvs(env, info_keys, state_keys) if can_be_watched(env) else None
+        self._sub_envs = SubEnvs(env, info_keys, state_format) if can_be_watched(env) else None
         self._infos = VectorInfos(env, info_keys, self._sub_envs, repeats_final)
         self._lives = ale.LifeWatcher() if ale.is_atari_vector(inner) else None
         is_number = isinstance(env.single_observation_space, gym.spaces.Discrete)  # which no reset can overwrite

@@ -26,7 +26,7 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import checked_leaves, nested
 from fastrl_lite.envs.groups.rollout import Rollout
 from fastrl_lite.envs.info_keys import InfoKeys, RawInfo
-from fastrl_lite.envs.spaces import StateKeys, keep_parts
+from fastrl_lite.envs.spaces import StateFormat, keep_parts
 from fastrl_lite.envs.vendors.simulators import Simulator
 
 Numbers = dict[str, np.ndarray]
@@ -101,15 +101,16 @@ class _Proxy:
 class SubEnvs:
     """Puts checking proxies around the sub-envs of a vector env that `can_be_watched`."""
 
-    def __init__(self, env: VectorEnv, info_keys: InfoKeys, state_keys: StateKeys) -> None:
+    def __init__(self, env: VectorEnv, info_keys: InfoKeys, state_format: StateFormat) -> None:
         self._vector, self._keys = cast(SyncVectorEnv, env.unwrapped), info_keys
         self._proxies: list[Any] = []
         self._leaves: list[Leaf] | None = None
         self._keeps_all = False
         # It may be a space that cannot be stored, which a wrapper turns into one that can.
         with contextlib.suppress(TypeError):
-            self._leaves = space_leaves(keep_parts(self._vector.single_observation_space, state_keys), ("state",))
-            self._keeps_all = state_keys is None and not any(leaf.varies for leaf in self._leaves)
+            kept = keep_parts(self._vector.single_observation_space, state_format.keys)
+            self._leaves = space_leaves(kept, ("state",))
+            self._keeps_all = state_format.keys is None and not any(leaf.varies for leaf in self._leaves)
 
     def watched(self) -> AbstractContextManager[None]:
         envs = self._vector.envs
