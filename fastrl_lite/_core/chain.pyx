@@ -84,11 +84,13 @@ cdef class _Handler:
 
 cdef class ItemQueue:
     cdef readonly object ready
+    cdef object append, popleft  # those of `ready`, which are slow to look up
     cdef public long long total, start, limit, taken
     cdef public bint is_drained, has_gap, is_running
 
     def __cinit__(self):
         self.ready, self.limit, self.is_drained = deque(), -1, True
+        self.append, self.popleft = self.ready.append, self.ready.popleft
 
 
 @cython.final
@@ -111,7 +113,10 @@ cdef class Link:
             items = self.as_list(items)
         if not len(items):
             return False
-        self.queue.ready.extend(items)
+        if len(items) == 1:
+            self.queue.append(items[0])
+        else:
+            self.queue.ready.extend(items)
         return True
 
 
@@ -173,7 +178,7 @@ cdef class Chain:
         if not has_item:
             return _END
         self.last.total += 1
-        return self.last.ready.popleft()
+        return self.last.popleft()
 
     cdef bint fill(self, bint in_main_thread, bint may_force) except -1:
         """Work until the last queue has an item. False at the end of the pass."""
@@ -218,12 +223,12 @@ cdef class Chain:
                     link.queue.is_drained, is_pushing = False, True
                     link.release(link.push(queue.ready[0]))
                     is_pushing = False
-                    queue.ready.popleft()
+                    queue.popleft()
                     queue.total += 1
                     link.queue.taken += 1
         except Exception as error:
             if is_pushing and not link.retries:  # pushing it again would most likely fail again
-                queue.ready.popleft()
+                queue.popleft()
                 queue.total += 1
                 link.queue.has_gap = True
             for later in self.links[at:]:
@@ -244,7 +249,7 @@ cdef class Chain:
         self.first.is_drained = item is _END
         if item is _END:
             return False
-        self.first.ready.append(item)
+        self.first.append(item)
         return True
 
 

@@ -19,6 +19,7 @@ from fastrl_lite._core.cursor cimport (
 from fastrl_lite._core.mapping cimport Mapping, Task
 from fastrl_lite._core.native cimport acquire_fence, copy_bytes, prefetch_span, release_fence
 from fastrl_lite._core.rows cimport Packer
+from fastrl_lite._core.steps cimport StepRecord, is_packed_step
 
 import os
 
@@ -436,15 +437,17 @@ cdef class Appender:
     cdef Slots slots
     cdef Cursor cursor
     cdef Packer packer
+    cdef object layout  # the schema of its records, with no gamma
+    cdef object step_schema, step_gamma  # of the latest step
     cdef int descriptor
     cdef double valid_until
     cdef bint is_enabled
 
-    def __cinit__(self, Slots slots not None, Cursor cursor not None, Packer packer not None):
+    def __cinit__(self, Slots slots not None, Cursor cursor not None, Packer packer not None, layout=None):
         slots.check_cursor(cursor)
         if packer.row_bytes != slots.layout.row_bytes:
             raise ValueError("this packer is of another record")
-        self.slots, self.cursor, self.packer = slots, cursor, packer
+        self.slots, self.cursor, self.packer, self.layout = slots, cursor, packer, layout
 
     def enable(self, int descriptor=-1, double valid_until=float("inf")):
         self.descriptor, self.valid_until, self.is_enabled = descriptor, valid_until, True
@@ -453,6 +456,8 @@ cdef class Appender:
         self.is_enabled = False
 
     def add(self, row):
+        if is_packed_step(row):
+            return self.add_step(<StepRecord>row)
         cdef char[<int>SMALL_ROW_BYTES] small
         cdef char *record = small
         if self.packer.row_bytes > SMALL_ROW_BYTES:
@@ -460,9 +465,14 @@ cdef class Appender:
             record = PyBytes_AS_STRING(large)
         return self.packer.pack_into(row, record) != 0 and self.append(record, 1, None)
 
-    def add_record(self, record, gamma):
+    cdef bint add_step(self, StepRecord step) except -1:
+        schema, record = step._schema, step._record
+        if schema is not self.step_schema:
+            if schema.plain is not self.layout:
+                return False
+            self.step_gamma, self.step_schema = schema.gamma, schema
         cdef const char *data = record
-        return len(record) == self.packer.row_bytes and self.append(data, 1, gamma)
+        return len(record) == self.packer.row_bytes and self.append(data, 1, self.step_gamma)
 
     def add_records(self, cnp.ndarray records, gamma):
         cdef Py_ssize_t count = count_records(records, self.packer.row_bytes)

@@ -1,10 +1,11 @@
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
+from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.step import SimpleStep
+
 _Record = bytes | bytearray
-_Packed = tuple[Any, _Record]  # a schema and a record
 
 class StepFields:
     """Where a record has the fields that place it in its episode.
@@ -30,7 +31,7 @@ class Cutter:
     """Cuts episodes into windows. If sliding, one of up to `n` rows starts at each row. Otherwise a skip's are cut.
 
     An episode's end and a gap release shorter windows. With `envs_keep_order`, so does its env's next `episode_id`.
-    `fields_of` gives a schema's `StepFields`, and `from_record` makes the steps of a window.
+    `fields_of` gives a schema's `StepFields`.
     """
 
     n: int
@@ -38,21 +39,23 @@ class Cutter:
     envs_keep_order: bool
     interleaves: bool
     """Whether an episode has gone on after its env began the next."""
-    episodes: dict[tuple[int, int], list[_Packed]]
-    """The single steps that are held."""
+    schema: Schema | None
+    """That of the steps that `push_step` takes."""
 
     def __init__(
-        self,
-        n: int,
-        is_sliding: bool,
-        envs_keep_order: bool,
-        fields_of: Callable[[Any], StepFields],
-        from_record: Callable[[Any, _Record], object],
+        self, n: int, is_sliding: bool, envs_keep_order: bool, fields_of: Callable[[Schema], StepFields]
     ) -> None: ...
-    def push_step(self, packed: _Packed) -> list[tuple[Any, ...]]:
-        """Take one step, and return the windows that are due."""
+    def push_step(self, step: SimpleStep) -> list[tuple[SimpleStep, ...]] | None:
+        """Take one step, and return the windows that are due. A step of another schema is not taken, and gives None."""
 
-    def flush_steps(self) -> list[tuple[Any, ...]]:
+    def held_steps(self) -> list[SimpleStep]: ...
+    def hold_steps(self, steps: Iterable[SimpleStep]) -> None:
+        """Hold these in place of all others."""
+
+    def find_before(self, step: SimpleStep) -> SimpleStep | None:
+        """The latest held step of this one's episode."""
+
+    def flush_steps(self) -> list[tuple[SimpleStep, ...]]:
         """The windows of all held steps."""
 
     def cut_rows(
@@ -63,9 +66,6 @@ class Cutter:
         Returns int32 arrays: the row that follows each row, the first row and the length of each window, and the rows
         that are still held.
         """
-
-def check_window(window: list[_Packed], fields_of: Callable[[Any], StepFields]) -> None:
-    """Raise unless each step follows the one before it."""
 
 def list_members(following: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The rows of each window in turn."""
@@ -80,9 +80,6 @@ class Fold:
     """
 
     def __init__(self, row_bytes: int, reward: int, discount: int, spans: Iterable[tuple[int, bool]]) -> None: ...
-    def steps(self, window: list[_Packed], gamma: float) -> bytes | None:
-        """One window of single steps. None if their schemas differ."""
-
     def linked(
         self,
         held: np.ndarray,
@@ -96,3 +93,19 @@ class Fold:
 
     def padded(self, records: np.ndarray, positions: np.ndarray, gamma: float) -> np.ndarray:
         """Windows that are given as `int64[windows, n]`, padded with -1."""
+
+class StepFolder:
+    """Merges windows of single steps.
+
+    `plan_for(schema, gamma, merges)` gives the `Fold` of such records, or None if they need converting first, and the
+    schema of the result. Windows that need converting, or that mix schemas, go to `convert_and_fold`.
+    """
+
+    def __init__(
+        self,
+        fields_of: Callable[[Schema], StepFields],
+        plan_for: Callable[[Schema, float, bool], tuple[Fold | None, Schema]],
+        convert_and_fold: Callable[[list[SimpleStep], float, bool], SimpleStep],
+    ) -> None: ...
+    def fold(self, window: Iterable[SimpleStep], gamma: float, merges: bool) -> SimpleStep:
+        """Merge one window, each of whose steps must follow the one before it."""

@@ -8,12 +8,16 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.list cimport PyList_SetSlice
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 
 from fastrl_lite._core.arrays cimport array_data, count_records, new_records, new_vector
 from fastrl_lite._core.linking cimport FOLLOWS, NO_ROW, Entry, Step, Table, checked_row, kind_between, plus
 from fastrl_lite._core.native cimport copy_bytes
+from fastrl_lite._core.steps cimport StepRecord, new_step, packed
 
 cnp.import_array()
 
@@ -24,12 +28,6 @@ cdef inline const char *bytes_of(object record, Py_ssize_t row_bytes) except NUL
     if type(record) is bytearray and PyByteArray_GET_SIZE(record) >= row_bytes:
         return PyByteArray_AS_STRING(record)
     raise ValueError(f"expected a record of {row_bytes} bytes")
-
-
-cdef inline tuple packed_step(object packed):
-    if type(packed) is not tuple or len(<tuple>packed) != 2:
-        raise TypeError("expected a schema and a record")
-    return <tuple>packed
 
 
 cdef Py_ssize_t checked_offset(Py_ssize_t offset, Py_ssize_t size, Py_ssize_t row_bytes) except -1:
@@ -169,11 +167,29 @@ cdef Py_ssize_t checked_length(Py_ssize_t n) except -1:
     return n
 
 
-cdef inline StepFields fields_in(object fields_of, tuple packed):
-    fields = fields_of(packed[0])
-    if type(fields) is not StepFields:
-        raise TypeError("fields_of must give StepFields")
-    return <StepFields>fields
+@cython.final
+cdef class FieldsCache:
+    """The `StepFields` of the latest schema."""
+
+    cdef object fields_of, schema
+    cdef StepFields fields
+
+    def __cinit__(self, fields_of):
+        self.fields_of = fields_of
+
+    cdef inline StepFields of(self, StepRecord step):
+        schema, fields = step._schema, self.fields
+        if schema is not self.schema or fields is None:
+            found = self.fields_of(schema)
+            if type(found) is not StepFields:
+                raise TypeError("fields_of must give StepFields")
+            self.schema, self.fields = schema, found
+            return <StepFields>found
+        return fields
+
+
+cdef inline StepRecord copy_of(object step):
+    return new_step((<StepRecord>step)._schema, (<StepRecord>step)._record)
 
 
 cdef struct Queue:  # the rows that one episode of a batch holds
@@ -191,59 +207,82 @@ cdef struct BatchWindows:  # the windows of a batch, and the links between its r
 cdef class Cutter:
     cdef readonly Py_ssize_t n
     cdef readonly bint is_sliding, envs_keep_order, interleaves
-    cdef readonly dict episodes
-    cdef object fields_of, from_record
+    cdef public object schema
+    cdef dict episodes  # the steps that each holds. Only their records count, since others may write to their tensors.
+    cdef FieldsCache fields
 
-    def __cinit__(self, Py_ssize_t n, bint is_sliding, bint envs_keep_order, fields_of, from_record):
+    def __cinit__(self, Py_ssize_t n, bint is_sliding, bint envs_keep_order, fields_of):
         self.n, self.is_sliding, self.envs_keep_order = checked_length(n), is_sliding, envs_keep_order
-        self.fields_of, self.from_record, self.episodes = fields_of, from_record, {}
+        self.fields, self.episodes = FieldsCache(fields_of), {}
 
     cdef inline bint closes(self, Step *step) noexcept:
         return step.ends if self.is_sliding else is_kept(step, self.n)
 
-    def push_step(self, packed):
-        cdef tuple new = packed_step(packed), before
-        cdef StepFields fields = fields_in(self.fields_of, new)
-        cdef Step newest, step = fields.of(new[1])
+    def push_step(self, item):
+        cdef StepRecord new = packed(item), before
+        if new._schema is not self.schema:
+            return None
+        cdef StepFields fields = self.fields.of(new)
+        cdef Step newest, step = fields.of(new._record)
         cdef list windows = []
         key = step.env_id, step.episode_id
         cdef list held = self.episodes.get(key)
         if not held:
             if self.episodes and self.envs_keep_order and fields.env_id >= 0:
-                self.release_steps((step.env_id, plus(step.episode_id, -1)), True, windows)
+                earlier = step.env_id, plus(step.episode_id, -1)
+                self.release_steps(earlier, self.episodes.get(earlier), True, windows)
                 if step.step_n > 1 or fields.step_n < 0:
                     self.interleaves |= (step.env_id, plus(step.episode_id, 1)) in self.episodes
         else:
-            before = packed_step(held[len(held) - 1])
-            newest = (fields if before[0] is new[0] else fields_in(self.fields_of, before)).of(before[1])
+            before = <StepRecord>held[len(held) - 1]
+            newest = self.fields.of(before).of(before._record)
             if not fields.joins(&newest, &step):
-                self.release_steps(key, True, windows)
+                self.release_steps(key, held, True, windows)
         if not held:
             held = self.episodes[key] = []
         held.append(new)
-        self.release_steps(key, self.closes(&step), windows)
+        self.release_steps(key, held, self.closes(&step), windows)
         return windows
 
     def flush_steps(self):
         cdef list windows = []
-        for key in list(self.episodes):
-            self.release_steps(key, True, windows)
+        for key, held in list(self.episodes.items()):
+            self.release_steps(key, held, True, windows)
         return windows
 
-    @cython.boundscheck(True)  # `from_record` could do anything to the list
-    cdef int release_steps(self, key, bint is_closing, list windows) except -1:
-        cdef list held = self.episodes.get(key)
+    def held_steps(self):
+        return [copy_of(step) for held in self.episodes.values() for step in held]
+
+    def hold_steps(self, steps):
+        cdef StepRecord new
+        cdef Step step
+        self.episodes = {}
+        for item in steps:
+            new = packed(item)
+            step = self.fields.of(new).of(new._record)
+            self.episodes.setdefault((step.env_id, step.episode_id), []).append(new)
+
+    def find_before(self, item):
+        cdef StepRecord new = packed(item)
+        cdef Step step = self.fields.of(new).of(new._record)
+        cdef list held = self.episodes.get((step.env_id, step.episode_id))
+        return copy_of(held[len(held) - 1]) if held else None
+
+    @cython.boundscheck(True)  # making a step may run the garbage collector, and so any code
+    cdef int release_steps(self, key, list held, bint is_closing, list windows) except -1:
         if held is None:
             return 0
         cdef Py_ssize_t first, at, count = len(held), leaving = count_ready(count, self.n, self.is_sliding, is_closing)
-        cdef tuple packed
+        cdef Py_ssize_t length
         for first in range(leaving if self.is_sliding else min(leaving, 1)):
-            window = []
-            for at in range(first, first + min(count - first, self.n) if self.is_sliding else count):
-                packed = packed_step(held[at])
-                window.append(self.from_record(packed[0], packed[1]))
-            windows.append(tuple(window))
-        del held[:leaving]
+            length = min(count - first, self.n) if self.is_sliding else count
+            window = PyTuple_New(length)
+            for at in range(length):
+                step = copy_of(held[first + at])
+                Py_INCREF(step)
+                PyTuple_SET_ITEM(window, at, step)
+            windows.append(window)
+        PyList_SetSlice(held, 0, leaving, [])
         if not held:
             del self.episodes[key]
         return 0
@@ -304,28 +343,6 @@ cdef class Cutter:
             queue.oldest = found.following[queue.oldest]
             queue.held -= freed
             leaving -= freed
-
-
-@cython.boundscheck(True)  # `fields_of` could do anything to the list
-def check_window(list window not None, fields_of):
-    cdef StepFields fields = None
-    cdef Step earlier = Step(0, 0, 0, 0, False), later
-    cdef tuple packed
-    cdef Py_ssize_t at
-    schema = None
-    for at in range(len(window)):
-        packed = packed_step(window[at])
-        if fields is None or packed[0] is not schema:
-            schema, fields = packed[0], fields_in(fields_of, packed)
-        later = fields.of(packed[1])
-        if at and (earlier.ends or earlier.env_id != later.env_id or earlier.episode_id != later.episode_id):
-            raise ValueError("these steps are of several episodes, so they cannot be merged: make windows with nstep")
-        if at and not fields.joins(&earlier, &later):
-            raise ValueError(
-                f"step {later.step_n} does not follow step {earlier.step_n}, so they cannot be merged: "
-                "make windows with nstep"
-            )
-        earlier = later
 
 
 # Windows of a batch
@@ -414,20 +431,14 @@ cdef class Fold:
         memcpy(merged + self.reward, &reward, 4)
         memcpy(merged + self.discount, &discount, 4)
 
-    def steps(self, list window not None, double gamma):
-        if not window:
-            raise ValueError("a window needs a step")
+    cdef bytes steps(self, list window, double gamma):
         cdef bytes merged = PyBytes_FromStringAndSize(NULL, self.row_bytes)
-        cdef tuple packed, start = packed_step(window[0])
-        cdef const char *first = bytes_of(start[1], self.row_bytes)
+        cdef const char *first = bytes_of((<StepRecord>window[0])._record, self.row_bytes)
         cdef const char *last = first
         cdef Sum total = self.sum_at(first)
         cdef Py_ssize_t at
         for at in range(1, len(window)):
-            packed = packed_step(window[at])
-            if packed[0] is not start[0]:
-                return None
-            last = bytes_of(packed[1], self.row_bytes)
+            last = bytes_of((<StepRecord>window[at])._record, self.row_bytes)
             add_step(&total, self.sum_at(last), gamma)
         self.write(PyBytes_AS_STRING(merged), first, last, total)
         return merged
@@ -471,3 +482,55 @@ cdef class Fold:
                 add_step(&total, self.sum_at(last), gamma)
             self.write(merged.data + window * self.row_bytes, first, last, total)
         return merged
+
+
+@cython.final
+cdef class StepFolder:
+    cdef FieldsCache fields
+    cdef object plan_for, convert_and_fold
+    cdef object schema  # of the latest window, which with `gamma` and `merges` decides `plan`
+    cdef double gamma
+    cdef bint merges
+    cdef tuple plan
+
+    def __cinit__(self, fields_of, plan_for, convert_and_fold):
+        self.fields, self.plan_for, self.convert_and_fold = FieldsCache(fields_of), plan_for, convert_and_fold
+
+    def fold(self, window, double gamma, bint merges):
+        cdef list steps = [packed(step) for step in window]
+        if not steps:
+            raise ValueError("a window needs a step")
+        cdef bint has_one_schema = self.check_window(steps)
+        cdef tuple plan = self.plan
+        schema, merges = (<StepRecord>steps[0])._schema, merges or len(steps) > 1
+        if plan is None or schema is not self.schema or gamma != self.gamma or merges != self.merges:
+            fold, merged_schema = self.plan_for(schema, gamma, merges)
+            plan = <Fold?>fold if fold is not None else None, merged_schema
+            self.schema, self.gamma, self.merges, self.plan = schema, gamma, merges, plan
+        if plan[0] is None or not has_one_schema:
+            return self.convert_and_fold(steps, gamma, merges)
+        return new_step(plan[1], (<Fold>plan[0]).steps(steps, gamma))
+
+    cdef bint check_window(self, list steps) except -1:
+        """Raise unless each step follows the one before it. Returns whether all have one schema."""
+        cdef Step earlier = Step(0, 0, 0, 0, False), later
+        cdef StepRecord step
+        cdef StepFields fields
+        cdef Py_ssize_t at
+        cdef bint has_one_schema = True
+        for at in range(len(steps)):
+            step = <StepRecord>steps[at]
+            has_one_schema &= step._schema is (<StepRecord>steps[0])._schema
+            fields = self.fields.of(step)
+            later = fields.of(step._record)
+            if at and (earlier.ends or earlier.env_id != later.env_id or earlier.episode_id != later.episode_id):
+                raise ValueError(
+                    "these steps are of several episodes, so they cannot be merged: make windows with nstep"
+                )
+            if at and not fields.joins(&earlier, &later):
+                raise ValueError(
+                    f"step {later.step_n} does not follow step {earlier.step_n}, so they cannot be merged: "
+                    "make windows with nstep"
+                )
+            earlier = later
+        return has_one_schema

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from fastrl_lite._core.steps import StepRecord, new_step, set_step_class
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
@@ -21,17 +22,10 @@ Device = torch.device | str | int
 PackedStep = tuple[Schema, Record]
 
 
-class SimpleStep(Mapping[str, Tree]):
+class SimpleStep(StepRecord, Mapping[str, Tree]):
     """One row. `step.reward` and `step["reward"]` are tensors, and text is a `str`. Nested fields stay nested."""
 
-    # Tensors are slow to build, so between pipes a step is a packed `_record`, which nobody changes. A field is
-    # unpacked when it is first read; from then on that tensor is the truth, since its reader may write into it.
-    __slots__ = ("_gamma", "_record", "_schema", "is_collated", "unpacked_fields")
-    _gamma: float | None  # set only if there is no `_schema` to hold it
-    _record: Record
-    _schema: Schema | None
-    is_collated: bool  # by a DataLoader, so that each field has a leading axis and this is really several rows
-    unpacked_fields: dict[str, Tree]
+    __slots__ = ()
 
     state = StepField()
     action = StepField()
@@ -50,40 +44,16 @@ class SimpleStep(Mapping[str, Tree]):
     image = StepField()
 
     def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
-        self._fill(None, b"", _owned({**(fields or {}), **named}), False, gamma_of(fields))
+        self.unpacked_fields, self._gamma = _owned({**(fields or {}), **named}), gamma_of(fields)
 
-    @staticmethod
-    def from_record(schema: Schema | None, record: Record) -> "SimpleStep":
-        step = object.__new__(SimpleStep)
-        step._schema = schema  # as in `_fill`, whose call would be a large part of the cost
-        step._record = record
-        step.unpacked_fields = {}
-        step.is_collated = False
-        return step
+    from_record = staticmethod(new_step)
 
     @classmethod
     def from_tensors(cls, fields: dict[str, Tree], is_collated: bool = False, gamma: float | None = None) -> Self:
         """A step of these very tensors, unchecked."""
-        step: Self = object.__new__(cls)
-        step._fill(None, b"", fields, is_collated, gamma)
+        step: Self = StepRecord.__new__(cls)
+        step.unpacked_fields, step.is_collated, step._gamma = fields, is_collated, gamma
         return step
-
-    def _fill(
-        self, schema: Schema | None, record: Record, unpacked: dict[str, Tree], is_collated: bool, gamma: float | None
-    ) -> None:
-        self._gamma = gamma
-        self._schema = schema
-        self._record = record
-        self.unpacked_fields = unpacked
-        self.is_collated = is_collated
-
-    def to_record(self) -> PackedStep:
-        """This step as it is now, in a form that no reader of it can change."""
-        schema = self._schema
-        if schema is not None and not self.unpacked_fields:
-            return schema, self._record
-        rows = self.to_rows()
-        return rows.schema, rows.to_records()[0]
 
     def to_rows(self, schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:
         """This step as one packed row, less the fields `omit`, and in `schema` if one is given."""
@@ -161,13 +131,14 @@ class SimpleStep(Mapping[str, Tree]):
         A new `step_n` moves `next_step_n` along. Adding a `next_step_n` of `step_n + 1` declares a single step, which
         has no gamma.
         """
-        step = object.__new__(SimpleStep)
         unpacked = replaced(self.unpacked_fields, _owned(fields, self._ragged_paths()) if fields else {})
         schema, gamma = self._schema, self.merged_gamma
         if "step_n" in fields or NEXT_STEP_N in fields:
             gamma = settle_span(self, fields, unpacked)
             schema = schema and schema.with_gamma(gamma)
-        step._fill(schema, self._record, unpacked, self.is_collated, gamma)
+        step = new_step(schema, self._record)
+        step.unpacked_fields, step.is_collated = unpacked, self.is_collated
+        step._gamma = gamma  # noqa: SLF001
         return step
 
     def to(self, device: Device, non_blocking: bool = False) -> "SimpleStep":
@@ -190,6 +161,9 @@ class SimpleStep(Mapping[str, Tree]):
 
     def _names(self) -> Mapping[str, object]:
         return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
+
+
+set_step_class(SimpleStep)
 
 
 def gamma_of(rows: object) -> float | None:

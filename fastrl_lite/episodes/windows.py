@@ -12,12 +12,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from fastrl_lite._core.windows import Cutter, Fold, StepFields, check_window, list_members, pick_records
+from fastrl_lite._core.steps import new_step, packed
+from fastrl_lite._core.windows import Cutter, Fold, StepFields, StepFolder, list_members, pick_records
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
 from fastrl_lite.data.rows import Record, Rows
 from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import PackedStep, SimpleStep
+from fastrl_lite.data.step import SimpleStep
 from fastrl_lite.episodes.foreign import FOLDED, can_merge, foreign_episode_id, missing_fields_error, mixes_episodes
 from fastrl_lite.episodes.links import STEP_FIELDS
 
@@ -26,8 +27,6 @@ Window = tuple[SimpleStep, ...]
 _FROM_LAST = ("terminated", "truncated", "total_reward")  # and every next_*
 _STEP_LEAVES = [Leaf((name,), np.dtype(dtype).name) for name, dtype in STEP_FIELDS.items()]
 _STEP_SCHEMA, _STEP_RECORD = Schema.of(_STEP_LEAVES), struct.Struct("=4q2?6x")
-# Looked up once, since they run at every step. A step's `__getattr__` makes its methods slow to find.
-_to_record, _from_record = SimpleStep.to_record, SimpleStep.from_record
 
 
 class WindowBatch:
@@ -78,8 +77,8 @@ def _column(parts: list[Rows], name: str) -> np.ndarray:
     return np.concatenate([part.numbers(name, np.int64) for part in parts])
 
 
-def _join_steps(steps: Iterable[PackedStep]) -> Rows:
-    return Rows.join([Rows.from_records(schema, [record]) for schema, record in steps])
+def _join_steps(steps: Iterable[SimpleStep]) -> Rows:
+    return Rows.join([step.to_rows() for step in steps])
 
 
 # Reading where a row lies in its episode
@@ -123,7 +122,7 @@ def _step_records(rows: Rows) -> np.ndarray:
 
 def keeps_step(step: SimpleStep, n: int) -> bool:
     """Whether a skip by `n` keeps this step."""
-    schema, record = _to_record(step)
+    schema, record = step.to_record()
     _check_can_skip(schema)
     return step_fields(schema).keeps_step(record, n)
 
@@ -152,9 +151,8 @@ class Windower:
     def __init__(
         self, n: int, is_sliding: bool, envs_keep_order: bool = True, held: Iterable[SimpleStep | StepBatch] = ()
     ) -> None:
-        self._cutter = Cutter(n, is_sliding, envs_keep_order, step_fields, _from_record)
+        self._cutter = Cutter(n, is_sliding, envs_keep_order, step_fields)
         self._rows: Rows | None = None  # held in place of the cutter's steps, once a batch has come
-        self._plain_schema: Schema | None = None  # the latest whose steps need no further checks
         self._has_warned = False
         self.hold(held)
 
@@ -166,20 +164,19 @@ class Windower:
         return self._cutter.n, self._cutter.is_sliding, self._cutter.envs_keep_order
 
     def push_step(self, step: SimpleStep) -> list[Window] | list[WindowBatch]:
-        packed = _to_record(step)
-        if packed[0] is not self._plain_schema:
+        cutter = self._cutter
+        windows = cutter.push_step(step)
+        if windows is None:
             if self._rows is not None:
                 return self.push_rows(step.to_rows())
-            self._check_step(*packed)
-        cutter = self._cutter
-        windows = cutter.push_step(packed)
+            windows = self._check_and_push(packed(step))
         if cutter.interleaves:
             self._warn_of_interleaving()
         return windows
 
     def push_rows(self, new: Rows, is_last: bool = False) -> list[WindowBatch]:
-        if self._cutter.episodes:
-            self.hold([StepBatch.from_rows(_join_steps(self._held_steps()))])
+        if steps := self._cutter.held_steps():
+            self.hold([StepBatch.from_rows(_join_steps(steps))])
         held = self._rows or Rows.empty(new.schema)
         if new.schema is not held.schema:  # as with another order of fields, or held rows that lack `next_step_n`
             joined = Rows.join([held, new])
@@ -193,7 +190,7 @@ class Windower:
                 raise missing_fields_error(new.schema)
         if self._cutter.interleaves:
             self._warn_of_interleaving()
-        self._rows, self._plain_schema = None if is_last else _pick_rows(parts, still_held), None
+        self._rows, self._cutter.schema = None if is_last else _pick_rows(parts, still_held), None
         return [WindowBatch(parts, following, firsts, lengths)] if len(firsts) else []
 
     def flush(self) -> list[Window] | list[WindowBatch]:
@@ -203,23 +200,15 @@ class Windower:
 
     def held(self) -> list[SimpleStep] | list[StepBatch]:
         if self._rows is None:
-            return list(itertools.starmap(_from_record, self._held_steps()))
+            return self._cutter.held_steps()
         return [StepBatch.from_rows(self._rows)] if len(self._rows) else []
 
     def hold(self, items: Iterable[SimpleStep | StepBatch]) -> None:
         """The inverse of `held`."""
-        self._cutter.episodes.clear()
-        self._rows = self._plain_schema = None
-        for item in items:
-            if isinstance(item, StepBatch):
-                self._rows = item.to_rows()
-            else:
-                schema, record = item.to_record()
-                key, _, _ = step_fields(schema).read(record)
-                self._cutter.episodes.setdefault(key, []).append((schema, record))
-
-    def _held_steps(self) -> Iterator[PackedStep]:
-        return itertools.chain.from_iterable(self._cutter.episodes.values())
+        items = list(items)
+        self._cutter.hold_steps(item for item in items if isinstance(item, SimpleStep))
+        self._rows = next((item.to_rows() for item in items if isinstance(item, StepBatch)), None)
+        self._cutter.schema = None
 
     def _check_schema(self, schema: Schema) -> str | None:
         """Returns the field that stands for a missing `episode_id`, which must not change within a window."""
@@ -229,14 +218,17 @@ class Windower:
             raise missing_fields_error(schema)
         return foreign_episode_id(schema)
 
-    def _check_step(self, schema: Schema, record: Record) -> None:
+    def _check_and_push(self, step: SimpleStep) -> list[Window]:
+        """The cutter then takes later steps of this schema at once, unless each needs a check of its own."""
+        cutter, (schema, _) = self._cutter, step.to_record()
         foreign_id = self._check_schema(schema)
-        if foreign_id is None:
-            self._plain_schema = schema
-            return
-        key, _, _ = step_fields(schema).read(record)
-        if held := self._cutter.episodes.get(key):
-            Windower(*self.settings).push_rows(_join_steps([held[-1], (schema, record)]))  # raises if it joins two ids
+        if foreign_id and (before := cutter.find_before(step)):
+            Windower(*self.settings).push_rows(_join_steps([before, step]))  # raises if it joins two ids
+        cutter.schema = schema
+        try:
+            return cutter.push_step(step) or []
+        finally:
+            cutter.schema = None if foreign_id else schema
 
     def _warn_of_interleaving(self) -> None:
         if not self._has_warned:
@@ -251,22 +243,14 @@ class Windower:
 # Folding. With `merges`, the result carries `gamma`. Without, every window is one row by construction.
 
 
-def fold_steps(window: Sequence[SimpleStep], gamma: float, merges: bool) -> SimpleStep:
-    """Merge one window of single steps, each of which must follow the one before it."""
-    packed = list(map(_to_record, window))
-    check_window(packed, step_fields)
-    merges = merges or len(packed) > 1
-    fold, schema = _step_fold(packed[0][0], gamma, merges)
-    record = None if fold is None else fold.steps(packed, gamma)
-    if record is not None:
-        return _from_record(schema, record)
-    parts = [_prepare(Rows.from_records(own, [record]), gamma, merges) for own, record in packed]
+def _convert_and_fold(window: Sequence[SimpleStep], gamma: float, merges: bool) -> SimpleStep:
+    parts = [_prepare(step.to_rows(), gamma, merges) for step in window]
     try:
         rows = Rows.join(parts)
     except ValueError:  # steps that differ in their dtypes are cast to the first, or refused
         rows = Rows.join([part.repack(parts[0].schema) for part in parts])
     merged = fold_positions(rows, np.arange(len(rows))[None], gamma)
-    return _from_record(merged.schema.with_gamma(gamma) if merges else merged.schema, merged.to_records()[0])
+    return new_step(merged.schema.with_gamma(gamma) if merges else merged.schema, merged.to_records()[0])
 
 
 def fold_windows(windows: WindowBatch, gamma: float, merges: bool) -> Rows:
@@ -340,6 +324,9 @@ def _step_fold(given: Schema, gamma: float, merges: bool) -> tuple[Fold | None, 
     """The fold, if it can take records of this schema as they are, and the schema of its result."""
     is_ready = _folded_schema(given, gamma, merges) is given and (NEXT_STEP_N in given.fields or not merges)
     return _fold_of(given) if is_ready and not given.cell_count else None, given.with_gamma(gamma) if merges else given
+
+
+fold_steps = StepFolder(step_fields, _step_fold, _convert_and_fold).fold
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from fastrl_lite._arguments import check_float
-from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite._core.steps import is_one_step
+from fastrl_lite.data import StepBatch
 from fastrl_lite.data.arrays import Arrays, number_column
 from fastrl_lite.data.columns import device_of
 from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW
@@ -32,7 +33,7 @@ class _Estimator(SummingStage):
         raise NotImplementedError
 
     def push(self, item: object) -> list[StepBatch]:
-        if type(item) is SimpleStep and not item.is_collated:
+        if is_one_step(item):
             raise TypeError(f"{pipe_name(self)} works within a batch, and got one step: put .rollouts(size) before it")
         batch = as_batch(item)
         if not len(batch):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fastrl_lite._arguments import check_int
+from fastrl_lite._core.steps import is_one_step, is_packed_step
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.step import PackedStep
@@ -13,6 +14,7 @@ from fastrl_lite.runtime.plain import count_steps
 from fastrl_lite.runtime.sharding import Shard, count_batches
 
 _Part = PackedStep | SimpleStep | StepBatch  # a step of which no field has been read waits packed
+_to_record = SimpleStep.to_record  # a step's `__getattr__` makes its methods slow to find
 
 
 class BatchAccumulator:
@@ -26,8 +28,8 @@ class BatchAccumulator:
 
     def add(self, item: object) -> None:
         """Keep a copy, since a source may write into its tensors again while they wait here."""
-        if type(item) is SimpleStep and not item.is_collated:
-            self.parts.append(item.replace() if item.unpacked_fields else SimpleStep.to_record(item))
+        if is_one_step(item):
+            self.parts.append(_to_record(item) if is_packed_step(item) else item.replace())
             self.rows += 1
         else:
             batch = as_batch(item).replace()

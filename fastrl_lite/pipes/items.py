@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from fastrl_lite._core.steps import is_one_step
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.convert import is_single
 from fastrl_lite.data.dataframe import is_dataframe
@@ -27,7 +28,7 @@ def as_batch(item: object) -> StepBatch:
 def like(item: object, rows: Rows) -> Sequence[object]:
     """These rows as single steps if `item` is one, and otherwise as a batch."""
     batch = StepBatch.from_rows(rows)
-    return list(batch) if type(item) is SimpleStep and not item.is_collated else [batch]
+    return list(batch) if is_one_step(item) else [batch]
 
 
 def is_one_row(item: object, taker: Stage) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from fastrl_lite._arguments import check_float, check_int
+from fastrl_lite._core.steps import is_one_step
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.step import gamma_of
 from fastrl_lite.episodes.windows import (
@@ -45,7 +46,7 @@ class _WindowStage(Stage):
         return self.joins_rows()
 
     def push(self, item: object) -> Sequence[object]:
-        if type(item) is SimpleStep and not item.is_collated:
+        if is_one_step(item):
             return self._windower.push_step(item)
         batch = as_batch(item)
         return self._windower.push_rows(batch.to_rows()) if len(batch) else ()
@@ -100,7 +101,7 @@ class NSkipper(_WindowStage):
         n = self.n
         if n > 1 and self.accumulate:
             return self._merged(super().push(item))
-        if type(item) is SimpleStep and not item.is_collated:
+        if is_one_step(item):
             return (item,) if n == 1 or keeps_step(item, n) else ()
         batch = as_batch(item)
         kept = batch[keeps_rows(batch.to_rows(), n)] if len(batch) and n > 1 else batch

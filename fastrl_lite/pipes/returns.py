@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from fastrl_lite._arguments import check_choice, check_float
+from fastrl_lite._core.steps import is_one_step
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.data.arrays import Arrays, require_fields
 from fastrl_lite.data.display import counted
@@ -118,7 +119,7 @@ class ReturnsToGo(SummingStage):
     def _hold(self, item: object) -> tuple[list[EpisodeKey], list[EpisodeKey]]:
         """Returns the episodes that begin in this item, and those that end in it."""
         self._gives_steps = False
-        if type(item) is SimpleStep and not item.is_collated:
+        if is_one_step(item):
             self._gives_steps = True
             schema, record = item.to_record()
             if schema is self._checked_schema:

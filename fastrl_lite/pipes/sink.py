@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from fastrl_lite import _interrupts
+from fastrl_lite._core.steps import is_one_step
 from fastrl_lite.data import SimpleStep, StepBatch
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.episodes.windows import WindowBatch
@@ -61,7 +62,7 @@ class StorageSink(Stage):
         written = 0
         with _interrupts.deferred:
             for item in self:
-                count = 1 if type(item) is SimpleStep and not item.is_collated else count_rows(item, self)
+                count = 1 if is_one_step(item) else count_rows(item, self)
                 written += count
                 if report is not None:
                     report(count)
@@ -70,7 +71,7 @@ class StorageSink(Stage):
 
     def push(self, item: Any) -> tuple[object]:
         target: Any = self.target
-        if (type(item) is SimpleStep and not item.is_collated) or is_one_row(item, self):
+        if is_one_step(item) or is_one_row(item, self):
             if self._is_buffer:
                 target.add(item)
             else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from fastrl_lite._core.frames import find_distinct
 from fastrl_lite._core.mapping import Mapping, read_extents
 from fastrl_lite._core.ring import Appender, Projection, Slots
 from fastrl_lite._core.rows import Field, Packer
+from fastrl_lite._core.steps import new_step
 from fastrl_lite._files import File
 from fastrl_lite.buffers.span import Span
 
@@ -150,7 +152,12 @@ def test_no_argument_crashes_the_process(tmp_path, is_file, seed):
         lambda: slots.append(cursor, records(), pick([1, 3, 7, 20]), 0, None),
         lambda: Slots(pick([-1, 0, 3, 2**62]), pick([-1, 0, 8, 2**62]), pick([None, Sections(8)])).gather(numbers()),
         lambda: appender.add({"a": value()}),
-        lambda: appender.add_record(pick([bytes(24), bytearray(24), b"", "x" * 24, None]), pick([None, 0.5, 2, "x"])),
+        lambda: appender.add(
+            new_step(
+                pick([None, "schema", SimpleNamespace(plain=None, gamma=pick([None, 0.5, 2, "x"]))]),
+                pick([bytes(24), bytearray(24), b"", "x" * 24, None]),
+            )
+        ),
         lambda: appender.add_records(records(), None),
         lambda: Appender(slots, Cursor(Span, pick([3, 7])), Packer({}, number())),
         lambda: cursor.write(*(pick([None, number()]) for _ in range(4)), overwrite_limit=pick([None, number()])),

@@ -6,6 +6,7 @@ import contextlib
 import numpy as np
 
 from fastrl_lite._core import returns, windows
+from fastrl_lite._core.steps import new_step
 
 ROW_BYTES, OFFSETS = 48, (0, 8, 16, 24, 40, 41)
 NUMBERS = [-(2**63), -2, -1, 0, 1, 2, 3, 7, 47, 48, 2**31 - 1, 2**63 - 1]
@@ -35,7 +36,7 @@ class Hostile:
         return numbers.view(np.uint8)
 
     def step(self):
-        return self((self("schema"), self(self.records(3)[self.rng.integers(3)].tobytes())))
+        return self(new_step(self("schema"), self(self.records(3)[self.rng.integers(3)].tobytes())))
 
     def positions(self, shape, dtype=np.int32):
         return self(self.rng.integers(0, 6, shape).astype(dtype))
@@ -63,15 +64,21 @@ def test_windows_and_folds():
     sound_fields = windows.StepFields(ROW_BYTES, OFFSETS)
 
     def cutter():
-        return windows.Cutter(given(3), given.pick([True, False]), True, lambda _: given(sound_fields), lambda *s: s)
+        return windows.Cutter(given(3), given.pick([True, False]), True, lambda _: given(sound_fields))
 
     def fold():
         return windows.Fold(given(ROW_BYTES), given(32), given(36), given([(given(8), True), (given(40), False)]))
 
     def steps():
         cutting = cutter()
-        cutting.episodes[0, 0] = given([given.step()])
-        return cutting.push_step(given.step()), cutting.push_step(given.step()), cutting.flush_steps()
+        cutting.schema = "schema"
+        cutting.hold_steps(given([given.step()]))
+        cutting.find_before(given.step())
+        return cutting.push_step(given.step()), cutting.held_steps(), cutting.flush_steps()
+
+    def fold_steps():
+        folder = windows.StepFolder(lambda _: fields(), lambda *_: given((given(fold()), "schema")), lambda *_: None)
+        return folder.fold(given([given.step() for _ in range(given.pick([0, 1, 1, 3]))]), given(0.5), True)
 
     def parts():
         return given(given.records(2)), given(given.records(4))
@@ -90,10 +97,9 @@ def test_windows_and_folds():
             lambda: fields().read(given(bytes(ROW_BYTES))),
             lambda: fields().keeps_step(given(bytes(ROW_BYTES)), given(2)),
             lambda: fields().keeps_rows(given(given.records(5)), given(2)),
-            lambda: windows.check_window(given([given.step() for _ in range(given.pick([1, 3]))]), lambda _: fields()),
+            fold_steps,
             lambda: windows.list_members(*links()),
             lambda: windows.pick_records(*parts(), given(ROW_BYTES), given.positions(3)),
-            lambda: fold().steps(given([given.step(), given.step()]), given(0.5)),
             lambda: fold().linked(*parts(), *links(), given(0.5)),
             lambda: fold().padded(given(given.records(6)), given.positions((4, 3), np.int64), given(0.5)),
         ]

@@ -20,7 +20,7 @@ from fastrl_lite.buffers.frames import FrameStore, PreparedRows
 from fastrl_lite.buffers.ragged import RaggedLog, RaggedMemory
 from fastrl_lite.buffers.rings.base import Evicted, LogPiece, Ring
 from fastrl_lite.buffers.span import UPDATE_EDITS, Span
-from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import STUB
 from fastrl_lite.data.convert import Row
 from fastrl_lite.data.merged import joint_gamma
@@ -31,7 +31,6 @@ from fastrl_lite.samplers.fields import leaves_to_read
 
 PiecesFor = Callable[[Iterable[np.ndarray]], Iterable[LogPiece]]  # as `Ring.log_pieces`
 _SWEEPS_A_LAP = 64  # how often the space of evicted frames is given back
-_to_record = SimpleStep.to_record  # methods are slow to look up on a step
 
 
 class Fetched(NamedTuple):
@@ -89,16 +88,8 @@ class LocalRing(Ring):
 
     def add(self, row: Row) -> None:
         with self._lock:
-            appender = self._appender
-            if appender is None:
-                pass
-            elif type(row) is dict:
-                if appender.add(row):
-                    return
-            elif type(row) is SimpleStep and not row.unpacked_fields and not row.is_collated:
-                schema, record = _to_record(row)
-                if schema.plain is self._layout and appender.add_record(record, schema.gamma):
-                    return
+            if self._appender is not None and self._appender.add(row):
+                return
         super().add(row)
 
     def append(self, rows: Rows) -> None:

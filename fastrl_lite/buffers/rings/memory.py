@@ -62,7 +62,7 @@ class MemoryRing(LocalRing):
         self._cell_store = RaggedMemory(schema.cell_count) if schema.cell_count else None
         self._attach(schema, slots, frame_store)
         if frame_store is None and self._cell_store is None:
-            self._appender = Appender(slots, self.cursor, schema.packer)
+            self._appender = Appender(slots, self.cursor, schema.packer, schema)
             self._appender.enable()
 
     def read_notes(self) -> dict[str, object]:

@@ -202,7 +202,7 @@ class DirectoryRing(FileRing):
         self._rows_file, self._has_holes, self._logs = file, file.has_holes(), tuple(logs)
         self._attach(schema, slots, frame_store)
         if not (logs or self._read_only):
-            self._appender = Appender(slots, self.cursor, schema.packer)
+            self._appender = Appender(slots, self.cursor, schema.packer, schema)
 
     def read_notes(self) -> dict[str, object]:
         with self._lock, suppress(StorageError):  # a directory that has moved or gone has no newer ones
