@@ -27,3 +27,13 @@ class Packer:
     def __init__(self, tree: dict[str, Any], row_bytes: int) -> None: ...
     def pack(self, row: object) -> bytes | None:
         """The record of a plain dict. None for anything else, which `to_rows` converts or explains."""
+
+def unpack_batch(batch: Any) -> dict[str, Any]:
+    """Every field of a packed batch, as the getter of a property that code under `torch.compile` reads.
+
+    Dynamo cannot trace unpacking. But it takes a property with a builtin getter for plain data, and reads it anew
+    before each call of the compiled function, so the tensors become inputs of the graph.
+    """
+
+def unpack_step(step: Any) -> dict[str, Any]:
+    """The same for a packed step."""

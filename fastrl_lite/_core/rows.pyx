@@ -181,3 +181,19 @@ cdef int pack_tree(object tree, object values, char *record) except -1:
                 return False
         return True
     return False
+
+
+@cython.binding(False)  # a builtin function, which torch.compile calls where it would trace any other
+def unpack_batch(batch):
+    return unpack_fields(batch, batch.packed_rows.schema)
+
+
+@cython.binding(False)
+def unpack_step(step):
+    return unpack_fields(step, step._schema)
+
+
+cdef dict unpack_fields(rows, schema):
+    unpacked = rows.unpacked_fields
+    names = {**schema.fields, **unpacked}
+    return {name: unpacked[name] if name in unpacked else rows[name] for name in names}

@@ -2,12 +2,14 @@
 
 import functools
 import numbers
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from fastrl_lite._core.rows import unpack_batch
 from fastrl_lite.data import columns as ops
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, joint_leaves, row_count
@@ -54,6 +56,7 @@ class StepBatch:
     merged_gamma: float | None  # the gamma that these rows were merged with; None for single steps
     packed_rows: Rows | None
     unpacked_fields: dict[str, Tree]
+    _traced_fields = property(unpack_batch)
 
     state = _BatchField()
     action = _BatchField()
@@ -127,6 +130,7 @@ class StepBatch:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the columns."""
+        self = _traceable(self)
         if self.packed_rows is None:
             return tuple(self.unpacked_fields)
         return tuple({**self.packed_rows.schema.fields, **self.unpacked_fields})
@@ -135,10 +139,15 @@ class StepBatch:
         """The names of the columns, so that `dict(batch)` works."""
         return self.fields
 
+    def items(self) -> ItemsView[str, Tree]:
+        """The names of the columns, each with its column."""
+        return {name: _column(self, name) for name in self.fields}.items()
+
     def __len__(self) -> int:
         return self._length
 
     def __contains__(self, name: object) -> bool:
+        self = _traceable(self)
         return name in self.unpacked_fields or (self.packed_rows is not None and name in self.packed_rows.schema.fields)
 
     def __getattr__(self, name: str) -> Tree:
@@ -158,6 +167,8 @@ class StepBatch:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return _column(self, index)
+        if is_dynamo_compiling() and _can_trace_index(self, index):
+            return _merged_with(self.merged_gamma, tree_map(lambda column: column[index].clone(), dict(self.items())))
         if isinstance(index, torch.Tensor | np.ndarray | list | range):
             index = _index_array(index)
         if isinstance(index, numbers.Integral) or (isinstance(index, np.ndarray) and not index.ndim):
@@ -171,6 +182,8 @@ class StepBatch:
         return StepBatch.from_rows(self.packed_rows[index], tree_map(select, self.unpacked_fields))
 
     def __iter__(self) -> Iterator[SimpleStep]:
+        if is_dynamo_compiling():  # whose `dict(batch)` comes here, and would take the steps for pairs
+            raise TypeError("a compiled function cannot iterate over a batch: for its columns, use batch.items()")
         rows = self.packed_rows
         if rows is not None and not self.unpacked_fields and rows.records.ndim == 2:
             records = map(np.ndarray.tobytes, rows.records) if rows.cells is None else rows.to_records()
@@ -212,6 +225,7 @@ class StepBatch:
     def select(self, *names: str) -> "StepBatch":
         """A batch of only these fields, as copies."""
         self._check_has(names)
+        self = _traceable(self)
         rows, unpacked = self.packed_rows, self.unpacked_fields
         columns = {}
         for name in names:
@@ -270,7 +284,9 @@ class StepBatch:
 
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""
-        return StepBatch.from_tensors(ops.move(dict(self), device, non_blocking), self._length, self.merged_gamma)
+        return StepBatch.from_tensors(
+            ops.move(dict(self.items()), device, non_blocking), self._length, self.merged_gamma
+        )
 
     def pin_memory(self) -> "StepBatch":
         """This batch in page-locked memory, for quick copies to a GPU."""
@@ -337,6 +353,7 @@ class StepBatch:
                 raise _no_such_field(self, name)
 
     def _with(self, columns: dict[str, Tree]) -> "StepBatch":
+        self = _traceable(self)
         unpacked = replaced(self.unpacked_fields, columns)
         gamma = self.merged_gamma
         if "step_n" in columns or NEXT_STEP_N in columns:
@@ -366,7 +383,7 @@ def _fill(batch: StepBatch, rows: Rows | None, unpacked: dict[str, Tree], length
 
 
 def _column(batch: StepBatch, name: str) -> Tree:
-    unpacked = batch.unpacked_fields
+    unpacked = (_traceable(batch) if is_dynamo_compiling() else batch).unpacked_fields
     if name in unpacked:
         return unpacked[name]
     rows = batch.packed_rows
@@ -374,6 +391,22 @@ def _column(batch: StepBatch, name: str) -> Tree:
         raise _no_such_field(batch, name)
     column = unpacked[name] = rows.schema.column(rows.records, name, rows.cells)
     return column
+
+
+def _traceable(batch: StepBatch) -> StepBatch:
+    """Under `torch.compile`, a batch of the same tensors with nothing packed. Otherwise the batch itself."""
+    if not is_dynamo_compiling() or batch.packed_rows is None:
+        return batch
+    return StepBatch.from_tensors(batch._traced_fields, len(batch), batch.merged_gamma)  # noqa: SLF001
+
+
+def _can_trace_index(batch: StepBatch, index: object) -> bool:
+    """Whether `batch[index]` is a batch that plain tensor indexing gives."""
+    if isinstance(index, slice):
+        gives_rows = (index.step or 1) > 0
+    else:
+        gives_rows = isinstance(index, tuple) or (isinstance(index, torch.Tensor) and index.ndim > 0)
+    return gives_rows and all(isinstance(column, torch.Tensor) for _, column in flatten(dict(batch.items())))
 
 
 def _merged_with(gamma: float | None, columns: dict[str, Tree]) -> StepBatch:

@@ -48,7 +48,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Tree) ->
     def apply(column: Column) -> Column:
         if isinstance(column, torch.Tensor):
             return mark_ragged(function(column)) if is_marked(column) else function(column)
-        return column.map_tensors(function) if isinstance(column, Ragged) else texts_as_lists(texts_as_array(column))
+        if isinstance(column, Ragged):
+            return column.map_tensors(function)
+        return column if torch.compiler.is_dynamo_compiling() else texts_as_lists(texts_as_array(column))
 
     return tree_map(apply, tree)
 

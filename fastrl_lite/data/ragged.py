@@ -130,7 +130,7 @@ def mark_ragged(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_marked(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and _IS_RAGGED in value.__dict__
+    return isinstance(value, torch.Tensor) and hasattr(value, _IS_RAGGED)
 
 
 def ragged_dtype(values: torch.Tensor, path: FieldPath) -> str:

@@ -5,7 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from fastrl_lite._core.rows import unpack_step
 from fastrl_lite._core.steps import StepRecord, new_step, set_step_class
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
@@ -26,6 +28,7 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
     """One row. `step.reward` and `step["reward"]` are tensors, and text is a `str`. Nested fields stay nested."""
 
     __slots__ = ()
+    _traced_fields = property(unpack_step)
 
     state = StepField()
     action = StepField()
@@ -71,6 +74,8 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
         return Rows.from_records(self._schema, [self._record]).arrays(columns, omit)
 
     def __getitem__(self, name: str) -> Tree:
+        if is_dynamo_compiling() and self._schema is not None:
+            return self._traced_fields[name]
         value = self.unpacked_fields.get(name)
         if value is None:
             schema = self._schema
@@ -90,6 +95,8 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
         return self[name]
 
     def __contains__(self, name: object) -> bool:
+        if is_dynamo_compiling():
+            return name in self._names()
         return (self._schema is not None and name in self._schema.fields) or name in self.unpacked_fields
 
     def __iter__(self) -> Iterator[str]:
@@ -160,7 +167,9 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
         return paths
 
     def _names(self) -> Mapping[str, object]:
-        return self.unpacked_fields if self._schema is None else self._schema.fields | self.unpacked_fields
+        if self._schema is None:
+            return self.unpacked_fields
+        return self._traced_fields if is_dynamo_compiling() else self._schema.fields | self.unpacked_fields
 
 
 set_step_class(SimpleStep)
