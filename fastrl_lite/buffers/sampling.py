@@ -89,9 +89,13 @@ class Sampling:
         if not (isinstance(ring, ViewRing) and isinstance(source, PrioritizedSampler)):
             return
 
+        def catch_up(span: Span) -> None:
+            other.restart_if_rewound()
+            source.catch_up(RingView(other.ring, span))
+
         def inherit(span: Span) -> None:
             keys = ring.list_keys()
-            other.ring.at_one_moment(lambda span: other.restart_if_rewound())
+            other.ring.at_one_moment(catch_up)
             if isinstance(other.ring, ViewRing):
                 keys = other.ring.inner_keys(keys, PADDING)
             own.load_state_dict(source.renumbered_state(keys, span.first))

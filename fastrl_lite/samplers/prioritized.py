@@ -8,20 +8,28 @@ from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import KeysAndColumns, Restrictable
 from fastrl_lite.samplers.ring_view import PADDING, RingView, added_and_evicted, fill_slots, values_of
 
+_LARGEST = 1e280  # of a priority, also when raised to alpha
+_NO_KEYS = np.zeros(0, np.int64)
+
 
 class PrioritizedSampler(Restrictable):
     """Prioritized experience replay. Set priorities with `buffer.update_priorities`.
 
-    New rows get the highest priority seen so far, at first 1. Samples have `sample_weight`, the importance weights.
+    Samples have `sample_weight`, the importance weights.
 
     Args:
         alpha: Rows are drawn in proportion to priority^alpha.
         beta: A row's weight is (len·P)^-beta, divided by the batch's largest. It may be set at any time.
+        initial: The field that holds a new row's priority, so that actors in any process can set it. By default, new
+            rows get the highest priority seen so far, at first 1.
     """
 
     _is_admitted: np.ndarray | None = None  # by slot, unless all are
 
-    def __init__(self, alpha: float = 0.6, beta: float = 0.4) -> None:
+    def __init__(self, alpha: float = 0.6, beta: float = 0.4, *, initial: str | None = None) -> None:
+        if not isinstance(initial, str | None):
+            raise TypeError(f"initial must be the name of a field, not {initial!r}")
+        self._initial = initial
         self._alpha = check_float("alpha", alpha)
         self._beta = check_float("beta", beta)
 
@@ -38,14 +46,19 @@ class PrioritizedSampler(Restrictable):
         self._beta = check_float("beta", value)
         self.changed = True
 
-    def settings(self) -> dict[str, float]:
-        return {"alpha": self.alpha, "beta": self.beta}
+    @property
+    def initial(self) -> str | None:
+        return self._initial
+
+    def settings(self) -> dict[str, object]:
+        return {"alpha": self.alpha, "beta": self.beta} | ({} if self.initial is None else {"initial": self.initial})
 
     def start(self, capacity: int) -> None:
         self._priorities = np.zeros(capacity)  # by slot
         self._tree = SumTree(capacity)  # of priority^alpha
         self._seen = 0, 0  # the ring's first and end when these two were last brought up to date
         self._max_priority = 1.0
+        self._unread = _NO_KEYS  # rows whose `initial` field has yet to be read
         self._is_admitted = None
 
     def admit_none(self) -> None:
@@ -54,32 +67,34 @@ class PrioritizedSampler(Restrictable):
 
     def admit(self, rows: RingView, keys: np.ndarray) -> None:
         assert self._is_admitted is not None
-        self._catch_up(rows)
+        self.catch_up(rows)
         slots = keys % rows.capacity
         self._is_admitted[slots] = True
         self._set_priorities(keys, self._priorities[slots])
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> KeysAndColumns:
-        self._catch_up(rows)
+        self.catch_up(rows)
         if not self._tree.total:
             raise NothingToSample("every row has priority zero, so none can be drawn")
         keys, weights = self._tree.draw(rng, batch_size, rows.first)
         return keys, {"sample_weight": importance_weights(weights, self._beta)}
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._catch_up(rows)
+        self.catch_up(rows)
         self._max_priority = max(self._max_priority, self._set_priorities(keys, priorities))
         self.changed = True
 
     def state_dict(self) -> dict[str, np.ndarray]:
         first, end = self._seen
         oldest_first = np.roll(self._priorities, -first % len(self._priorities))[: end - first]
-        return {"first": np.array(first), "highest": np.array(self._max_priority), "priorities": oldest_first}
+        state = {"first": np.array(first), "highest": np.array(self._max_priority), "priorities": oldest_first}
+        return state | ({"unread": self._unread} if len(self._unread) else {})
 
     def renumbered_state(self, keys: np.ndarray, first: int) -> dict[str, np.ndarray]:
         state = self.state_dict()
         priorities = values_of(keys, self._seen[0], state["priorities"], self._max_priority)
-        return state | {"first": np.array(first), "priorities": priorities}
+        is_unread = (keys < self._seen[0]) | (keys >= self._seen[1]) | np.isin(keys, self._unread)
+        return state | {"first": np.array(first), "priorities": priorities, "unread": first + np.flatnonzero(is_unread)}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         first = int(state["first"])
@@ -92,6 +107,8 @@ class PrioritizedSampler(Restrictable):
         self._seen = first, end
         self._max_priority = max_priority
         self._set_priorities(np.arange(first, end), priorities)
+        if self._initial is not None:
+            self._unread = state.get("unread", _NO_KEYS).astype(np.int64).ravel()
 
     def _set_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> float:
         """Returns the highest priority among the keys that are in the ring."""
@@ -101,9 +118,14 @@ class PrioritizedSampler(Restrictable):
             self._tree, self._priorities, self._is_admitted, keys, priorities, first, end, self._alpha
         )
 
-    def _catch_up(self, rows: RingView) -> None:
-        if self._seen == (rows.first, rows.end):
-            return
+    def catch_up(self, rows: RingView) -> None:
+        """Give new rows their priorities, and forget those that have left the ring."""
+        if self._seen != (rows.first, rows.end):
+            self._move_span(rows)
+        if self._initial is not None and len(self._unread):
+            self._read_initial(rows, self._initial)
+
+    def _move_span(self, rows: RingView) -> None:
         added, evicted = added_and_evicted(*self._seen, rows)
         self._tree.fill(evicted.start, evicted.stop, 0.0)
         if self._is_admitted is None:
@@ -111,4 +133,27 @@ class PrioritizedSampler(Restrictable):
         else:
             fill_slots(self._is_admitted, added, False)
         fill_slots(self._priorities, added, self._max_priority)
+        if self._initial is not None:
+            self._unread = np.concatenate([self._unread, np.arange(added.start, added.stop)])
         self._seen = rows.first, rows.end
+
+    def _read_initial(self, rows: RingView, field: str) -> None:
+        """A chunk at a time, so that a draw that starts again after an eviction does not read them all again."""
+        self._unread = self._unread[(self._unread >= rows.first) & (self._unread < rows.end)]
+        for chunk in rows.chunks(0, len(self._unread)):
+            keys = self._unread[: len(chunk)]
+            (values,) = rows.columns(keys, field)
+            if values.dtype.kind not in "biuf" or values.size != len(keys):
+                raise ValueError(f"initial must name a field with one real number in each row, and {field!r} is none")
+            values = values.ravel().astype(np.float64)
+            is_valid = (values >= 0) & (values <= _LARGEST ** (1 / max(self._alpha, 1)))
+            if not is_valid.all():
+                at = int(is_valid.argmin())
+                key = rows.ring.outer_keys(keys)[at]
+                raise ValueError(
+                    f"row {key} has a {field!r} of {values[at]}, but an initial priority must be finite and at least "
+                    f"0. Correct it with buffer.update([{key}], {field}=[1.0])"
+                )
+            self._set_priorities(keys, values)
+            self._unread = self._unread[len(keys) :]
+        self._unread = _NO_KEYS

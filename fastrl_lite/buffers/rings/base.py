@@ -257,6 +257,10 @@ class Ring(abc.ABC):
         batch = self.read(keys, fields)
         return StepBatch.from_tensors({name: batch[name] for name in fields}, len(keys), batch.merged_gamma)
 
+    def outer_keys(self, keys: np.ndarray) -> np.ndarray:
+        """These keys as a user knows them. Only a view has others of its own."""
+        return keys
+
     def keep_frames(self) -> None:  # noqa: B027
         """Keep all frames within reach for the rest of this `hold`, even if writers evict the rows."""
 
