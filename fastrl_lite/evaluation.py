@@ -53,7 +53,7 @@ def evaluate(
     shares: _Shares | None = None
     with _borrowed(agent), _Evaluator(envs, agent, seed=seed, **stepper_options) as stepper:
         for rows in EpisodeHook(stepper, ended.append):
-            shares = shares or _Shares(rows, episodes)
+            shares = shares or _Shares(rows, episodes, stepper.count_envs() or 1)
             shares.choose_from(rows)
             kept += (episode for episode in ended if episode["episode_id"] in shares.chosen)
             ended.clear()
@@ -140,8 +140,8 @@ def _numbers_of(pipe: object) -> dict[str, object]:
 class _Shares:
     """Chooses episodes as they begin, when nothing is known of their length."""
 
-    def __init__(self, first_rows: StepBatch, episodes: int) -> None:
-        envs = int(first_rows.env_id.max()) + 1  # every env is in the first batch; a factory's are not known sooner
+    def __init__(self, first_rows: StepBatch, episodes: int, listed_envs: int) -> None:
+        envs = max(listed_envs, int(first_rows.env_id.max()) + 1)  # those of a vector env are not known sooner
         agents = len(first_rows["agent_id"].unique()) if "agent_id" in first_rows else 1
         self.chosen: set[int] = set()
         self._begun = [0] * envs

@@ -4,7 +4,7 @@ import collections
 
 import gymnasium as gym
 import numpy as np
-from pettingzoo import ParallelEnv
+from pettingzoo import AECEnv, ParallelEnv
 
 from fastrl_lite import env_seed
 
@@ -83,4 +83,96 @@ def plain_loop(make, games, turns, policy, seed):
                     steps[agent] = 0
             if not game.agents:
                 observations, _ = game.reset()
+    return dict(rows)
+
+
+class Turns(AECEnv):
+    """Plays a script of `(mover, what each agent is paid, who is out)`, and pays the mover its action too.
+
+    After move t of round r, agent number a observes 1000a + 100r + t. Its info forbids the action t % 3, until it is
+    out. The last move ends the game for all, by a truncation if `truncates`.
+    """
+
+    metadata = {"name": "turns"}  # noqa: RUF012
+
+    def __init__(self, script, agents="abc", truncates=False):
+        self.script, self.possible_agents, self.truncates, self.round = script, list(agents), truncates, -1
+
+    def observation_space(self, agent):
+        return gym.spaces.Box(-np.inf, np.inf, (), np.float32)
+
+    def action_space(self, agent):
+        return gym.spaces.Discrete(3)
+
+    def state(self):
+        return np.array([100 * self.round + self.move], np.float32)
+
+    def observe(self, agent):
+        return np.array(1000 * self.possible_agents.index(agent) + self.state()[0], np.float32)
+
+    def reset(self, seed=None, options=None):
+        self.round, self.move, self.agents = self.round + 1, 0, list(self.possible_agents)
+        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0) for _ in range(2))
+        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.select()
+
+    def select(self):
+        mask = (np.arange(3) != self.move % 3).astype(np.int8)
+        out = {agent for agent in self.agents if self.terminations[agent] or self.truncations[agent]}
+        self.infos = {
+            agent: {"move": self.move} | ({} if agent in out else {"action_mask": mask}) for agent in self.agents
+        }
+        self.agent_selection = self.script[self.move % len(self.script)][0]
+        self._deads_step_first()
+
+    def step(self, action):
+        agent = self.agent_selection
+        if self.terminations[agent] or self.truncations[agent]:
+            return self._was_dead_step(action)
+        _, paid, out = self.script[self.move]
+        self.move += 1
+        self.rewards = {other: paid.get(other, 0) + int(action) * (other == agent) for other in self.agents}
+        self._cumulative_rewards[agent] = 0
+        self._accumulate_rewards()
+        self.terminations |= dict.fromkeys(out, True)
+        if self.move == len(self.script):
+            (self.truncations if self.truncates else self.terminations).update(dict.fromkeys(self.agents, True))
+        return self.select()
+
+    def close(self):
+        pass
+
+
+def plain_turns(make, games, moves, policy, seed):
+    """As `plain_loop`, with the mask as a last field. It sums each move's `rewards`, and never reads `last()`'s."""
+    rows = collections.defaultdict(list)
+    for env_id in range(games):
+        game = make()
+        game.reset(seed=env_seed(seed, env_id))
+        opened, paid, steps, lives = {}, collections.Counter(), collections.Counter(), collections.Counter()
+        moved = 0
+        while True:
+            if not game.agents:
+                game.reset()
+            agent = game.agent_selection
+            seen, _, *ends, info = game.last()
+            is_dict = isinstance(seen, dict)
+            state = (seen["observation"] if is_dict else seen).tolist()
+            if agent in opened:
+                before, action, mask = opened.pop(agent)
+                lives[agent] += not steps[agent]
+                steps[agent] += 1
+                row = before, action, paid[agent], state, *ends, steps[agent], lives[agent], mask
+                rows[env_id, game.possible_agents.index(agent)].append(row)
+            if any(ends):
+                steps[agent] = 0
+                game.step(None)
+                continue
+            if moved == moves:
+                break
+            mask = (seen if is_dict else info)["action_mask"]
+            action = int(policy(np.array([state]), mask[None])[0])
+            opened[agent], paid[agent], moved = (state, action, mask.tolist()), 0, moved + 1
+            game.step(action)
+            paid.update(game.rewards)
     return dict(rows)

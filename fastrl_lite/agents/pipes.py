@@ -21,6 +21,7 @@ from fastrl_lite.agents.calling import (
     step_parameter,
     takes_memory,
 )
+from fastrl_lite.agents.masks import argmax_legal, find_mask, list_legal
 from fastrl_lite.agents.streams import Actor, list_actors, load_generator, new_generator, save_generator
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import map_tensors
@@ -40,6 +41,10 @@ class CallContext:
     action_spaces: Sequence[spaces.Space] = ()  # one for all rows, or one for each; they agree in shapes and dtypes
     seed: int | None = None
     unclipped: Tree = None  # the actions that `ActionClip` got along with a `log_prob`
+    reads_state: bool = False  # the step is a stored row, and the agent acts on its `state`, not its `next_state`
+
+    def find_mask(self) -> np.ndarray | None:
+        return find_mask(self.step, "" if self.reads_state else "next_")
 
     @property
     def action_space(self) -> spaces.Space | None:
@@ -116,8 +121,10 @@ class StepFieldSelector(AgentPipe):
         self.field = field
 
     def iterate(self) -> Iterator[object]:
+        base = self._base()
         for step in self.source_datapipe:
-            yield step["next_state" if self.field == "state" and "state" not in step else self.field]
+            base.context.value.reads_state = reads_state = self.field == "state" and "state" in step
+            yield step["next_state" if self.field == "state" and not reads_state else self.field]
 
 
 class SimpleModelRunner(AgentPipe):
@@ -154,6 +161,8 @@ class SimpleModelRunner(AgentPipe):
 class ArgMaxer(AgentPipe):
     """Turn action values into greedy actions, counted from the `start` of a discrete action space.
 
+    It keeps to the legal actions of an `action_mask` that is in a Dict observation, or among the stepper's `info_keys`.
+
     Args:
         source_datapipe: The agent's pipes so far, which yield a value for each env and action.
         axis: The axis of the actions.
@@ -167,10 +176,11 @@ class ArgMaxer(AgentPipe):
         base = self._base()
         for answer in self.source_datapipe:
             values, extras = split_extras(answer)
-            yield join_extras(self._best(torch.as_tensor(values), base.context.value.action_spaces), extras)
+            yield join_extras(self._best(torch.as_tensor(values), base.context.value), extras)
 
-    def _best(self, values: torch.Tensor, action_spaces: Sequence[spaces.Space]) -> torch.Tensor:
-        index = values.argmax(self.axis)
+    def _best(self, values: torch.Tensor, context: CallContext) -> torch.Tensor:
+        mask, action_spaces = context.find_mask(), context.action_spaces
+        index = values.argmax(self.axis) if mask is None else argmax_legal(values, mask, self.axis)
         starts = [space.start for space in action_spaces if isinstance(space, spaces.Discrete | spaces.MultiDiscrete)]
         if not any(map(np.count_nonzero, starts)) or starts[0].shape not in ((), index.shape[1:]):
             return index
@@ -180,7 +190,8 @@ class ArgMaxer(AgentPipe):
 class EpsilonSelector(AgentPipe):
     """Epsilon-greedy exploration in a Discrete action space, before or after `ArgMaxer`.
 
-    An agent that gives `log_prob` is refused, since that would belong to another action.
+    It draws only the legal actions of an `action_mask` that is in a Dict observation, or among the stepper's
+    `info_keys`. An agent that gives `log_prob` is refused, since that would belong to another action.
 
     Args:
         source_datapipe: The agent's pipes so far.
@@ -238,7 +249,10 @@ class EpsilonSelector(AgentPipe):
             choices = [int(space.n) for space in discrete]
         else:
             raise TypeError(f"EpsilonSelector needs a Discrete action space, not {context.action_space}")
-        draws = [self._draw(env, own, context.seed) for env, own in zip(envs, itertools.cycle(choices))]
+        mask, each_choices = context.find_mask(), itertools.cycle(choices)
+        legal: Iterator[range | np.ndarray]
+        legal = map(range, each_choices) if mask is None else map(list_legal, mask, each_choices)
+        draws = [self._draw(env, own, context.seed) for env, own in zip(envs, legal)]
         drawn = torch.tensor(draws, device=values.device)
         if values.ndim != 2:
             actions = [draw + int(space.start) for draw, space in zip(draws, itertools.cycle(discrete))]
@@ -246,7 +260,7 @@ class EpsilonSelector(AgentPipe):
         one_hot = torch.nn.functional.one_hot(drawn.clamp(min=0), values.shape[1]).to(values.dtype)
         return torch.where(drawn[:, None] >= 0, one_hot, values)
 
-    def _draw(self, env: Actor, choices: int, stepper_seed: int | None) -> int:
+    def _draw(self, env: Actor, legal: range | np.ndarray, stepper_seed: int | None) -> int:
         """A random choice, or -1 to keep the greedy one."""
         if env not in self._envs:
             seed = stepper_seed if self.seed is None else rank_seed(self.seed)
@@ -256,7 +270,7 @@ class EpsilonSelector(AgentPipe):
         epsilon = self.epsilon
         if epsilon is None:
             epsilon = self.max_epsilon - (self.max_epsilon - self.min_epsilon) * min(1.0, count / self.max_steps)
-        return int(rng.integers(choices)) if rng.random() < epsilon else -1
+        return int(legal[rng.integers(len(legal))]) if rng.random() < epsilon else -1
 
 
 @dataclasses.dataclass

@@ -32,6 +32,7 @@ _PLAIN_MODULES = (
     "minigrid.core.world_object",
     "minigrid.core.roomgrid",
     "minigrid.envs.babyai.core.verifier",
+    "pettingzoo.utils.agent_selector",
 )
 
 

@@ -12,7 +12,7 @@ from gymnasium.envs import registration
 from fastrl_lite._holders import Local, Portable
 from fastrl_lite._optional import require
 from fastrl_lite.datapipes.map import MapDataPipe
-from fastrl_lite.envs.kinds import AnyEnv, is_env, refuse_turn_based
+from fastrl_lite.envs.kinds import AnyEnv, is_env, unwrap_turns
 from fastrl_lite.envs.vendors import ale
 from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.torch_internals import torch_is_traversing
@@ -71,11 +71,11 @@ def resolve(source: object) -> EnvOrFactory:
             raise ValueError(f"a task needs an env 'id', and may have a dict of 'kwargs'; this one is {source!r}")
         return Task(_find_spec(source["id"]), dict(source.get("kwargs") or {}))
     if is_env(source):
-        refuse_turn_based(source)
-        return source
+        return unwrap_turns(source)
     if callable(source):
         return source
-    advice = ": pass its parallel_env" if hasattr(source, "parallel_env") else ""  # a game's module
+    factory = next((name for name in ("parallel_env", "env") if hasattr(source, name)), None)  # of a game's module
+    advice = f": pass its {factory}" if factory else ""
     raise TypeError(f"envs come from an id, a factory, an env or a task dict, not from {source!r}{advice}")
 
 
@@ -97,8 +97,7 @@ def make_env(source: object) -> AnyEnv:
         raise TypeError(
             f"the env factory {resolved!r} returned a {type(env).__name__}, not a Gymnasium env or a PettingZoo game"
         )
-    refuse_turn_based(env)
-    return env
+    return unwrap_turns(env)
 
 
 def describe_envs(sources: Iterable[object]) -> str:

@@ -1,12 +1,13 @@
 """Converting an env's observations and actions to arrays, and checking them against their spaces."""
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sized
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 
 from fastrl_lite._core.stepping import Encoder
+from fastrl_lite.agents.masks import MASK, join_mask
 from fastrl_lite.data.cells import (
     TEXT,
     as_shown,
@@ -40,6 +41,20 @@ class Spaces:
         ]
         self.has_plain_actions = plain_dtype(self.action) is not None
         self._has_cells_in_actions = any(leaf.varies for leaf in self.action)
+        self._has_choices = not isinstance(action_space, spaces.Box)
+        self.mask_leaves = [at for at, leaf in enumerate(self.state) if leaf.path[1:2] == (MASK,)]
+
+    def is_masked(self, info_keys: Collection[str]) -> bool:
+        """Whether an action mask binds random actions."""
+        return self._has_choices and (bool(self.mask_leaves) or MASK in info_keys)
+
+    def find_mask(
+        self, states: list[np.ndarray], where: int | tuple[int, int], info: Mapping[str, tuple[np.ndarray, str]]
+    ) -> np.ndarray | None:
+        """The mask of one env, from its place in an array for each leaf, or else from its kept info."""
+        if self.mask_leaves:
+            return join_mask([states[at][where] for at in self.mask_leaves])[0]
+        return join_mask([info[MASK][0]])[0] if MASK in info else None
 
     def action_for_env(self, arrays: Iterable[np.ndarray]) -> Tree:
         """From an array for each leaf, of one env or of a vector env, to a value of the action space."""

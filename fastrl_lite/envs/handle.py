@@ -14,7 +14,16 @@ from fastrl_lite._seeding import env_seed, later_seed, load_global_generators, s
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.capture import capture, restore
 from fastrl_lite.envs.factory import Task, make_env
-from fastrl_lite.envs.kinds import AnyEnv, Game, GymEnv, explain_old_reset, is_env, list_agents, old_reset_error
+from fastrl_lite.envs.kinds import (
+    AnyEnv,
+    Game,
+    GymEnv,
+    explain_old_reset,
+    is_env,
+    is_turn_based,
+    list_agents,
+    old_reset_error,
+)
 from fastrl_lite.envs.random_actions import RandomActions
 from fastrl_lite.envs.vendors import ale, envpool
 from fastrl_lite.envs.vendors.simulators import as_vector_env
@@ -117,7 +126,7 @@ class EnvHandle:
         return space
 
     def reset(self) -> tuple[Tree, Tree]:
-        """The observation and the info. Those of a game are by agent."""
+        """The observation and the info. Those of a parallel game are by agent, and a turn-based one gives none."""
         state = self._state
         if not self._has_claimed:
             self._claim()
@@ -150,6 +159,8 @@ class EnvHandle:
             explain_old_reset(self.env, error)
             raise
         if not isinstance(result, tuple | list) or len(result) != 2:
+            if is_turn_based(self.env):
+                return None, None
             raise old_reset_error(self.env)
         return result
 

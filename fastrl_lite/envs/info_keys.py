@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastrl_lite.agents.masks import MASK
 from fastrl_lite.data.cells import TEXT, as_shown, blank, text_cells
 from fastrl_lite.data.convert import SAMPLER_FIELDS
 from fastrl_lite.data.schema import Leaf
@@ -51,6 +52,17 @@ class InfoKeys:
         if name in self._names.values():
             raise ValueError(f"info_keys cannot hold {name!r}: these rows have a field of that name already")
         self.taken.add(name)
+
+    def add_mask(self, example: object) -> None:
+        """Also keep the action mask that a turn-based game gives. Where it gives none, the rows have zeros."""
+        array, dtype = _to_array(example, MASK)
+        self._add_mask(dtype, array.shape)
+
+    def _add_mask(self, dtype: str, shape: tuple[int, ...]) -> None:
+        self.reserve(MASK)
+        self.reserve(f"next_{MASK}")
+        self.keys, self._names[MASK] = (*self.keys, MASK), MASK
+        self.defaults[MASK], self.leaves[MASK] = (blank(shape, dtype), dtype), self._leaf(MASK, dtype, shape)
 
     def _leaf(self, key: str, dtype: str, shape: tuple[int, ...] = ()) -> Leaf:
         return Leaf((self._names[key],), dtype, shape)
@@ -103,6 +115,8 @@ class InfoKeys:
         return {key: [leaf.dtype, list(leaf.shape)] for key, leaf in self.leaves.items()}
 
     def load_leaves(self, saved: State) -> None:
+        if MASK in saved and MASK not in self.keys:
+            self._add_mask(saved[MASK][0], tuple(saved[MASK][1]))
         self.leaves |= {key: self._leaf(key, dtype, tuple(shape)) for key, (dtype, shape) in saved.items()}
 
     def extras(self, before: Info, after: Info) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 from fastrl_lite.data.tree import Tree
 
 ByAgent = Mapping[Hashable, Tree]
+_TURNS_AS_PARALLEL = "turn_based_aec_to_parallel_wrapper"  # a class of PettingZoo
 
 
 class Game(Protocol):
@@ -35,6 +36,17 @@ class Game(Protocol):
     def close(self) -> None: ...
 
 
+class TurnBasedGame(Protocol):
+    """What stepping needs of an AEC env of PettingZoo. Its agents and spaces are as those of a `Game`."""
+
+    agents: Sequence[Hashable]
+    agent_selection: Hashable
+
+    def last(self) -> tuple[Tree, float, bool, bool, Mapping[str, Any]]: ...
+
+    def step(self, action: Tree) -> None: ...
+
+
 GymEnv = gym.Env | gym.vector.VectorEnv
 AnyEnv = GymEnv | Game
 
@@ -44,7 +56,7 @@ def is_env(value: object) -> TypeGuard[AnyEnv]:
 
 
 def is_game(value: object) -> TypeGuard[Game]:
-    """Whether it has PettingZoo's interface. That includes turn-based games, which `refuse_turn_based` rejects."""
+    """Whether it has one of PettingZoo's interfaces: parallel or turn-based."""
     has_methods = all(callable(getattr(type(value), name, None)) for name in ("observation_space", "step"))
     return has_methods and not isinstance(value, GymEnv)
 
@@ -61,12 +73,25 @@ def list_agents(game: Game) -> list[Hashable]:
     return agents
 
 
-def refuse_turn_based(env: object) -> None:
-    if is_game(env) and hasattr(type(env), "agent_iter"):
+def is_turn_based(env: object) -> bool:
+    return hasattr(type(env), "agent_iter")
+
+
+def unwrap_turns(env: AnyEnv) -> AnyEnv:
+    """The game inside `turn_based_aec_to_parallel`, whose rows would have actions that the game ignored."""
+    return vars(env)["aec_env"] if type(env).__name__ == _TURNS_AS_PARALLEL else env
+
+
+def refuse_wrapped_turns(game: object) -> None:
+    """Where `unwrap_turns` could not take that wrapper off, since another lies around it or derives from it."""
+    if any(kind.__name__ == _TURNS_AS_PARALLEL for kind in type(game).__mro__):
         raise TypeError(
-            f"{env} is a turn-based (AEC) env, and only parallel ones can be stepped. Make it with parallel_env(), or "
-            "wrap it with aec_to_parallel or turn_based_aec_to_parallel of pettingzoo.utils.conversions."
+            "envs holds a game with a wrapper around turn_based_aec_to_parallel, which ignores the actions of agents "
+            "that wait for their turn. Pass the turn-based (AEC) game itself, with wrappers for that kind of game."
         )
+    for inner in map(getattr(game, "__dict__", {}).get, ("env", "aec_env", "par_env")):
+        if inner is not None:
+            refuse_wrapped_turns(inner)
 
 
 def is_simulator(env: object) -> TypeGuard[gym.Env]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from gymnasium import spaces
 
+from fastrl_lite.agents.masks import draw_legal
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.runtime.sharding import Shard
 
@@ -32,6 +33,9 @@ class RandomActions:
             return self.space.sample()
         self.drawn = list(block[::-1])
         return self.drawn.pop()
+
+    def sample_legal(self, mask: np.ndarray | None) -> Tree:
+        return self.sample() if mask is None else draw_legal(self.space, mask, self.space.np_random)
 
     def _draw_block(self) -> np.ndarray | None:
         space = self.space

@@ -71,6 +71,7 @@ class SingleEnv:
         self.env = check_single(self.handle.env)
         self._spaces = Spaces(*spaces_of(self.env, options.state_format))
         self._encode_state, self._encode_action = encoder(self._spaces.state), encoder(self._spaces.action)
+        self._is_masked = self._spaces.is_masked(options.info_keys.keys)
         self.is_open = True
 
     def start_episode(self, options: StepOptions) -> None:
@@ -90,7 +91,7 @@ class SingleEnv:
         if self.handle.is_taken:
             raise self.handle.taken_error()
         if options.agent is None:
-            action = stored_action = self.handle.actions.sample()
+            action = stored_action = self._draw_legal() if self._is_masked else self.handle.actions.sample()
         else:
             action, stored_action, extras = self._ask_agent(options.agent, options)
             if is_random:
@@ -122,7 +123,11 @@ class SingleEnv:
     def _draw_in_place_of_agent(self) -> Tree:
         assert self.driver is not None
         self.driver.check_random_steps()
-        return self.handle.actions.sample()
+        return self._draw_legal() if self._is_masked else self.handle.actions.sample()
+
+    def _draw_legal(self) -> Tree:
+        mask = self._spaces.find_mask(from_bytes(self._state, self._spaces.state), 0, self._info)
+        return self.handle.actions.sample_legal(mask)
 
     def forget_agent(self) -> None:
         self.driver = self._packer = None

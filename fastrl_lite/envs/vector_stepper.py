@@ -93,8 +93,8 @@ class VectorStepper(Stepper):
 
     Args:
         envs: An env id or a task `{"id": ..., "kwargs": {...}}`, with `num_envs`; a list of ids, tasks, factories or
-            envs; or a Gymnasium `VectorEnv` or a factory of one. An env may be a PettingZoo parallel env, whose rows
-            have `agent_id`.
+            envs; or a Gymnasium `VectorEnv` or a factory of one. An env may be a PettingZoo game, parallel or
+            turn-based (AEC), whose rows have `agent_id`.
         agent: A function or module from a batch of observations to actions or `(actions, extras)`, or an `AgentHead`.
             None takes random actions.
         num_envs: How many envs to make from one id, task or factory, over all workers.
@@ -213,7 +213,9 @@ class VectorStepper(Stepper):
         most = wanted if run.is_exact else left
         may_stop_early = wanted < rows_if_whole  # or else the rows need no counting, which is slow
         warm_up = run.warm_up
-        random_rows = warm_up.rows_left(len(self._plan.sources)) if warm_up.stepped < warm_up.rows else 0
+        random_rows = 0
+        if warm_up.stepped < warm_up.rows:
+            random_rows = max(0, warm_up.rows_left(len(self._plan.sources)) - rollout.count_open_rows())
         calls = rows = 0
         try:
             while calls < rollout.calls and rows < wanted:
@@ -281,7 +283,7 @@ class VectorStepper(Stepper):
             column_env_ids, agent_ids = [env_ids[game] for game in group.game_of_seat], group.agent_of_seat
             run.info_keys.reserve("agent_id")
         most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _DefaultLength) else None
-        rollout = Rollout(
+        rollout = (group.rollout_type if isinstance(group, GameGroup) else Rollout)(
             group.spaces,
             column_env_ids,
             self.rollout_len,

@@ -12,7 +12,6 @@ from mpe2.simple_speaker_listener import simple_speaker_listener
 from mpe2.simple_spread import simple_spread
 from pettingzoo.butterfly.knights_archers_zombies import knights_archers_zombies
 from pettingzoo.classic.rps import rps
-from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils import BaseParallelWrapper
 from toy_envs import assert_same_rows, collect, count, single_stepper, table
 from toy_games import FIELDS, Visits, plain_loop
@@ -316,9 +315,7 @@ class Uneven(Visits):
         (simple_adversary.parallel_env, {}, ValueError, r"'adversary_0' and 'agent_0'.*pad_observations_v0\.$"),
         (simple_speaker_listener.parallel_env, {}, ValueError, "pad_observations_v0 and .*pad_action_space_v0"),
         (Uneven, {}, ValueError, r"Discrete\(5\) and Discrete\(6\).*pad_action_space_v0"),
-        (tictactoe.env, {}, TypeError, "turn-based.*turn_based_aec_to_parallel"),
         (simple_spread, {}, TypeError, "pass its parallel_env"),
-        ([simple_spread.env()], {}, TypeError, r"parallel_env\(\)"),
         ([Visits, spread], {}, ValueError, "games must all have like spaces"),
         ([Visits, count(3)], {}, TypeError, "both games and single envs"),
         ([Visits()] * 2, {}, ValueError, "same env twice"),

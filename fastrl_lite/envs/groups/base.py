@@ -26,8 +26,8 @@ class EnvGroup(Protocol):
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
         """Start new episodes in the envs of these handles, and put their states in the rollout's first call."""
 
-    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
-        """Random actions for these columns: an array for each leaf, with a row for each column."""
+    def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
+        """Random legal actions for these columns: an array for each leaf, with a row for each column."""
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         """Step the first `count` envs, at random if there are no actions, and reset those that end.
@@ -64,10 +64,10 @@ def _context_of(rollout: Rollout, columns: np.ndarray) -> dict[str, Tree]:
 
 def randomize(actions: list[np.ndarray], group: EnvGroup, rollout: Rollout, call: int, most: int) -> int:
     """Put random actions in place of the agent's, for at most so many of the call's rows. Returns their number."""
-    columns = np.flatnonzero(~rollout.is_filler[call])[:most]
+    asked = rollout.asked_columns(call, group.size)
+    columns = (np.flatnonzero(~rollout.is_filler[call]) if asked is None else asked)[:most]
     if len(columns):
-        are_all_asked = rollout.asked_columns(call, group.size) is None
-        rows = columns if are_all_asked else slice(len(columns))
-        for array, drawn in zip(actions, group.draw_actions(columns.tolist())):
+        rows = columns if asked is None else slice(len(columns))
+        for array, drawn in zip(actions, group.draw_actions(rollout, call, columns.tolist())):
             array[rows] = drawn
     return len(columns)

@@ -16,7 +16,7 @@ from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
-from fastrl_lite.envs.kinds import ByAgent, Game, list_agents
+from fastrl_lite.envs.kinds import ByAgent, Game, list_agents, refuse_wrapped_turns
 from fastrl_lite.envs.spaces import StateFormat, spaces_of
 
 
@@ -25,6 +25,7 @@ class GameGroup:
 
     resets_by_stepping = False
     can_step_some = False
+    rollout_type = Rollout
 
     def __init__(
         self, handles: list[EnvHandle], state_format: StateFormat, has_global_state: bool, repeats_final: bool
@@ -43,6 +44,7 @@ class GameGroup:
         self.game_of_seat: list[int] = []
         self.agent_of_seat: list[int] = []
         for position, game in enumerate(self._games):
+            refuse_wrapped_turns(game)
             agents, start = list_agents(game), len(self.game_of_seat)
             self._seats.append({agent: start + number for number, agent in enumerate(agents)})
             self._spans.append(slice(start, start + len(agents)))
@@ -55,8 +57,9 @@ class GameGroup:
             rollout.restart(list(self._seats[position].values()))
             self._reset_game(rollout, 0, position)
 
-    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
-        drawn = [self._handles[self.game_of_seat[seat]].actions.sample() for seat in columns]
+    def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
+        handles, games = self._handles, self.game_of_seat
+        drawn = [handles[games[seat]].actions.sample_legal(rollout.find_mask(call, seat)) for seat in columns]
         return stacked(drawn, self.spaces.action)
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
@@ -66,11 +69,12 @@ class GameGroup:
             self._step_game(rollout, call, position, by_seat)
 
     def _take_actions(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None) -> dict[int, Tree]:
-        """An action for each seat that is taken. They are recorded first, since a game may change them in place."""
-        seats = np.flatnonzero(~rollout.is_filler[call]).tolist()
+        """An action for each seat that acts. They are recorded first, since a game may change them in place."""
+        asked = rollout.asked_columns(call, self.size)
+        seats = range(self.size) if asked is None else asked.tolist()
         if actions is None:
-            actions = self.draw_actions(seats)
-        put(rollout.actions, (call, seats if len(seats) < self.size else slice(None)), actions)
+            actions = self.draw_actions(rollout, call, seats)
+        put(rollout.actions, (call, slice(None) if asked is None else asked), actions)
         if self.spaces.has_plain_actions:
             return dict(zip(seats, actions[0]))
         return {seat: self.spaces.action_of_one_env(actions, row) for row, seat in enumerate(seats)}
@@ -128,7 +132,7 @@ class GameGroup:
 
     def _repeat_state(self, rollout: Rollout, call: int, seat: int, game: Game, agent: Hashable) -> None:
         """For an agent that got no observation. After a terminal step, no target looks at it."""
-        if not rollout.is_filler[call + 1, seat]:
+        if not (rollout.terminated[call, seat] or rollout.truncated[call, seat]):
             raise ValueError(f"the step of {game} gave no observation for {agent!r}, which goes on")
         if not (rollout.terminated[call, seat] or self._repeats_final):
             raise ValueError(

@@ -38,8 +38,9 @@ class ListGroup:
             self._reset_one(rollout, 0, env)
         rollout.restart(positions)
 
-    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
-        return stacked([self.handles[env].actions.sample() for env in columns], self.spaces.action)
+    def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
+        drawn = [self.handles[env].actions.sample_legal(rollout.find_mask(call, env)) for env in columns]
+        return stacked(drawn, self.spaces.action)
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         envs, keys, rewards = self.envs, rollout.info_keys.keys, rollout.reward
@@ -69,6 +70,8 @@ class ListGroup:
 
     def _take_actions(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> list[Tree]:
         """An action for each env that steps. They are recorded first, since an env may change its action in place."""
+        if actions is None and rollout.is_masked():
+            actions = self.draw_actions(rollout, call, range(count))
         if actions is not None:
             if self.spaces.has_plain_actions:
                 (array,) = actions

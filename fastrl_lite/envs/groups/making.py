@@ -5,10 +5,11 @@ from typing import NamedTuple
 from fastrl_lite.envs.groups.base import EnvGroup
 from fastrl_lite.envs.groups.games import GameGroup
 from fastrl_lite.envs.groups.list import ListGroup
+from fastrl_lite.envs.groups.turns import TurnGroup
 from fastrl_lite.envs.groups.vector import VectorGroup
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import InfoKeys
-from fastrl_lite.envs.kinds import is_game
+from fastrl_lite.envs.kinds import is_game, is_turn_based
 from fastrl_lite.envs.spaces import StateFormat
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 
@@ -33,5 +34,9 @@ def make_group(handles: list[EnvHandle], info_keys: InfoKeys, options: GroupOpti
     if autoreset is not None:
         raise ValueError(f"autoreset says how a vector env resets, but {first} is none: leave it out")
     if games:
-        return GameGroup(handles, state_format, has_global_state, repeats_final)
+        if any(is_turn_based(handle.env) != is_turn_based(first) for handle in handles):
+            raise TypeError("envs holds both turn-based and parallel games: give each kind a stepper of its own")
+        return (TurnGroup if is_turn_based(first) else GameGroup)(
+            handles, state_format, has_global_state, repeats_final
+        )
     return ListGroup(handles, state_format)

@@ -58,9 +58,11 @@ class Rollout:
         ]
         self.actions = [self._array(leaf, calls) for leaf in spaces.action]
         self.reward = np.zeros((calls, self.size))
-        self._flags = np.zeros((3, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
+        self._flags = np.zeros((5, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
         # A filler is a call that only reset this env, or did not step it.
-        self.terminated, self.truncated, self.is_filler = self._flags
+        self.terminated, self.truncated, self.is_filler = self._flags[:3]
+        # In a turn-based game, as a call begins: whose turn it is, and who else has a row that has not ended.
+        self.is_to_move, self.has_moved = self._flags[3:]
         self.infos: list[Info] = [{} for _ in env_ids]
         self.ledgers = new_ledgers(env_ids)
         self.reward_error: ValueError | None = None  # why the rows last finished were cut short
@@ -83,7 +85,8 @@ class Rollout:
         leaves = [*spaces.state, *spaces.action, *spaces.next_state, *self._extras]
         arrays = dict(zip(leaves, [*self.states, *self.actions, *self.next_states, *self._extras.values()]))
         self._cells = {leaf: arrays.pop(leaf) for leaf in leaves if leaf.varies}  # which are objects, and not packed
-        self._packed = tuple(arrays.values()), sum(not leaf.varies for leaf in spaces.state), self.reward, self._flags
+        state_leaves = sum(not leaf.varies for leaf in spaces.state)
+        self._packed = tuple(arrays.values()), state_leaves, self.reward, self._flags[:3]
         self._packer = make_packer(self._schema, arrays, self.ledgers, self._clips_rewards)
         return self._packer
 
@@ -110,6 +113,16 @@ class Rollout:
         if not (self.has_agents and self.is_filler[call].any()):
             return None
         return np.flatnonzero(~self.is_filler[call])
+
+    def count_open_rows(self) -> int:
+        """Actions that were taken before this rollout, and whose rows have not ended."""
+        return int(np.count_nonzero(self.has_moved[0]))
+
+    def is_masked(self) -> bool:
+        return self.spaces.is_masked(self.info_keys.keys)
+
+    def find_mask(self, call: int, column: int) -> np.ndarray | None:
+        return self.spaces.find_mask(self.states, (call, column), self.infos[column]) if self.is_masked() else None
 
     def clear_flags(self) -> None:
         """Forget those of a call that failed half way."""
@@ -218,6 +231,7 @@ def select_carried(carried: State, shard: Shard) -> State:
         "infos": [carried["infos"][position] for position in positions],
         "arrays": [np.asarray(array)[positions] for array in carried["arrays"]],
         "memories": [array[positions] for array in carried["memories"]],
+        "moves": {name: array[positions] for name, array in carried.get("moves", {}).items()},  # see `TurnRollout`
     }
 
 

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from fastrl_lite.agents.masks import draw_legal
 from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.tree import Tree, label
 from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, to_numpy
@@ -60,7 +61,7 @@ class VectorGroup:
         self.mode, self._is_declared = choose_mode(env, autoreset)
         self._is_stated, self._repeats_final = autoreset is not None, repeats_final
         self.resets_by_stepping = self.mode is AutoresetMode.NEXT_STEP
-        self._info_keys = info_keys
+        self._info_keys, self._is_masked = info_keys, self.spaces.is_masked(info_keys.keys)
         if self.mode is AutoresetMode.DISABLED:
             _check_episode_statistics(env, info_keys)
         self._dtype, self._shape = plain_dtype(self.spaces.state), (self.size, *self.spaces.state[0].shape)
@@ -82,13 +83,17 @@ class VectorGroup:
         self._infos.note_resets(rollout, range(self.size), info)
         rollout.restart(list(range(self.size)))
 
-    def draw_actions(self, columns: Sequence[int]) -> list[np.ndarray]:
-        return [
-            part[list(columns)]
-            for part in checked_leaves(self.handle.actions.sample(), self.spaces.action, (self.size,))
-        ]
+    def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
+        random = self.handle.actions
+        drawn = [part[list(columns)] for part in checked_leaves(random.sample(), self.spaces.action, (self.size,))]
+        for row, env in enumerate(columns if self._is_masked else ()):
+            if (mask := rollout.find_mask(call, env)) is not None:
+                drawn[0][row] = draw_legal(self.action_spaces[0], mask, random.space.np_random)
+        return drawn
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
+        if actions is None and self._is_masked:
+            actions = self.draw_actions(rollout, call, range(self.size))
         action = self.handle.actions.sample() if actions is None else self.spaces.action_for_env(actions)
         if self.spaces.has_plain_actions:
             rollout.actions[0][call] = action
