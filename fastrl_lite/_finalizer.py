@@ -16,6 +16,7 @@ from fastrl_lite._waiting import time_limit
 Handle = TypeVar("Handle")
 
 WAIT_SECONDS = 5.0  # for a lock, whose holder may be stopped, or be the very code that the collector interrupted
+_NOT_FLUSHED = "%s was not closed, and could not be flushed: %s"
 
 _pending: "dict[Finalizer, object]" = {}
 _exit_hook: multiprocessing.util.Finalize | None = None
@@ -29,7 +30,8 @@ class Finalizer:
     keeps nothing alive. `resources` has the open files, which the collector could otherwise close before the flush.
     A failure is logged in one line, since nobody could catch it, unless `path` or its directory has been removed.
 
-    With `must_finish`, a dropped handle that cannot get its file's lock is kept, and waits for the lock at exit.
+    The collector may run while this very thread holds the lock through another handle. So a dropped handle that cannot
+    get its lock goes on waiting in a thread. At exit a wait is bounded, unless the flush `must_finish`.
     """
 
     def __init__(
@@ -45,33 +47,43 @@ class Finalizer:
         self._flush: Callable[[Any], object] | None = flush
         self._path, self._lock, self.process = path, lock or threading.RLock(), os.getpid()
         self._directory, self._must_finish = _directory_of(path), must_finish
+        self._retry: threading.Thread | None = None
         _pending[self] = resources
         _hook_exit()
 
     def run(self, dropped: object = None) -> None:
         flush, self._flush = self._flush, None
-        if flush is None:
-            return
         handle = self._handle() if dropped is None else dropped
-        try:
-            if handle is not None and os.getpid() == self.process:
-                self._flush_in_time(flush, handle, math.inf if self._must_finish and dropped is None else WAIT_SECONDS)
-        except Exception as error:
-            if self._must_finish and dropped is not None and isinstance(error.__cause__, TimeoutError):
-                self._flush, self._handle = flush, lambda: handle
-                _log.warning("a %s was not closed, and is flushed only at exit: %s", type(handle).__name__, error)
-            elif _directory_of(self._path) == self._directory:
-                _log.error("a %s was not closed, and could not be flushed: %s", type(handle).__name__, error)
-        finally:
-            if self._flush is None:
-                self.cancel()
+        if os.getpid() != self.process:
+            self.cancel()
+        elif flush is not None and handle is not None:
+            seconds = math.inf if self._must_finish and dropped is None else WAIT_SECONDS
+            self._try(flush, handle, seconds, may_retry=dropped is not None)
+        elif self._retry is not None and dropped is None:
+            self._retry.join(None if self._must_finish else WAIT_SECONDS)
+            if self._retry.is_alive():
+                _log.error(_NOT_FLUSHED, self._retry.name, "another writer keeps its lock")
 
     def cancel(self) -> None:
         self._flush = None
         _pending.pop(self, None)
 
+    def _try(self, flush: Callable[[Any], object], handle: object, seconds: float, may_retry: bool = False) -> None:
+        name = f"a {type(handle).__name__}"
+        try:
+            self._flush_in_time(flush, handle, seconds)
+        except Exception as error:
+            if may_retry and TimeoutError in (type(error), type(error.__cause__)):
+                self._retry = threading.Thread(None, self._try, name, (flush, handle, math.inf), daemon=True)
+                self._retry.start()
+                return
+            if _directory_of(self._path) == self._directory:
+                _log.error(_NOT_FLUSHED, name, error)
+        self.cancel()
+
     def _flush_in_time(self, flush: Callable[[Any], object], handle: object, seconds: float) -> None:
-        if not self._lock.acquire(timeout=WAIT_SECONDS):
+        is_retry = threading.current_thread() is self._retry
+        if not self._lock.acquire(timeout=-1 if is_retry else WAIT_SECONDS):
             raise TimeoutError("another thread is still using it")
         try:
             with time_limit(seconds):

@@ -2,6 +2,7 @@
 
 import fcntl
 import gc
+import logging
 import os
 import pickle
 import shutil
@@ -142,13 +143,30 @@ def test_flush_refuses_priorities_that_a_read_only_handle_cannot_store(location)
     assert drawn(location) == {0, 1, 2}
 
 
-def test_a_stopped_writer_does_not_hang_a_dropped_handle(tmp_path, monkeypatch, caplog):
+def test_a_stopped_writer_hangs_neither_a_drop_nor_the_exit(tmp_path, monkeypatch):
     monkeypatch.setattr(_finalizer, "WAIT_SECONDS", 0.05)
-    buffer, is_locked = filled(tmp_path), FORK.Event()
+    buffer, is_locked = filled(tmp_path / "buffer"), FORK.Event()
+
+    def drop_and_exit():
+        logging.getLogger("fastrl_lite").addHandler(logging.FileHandler(tmp_path / "log"))
+        ReplayBuffer(4, tmp_path / "buffer")
+
     with running(lambda: buffer.open_ring().hold(lambda span: (is_locked.set(), signal.pause()), True)):
         assert is_locked.wait(30)
-        ReplayBuffer(4, tmp_path)
-    assert "could not be flushed" in caplog.text
+        run_together(drop_and_exit)
+    assert "could not be flushed" in (tmp_path / "log").read_text()
+
+
+def test_a_handle_that_is_collected_during_another_handles_write_keeps_its_priorities(location, monkeypatch):
+    monkeypatch.setattr(_finalizer, "WAIT_SECONDS", 0.05)
+    buffer, other = favouring(2, filled(location)), ReplayBuffer(4, location)
+    buffer.sampler.owner, handles = buffer, [buffer]
+    del buffer
+    threads = set(threading.enumerate())
+    other.open_ring().hold(lambda span: (handles.clear(), gc.collect()), True)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(30 if "ReplayBuffer" in thread.name else 0)
+    assert drawn(location) == {2}
 
 
 @pytest.mark.parametrize("ending", ["drop", "cycle", "exit"])
