@@ -10,7 +10,7 @@ import numpy as np
 from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.ragged import ragged_name
 from fastrl_lite.data.schema import MAX_AXES
-from fastrl_lite.data.values import FLOAT32_WHOLE_LIMIT, NUMPY_DTYPES, needs_float64
+from fastrl_lite.data.values import FLOAT32_WHOLE_LIMIT, NUMPY_DTYPES, common_dtype, needs_float64, widened_dtype
 from fastrl_lite.tables.base import Unreadable, Values
 from fastrl_lite.tables.pictures import picture_shape
 
@@ -22,7 +22,7 @@ class Kind(NamedTuple):
     shape: tuple[int, ...]
     is_ragged: bool = False
     is_picture: bool = False  # encoded, or a frame of a video
-    is_wide: bool = False  # whether float32 would change a number by more than its fraction
+    is_wide: bool = False  # whether float32 may change a number by more than its fraction
     is_signed: bool = False  # whether an integer is negative
 
     @property
@@ -63,7 +63,7 @@ def number_kind(values: Values, is_needed: bool, is_typed: bool = True) -> Kind 
         return numbers
     kind = Kind(numbers.dtype.name, numbers.shape[1:])
     if is_typed or numbers.dtype.kind not in "iuf":
-        return kind
+        return kind._replace(is_wide=numbers.dtype.kind in "iu")
     is_signed = numbers.dtype.kind == "i" and bool((numbers < 0).any())
     return kind._replace(is_wide=needs_float64(numbers), is_signed=is_signed)
 
@@ -81,6 +81,12 @@ def kind_of_number(number: float) -> Kind:
     if kind is _INTEGER and not -(2**63) <= number < 2**63:
         return Kind("uint64" if number > 0 else "int64", (), is_wide=True)
     return kind._replace(is_wide=needs_float64(np.array([number])))
+
+
+def kind_of_packed(dtype: str, values: np.ndarray) -> Kind:
+    """Of a field of packed rows, whatever its shape. Its integers may be Python's, so their sizes matter."""
+    kind = number_kind(values.ravel(), is_needed=True, is_typed=False) if "int" in dtype else None
+    return kind if isinstance(kind, Kind) else Kind(dtype, ())
 
 
 def picture_kind(values: Values) -> Kind | Unreadable | None:
@@ -104,13 +110,14 @@ def kind_of(values: Values, is_needed: bool, is_typed: bool = True) -> Kind | Un
         return numbers
     if not filled:
         return Kind(None, (), is_ragged=True)
-    return Kind(np.result_type(*{value.dtype for value in filled}).name, filled[0].shape[1:], is_ragged=True)
+    dtype = np.result_type(*{value.dtype for value in filled})
+    return Kind(dtype.name, filled[0].shape[1:], is_ragged=True, is_wide=dtype.kind in "iu")
 
 
 def join_kinds(
     earlier: Kind, later: Kind, may_be_ragged: bool = False, numbers_may_be_text: bool = False
 ) -> Kind | Unreadable:
-    """What suits the rows of both."""
+    """The kind that holds the rows of both. Integers widen floats only if they may be too large for float32."""
     if earlier == later:
         return earlier
     if earlier.is_picture or later.is_picture:
@@ -126,12 +133,14 @@ def join_kinds(
         earlier, later = filled[0], filled[-1]
     if earlier.dtype is None or later.dtype is None:
         return earlier
-    dtype, is_signed = np.result_type(earlier.dtype, later.dtype).name, earlier.is_signed or later.is_signed
-    if {earlier.dtype, later.dtype} == {"int64", "uint64"}:  # of which NumPy makes float64
+    dtypes = {earlier.dtype, later.dtype}
+    is_wide, is_signed = earlier.is_wide or later.is_wide, earlier.is_signed or later.is_signed
+    dtype = np.result_type(*map(widened_dtype, dtypes)).name if is_wide else common_dtype(dtypes)
+    if dtypes == {"int64", "uint64"}:  # of which NumPy makes float64
         if is_signed:
             return Kind(TEXT, ()) if numbers_may_be_text else Unreadable("holds integers that no one dtype holds", 0)
         dtype = "uint64"
-    return earlier._replace(dtype=dtype, is_wide=earlier.is_wide or later.is_wide, is_signed=is_signed)
+    return earlier._replace(dtype=dtype, is_wide=is_wide, is_signed=is_signed)
 
 
 def _as_ragged(kind: Kind) -> Kind:

@@ -232,6 +232,13 @@ def test_datasets_load(dataset, tmp_path):
     assert SQLTaskStorage.load_from_dataset(dataset(TASKS), tmp_path / "rows.db", name="todo").read(9) == TASKS
 
 
+@pytest.mark.parametrize("gap", [1, 600])
+def test_a_datasets_dtypes_do_not_depend_on_how_far_apart_its_values_are(gap, tmp_path):
+    rows = [{"price": 2**24 + 1, "reward": 1}] * gap + [{"price": 0.5, "reward": 0.5}]
+    loaded = SQLExperienceStorage.load_from_dataset(rows, tmp_path / "rows.db").read(999)
+    assert loaded.price.tolist() == [row["price"] for row in rows] and loaded.reward.dtype == torch.float32
+
+
 def test_a_dataset_loads_whole_or_not_at_all(url):
     store = SQLExperienceStorage.load_from_dataset(awkward(), url)
     with pytest.raises(TypeError, match=r"row 600.*'n'"):

@@ -7,21 +7,20 @@ a transaction opens, and a slow dataset keeps no other writer waiting.
 import itertools
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING, Any
 
 from fastrl_lite.data import codec
-from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.convert import Row, to_rows
+from fastrl_lite.data.dataframe import is_dataframe
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.tree import FieldPath
-from fastrl_lite.data.values import common_dtype
 from fastrl_lite.locations import Backend, backend_of_suffix
 from fastrl_lite.stores.jsonl.reader import MARK, JsonReader, error_at
 from fastrl_lite.stores.sql.columns import Part, experience_part, task_part
 from fastrl_lite.tables.arrow.parquet import ParquetFile
+from fastrl_lite.tables.inference import Kind, join_kinds, kind_of_packed
 from fastrl_lite.tables.json.entries import CutLine, EntryCursor, Unreadable
 
 if TYPE_CHECKING:
@@ -32,8 +31,7 @@ _CHUNK_ROWS = 256
 
 def rows_of(dataset: Any, drop_missing: bool) -> Iterator[Row]:
     """The rows of a dataset. Tables fill the keys that a row lacks with nulls; `drop_missing` takes them out again."""
-    pandas = sys.modules.get("pandas")  # slow to import, and nobody has a DataFrame without it
-    if pandas is not None and isinstance(dataset, pandas.DataFrame):
+    if is_dataframe(dataset):
         if not dataset.columns.is_unique:
             raise ValueError("dataset has two columns of the same name")
         return _frame_rows(dataset, drop_missing)
@@ -72,16 +70,16 @@ def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
     """Read all of `dataset` now, and give its parts later. Each field gets one dtype that suits all its rows."""
-    dtypes: dict[FieldPath, set[str]] = {}
+    kinds: dict[FieldPath, Kind] = {}
     sizes: list[int] = []
-    is_text: dict[FieldPath, bool] = {}
     count = 0
     for rows in _packed(dataset):
-        for leaf in rows.schema.leaves:
-            if is_text.setdefault(leaf.path, leaf.dtype == TEXT) != (leaf.dtype == TEXT):
-                raise TypeError(f"row {count} of the dataset: field {leaf.name!r} is text in some rows only")
-            if not leaf.varies:
-                dtypes.setdefault(leaf.path, set()).add(leaf.dtype)
+        for position, leaf in enumerate(rows.schema.leaves):
+            kind = Kind(None, ()) if leaf.is_ragged else kind_of_packed(leaf.dtype, rows.leaf(position))
+            joint = join_kinds(kinds.get(leaf.path, kind), kind)
+            if not isinstance(joint, Kind):
+                raise TypeError(f"row {count} of the dataset: field {leaf.name!r} {joint.reason}")
+            kinds[leaf.path] = joint
         sizes.append(spool.write(codec.encode(rows)))
         count += len(rows)
     spool.seek(0)
@@ -91,7 +89,7 @@ def spool_experience(dataset: object, spool: IO[bytes]) -> Iterator[Part]:
         return experience_part(rows.repack(Schema.of(map(widened, rows.schema.leaves))))
 
     def widened(leaf: Leaf) -> Leaf:
-        return leaf if leaf.varies else leaf._replace(dtype=common_dtype(dtypes[leaf.path]))
+        return leaf if leaf.varies else leaf._replace(dtype=kinds[leaf.path].dtype or leaf.dtype)
 
     return map(read_part, sizes)
 
