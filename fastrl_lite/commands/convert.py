@@ -106,6 +106,8 @@ def _copy(reader: Place, writer: Target, total: int, bar: tqdm) -> int:
     write = writer.extend if isinstance(writer, ReplayBuffer) else writer.write
     written = 0
     for batch in scan(reader):
+        if "sample_key" in batch:  # a write would take these rows for a sample, and leave the column out
+            raise ValueError("the source has a column 'sample_key', a name that samplers use: rename it there")
         batch = batch[: total - written]
         write(batch)
         written += len(batch)

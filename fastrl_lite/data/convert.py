@@ -13,6 +13,7 @@ from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import SimpleStep, gamma_of, pack_steps
 from fastrl_lite.data.tree import flatten
+from fastrl_lite.data.values import first_element
 
 SAMPLER_FIELDS = frozenset({"sample_key", "sample_weight", "sample_mask"})
 # Rows have been stored with fields of these names too, so they are a sampler's only beside a `sample_key`.
@@ -76,9 +77,15 @@ def _stored_fields(row: object) -> dict[str, object]:
 
 def _sampler_fields(rows: Row | StepBatch) -> frozenset[str]:
     """Those to leave out. Outside a sample, a field that a sampler would overwrite is refused."""
-    if "sample_key" in rows:
+    if "sample_key" in rows and _may_be_keys(rows["sample_key"]):
         return _IN_A_SAMPLE
-    for name in ("sample_weight", "sample_mask"):
+    for name in ("sample_key", "sample_weight", "sample_mask"):
         if name in rows:
             raise ValueError(f"field {name!r} has a name that samplers use for their own column: rename it, or drop it")
     return frozenset()
+
+
+def _may_be_keys(column: object) -> bool:
+    """A sampler's keys are int64, and stay so in a dict, a list or a DataFrame."""
+    value = first_element(column, ("sample_key",))
+    return type(value) is int or "int64" in str(getattr(value, "dtype", ""))

@@ -31,3 +31,18 @@ def test_videos_are_inspected_and_converted(tmp_path, capsys):
         state = buffer[:].state
     assert samples.numbers_shown(state["images"]["top"]) == state["state"].tolist()
     assert state["images"]["top"].shape[1:] == (3, 16, 48)
+
+
+@pytest.mark.parametrize("url", ["redis://me:hunter2@127.0.0.1:1/0", "me:hunter2@host", "host=a password=hunter2"])
+def test_a_password_after_minari_is_not_quoted(url, tmp_path, capsys):
+    pytest.importorskip("minari")
+    np.savez(source := tmp_path / "a.npz", state=[0, 1], action=[0, 0])
+    name = f"minari:{url}"
+    for command in (["inspect", name], ["convert", name, str(tmp_path / "b")], ["convert", str(source), name]):
+        assert main(command) == 1 and "hunter2" not in "".join(capsys.readouterr())
+
+
+def test_convert_does_not_drop_a_column_named_sample_key(tmp_path, capsys):
+    (source := tmp_path / "a.jsonl").write_text('{"x": 1, "sample_key": 7}\n')
+    assert main(["convert", str(source), str(tmp_path / "b")]) == 1 and "sample_key" in capsys.readouterr().err
+    assert not (tmp_path / "b").exists()

@@ -5,6 +5,7 @@ its position in the source, is a packed record in the episode's array `fastrl_li
 `fastrl_lite` of the dataset's metadata has the version and the fields.
 """
 
+import re
 from pathlib import Path
 from typing import TypedDict
 
@@ -78,8 +79,9 @@ def dataset_path(dataset_id: str) -> Path:
     minari = require("minari", "minari")
     match = minari.dataset.minari_dataset.DATASET_ID_RE.fullmatch(dataset_id)
     if not match or match["version"] is None or "//" in dataset_id:
+        shown = repr(dataset_id) if re.fullmatch(r"[\w./-]*", dataset_id) else "this"  # a URL may hold a password
         raise ValueError(
-            f"{dataset_id!r} is not a Minari dataset id such as cartpole/random-v0: use letters, digits, '-' and '_', "
+            f"{shown} is not a Minari dataset id such as cartpole/random-v0: use letters, digits, '-' and '_', "
             "two or more for a namespace, and end in a version"
         )
     return minari.storage.get_dataset_path(dataset_id)
