@@ -31,6 +31,7 @@ SPELLINGS = {
         "episode_start": "episode_start episode_starts",
     }.items()
 }
+TIMEOUT_INFO = "TimeLimit.truncated"  # the end of a column's name, as Gym has it in a step's info
 _NUMBERED = re.compile(r"(?P<stem>.*?)(_?(?P<plain>\d{1,9})|\[(?P<bracketed>\d{1,9})\])")
 _NAMES_SHOWN = 30
 

@@ -77,6 +77,7 @@ class Dataset:
         time_limit, floats, size = check_time_limit(time_limit), _check_dtype(dtype), _check_image_size(image_size)
         self._scales_pictures = size is not None
         self._tables, match = _match_tables(source, check_names(names), _check_drop(drop))
+        self._is_bgr = match.layout.has_bgr_pictures
         others = len(self._tables) - 1
         self.label = self._tables[0].label + (f" and {counted(others, 'more file')}" if others else "")
         with naming_file(self.label):
@@ -100,7 +101,9 @@ class Dataset:
             self.runs = derive_episodes(marked, marks, rules, jumps, self._describe_row)
         self.derives_next_state = rules.derives_next_state
         self.row_count = int(self.runs["length"].sum())
-        self._step_count = int(marked["length"][~marked["is_final"]].sum())
+        # OGBench's final observations have an action each, so those rows count as steps that are left out.
+        self._step_count = int(marked["length"][~marked["is_final"] | bool(marks.final)].sum())
+        self._final_flag = marks.final
         self.summary = self._summarize(match, survey)
         self._notes = survey.list_notes()
 
@@ -152,6 +155,11 @@ class Dataset:
         parts = []
         if rows:
             parts.append(f"left out {counted(rows, 'row')} of {self._step_count:,}, for want of a next state")
+        if rows and self._final_flag:
+            parts[0] += (
+                f": as in OGBench, {self._final_flag!r} is taken to mark final observations. If it marks terminal "
+                f"steps, give names={{'terminated': {self._final_flag!r}}}"
+            )
         if columns:
             reasons = [f"{name!r} {reason}" for name, reason in columns.items()]
             more = f"; and {len(columns) - _COLUMNS_SHOWN:,} more" if len(columns) > _COLUMNS_SHOWN else ""
@@ -173,7 +181,7 @@ class Dataset:
         pictures = [field for field in self.fields if field.is_picture]
         picture_rows = max(1, min(_PICTURE_ROWS, CHUNK_BYTES // max(1, sum(field.leaf.nbytes for field in pictures))))
         with ExitStack() as stack:
-            decoders = {field: stack.enter_context(PictureDecoder()) for field in pictures}
+            decoders = {field: stack.enter_context(PictureDecoder(self._is_bgr)) for field in pictures}
             for table, start, stop in zip(self._tables, self._bounds, self._bounds[1:]):
                 for chunk in table.read(names, max(0, needs.first - start), texts) if needs.any(start, stop) else ():
                     for part in chunk.split(picture_rows) if pictures else [chunk]:
@@ -244,10 +252,11 @@ def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[li
 
 
 def _check_same_fields(first_table: Table, first: Match, table: Table, match: Match) -> None:
-    if (first.layout.align, first.marks) != (match.layout.align, match.marks):
+    meanings = [(each.layout.align, each.layout.has_bgr_pictures, each.marks) for each in (first, match)]
+    if meanings[0] != meanings[1]:
         raise DatasetError(
-            f"{first_table.label} has the layout {first.layout.name!r}, and {table.label} {match.layout.name!r}, with "
-            "other marks of episodes. Read files of different layouts each with a reader of its own"
+            f"{first_table.label} has the layout {first.layout.name!r}, and {table.label} {match.layout.name!r}, "
+            "which mean other things by their columns. Read files of different layouts each with a reader of its own"
         )
     for field in {**first.fields, **match.fields}:
         differing = set(first.columns(field)) ^ set(match.columns(field))

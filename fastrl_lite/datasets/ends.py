@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
 from fastrl_lite.datasets.marks import Jumps, Marks
 from fastrl_lite.datasets.matching import EPISODE_ADVICE
 
@@ -94,7 +93,7 @@ def _reaches(lengths: np.ndarray, limit: int | float | str) -> np.ndarray:
 
 def _is_cut_off(ends: np.ndarray, marks: Marks) -> np.ndarray:
     """Whether an episode is its env's last, in the source or in a file that is one stretch of a log."""
-    is_log = marks.has_only_flags and marks.layout is not EPISODE_A_FILE
+    is_log = marks.has_only_flags and not marks.layout.is_one_episode
     streams = ends["env"] + is_log * ends["table"].astype(np.int64) * (ends["env"].max() + 1)
     latest_first = np.argsort(-ends["start"])
     is_cut_off = np.zeros(len(ends), bool)

@@ -1,6 +1,6 @@
 """From arrays that are kept episode by episode, or that differ in length, to a table with one row a step.
 
-An episode's final observation becomes a row of its own, which `FINAL` flags and whose other columns mean nothing.
+An episode's final observation becomes a row of its own, which `FINAL` flags. Its other columns repeat the last step's.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -97,7 +97,7 @@ def align_episodes(table: Table, fields: dict[str, Parts]) -> Table:
     longer = {name for name, count in counts.items() if count == observations}
     if has_finals:
         added[FINAL] = np.isin(rows, ends)
-        moved = dict.fromkeys(counts.keys() - longer, ((rows - episodes).clip(max=steps - 1), steps))
+        moved = dict.fromkeys(counts.keys() - longer, (((~added[FINAL]).cumsum() - 1).clip(0), steps))
     else:
         moved = dict.fromkeys(longer, (rows + episodes, observations))
     for name, values in table.flags.items() if isinstance(table, Episodes) else ():

@@ -10,7 +10,6 @@ import numpy as np
 
 from fastrl_lite.datasets.ends import TimeLimit, ignore_goal_flags, settle_ends
 from fastrl_lite.datasets.episode_tables import EPISODE
-from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
 from fastrl_lite.datasets.marks import Jumps, Marks
 from fastrl_lite.tables.base import DatasetError
 
@@ -47,7 +46,7 @@ def derive_episodes(
     runs = _attach_final_rows(runs, marks, describe_row)
     opens = _find_openings(runs, marks, jumps)
     _refuse_repeated_steps(runs, opens, marks, describe_row)
-    files_are_episodes = marks.layout is EPISODE_A_FILE and runs["table"].any()
+    files_are_episodes = marks.layout.is_one_episode and runs["table"].any()
     if marks.has_only_flags and not (marks.records_ends or files_are_episodes) and isinstance(rules.time_limit, int):
         runs, opens = _split_at(rules.time_limit, runs, opens)
     runs, episodes = _by_first_row(runs, opens)
@@ -78,7 +77,7 @@ def _in_episode_order(runs: np.ndarray, marks: Marks) -> np.ndarray:
 
 
 def _attach_final_rows(runs: np.ndarray, marks: Marks, describe_row: Callable[[int], str]) -> np.ndarray:
-    """The runs of steps, each with the final observation that follows it."""
+    """The runs of steps, each with the final observation that follows it, and that row's flags if it has none."""
     if not runs["is_final"].any():
         return runs
     earlier, later = runs[:-1], runs[1:]
@@ -96,6 +95,9 @@ def _attach_final_rows(runs: np.ndarray, marks: Marks, describe_row: Callable[[i
     if not (marks.episode or marks.final or marks.is_step):
         _refuse_missing_actions(runs, is_same, marks, describe_row)
     earlier["final"][is_followed] = later["start"][is_followed]
+    takes_flags = is_followed & ~(earlier["terminated"] | earlier["truncated"])
+    for flag in ("terminated", "truncated"):
+        earlier[flag][takes_flags] = later[flag][takes_flags]
     runs = runs[~runs["is_final"]]
     if not len(runs):
         raise DatasetError(f"{describe_row(0)} has only a state, and so has every row")

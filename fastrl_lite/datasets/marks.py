@@ -12,10 +12,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from fastrl_lite import _interrupts
-from fastrl_lite.datasets.columns import looks_like_an_end, looks_like_an_id
+from fastrl_lite.datasets.columns import TIMEOUT_INFO, looks_like_an_end, looks_like_an_id
 from fastrl_lite.datasets.episode_tables import EPISODE, FINAL
-from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE
-from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, TIMEOUT_INFO, Match
+from fastrl_lite.datasets.matching import EPISODE_ADVICE, SCALAR_FIELDS, Match
 from fastrl_lite.tables.base import Chunk, DatasetError, Table, Unreadable, Values
 from fastrl_lite.tables.inference import numbers_in
 
@@ -105,7 +104,7 @@ class Marks:
         lacks_terminals = self.has_reward and not self.flags_terminals and not self.records_ends
         if unused_ends and (lacks_terminals or (self.has_only_flags and not self.flags_every_end)):
             raise ValueError(f"column {unused_ends[0]!r} seems to mark episodes. Drop it, or {EPISODE_ADVICE}")
-        if self.has_only_flags and not (flag_count or self.states or can_split or self.layout is EPISODE_A_FILE):
+        if self.has_only_flags and not (flag_count or self.states or can_split or self.layout.is_one_episode):
             raise ValueError(
                 f"its episodes cannot be told apart: {EPISODE_ADVICE}. If all have one length, give it as time_limit="
             )

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from fastrl_lite.data.convert import SAMPLER_FIELDS
 from fastrl_lite.data.schema import MAX_LEAVES
-from fastrl_lite.datasets.columns import SPELLINGS, ColumnNames, Names, Parts, Selection, columns_of
+from fastrl_lite.datasets.columns import SPELLINGS, TIMEOUT_INFO, ColumnNames, Names, Parts, Selection, columns_of
 from fastrl_lite.datasets.episode_tables import EPISODE, align_episodes
 from fastrl_lite.datasets.final_rows import flag_final_rows
 from fastrl_lite.datasets.layouts import LAYOUTS
 from fastrl_lite.datasets.layouts.base import Candidate, Layout
-from fastrl_lite.datasets.layouts.flat import EPISODE_A_FILE, OURS
+from fastrl_lite.datasets.layouts.flat import OURS
+from fastrl_lite.datasets.padding import check_no_unwritten_rows
 from fastrl_lite.envs.ledger import SCALARS
 from fastrl_lite.tables.arrays import ArrayTable
 from fastrl_lite.tables.base import Chunk, Table, Unreadable, check_column_count
@@ -18,7 +19,6 @@ from fastrl_lite.tables.base import Chunk, Table, Unreadable, check_column_count
 ARRAY_FIELDS = ("state", "action", "next_state")
 SCALAR_FIELDS = (*(leaf.name for leaf in SCALARS), "episode_start", "done")
 LAYOUT_MARKS = ("mask", "final_state", "is_step")  # only a layout says which columns these are
-TIMEOUT_INFO = "TimeLimit.truncated"  # the end of a column's name, as Gym has it in a step's info
 _ONLY_OURS = ("discount", "total_reward")  # elsewhere these names mean other things, such as gamma
 _OF_REWARDS = ("next_state", "discount", "total_reward")
 EPISODE_ADVICE = (
@@ -82,6 +82,7 @@ def match_table(opened: Table, names: Names, drop: Sequence[str], shared: dict[o
     if layout.align is not None:
         table = layout.align(table, fields | {field: {"": Selection((name,))} for field, name in marks.items()})
     else:
+        check_no_unwritten_rows(table, fields)
         table = align_episodes(flag_final_rows(table, fields), fields)
     if EPISODE in table.names:
         fields["episode_id"] = {"": Selection((EPISODE,))}
@@ -118,7 +119,7 @@ def _find_fields(columns: ColumnNames, layout: Layout, fields: dict[str, Parts])
         is_wanted = field not in (*fields, *_ONLY_OURS) and layout.columns.get(field, "") is not None and not is_spare
         if is_wanted and (parts := _find_spelled(columns, field, fields)):
             fields[field] = parts
-    is_ours = layout in (OURS, EPISODE_A_FILE) and all(
+    is_ours = (layout is OURS or layout.is_one_episode) and all(
         name.lower().startswith(field) for field in (*ARRAY_FIELDS, "reward") for name in columns_of(fields, field)
     )
     for field in _ONLY_OURS if is_ours and "done" not in fields else ():

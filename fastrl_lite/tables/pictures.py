@@ -70,7 +70,8 @@ def _codec_of(cell: object) -> str | None:
 class PictureDecoder:
     """Decodes one column. It keeps its place in a video, so frames that are asked for in order are decoded once."""
 
-    def __init__(self) -> None:
+    def __init__(self, swaps_red_and_blue: bool = False) -> None:
+        self._format = "bgr24" if swaps_red_and_blue else "rgb24"
         self._pid = os.getpid()
         self._cursor: _VideoCursor | None = None
         self._scaler = _av().video.reformatter.VideoReformatter()
@@ -94,7 +95,7 @@ class PictureDecoder:
             if not may_scale and (frame.height, frame.width) != (height, width):
                 sizes = f"{frame.height}x{frame.width} here, and {height}x{width} in earlier rows"
                 return Unreadable(f"has a picture of {sizes}. Scale them with image_size=", row)
-            pictures[row] = self._scaler.reformat(frame, width, height, "rgb24").to_ndarray().transpose(2, 0, 1)
+            pictures[row] = self._scaler.reformat(frame, width, height, self._format).to_ndarray().transpose(2, 0, 1)
         return pictures
 
     def frame_of(self, cell: Any) -> "av.VideoFrame | Unreadable":

@@ -152,10 +152,10 @@ def numbers_shown(pictures):
     return (bits << np.arange(12)).sum(axis=1).tolist()
 
 
-def encoded(number, kind):
+def encoded(number, kind, as_bgr=False):
     from PIL import Image
 
-    Image.fromarray(picture(number)).save(data := io.BytesIO(), kind)
+    Image.fromarray(picture(number)[..., :: -1 if as_bgr else 1]).save(data := io.BytesIO(), kind)
     return data.getvalue()
 
 

@@ -170,3 +170,29 @@ def test_files_of_an_episode_each_are_not_split_at_a_time_limit_that_they_exceed
         np.savez(tmp_path / f"{number}.npz", state=np.arange(6.0), action=np.ones(6), reward=np.ones(6))
     with pytest.raises(ValueError, match="time_limit=4"):
         list(DatasetReader(tmp_path, time_limit=4))
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl", "frame", "parquet"])
+@pytest.mark.parametrize("ids", [{}, {"episode_id": [0, 0, 0, 1, 1, 2, 2]}])
+@pytest.mark.parametrize("last_flag", [0, None])
+def test_a_flag_on_a_final_observation_ends_the_step_before(tmp_path, kind, ids, last_flag):
+    actions = [1, 1, None, 1, None, 1, None]
+    columns = {"state": [0, 1, 2, 100, 101, 200, 201], "action": actions, "reward": actions} | ids
+    columns |= {"terminated": [0, 0, 1, 0, 0, 0, last_flag], "truncated": [0, 0, 0, 0, 1, 1, last_flag]}
+    rows = read(save({name: np.fromiter(cells, object) for name, cells in columns.items()}, kind, tmp_path))
+    assert rows.next_state.tolist() == [1, 2, 101, 201] and rows.discount.tolist() == [1, 0, 1, 1]
+    assert rows.truncated.tolist() == [0, 0, 1, 1]
+
+
+def test_a_final_observation_gets_no_flag_from_another_episode(tmp_path):
+    actions = np.array([1, 1, np.nan, np.nan])
+    columns = {"state": [0, 100, 1, 101], "action": actions, "reward": actions, "episode_id": [0, 1, 0, 1]}
+    assert read(save(columns | {"terminated": [0, 1, np.nan, np.nan]}, "csv", tmp_path)).discount.tolist() == [1, 0]
+    demos = {"obs": [0, 1], "actions": [1], "rewards": [1]}
+    groups = {f"traj_{at}/{name}": values for at in (0, 1) for name, values in (demos | {"terminated": [at]}).items()}
+    assert read(groups).discount.tolist() == [1, 0]
+
+
+def test_flags_with_a_value_for_each_observation(tmp_path):
+    np.savez(tmp_path / "a.npz", obs=[0, 1, 2], actions=[1, 1], rewards=[1, 1], terminated=[0, 0, 1])
+    assert read(tmp_path).discount.tolist() == [1, 0]

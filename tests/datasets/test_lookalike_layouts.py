@@ -187,3 +187,61 @@ def test_such_columns_may_also_show_one_episode(tmp_path):
     assert read(save(columns, "npz", tmp_path)).step_n.tolist() == [1, 2, 3, 4, 5, 6]
     source = save(columns | {"first": flags(0, 3)}, "npz", tmp_path)
     assert read(source, names={"episode_start": "first"}).step_n.tolist() == [1, 2, 3] * 2
+
+
+def walks(episodes=6, steps=8):
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(episodes, 1, 3)) + rng.normal(0, 0.05, (episodes, steps, 3)).cumsum(axis=1)
+    return {"observations": states, "actions": rng.random((episodes, steps, 2)), "rewards": states[..., 0].copy()}
+
+
+@pytest.mark.parametrize("kind", ["npz", "h5"])
+@pytest.mark.parametrize("fill", [0, -1, np.nan, "copy"])
+@pytest.mark.parametrize("length", [4, 7])
+def test_padding_with_no_mask_is_refused(kind, fill, length, tmp_path):
+    columns = walks()
+    assert len(read(save(columns, kind, tmp_path))) == 6 * 7
+    for values in columns.values():
+        values[4, length:] = values[4, length - 1] if fill == "copy" else fill
+    with pytest.raises(ValueError, match=r"episode 4 .*padded.*names="):
+        DatasetReader(save(columns, kind, tmp_path))
+    assert len(read(columns | {"run": np.indices((6, 8))[0]}, names={"episode_id": "run"})) == 6 * 7
+
+
+def test_a_discrete_state_may_end_at_zero_and_stay_there():
+    states = np.array([[3, 2, 1, 0, 0], [9, 8, 7, 7, 7]])
+    assert len(read({"observations": states, "actions": 0 * states, "rewards": 0 * states})) == 8
+
+
+@pytest.mark.parametrize("kind", ["npz", "h5", "mapping"])
+def test_the_unwritten_rows_of_a_buffer_are_refused(kind, tmp_path):
+    columns = d4rl(observations=np.ones((6, 2)), next_observations=np.ones((6, 2)))
+    unfilled = {name: np.concatenate([values, np.zeros_like(values)]) for name, values in columns.items()}
+    with pytest.raises(ValueError, match="saved before it was full"):
+        DatasetReader(save(unfilled, kind, tmp_path))
+    assert len(read(unfilled | {"timeouts": flags(11, count=12)})) == 12
+
+
+def test_steps_by_envs_show_in_a_small_feature_beside_a_large_noisy_one():
+    columns = walks(4, 50)
+    columns["observations"][..., 0] = np.random.default_rng(0).normal(0, 99, (4, 50))
+    assert len(read(columns)) == 4 * 49
+    with pytest.raises(ValueError, match=r"names=.*env_id"):
+        DatasetReader({name: values.swapaxes(0, 1) for name, values in columns.items()})
+
+
+def test_the_last_actions_of_what_may_be_ogbench_are_counted():
+    columns = {"observations": SIX, "actions": SIX + 10, "terminals": flags(2, 5)}
+    with pytest.warns(UserWarning, match=r"left out 2 rows of 6.*names=\{'terminated': 'terminals'\}"):
+        (rows,) = DatasetReader(columns)
+    assert rows.action.tolist() == [10, 11, 13, 14]
+    (rows,) = DatasetReader(columns, names={"terminated": "terminals"})
+    assert rows.action.tolist() == (SIX + 10).tolist()
+
+
+def test_steps_by_envs_show_in_their_common_start():
+    columns = walks(8, 32) | {"observations": np.random.default_rng(0).normal(size=(8, 32, 3))}
+    columns["observations"][:, 0] /= 99
+    assert len(read(columns)) == 8 * 31
+    with pytest.raises(ValueError, match=r"names=.*env_id"):
+        DatasetReader({name: values.swapaxes(0, 1) for name, values in columns.items()})

@@ -121,6 +121,14 @@ def test_demonstrations_with_only_states_and_groups_that_disagree(tmp_path):
             DatasetReader(write_hdf5(tmp_path / "a.h5", demos | {"data/demo_1/states": states}))
 
 
+def test_isaac_labs_states_are_not_taken_for_those_before_the_actions(tmp_path):
+    demo = {"actions": np.ones((2, 1)), "states/robot/x": np.ones((2, 1)), "initial_state/robot/x": np.zeros((1, 1))}
+    source = write_hdf5(tmp_path / "a.h5", {f"data/demo_0/{name}": values for name, values in demo.items()})
+    with pytest.raises(ValueError, match="names="):
+        DatasetReader(source)
+    assert len(read(source, names={"state": "states"})) == 2
+
+
 def test_two_files_of_demonstrations_share_no_episode(tmp_path):
     for name in ("a.h5", "b.h5"):
         write_hdf5(tmp_path / name, {f"data/demo_0/{column}": np.ones(2) for column in ("states", "actions")})

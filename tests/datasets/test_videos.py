@@ -134,3 +134,21 @@ def test_image_size_is_a_pair_and_scales_no_plain_array():
     for size in ((4, 4), 4, (0, 4)):
         with pytest.raises((TypeError, ValueError), match="image_size"):
             DatasetReader(source, image_size=size)
+
+
+def test_aloha_frames_come_back_as_the_rgb_that_opencv_was_given(tmp_path):
+    files = [np.frombuffer(encoded(number, "JPEG", as_bgr=True), np.uint8) for number in range(3)]
+    padded = np.stack([np.pad(file, (0, 4000 - len(file))) for file in files])
+    columns = {"observations/images/top": padded, "observations/qpos": np.ones((3, 2)), "action": np.ones((3, 2))}
+    source = write_hdf5(tmp_path / "episode_0.hdf5", columns | {"compress_len": np.float32([list(map(len, files))])})
+    for drop in ([], ["compress_len"]):
+        assert numbers_shown(read(source, drop=drop).state["images"]["top"]) == [0, 1, 2]
+
+
+def test_a_video_of_depths_is_not_given_as_rgb(tmp_path):
+    info, camera = lerobot(tmp_path, 2, [2]) / "meta" / "info.json", "observation.images.top"
+    features = {camera: {"dtype": "video", "info": {"video.is_depth_map": True}}}
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"features": features}))
+    with pytest.raises(ValueError, match="drop="):
+        DatasetReader(tmp_path)
+    assert len(read(tmp_path, drop=[camera])) == 2

@@ -4,6 +4,7 @@ from fastrl_lite.datasets.layouts.d3rlpy import D3RLPY_1, D3RLPY_2
 from fastrl_lite.datasets.layouts.diffusion_policy import DIFFUSION_POLICY
 from fastrl_lite.datasets.layouts.dreamer import DREAMER, RLDS
 from fastrl_lite.datasets.layouts.flat import (
+    ALOHA,
     BY_NAMES,
     D4RL,
     EPISODE_A_FILE,
@@ -36,6 +37,7 @@ LAYOUTS = (
     OGBENCH,
     UNSET_TERMINALS,
     EPISODE_LENGTHS,
+    ALOHA,
     EPISODE_A_FILE,
     D4RL,
     STABLE_BASELINES,

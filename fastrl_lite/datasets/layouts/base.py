@@ -71,6 +71,8 @@ class Layout(NamedTuple):
     not_observed: tuple[str, ...] | None = None  # if given, a state with no usual name is all columns but these
     records_ends: bool = False  # whether an end that it does not flag as terminal is known to be a truncation
     has_whole_episodes: bool = False  # whether a file or an id is one episode, and only its last row's flags count
+    is_one_episode: bool = False  # whether a file is one episode, though nothing in it says so
+    has_bgr_pictures: bool = False  # whether red and blue are swapped in its JPEG files
     has_encoded_states: bool = False  # whether text in place of a state stands for something else
     needs_next_state: bool = False  # also with no reward
 

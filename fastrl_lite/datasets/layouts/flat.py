@@ -93,6 +93,11 @@ def _open_episode(candidate: Candidate) -> Table | None:
     return candidate.table
 
 
+def _open_aloha(candidate: Candidate) -> Table | None:
+    is_compressed = candidate.with_dropped().has("compress_len", "observations/images")
+    return _open_episode(candidate) if is_compressed else None
+
+
 OURS = Layout("ours", known_by("state", "action"))
 BY_NAMES = Layout("by names", known_by())
 D4RL = Layout("D4RL", known_by("observations", "actions", "terminals"), not_steps=("metadata",))
@@ -106,5 +111,7 @@ RLLIB = Layout(
     markers=("type",),
     has_encoded_states=True,  # compressed pickles
 )
-EPISODE_A_FILE = Layout("an episode a file", _open_episode, not_steps=("compress_len",))  # which ALOHA has
+EPISODE_A_FILE = Layout("an episode a file", _open_episode, is_one_episode=True)
+# Its RGB frames are compressed by OpenCV, which takes them for BGR.
+ALOHA = EPISODE_A_FILE._replace(name="ALOHA", open=_open_aloha, markers=("compress_len",), has_bgr_pictures=True)
 EPISODE_LENGTHS = Layout("episode lengths", _open_lengths)

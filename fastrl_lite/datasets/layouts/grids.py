@@ -14,6 +14,7 @@ import numpy as np
 from fastrl_lite.datasets.episode_tables import Episodes, Renamed
 from fastrl_lite.datasets.layouts.base import Candidate, Layout
 from fastrl_lite.datasets.layouts.flat import LENGTHS, has_marks
+from fastrl_lite.datasets.padding import find_padded_episode
 from fastrl_lite.tables.arrays import ArrayTable, Header, Sliceable
 from fastrl_lite.tables.base import CHUNK_BYTES, DatasetError, Table, Unreadable
 
@@ -37,9 +38,11 @@ def _open(candidate: Candidate) -> Table | None:
     if steps < 2 or math.prod(others) != 1 or action[:2] != (episodes, steps):
         return None
     if episodes:
-        _check_no_padding(candidate, table, episodes, steps)
-        is_marked = _check_marks(candidate, table, episodes, steps)
+        has_mask = _check_masks(candidate, table, episodes, steps)
+        is_marked, has_ended = _check_marks(candidate, table, episodes, steps)
         _check_states(candidate, table, episodes, steps, is_marked)
+        if not has_mask and "episode_id" not in candidate.names:
+            _check_last_steps(candidate, table, episodes, steps, has_ended)
     return Episodes(_Flattened(table, episodes, steps), np.full(episodes, steps))
 
 
@@ -69,23 +72,41 @@ def _load_grid(candidate: Candidate, table: ArrayTable, name: str, episodes: int
     return table.load(name).reshape(episodes, steps) if fits else None
 
 
-def _check_no_padding(candidate: Candidate, table: ArrayTable, episodes: int, steps: int) -> None:
+def _check_masks(candidate: Candidate, table: ArrayTable, episodes: int, steps: int) -> bool:
+    """Whether there are lengths or a padding mask. They must show that no episode is padded."""
+    has_mask = False
     for name in candidate.columns.names:
-        is_padded = False
         if LENGTHS.fullmatch(name) and candidate.shape(name) in ((episodes,), (episodes, 1)):
             is_padded = bool((table.load(name) < steps).any())
         elif _PADDING.fullmatch(name) and (grid := _load_grid(candidate, table, name, episodes, steps)) is not None:
             grid = grid[:, :-1] if name.lower() == "masks" else grid  # which may be 0 on a terminal step
             is_padded = bool((grid != grid[0, 0]).any())
+        else:
+            continue
+        has_mask |= name.lower() != "masks"
         if is_padded:
             raise DatasetError(
                 f"{table.label}: column {name!r} seems to end episodes before step {steps:,}. {_IF_PADDED}. "
                 "If it means something else, drop= it"
             )
+    return has_mask
 
 
-def _check_marks(candidate: Candidate, table: ArrayTable, episodes: int, steps: int) -> bool:
-    """Whether they show that each index of the first axis is an episode."""
+def _check_last_steps(candidate: Candidate, table: ArrayTable, episodes: int, steps: int, is_whole: np.ndarray) -> None:
+    shapes = (episodes, steps), (episodes, steps + 1)
+    states = [name for name in candidate.find("state") if candidate.shape(name)[:2] in shapes]
+    actions = table.load(candidate.find("action")[0])
+    rewards = table.load((candidate.find("reward") or candidate.with_dropped().find("reward"))[0])
+    episode = find_padded_episode(table, states, actions, rewards.reshape(episodes, steps), is_whole)
+    if episode is not None:
+        raise DatasetError(
+            f"{table.label}: episode {episode} ends in fill values, or in copies of a step. {_IF_PADDED}. If those are "
+            "real steps, give names= an 'episode_id' with both axes"
+        )
+
+
+def _check_marks(candidate: Candidate, table: ArrayTable, episodes: int, steps: int) -> tuple[bool, np.ndarray]:
+    """Whether ids or flags show that the first axis counts episodes, and which of those have an end flag."""
     is_marked, has_ended = False, np.zeros(episodes, bool)
     for field in ("terminated", "truncated", "done", "episode_start", "episode_id"):
         for name in candidate.find(field):
@@ -93,15 +114,16 @@ def _check_marks(candidate: Candidate, table: ArrayTable, episodes: int, steps: 
                 continue
             if field == "episode_id":
                 inner, is_marked = grid != grid[:, :1], True
+            elif field == "episode_start":
+                inner, is_marked = grid[:, 1:], is_marked or bool(grid[:, 0].all())
             else:
-                inner, edge = (grid[:, 1:], grid[:, 0]) if field == "episode_start" else (grid[:, :-1], grid[:, -1])
-                has_ended |= edge != 0
+                inner, has_ended = grid[:, :-1], has_ended | (grid[:, -1] != 0)
             if inner.any():
                 raise DatasetError(
                     f"{table.label}: by column {name!r}, its arrays are not {episodes:,} episodes of {steps:,} steps. "
                     f"{_IF_BY_TIME}. {_IF_PADDED}. If it marks no episodes, drop= it"
                 )
-    return is_marked or bool(has_ended.all())
+    return is_marked or bool(has_ended.all()), has_ended
 
 
 def _check_states(candidate: Candidate, table: ArrayTable, episodes: int, steps: int, is_marked: bool) -> None:
@@ -122,13 +144,27 @@ def _check_states(candidate: Candidate, table: ArrayTable, episodes: int, steps:
                     f"{table.label}: {next_name!r} is not the next {name!r} along the second axis, so its arrays are "
                     f"not {episodes:,} episodes of {steps:,} steps. {_IF_BY_TIME}. {_IF_PADDED}"
                 )
-    elif states and episodes > 1 and not is_marked:
-        changes = [[np.abs(np.diff(grid, axis=axis)).mean() for axis in (0, 1)] for grid in map(load_start, states)]
-        if any(0 < 2 * first < second for first, second in changes):
-            raise DatasetError(
-                f"{table.label}: states change less along the first axis than along the second. {_IF_BY_TIME}. "
-                "If they are [episodes, steps], give names= an 'episode_id' with both axes"
-            )
+    elif episodes > 1 and not is_marked and any(map(_runs_along_first_axis, map(load_start, states))):
+        raise DatasetError(
+            f"{table.label}: by its states, time runs along the first axis. {_IF_BY_TIME}. "
+            "If they are [episodes, steps], give names= an 'episode_id' with both axes"
+        )
+
+
+def _runs_along_first_axis(states: np.ndarray) -> bool:
+    """Whether time does: states change less along that axis, or all begin alike there, as envs do at a reset."""
+    states = states.reshape(*states.shape[:2], -1)
+    episodes, steps, width = states.shape
+    first, second = (np.abs(np.diff(states, axis=axis)).mean(axis=(0, 1)) for axis in (0, 1))
+    varies = (first > 0) & (second > 0)
+    if not varies.any():
+        return False
+    # Each number of a state has an equal say, whatever its scale, and the margin is for chance.
+    log_ratio = np.log(second[varies] / first[varies]).mean()
+    margin = np.clip(4 / math.sqrt((episodes - 1) * (steps - 1)), 0.1, math.log(2))
+    spreads = states.std(axis=1).sum(axis=1)
+    begins_alike = steps * width >= 8 and 4 * spreads[0] < np.median(spreads[1:])
+    return bool(log_ratio > (-margin if begins_alike else margin) or 2 * first.sum() < second.sum())
 
 
 class _Flattened(Renamed):

@@ -41,6 +41,7 @@ class _Meta:
             info = json.loads(_read_text(root / "meta" / "info.json"))
             features = info.get("features", {})
             self.cameras = [name for name, feature in features.items() if feature["dtype"] == "video"]
+            self._depth_maps = [name for name in self.cameras if _is_depth_map(features[name])]
             self.fps = float(info["fps"]) if self.cameras else 1.0
             if not self.fps > 0:
                 raise ValueError(f"'fps' is {self.fps}")
@@ -69,6 +70,8 @@ class _Meta:
 
     def find_video(self, camera: str, episode: int) -> tuple[Video, float, float]:
         """The video, and the seconds at which the episode starts and stops in it."""
+        if camera in self._depth_maps:
+            raise DatasetError(f"{self._root}: {camera!r} holds depths, which are not decoded. Give drop=[{camera!r}]")
         try:
             if "{file_index" in self._pattern:
                 row = {
@@ -89,6 +92,12 @@ class _Meta:
         if not (self._root / name).exists():
             raise DatasetError(f"{self._root / name} is missing. To read without it, give drop=[{camera!r}]")
         return Video(StampedFile(str(self._root / name)), self.fps), start, stop
+
+
+def _is_depth_map(feature: dict[str, Any]) -> bool:
+    """Such a video holds quantized distances, of which RGB would keep only the top bits."""
+    info = feature.get("info") or feature.get("video_info") or {}
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
 def _read_text(path: Path) -> str:
