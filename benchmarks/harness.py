@@ -55,6 +55,9 @@ def race(
     for number in range(rounds + 1):
         for name in list(rivals)[:: 1 if number % 2 else -1]:
             rates[name].append(rivals[name]())
+        if not number:
+            gc.collect()
+            gc.freeze()  # or each later collection would spend a quarter of a second on imported modules
     ours, *others = ((name, found[1:]) for name, found in rates.items())
     return [
         result(work, name, statistics.median(a / b for a, b in zip(ours[1], found)), at_least=targets.get(name))
