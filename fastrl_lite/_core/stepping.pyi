@@ -3,6 +3,9 @@ from typing import Any
 
 import numpy as np
 
+from fastrl_lite.data import SimpleStep
+from fastrl_lite.data.schema import Schema
+
 LEDGER: np.dtype
 """One env's episode so far. A `step_n` of 0 means that its next step opens the episode `next_id`."""
 
@@ -39,7 +42,7 @@ class Packer:
         clips_rewards: bool = False,
     ) -> None: ...
     def pack_step(
-        self, values: list[Any], reward: float, terminated: object, truncated: object, terminate_on_truncation: bool
+        self, values: list[Any], reward: float, terminated: object, truncated: object, ends_at_truncation: bool
     ) -> bytes:
         """The record of one step of the first env. `values` has the bytes of each leaf."""
 
@@ -57,6 +60,34 @@ class Packer:
         `arrays` has one `[call, env, ...]` for each leaf. The first `state_leaves` of them are states, which have one
         more call. `flags` is `bool[3, len(reward) + 1, envs]`: terminated, truncated and filler. Afterwards the states
         and the fillers that follow those calls are the first, and the other flags are clear.
+        """
+
+class StepRecorder:
+    """One env, stepped into one `SimpleStep` at a time. `SingleEnv` sets the attributes and has the five hooks."""
+
+    env: Any
+    state_encoder: Encoder
+    action_encoder: Encoder
+    schema: Schema | None
+    packer: Packer | None
+    """None when it has to be made again, by `make_packer()`, which also sets `schema` and `has_cells`."""
+    state: list[Any]
+    """The bytes of each leaf of the latest observation. `action` and `reward` led to it."""
+    action: list[Any]
+    reward: float
+    is_running: bool
+    """Whether it is in an episode."""
+    observes_extras: bool
+    """Whether `observe_extras(info)` has further values for each row."""
+    has_cells: bool
+    """Whether values vary in length, so that `swap_cells_for_stubs(values)` must take them out."""
+    terminate_on_truncation: bool
+
+    def step_env(self, action: object, stored_action: object, extras: list[Any] | None = None) -> SimpleStep:
+        """Step it with `action`. The row gets `stored_action`, and the bytes of the agent's `extras`.
+
+        A `ValueError` of the env is shown to `explain(error)`, and a reward that is not finite raises
+        `reward_error(step)`.
         """
 
 def put_step(

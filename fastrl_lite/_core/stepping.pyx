@@ -9,6 +9,7 @@ from libc.string cimport memcpy, memmove, memset
 
 from fastrl_lite._core.arrays cimport array_data, new_records
 from fastrl_lite._core.native cimport copy_bytes
+from fastrl_lite._core.steps cimport new_step
 
 import os
 
@@ -123,7 +124,7 @@ cdef class Encoder:
             if not self.example.ndim and self.example.dtype.isnative:
                 self.scalar_type = self.example.dtype.type
 
-    def encode(self, value: object) -> list:
+    cpdef list encode(self, object value):
         cdef cnp.ndarray example = self.example
         if type(value) is self.scalar_type:
             cnp.PyArray_ScalarAsCtype(value, cnp.PyArray_DATA(example))
@@ -166,9 +167,9 @@ cdef class Packer:
             raise ValueError("ledgers must be aligned, and not empty")
         self.stepped = np.empty(self.ledgers.shape[0] // sizeof(Ledger), np.intp)
 
-    def pack_step(
-        self, list values not None, double reward, bint terminated, bint truncated, bint terminate_on_truncation
-    ) -> bytes:
+    cpdef bytes pack_step(self, list values, double reward, bint terminated, bint truncated, bint ends_at_truncation):
+        if values is None:
+            raise TypeError("values must be a list")
         cdef Py_ssize_t leaf
         record = PyBytes_FromStringAndSize(NULL, self.form.row_bytes)
         cdef char *row = PyBytes_AS_STRING(record)
@@ -177,7 +178,7 @@ cdef class Packer:
         for leaf in range(len(values)):
             if type(values[leaf]) is not bytes or PyBytes_GET_SIZE(values[leaf]) != self.leaves[leaf, SIZE]:
                 raise ValueError(f"expected {self.leaves[leaf, SIZE]} bytes as value {leaf}")
-        self.form.terminate_on_truncation = terminate_on_truncation
+        self.form.terminate_on_truncation = ends_at_truncation
         self.has_bad_reward = count_step(row, &self.form, <Ledger *>&self.ledgers[0], reward, terminated, truncated)
         for leaf in range(len(values)):
             copy_bytes(row + self.leaves[leaf, OFFSET], PyBytes_AS_STRING(values[leaf]), self.leaves[leaf, SIZE])
@@ -262,6 +263,44 @@ cdef class Packer:
                 and cnp.PyArray_NBYTES(array) // cnp.PyArray_DIM(array, 0) // envs == self.leaves[leaf, SIZE]
             ):
                 raise ValueError(f"array {leaf} must be contiguous [calls, {envs}] of {self.leaves[leaf, SIZE]} bytes")
+
+
+cdef class StepRecorder:
+    cdef public object env, schema
+    cdef public Encoder state_encoder, action_encoder
+    cdef public Packer packer
+    cdef public list state, action
+    cdef public double reward
+    cdef public bint is_running, observes_extras, has_cells, terminate_on_truncation
+
+    def step_env(self, action, stored_action, list extras=None):
+        if self.state_encoder is None or self.action_encoder is None or self.state is None:
+            raise ValueError("no episode has begun")
+        cdef list values = self.state.copy()
+        self.action = self.action_encoder.encode(stored_action)
+        values += self.action
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            self.explain(error)
+            raise
+        self.state = self.state_encoder.encode(observation)
+        values += self.state
+        self.reward = as_reward(reward)
+        self.is_running = not (terminated or truncated)
+        if extras:
+            values += extras
+        if self.observes_extras:
+            values += self.observe_extras(info)
+        cdef Packer packer = self.packer if self.packer is not None else self.make_packer()
+        if packer is None:
+            raise TypeError("make_packer must return a Packer")
+        cells = self.swap_cells_for_stubs(values) if self.has_cells else None
+        record = packer.pack_step(values, self.reward, terminated, truncated, self.terminate_on_truncation)
+        step = new_step(self.schema, record if cells is None else record + cells)
+        if packer.has_bad_reward:
+            raise self.reward_error(step)
+        return step
 
 
 cdef inline void copy_leaf(

@@ -1,6 +1,6 @@
 """Converting an env's observations and actions to arrays, and checking them against their spaces."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 
 import numpy as np
 import torch
@@ -161,11 +161,11 @@ def plain_dtype(leaves: list[Leaf]) -> np.dtype | None:
     return NUMPY_DTYPES[leaves[0].dtype] if len(leaves[0].path) == 1 and not leaves[0].varies else None
 
 
-def encoder(leaves: list[Leaf]) -> Callable[[Tree], list[Raw]]:
-    """A function like `checked_leaves`, which gives the `raw_bytes` of each leaf."""
+def encoder(leaves: list[Leaf]) -> Encoder:
+    """Like `checked_leaves`, but gives the `raw_bytes` of each leaf."""
     dtype = plain_dtype(leaves)
     example = None if dtype is None else np.zeros(leaves[0].shape, dtype)
-    return Encoder(example, lambda value: [raw_bytes(array) for array in checked_leaves(value, leaves)]).encode
+    return Encoder(example, lambda value: [raw_bytes(array) for array in checked_leaves(value, leaves)])
 
 
 def from_bytes(raw: list[Raw], leaves: list[Leaf]) -> list[np.ndarray]:

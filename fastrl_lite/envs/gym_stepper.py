@@ -21,7 +21,6 @@ from fastrl_lite._seeding import env_seed
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.schema import Leaf
-from fastrl_lite.data.step import PackedStep
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
@@ -161,7 +160,7 @@ class GymStepper(Stepper):
         run.warm_up.divide(self._shard)
         if run.options != before:
             for slot in run.slots.values():
-                slot.forget_agent()
+                slot.set_options(run.options)
         self._defer_other_workers_envs()
         if run.visits_to_see_all and not self._seen.value.is_complete:
             self._see_envs_again()
@@ -198,7 +197,7 @@ class GymStepper(Stepper):
             is_random = warm_up.stepped < warm_up.rows and warm_up.rows_left(len(seen.envs)) > 0
             try:
                 is_plain_step = slot.is_running and slot.is_open and not options.synchronized_reset
-                step = slot.step(options, is_random) if is_plain_step else _visit(run, slot, env, options, is_random)
+                step = slot.step(is_random) if is_plain_step else _visit(run, slot, env, options, is_random)
             except BaseException:
                 for slot in run.slots.values():
                     slot.is_running = slot.is_waiting = False
@@ -208,7 +207,7 @@ class GymStepper(Stepper):
                 warm_up.stepped += 1
                 if run.owed_steps:
                     run.owed_steps -= 1
-                return SimpleStep.from_record(*step)
+                return step
         return END
 
     def _end_pass(self) -> None:
@@ -414,16 +413,16 @@ def _check_yielded(env: object) -> gym.Env | Deferred:
     return env
 
 
-def _visit(run: _Run, slot: SingleEnv, env: object, options: StepOptions, is_random: bool) -> PackedStep | None:
+def _visit(run: _Run, slot: SingleEnv, env: object, options: StepOptions, is_random: bool) -> SimpleStep | None:
     if not slot.is_open:
         slot.open(env, options)
     if slot.is_waiting:
         return None
     if not slot.is_running:
-        slot.start_episode(options)
+        slot.start_episode()
         if options.synchronized_reset:
             return None
-    step = slot.step(options, is_random)
+    step = slot.step(is_random)
     if options.synchronized_reset and not slot.is_running:
         slot.is_waiting = True
         if all(other.is_waiting for other in run.slots.values()):

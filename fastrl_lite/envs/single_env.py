@@ -7,17 +7,16 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from fastrl_lite._core.stepping import LEDGER, Packer, as_reward
+from fastrl_lite._core.stepping import LEDGER, Packer, StepRecorder
 from fastrl_lite.agents.driver import Agent, Driver
 from fastrl_lite.agents.memory import Memory
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.cells import blank, raw_bytes, stubs_as_bytes
-from fastrl_lite.data.schema import Leaf, Schema
-from fastrl_lite.data.step import PackedStep
+from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Raw, Spaces, action_for_agent, checked_leaf, encoder, from_bytes
 from fastrl_lite.envs.handle import EnvHandle, EnvState
-from fastrl_lite.envs.info_keys import Info, InfoKeys
+from fastrl_lite.envs.info_keys import Info, InfoKeys, RawInfo
 from fastrl_lite.envs.kinds import explain_old_step, is_game
 from fastrl_lite.envs.ledger import SCALARS, find_bad_reward, make_packer
 from fastrl_lite.envs.spaces import StateFormat, spaces_of
@@ -41,125 +40,121 @@ class StepOptions:
     device: torch.device | None
 
 
-class SingleEnv:
+class SingleEnv(StepRecorder):
     """One env and its current episode. Observations and actions are kept as bytes, ready to be packed."""
 
-    env: gym.Env
+    _options: StepOptions
     _spaces: Spaces
-    _info_keys: InfoKeys
 
     def __init__(self, handle: EnvHandle, ledger: np.ndarray) -> None:
         self.handle = handle
         self.ledger = ledger  # a vector of one entry
         self.is_open = False
-        self.is_running = False  # in an episode
         self.is_waiting = False  # finished, and waiting for the others
-        self.schema: Schema | None = None
-        self._state: list[Raw] = []
-        self._action: list[Raw] = []
-        self._reward = 0.0
+        self.state, self.action = [], []
         self._image: np.ndarray | None = None
         self._info: Info = {}
         self._memory: list[np.ndarray] = []  # empty until the agent has answered in this episode
         self.driver: Driver | None = None
         self._image_shape: tuple[int, ...] = ()
-        self._packer: Packer | None = None  # None when the schema has to be made again
 
     def open(self, source: object, options: StepOptions) -> None:
         was_restored = self.handle.open(source)
         self.is_running &= was_restored
         self.env = check_single(self.handle.env)
         self._spaces = Spaces(*spaces_of(self.env, options.state_format))
-        self._encode_state, self._encode_action = encoder(self._spaces.state), encoder(self._spaces.action)
+        self.state_encoder, self.action_encoder = encoder(self._spaces.state), encoder(self._spaces.action)
+        self._blank_action = [raw_bytes(blank(leaf.shape, leaf.dtype)) for leaf in self._spaces.action]
         self._is_masked = self._spaces.is_masked(options.info_keys.keys)
+        self.set_options(options)
         self.is_open = True
 
-    def start_episode(self, options: StepOptions) -> None:
+    def set_options(self, options: StepOptions) -> None:
+        """The agent and the rows' fields may have changed."""
+        self._options, self.terminate_on_truncation = options, options.terminate_on_truncation
+        self.observes_extras = bool(options.info_keys.keys or options.include_images)
+        self.driver = self.packer = None
+
+    def start_episode(self) -> None:
+        options = self._options
         observation, info = self.handle.reset()
-        self._state = self._encode_state(observation)
-        self._action = [raw_bytes(blank(leaf.shape, leaf.dtype)) for leaf in self._spaces.action]
-        self._reward = 0.0
+        self.state, self.action, self.reward = self.state_encoder.encode(observation), self._blank_action, 0.0
         self._info = options.info_keys.copy(info)
         self._memory = []
         self._image = _render(self.env) if options.include_images else None
         self.ledger["step_n"] = 0
         self.is_running = True
 
-    def step(self, options: StepOptions, is_random: bool) -> PackedStep:
-        state = self._state
-        extras: list[Raw] = []
-        if self.handle.is_taken:
-            raise self.handle.taken_error()
-        if options.agent is None:
-            action = stored_action = self._draw_legal() if self._is_masked else self.handle.actions.sample()
-        else:
-            action, stored_action, extras = self._ask_agent(options.agent, options)
-            if is_random:
-                action = stored_action = self._draw_in_place_of_agent()
-        self._action = self._encode_action(stored_action)
-        try:
-            observation, reward, terminated, truncated, info = self.env.step(action)
-        except ValueError as error:
-            explain_old_step(self.env, error)
-            raise
-        self._state = self._encode_state(observation)
-        self._reward = as_reward(reward)
-        self.is_running = not (terminated or truncated)
-        if options.info_keys.keys:
-            before, self._info = self._info, options.info_keys.copy(info)
-            extras += map(raw_bytes, options.info_keys.extras(before, self._info).values())
-        if options.include_images:
-            extras.append(self._take_image())
-        packer = self._packer or self._make_packer(options)
-        schema = self.schema
-        assert schema is not None
-        values = [*state, *self._action, *self._state, *extras]
-        cells = _swap_cells_for_stubs(values) if schema.cell_count else None
-        record = packer.pack_step(values, self._reward, terminated, truncated, options.terminate_on_truncation)
-        if packer.has_bad_reward:
-            raise find_bad_reward(SimpleStep.from_record(schema, record + (cells or b"")).to_rows())[1]
-        return schema, record if cells is None else record + cells
+    def step(self, is_random: bool) -> SimpleStep:
+        handle, agent = self.handle, self._options.agent
+        if handle.is_taken:
+            raise handle.taken_error()
+        if agent is None:
+            action = self._draw_legal_action() if self._is_masked else handle.actions.sample()
+            return self.step_env(action, action)
+        action, stored_action, extras = self._ask_agent(agent, self._options)
+        if is_random:
+            assert self.driver is not None
+            self.driver.check_random_steps()
+            action = stored_action = self._draw_legal_action() if self._is_masked else handle.actions.sample()
+        return self.step_env(action, stored_action, extras)
 
-    def _draw_in_place_of_agent(self) -> Tree:
-        assert self.driver is not None
-        self.driver.check_random_steps()
-        return self._draw_legal() if self._is_masked else self.handle.actions.sample()
-
-    def _draw_legal(self) -> Tree:
-        mask = self._spaces.find_mask(from_bytes(self._state, self._spaces.state), 0, self._info)
+    def _draw_legal_action(self) -> Tree:
+        mask = self._spaces.find_mask(from_bytes(self.state, self._spaces.state), 0, self._info)
         return self.handle.actions.sample_legal(mask)
 
-    def forget_agent(self) -> None:
-        self.driver = self._packer = None
+    # The hooks of `step_env`
+
+    def explain(self, error: ValueError) -> None:
+        explain_old_step(self.env, error)
+
+    def reward_error(self, step: SimpleStep) -> ValueError:
+        return find_bad_reward(step.to_rows())[1]
+
+    def observe_extras(self, info: RawInfo) -> list[Raw]:
+        keys, extras = self._options.info_keys, []
+        if keys.keys:
+            before, self._info = self._info, keys.copy(info)
+            extras = list(map(raw_bytes, keys.extras(before, self._info).values()))
+        return [*extras, self._take_image()] if self._options.include_images else extras
+
+    def swap_cells_for_stubs(self, values: list[Raw]) -> bytes:
+        """Returns the cells, which follow the record."""
+        cells: list[bytes] = []
+        for position, value in enumerate(values):
+            if isinstance(value, list):
+                cells += value
+                values[position] = stubs_as_bytes(value)
+        return b"".join(cells)
+
+    def make_packer(self) -> Packer:
+        extras = list(self.driver.extras or ()) if self.driver else []
+        extras += self._options.info_keys.extra_leaves()
+        if self._options.include_images:
+            extras.append(Leaf(("image",), "uint8", self._image_shape))
+        schema = self.schema = self._spaces.schema(extras)
+        self.has_cells = bool(schema.cell_count)
+        self.packer = make_packer(schema, (leaf for leaf in schema.leaves if leaf not in SCALARS), self.ledger)
+        return self.packer
 
     def _take_image(self) -> bytes:
         image = self._image
         assert image is not None
         self._image = _render(self.env) if self.is_running else None
         if self._image_shape != image.shape:
-            self._image_shape, self._packer = image.shape, None
+            self._image_shape, self.packer = image.shape, None
         return image.tobytes()
-
-    def _make_packer(self, options: StepOptions) -> Packer:
-        extras = list(self.driver.extras or ()) if self.driver else []
-        extras += options.info_keys.extra_leaves()
-        if options.include_images:
-            extras.append(Leaf(("image",), "uint8", self._image_shape))
-        schema = self.schema = self._spaces.schema(extras)
-        self._packer = make_packer(schema, (leaf for leaf in schema.leaves if leaf not in SCALARS), self.ledger)
-        return self._packer
 
     def _ask_agent(self, agent: Agent, options: StepOptions) -> tuple[Tree, Tree, list[Raw]]:
         """The action for the env, the action for the row, and the extras."""
         spaces, memory = self._spaces, options.memory
         if self.driver is None:
-            self._info_keys = options.info_keys
-            taken = self._info_keys.taken
+            taken = options.info_keys.taken
             self.driver = Driver(agent, [self.handle.actions.space], taken, options.seed, memory, options.device)
-            self._packer = None
+            self.packer = None
 
         recalled = [] if memory is None else self._memory or memory.start(1)
-        observation = from_bytes(self._state, spaces.state)
+        observation = from_bytes(self.state, spaces.state)
         actions, extras = self.driver.act(spaces.state, observation, self._context, recalled)
         if memory is not None:
             self._memory = [extras[leaf.path][0] for leaf in memory.next_leaves]
@@ -173,9 +168,9 @@ class SingleEnv:
         return {
             "env_id": self.ledger["env_id"].copy(),
             "first": self.ledger["step_n"] == 0,
-            "action": action_for_agent(from_bytes(self._action, leaves), leaves),
-            "reward": [self._reward],
-            **self._info_keys.for_agent([self._info]),
+            "action": action_for_agent(from_bytes(self.action, leaves), leaves),
+            "reward": [self.reward],
+            **self._options.info_keys.for_agent([self._info]),
         }
 
     def save(self) -> State:
@@ -184,9 +179,9 @@ class SingleEnv:
             "ledger": dict(zip(LEDGER.names or (), self.ledger.item())),
             "is_running": self.is_running,
             "is_waiting": self.is_waiting,
-            "state": self._state,
-            "action": self._action,
-            "reward": self._reward,
+            "state": self.state,
+            "action": self.action,
+            "reward": self.reward,
             "image": self._image,
             "info": self._info,
             "memory": self._memory,
@@ -197,7 +192,7 @@ class SingleEnv:
         ledger = np.array([tuple(state["ledger"][name] for name in LEDGER.names or ())], LEDGER)
         env = cls(EnvHandle(EnvState(**state["env"])), ledger)
         env.is_running, env.is_waiting = state["is_running"], state["is_waiting"]
-        env._state, env._action, env._reward = state["state"], state["action"], state["reward"]
+        env.state, env.action, env.reward = state["state"], state["action"], state["reward"]
         env._image, env._info = state["image"], state["info"]
         env._memory = state["memory"]
         return env
@@ -207,16 +202,6 @@ def check_single(env: object) -> gym.Env:
     if is_game(env) or as_vector_env(env) is not None:
         raise TypeError(f"GymStepper steps single envs: give a vector env or a game, such as {env}, to VectorStepper")
     return cast(gym.Env, env)
-
-
-def _swap_cells_for_stubs(values: list[Raw]) -> bytes:
-    """Returns the cells, which follow the record."""
-    cells: list[bytes] = []
-    for position, value in enumerate(values):
-        if isinstance(value, list):
-            cells += value
-            values[position] = stubs_as_bytes(value)
-    return b"".join(cells)
 
 
 def _render(env: gym.Env) -> np.ndarray:

@@ -1,10 +1,11 @@
 import contextlib
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fastrl_lite._core.stepping import LEDGER, SCALAR_DTYPES, Encoder, Packer, put_step, sum_in_episodes
+from fastrl_lite._core.stepping import LEDGER, SCALAR_DTYPES, Encoder, Packer, StepRecorder, put_step, sum_in_episodes
 
 RECORD = np.dtype([("state", "f4", 3), *SCALAR_DTYPES.items(), ("padding", "u1", 6)])
 SCALARS = {name: RECORD.fields[name][1] for name in SCALAR_DTYPES}
@@ -72,7 +73,18 @@ def test_no_arguments_crash_it(seed):
         states = np.zeros((CALLS + 1, ENVS, 3), np.float32)
         return [states, states[1:], np.zeros((CALLS, ENVS)), CALLS - 1, 0, states[0, 0], 1]
 
+    def step_env():
+        recorder, state = StepRecorder(), np.zeros(3, np.float32)
+        env = SimpleNamespace(step=lambda action: spoiled([state, 1.0, False, False, {}]))
+        settings = {"env": env, "packer": Packer(*packer_arguments(1)), "state": [], "has_cells": False}
+        settings |= {"state_encoder": Encoder(state, lambda value: value), "action_encoder": Encoder(None, list)}
+        for name, value in zip(settings, spoiled(settings.values())):
+            setattr(recorder, name, value)
+        stepped.append(recorder.step_env(*spoiled([0, (), []])))
+
+    stepped = []
     calls = [
+        step_env,
         lambda: Packer(*spoiled(packer_arguments())).pack_rollout(*spoiled(rollout_arguments(numbers))),
         lambda: Packer(*spoiled(packer_arguments())).pack_step(*spoiled([[bytes(12)], 1.0, False, True, True])),
         lambda: Encoder(*spoiled([np.zeros(1), list])).encode(rng.choice(values)),
@@ -80,6 +92,6 @@ def test_no_arguments_crash_it(seed):
         lambda: sum_in_episodes(*spoiled([np.ones(4), np.zeros(4, np.int64)])),
     ]
     for call in calls * 500:
-        with contextlib.suppress(TypeError, ValueError, LookupError, OverflowError, BufferError):
+        with contextlib.suppress(TypeError, ValueError, LookupError, OverflowError, BufferError, AttributeError):
             call()
-    assert len(Packer(*packer_arguments()).pack_rollout(*rollout_arguments(numbers)))
+    assert stepped and len(Packer(*packer_arguments()).pack_rollout(*rollout_arguments(numbers)))
