@@ -1,5 +1,8 @@
 """Sampling from a million rows with 17 observation and 6 action floats, and reading five fields as tensors."""
 
+import contextlib
+import functools
+import gc
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -128,17 +131,32 @@ def scaling() -> Iterator[Result]:
     def private_bytes() -> int:
         return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
 
-    def measure(count: int) -> tuple[float, float, float]:
+    def measure(count: int, rings: int) -> tuple[float, float, float]:
+        """Both sizes fill the same amount of memory, since pages that were just freed come sooner than new ones."""
         before = private_bytes()
-        with memmap(count) as buffer:
-            appending = 1 / timed(lambda: [buffer.extend(chunk) for _ in range(count // len(chunk))], count)
-            buffer.flush()
+        with contextlib.ExitStack() as stack:
+            buffers = [stack.enter_context(memmap(count)) for _ in range(rings)]
+            appends = [functools.partial(buffer.extend, chunk) for buffer in buffers] * (count // len(chunk))
+            appending = 1 / timed(lambda: [append() for append in appends], count * rings)
+            buffer = buffers[0]
+            stored = sum(path.stat().st_size for path in Path(buffer.location).iterdir()) * rings
+            for each in buffers:
+                each.flush()
             for _ in range(count // 2000):  # maps the pages
                 buffer.sample(256)
             sampling = 1 / statistics.median(repeating(lambda: read(buffer.sample(256)), 400)() for _ in range(9))
-            stored = sum(path.stat().st_size for path in Path(buffer.location).iterdir())
-            return appending, sampling, (stored + max(0, private_bytes() - before)) / count
+            return appending, sampling, (stored + max(0, private_bytes() - before)) / count / rings
 
-    rounds = [np.divide(measure(10 * ROWS), measure(ROWS)) for _ in range(3)]
+    def gather_seconds(count: int) -> float:
+        table, rng = np.ones((count, chunk.to_rows().schema.row_bytes), np.uint8), np.random.default_rng(0)
+        return 1 / statistics.median(
+            repeating(lambda: table.take(rng.integers(0, count, 256), 0), 400)() for _ in range(9)
+        )
+
+    gc.freeze()
+    rounds = [np.divide(measure(10 * ROWS, 1), measure(ROWS, 10)) for _ in range(3)]
     for work, ratio in zip(("time to append", "time to sample", "disk and memory"), np.median(rounds, axis=0)):
         yield result(f"{work}, a row of 10M", "a row of 1M", float(ratio), at_most=1.2)
+    yield result(
+        "time for NumPy's `take`, a row of 10M", "a row of 1M", gather_seconds(10 * ROWS) / gather_seconds(ROWS)
+    )

@@ -105,7 +105,8 @@ def is_simulator(env: object) -> TypeGuard[gym.Env]:
     return bool(getattr(inner, "is_vector_env", False)) or env.observation_space == batch_space(single, count)
 
 
-_OLD_STEP = re.compile(r"not enough values to unpack \(expected 5, got 4\)")
+# As Python says it, and as Cython does.
+_OLD_STEP = re.compile(r"not enough values to unpack \(expected 5, got 4\)|need more than 4 values to unpack")
 _OLD_RESET = re.compile(
     r"values to unpack \(expected 2\b|cannot unpack non-iterable|iteration over a 0-d"
     r"|reset\(\) got an unexpected keyword argument '(seed|options)'"
