@@ -19,13 +19,14 @@ Result = dict[str, Any]
 
 
 class Busy(gym.Wrapper):
-    """CartPole that burns 0.5 ms of processor time a step. A sleep would leave room to hide overheads in."""
+    """CartPole that burns `seconds` of processor time a step. A sleep would leave room to hide overheads in."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = 0.0005) -> None:
         super().__init__(gym.make("CartPole-v1"))
+        self.seconds = seconds
 
     def step(self, action: Any) -> Any:
-        until = time.thread_time() + 0.0005
+        until = time.thread_time() + self.seconds
         while time.thread_time() < until:
             pass
         return super().step(action)

@@ -16,6 +16,7 @@ BENCHMARKS = [
     "adding.rows",
     *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
     "acting.in_the_loop",
+    *(f"env_processes.{name}" for name in ("cartpoles", "slow_envs")),
     "games.collecting",
     *(f"on_policy.{name}" for name in ("advantages", "returns", "training")),
     "first_run.first_collection",

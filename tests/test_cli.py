@@ -142,6 +142,13 @@ def test_workers_and_a_policy(run):
     )
 
 
+def test_processes_and_a_policy(run):
+    run("collect CartPole-v1 --steps 99 --num-envs 5 --processes 2 --seed 0 --policy policies:left --out a")
+    expected = collect(VectorStepper(["CartPole-v1"] * 5, lambda state: 0, seed=0, n=99))
+    assert ReplayBuffer.open("a")[:].value.equal(expected.state[:, 0])
+    assert "--processes" in run("collect CartPole-v1 --steps 9 --processes 2 --workers 2 --out b", 1).err
+
+
 def test_workers_leave_a_database_as_one_file(run):
     run("collect CartPole-v1 --steps 200 --num-envs 2 --workers 2 --out a.db")
     assert os.listdir() == ["a.db"] and json.loads(run("inspect a.db --json").out)["rows"] == 200

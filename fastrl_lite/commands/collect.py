@@ -41,20 +41,22 @@ def collect(
     capacity: int | None = None,  # Rows that a new buffer holds (default: --steps)
     policy: str | None = None,  # An agent, as module:callable (default: random actions)
     workers: int = 0,  # Processes to divide the envs among
+    processes: int = 0,  # The same, but the policy stays in this process, and is called once for all envs
     frames: Annotated[str | None, {"choices": FRAME_MODES}] = None,  # Store each frame of a stack once
     evict: bool = False,  # Allow this run to evict earlier rows
 ) -> None:
     """Step envs into a buffer or a store, continuing one that exists."""
     for flag, value in (("--steps", steps), ("--num-envs", num_envs), ("--nsteps", nsteps), ("--nskips", nskips)):
         check_int(flag, value)
-    check_int("--workers", workers, 0)
+    if all([check_int("--workers", workers, 0), check_int("--processes", processes, 0)]):
+        raise ValueError("--workers and --processes both divide the envs: give one of them")
     check_optional_int("--capacity", capacity)
     check_optional_int("--seed", seed, 0)
     sys.path.insert(0, os.getcwd())  # for the user's own policy or env, as under `python -m`
     agent = None if policy is None else _load_policy(policy)
     rows_before = 0 if seed is None else count_rows_added(out)
     own_seed = later_seed(seed, rows_before) if rows_before else seed  # so that a second run repeats no row
-    stepper = VectorStepper(env, agent, num_envs=num_envs, seed=own_seed, n=steps)
+    stepper = VectorStepper(env, agent, num_envs=num_envs, seed=own_seed, n=steps, processes=processes)
     kept_steps = stepper.nskip(nskips, accumulate=True, gamma=gamma) if nskips > 1 else stepper
     rows = kept_steps.nstep(nsteps).firstlast(gamma)
     expected_rows = steps if nskips == 1 else None

@@ -40,6 +40,11 @@ class Task:
         lifts_limit = limit is not None and limit < 1 and self.spec.max_episode_steps is not None
         return not lifts_limit or self.spec.entry_point is None
 
+    @property
+    def is_atari(self) -> bool:
+        """Whether its vector form is ALE's, which preprocesses frames as a single env does not."""
+        return str(self.spec.vector_entry_point).endswith(":AtariVectorEnv")
+
     def vector_form(self, num_envs: int) -> gym.vector.VectorEnv:
         # `gym.make` reads these two itself, while `make_vec` would hand them to the env.
         kwargs = {name: value for name, value in self.kwargs.items() if name != "disable_env_checker"}
@@ -48,7 +53,7 @@ class Task:
             kwargs.pop("max_episode_steps", None)
         make = functools.partial(gym.make_vec, self.spec, num_envs, "vector_entry_point")
         try:
-            if str(self.spec.vector_entry_point).endswith(":AtariVectorEnv"):
+            if self.is_atari:
                 return ale.make_vector(make, self.spec.kwargs | kwargs)
             return make(**kwargs)
         except TypeError as error:

@@ -45,6 +45,11 @@ class EnvState:
     captured: bytes | None = None
     why_lost: str | None = None
 
+    def after_loss(self, why: str) -> "EnvState":
+        """The state of a new env in this one's place, with a seed that repeats none of its episodes."""
+        seed = self.seed if self.reseeds else later_seed(self.seed, self.losses + 1)
+        return EnvState(seed, self.reseeds, losses=self.losses + 1, why_lost=why)
+
 
 class EnvHandle:
     """Owns one env: makes or restores it on first use, seeds it, and captures it for a checkpoint."""
@@ -185,8 +190,7 @@ class EnvHandle:
             return dataclasses.replace(state, captured=capture(self.env, self.actions))
         except Exception as error:
             why_lost = f"the state of {self.env} could not be captured ({error}), so such envs start new episodes"
-            seed = state.seed if state.reseeds else later_seed(state.seed, state.losses + 1)
-            return EnvState(seed, state.reseeds, losses=state.losses + 1, why_lost=why_lost)
+            return state.after_loss(why_lost)
 
 
 def _identities(env: AnyEnv) -> list[int]:

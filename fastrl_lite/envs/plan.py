@@ -15,6 +15,7 @@ from fastrl_lite.envs.spaces import EnvSpaces, StateFormat, spaces_of
 from fastrl_lite.envs.vendors.simulators import as_vector_env
 
 HOW_TO_DIVIDE = "pass an id with num_envs, a list of ids or factories, or num_envs and a factory that takes num_envs"
+NEEDS_SINGLE_ENVS = "processes divides single envs or games: pass a list of those, or leave out processes"
 
 
 class EnvPlan:
@@ -46,6 +47,14 @@ class EnvPlan:
     @property
     def has_vector_form(self) -> bool:
         return self._make_vector is not None
+
+    def use_single_envs(self) -> None:
+        """Do without the vector form, or raise if single envs would not be the same task."""
+        first = self.sources[0]
+        is_task = isinstance(first, Task) and first.spec.entry_point is not None and not first.is_atari
+        if as_vector_env(first) is not None or (self._make_vector is not None and not is_task):
+            raise ValueError(f"envs gives a vector env, and {NEEDS_SINGLE_ENVS}")
+        self._make_vector = None
 
     def source_of(self, env_id: int, own_envs: int) -> EnvOrFactory:
         """What makes this env; or, if there is a vector form, all of a worker's `own_envs` at once."""

@@ -206,8 +206,7 @@ class Stepper(ShardedSource, OnDemand):
     def load_state_dict(self, state: State, trust: bool = False) -> None:
         """The inverse of `state_dict`. With `trust`, the pickles of its envs may run any code."""
         state = self.admit_state(state, trust)
-        for handle in self._handles():
-            handle.close()
+        self._close_envs()
         self._life = state["life"]
         self._set_run(state)
 
@@ -220,6 +219,9 @@ class Stepper(ShardedSource, OnDemand):
 
     def close_own(self) -> None:
         self._is_closed = True
+        self._close_envs()
+
+    def _close_envs(self) -> None:
         for handle in self._handles():
             handle.close()
 

@@ -24,8 +24,8 @@ from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.factory import Task, describe_envs
 from fastrl_lite.envs.groups.autoreset import check_autoreset, choose_mode
 from fastrl_lite.envs.groups.base import EnvGroup, ask_agent, randomize, store_actions
-from fastrl_lite.envs.groups.games import GameGroup
 from fastrl_lite.envs.groups.making import GroupOptions, make_group
+from fastrl_lite.envs.groups.processes import ProcessGroup
 from fastrl_lite.envs.groups.rollout import Rollout, select_carried
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
@@ -74,6 +74,7 @@ class _Run:
     ready: deque[StepBatch] = dataclasses.field(default_factory=deque)  # rows that were stepped and not yet given
     carried: State | None = None  # for the next `Rollout`, while there is none
     stepping: _OpenEnvs | None = None
+    processes: ProcessGroup | None = None  # which has the open envs, while `handles` stay closed
 
     def finish_rollout(self, rollout: Rollout, calls: int, terminate_on_truncation: bool) -> None:
         rows = rollout.finish(calls, terminate_on_truncation)
@@ -113,6 +114,8 @@ class VectorStepper(Stepper):
             none, and vouches for the final observations of a same-step env under a wrapper of your own.
         final_obs: "repeat" lets an episode's last `state` stand in for a final observation that the env does not give.
         global_state: Also store a game's `state()`, as `global_state` and `next_global_state`.
+        processes: Step the envs or games in so many processes, while the agent stays in this one. The rows are those
+            of the same list without it. An id with `num_envs` is then a list.
     """
 
     _run: _Run
@@ -136,6 +139,7 @@ class VectorStepper(Stepper):
         autoreset: str | None = None,
         final_obs: str | None = None,
         global_state: bool = False,
+        processes: int | None = None,
     ) -> None:
         self._autoreset, self._final_obs = check_autoreset(autoreset, final_obs), final_obs
         self._has_global_state = bool(global_state)
@@ -145,6 +149,9 @@ class VectorStepper(Stepper):
             rollout_len if isinstance(rollout_len, _DefaultLength) else check_int("rollout_len", rollout_len)
         )
         self._plan = EnvPlan(envs, self.num_envs)
+        self._processes = check_optional_int("processes", processes, 0)
+        if self._processes:
+            self._plan.use_single_envs()
         self.envs = self._plan.sources if isinstance(envs, Iterator) else envs
         self._own_rows: int | None = None  # this worker's share of `n`
         super().__init__(
@@ -160,7 +167,7 @@ class VectorStepper(Stepper):
 
     def prepare_pass(self) -> None:
         if self._shard.workers > 1 or get_worker_info() is not None:
-            self._plan.check_divisible()
+            self.check_workers(self._shard.workers)
         super().prepare_pass()
         self.ask_for_rows(None)
         self._run.warm_up.divide(self._shard)
@@ -244,7 +251,8 @@ class VectorStepper(Stepper):
 
     def _open(self) -> _OpenEnvs:
         run = self._run
-        if run.stepping is not None and run.stepping.rollout_len is not self.rollout_len:
+        has_lost_envs = run.processes is not None and run.processes.has_stopped
+        if run.stepping is not None and (has_lost_envs or run.stepping.rollout_len is not self.rollout_len):
             run.release_rollout()
         stepping = run.stepping = run.stepping or self._open_envs()
         if (stepping.driver and stepping.driver.agent) is not self.agent:
@@ -258,17 +266,20 @@ class VectorStepper(Stepper):
         run = self._run
         env_ids = self._shard.envs(len(self._plan.sources))
         seed = later_seed(self._life_seed, run.restart_count) if run.restart_count else self._life_seed
+        options = GroupOptions(self._state_format, self._autoreset, self._final_obs is not None, self._has_global_state)
+        prepare = self._prepare_env()
         vector: gym.vector.VectorEnv | None = None
         to_reset = []
         for position, env_id in enumerate(env_ids):
             if env_id not in run.handles:
                 run.handles[env_id] = EnvHandle(EnvState(None if seed is None else env_seed(seed, env_id)))
-            handle, source = run.handles[env_id], self._plan.source_of(env_id, len(env_ids))
-            was_restored = handle.open(source)
-            if (prepare := self._prepare_env()) is not None:
-                prepare(handle)
-            if not was_restored or run.carried is None:
+            if self._processes:
+                continue
+            handle = run.handles[env_id]
+            if not handle.open(self._plan.source_of(env_id, len(env_ids))):
                 to_reset.append(position)
+            if prepare is not None:
+                prepare(handle)
             vector = as_vector_env(handle.env)
             if vector is not None:
                 run.is_vector, rank = True, find_rank().number
@@ -276,34 +287,33 @@ class VectorStepper(Stepper):
                 handle.seed_sub_envs(seed, env_ids, (env_id, run.restart_count, self._life, *([rank] if rank else [])))
                 vector = as_vector_env(handle.env)
                 break
-        group = make_group(self._handles(), run.info_keys, self._group_options())
-        column_env_ids: Sequence[int] = env_ids
-        agent_ids: Sequence[int] = ()
-        if isinstance(group, GameGroup):
-            column_env_ids, agent_ids = [env_ids[game] for game in group.game_of_seat], group.agent_of_seat
+        if self._processes and run.processes is None:
+            run.processes = ProcessGroup(self._plan.sources, self._processes, run.info_keys, options, prepare)
+        if run.processes is not None:
+            to_reset = run.processes.open(run.handles)
+        # Should the rest fail, a second try would find these envs open, and take them to be in their episodes.
+        needed_reset, run.needs_reset = run.needs_reset, run.needs_reset or run.carried is not None
+        group = run.processes or make_group(self._handles(), run.info_keys, options)
+        if group.agent_of_seat:
             run.info_keys.reserve("agent_id")
-        most_bytes = _BATCH_BYTES if isinstance(self.rollout_len, _DefaultLength) else None
-        rollout = (group.rollout_type if isinstance(group, GameGroup) else Rollout)(
+        rollout = group.rollout_type(
             group.spaces,
-            column_env_ids,
+            [env_ids[game] for game in group.game_of_seat] or env_ids,
             self.rollout_len,
-            most_bytes,
+            _BATCH_BYTES if isinstance(self.rollout_len, _DefaultLength) else None,
             group.resets_by_stepping,
             run.info_keys,
             self._agent_memory,
-            agent_ids,
+            group.agent_of_seat,
             clips_rewards=vector is not None and ale.needs_clipping(vector),
         )
         if run.carried is not None:
             rollout.load_carried(run.carried)
         if run.needs_new_ids:
             draw_new_ids(rollout.ledgers)
-        group.reset(rollout, to_reset)
-        run.carried, run.needs_new_ids = None, False
+        group.reset(rollout, list(range(len(run.handles))) if run.carried is None else to_reset)
+        run.carried, run.needs_new_ids, run.needs_reset = None, False, needed_reset
         return _OpenEnvs(group, rollout, self.rollout_len)
-
-    def _group_options(self) -> GroupOptions:
-        return GroupOptions(self._state_format, self._autoreset, self._final_obs is not None, self._has_global_state)
 
     def _prepare_env(self) -> Callable[[EnvHandle], None] | None:
         """A subclass may give a function that refuses or adjusts each env, in its own process, before it is reset."""
@@ -364,6 +374,8 @@ class VectorStepper(Stepper):
         return own | {"n": self.n, "rollout_len": int(self.rollout_len)} | super().describe_settings()
 
     def check_workers(self, workers: int) -> None:
+        if self._processes:
+            raise ValueError("a stepper with processes cannot run in workers or actors: use one or the other")
         self._plan.check_divisible()
 
     def keep_share(self, shard: Shard) -> None:
@@ -400,13 +412,18 @@ class VectorStepper(Stepper):
     def _handles(self) -> list[EnvHandle]:
         return list(self._run.handles.values())
 
+    def _close_envs(self) -> None:
+        super()._close_envs()
+        if self._run.processes is not None:
+            self._run.processes.close()
+
     def _drivers(self) -> list[Driver | None]:
         return [] if self._run.stepping is None else [self._run.stepping.driver]
 
     def _adopt_copy(self) -> None:
         run = self._run
         run.release_rollout()
-        run.needs_new_ids = bool(run.handles)
+        run.needs_new_ids, run.processes = bool(run.handles), None
         if run.is_vector:  # its threads, if it has any, did not come along
             run.handles = {env_id: EnvHandle(handle.save()) for env_id, handle in run.handles.items()}
 
@@ -419,6 +436,7 @@ class VectorStepper(Stepper):
     def _save_run(self) -> tuple[State, list[str | None]]:
         run = self._run
         envs = {env_id: handle.save() for env_id, handle in run.handles.items()}
+        envs |= {} if run.processes is None else run.processes.save()
         state = {
             "limit": run.limit.save(),
             "warm_up": run.warm_up.save(),

@@ -13,7 +13,7 @@ def main(
     faults: int = 10_000,
     seed: int = 0,
 ):
-    """Soak buffers and stores in faults, and fail on any row that is torn or lost."""
+    """Soak buffers, stores and env processes in faults, and fail on any row that is torn or lost."""
     torch.set_num_threads(1)
     tqdm.monitor_interval = 0  # its thread would not survive the forks
     with tqdm(total=faults, unit="fault", disable=None) as bar:

@@ -13,6 +13,7 @@ from processes import kill
 from servers import RedisServer
 from small_disk import mounted
 
+from soak.envs import EnvRound, Envs
 from soak.faults import Round
 from soak.places import Buffer, Store
 
@@ -29,6 +30,7 @@ PLACES = (
     "SQLite",
     "SQLite WAL" + TEXT,
     "PostgreSQL" + TEXT,
+    "env processes",
 )
 WRONG = ("torn", "lost", "surplus", "stalls", "errors")
 FAULTS_A_ROUND = 25
@@ -54,7 +56,7 @@ def soak(count, seed, places=PLACES, advance=lambda: None):
                 kind = name.removesuffix(TEXT)
                 place = _make(kind, Path(home), name.endswith(TEXT), servers.get(kind))
                 with contextlib.closing(place):
-                    round_ = Round(place, Path(scratch), disk, rng)
+                    round_ = (EnvRound if isinstance(place, Envs) else Round)(place, Path(scratch), disk, rng)
                     for fault, found in _play(round_, min(FAULTS_A_ROUND, count - done), rng):
                         results[fault, name].update(found)
                         advance()
@@ -78,6 +80,8 @@ def _play(round_, count, rng):
 
 
 def _make(name, directory, has_text, server):
+    if name == "env processes":
+        return Envs()
     if name == "Redis":
         return Buffer(server.url(), directory, has_text, server=server)
     if name == "PostgreSQL":

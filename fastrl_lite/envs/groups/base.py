@@ -22,6 +22,9 @@ class EnvGroup(Protocol):
     action_spaces: list[gym.Space]  # one for all columns, or one for each if their bounds or choices differ
     resets_by_stepping: bool  # whether the call after an episode's end only resets that env, and is no row
     can_step_some: bool  # whether `step` heeds `count`
+    rollout_type: type[Rollout] = Rollout
+    game_of_seat: Sequence[int] = ()  # if the envs are games: for each column, its game's position
+    agent_of_seat: Sequence[int] = ()
 
     def reset(self, rollout: Rollout, positions: list[int]) -> None:
         """Start new episodes in the envs of these handles, and put their states in the rollout's first call."""

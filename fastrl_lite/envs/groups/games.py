@@ -13,6 +13,7 @@ import numpy as np
 from fastrl_lite._core.stepping import as_reward
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
+from fastrl_lite.envs.groups.base import EnvGroup
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
@@ -20,12 +21,11 @@ from fastrl_lite.envs.kinds import ByAgent, Game, list_agents, refuse_wrapped_tu
 from fastrl_lite.envs.spaces import StateFormat, spaces_of
 
 
-class GameGroup:
+class GameGroup(EnvGroup):
     """PettingZoo parallel envs. With `repeats_final`, an agent that leaves with no observation keeps its last one."""
 
     resets_by_stepping = False
     can_step_some = False
-    rollout_type = Rollout
 
     def __init__(
         self, handles: list[EnvHandle], state_format: StateFormat, has_global_state: bool, repeats_final: bool

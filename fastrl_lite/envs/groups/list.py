@@ -9,13 +9,14 @@ import numpy as np
 from fastrl_lite._core.stepping import put_step
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
+from fastrl_lite.envs.groups.base import EnvGroup
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.kinds import explain_old_step
 from fastrl_lite.envs.spaces import StateFormat, spaces_of
 
 
-class ListGroup:
+class ListGroup(EnvGroup):
     """Single envs, stepped in a loop that is quicker than `SyncVectorEnv` and can stop after any env."""
 
     resets_by_stepping = False

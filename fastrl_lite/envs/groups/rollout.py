@@ -58,11 +58,11 @@ class Rollout:
         ]
         self.actions = [self._array(leaf, calls) for leaf in spaces.action]
         self.reward = np.zeros((calls, self.size))
-        self._flags = np.zeros((5, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
+        self.flags = np.zeros((5, calls + 1, self.size), bool)  # they start clear, so a group writes only those set
         # A filler is a call that only reset this env, or did not step it.
-        self.terminated, self.truncated, self.is_filler = self._flags[:3]
+        self.terminated, self.truncated, self.is_filler = self.flags[:3]
         # In a turn-based game, as a call begins: whose turn it is, and who else has a row that has not ended.
-        self.is_to_move, self.has_moved = self._flags[3:]
+        self.is_to_move, self.has_moved = self.flags[3:]
         self.infos: list[Info] = [{} for _ in env_ids]
         self.ledgers = new_ledgers(env_ids)
         self.reward_error: ValueError | None = None  # why the rows last finished were cut short
@@ -86,7 +86,7 @@ class Rollout:
         arrays = dict(zip(leaves, [*self.states, *self.actions, *self.next_states, *self._extras.values()]))
         self._cells = {leaf: arrays.pop(leaf) for leaf in leaves if leaf.varies}  # which are objects, and not packed
         state_leaves = sum(not leaf.varies for leaf in spaces.state)
-        self._packed = tuple(arrays.values()), state_leaves, self.reward, self._flags[:3]
+        self._packed = tuple(arrays.values()), state_leaves, self.reward, self.flags[:3]
         self._packer = make_packer(self._schema, arrays, self.ledgers, self._clips_rewards)
         return self._packer
 
@@ -132,7 +132,10 @@ class Rollout:
 
     def put_info(self, call: int, env: int, info: RawInfo) -> None:
         """Record the info of a real step."""
-        before, self.infos[env] = self.infos[env], self.info_keys.copy(info)
+        self.put_copied_info(call, env, self.info_keys.copy(info))
+
+    def put_copied_info(self, call: int, env: int, info: Info) -> None:
+        before, self.infos[env] = self.infos[env], info
         values = self.info_keys.extras(before, self.infos[env])
         for leaf in self.info_keys.extra_leaves():
             self.put_extra(leaf, (call, env), values[leaf.name])
@@ -235,7 +238,7 @@ def select_carried(carried: State, shard: Shard) -> State:
     }
 
 
-def put(arrays: list[np.ndarray], where: Where, values: Iterable[np.ndarray]) -> None:
+def put(arrays: list[np.ndarray], where: Where | slice | np.ndarray, values: Iterable[np.ndarray]) -> None:
     """Write a value for each leaf of a space into a rollout's arrays for that space."""
     for array, value in zip(arrays, values):
         # An array of objects would take an array with no axes as it is, and not the cell in it.

@@ -19,6 +19,7 @@ from fastrl_lite.envs.groups.autoreset import (
     observations_of,
     with_final_statistics,
 )
+from fastrl_lite.envs.groups.base import EnvGroup
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.groups.vector_infos import SubEnvs, VectorInfos, can_be_watched
 from fastrl_lite.envs.handle import EnvHandle
@@ -28,7 +29,7 @@ from fastrl_lite.envs.spaces import StateFormat, spaces_of
 from fastrl_lite.envs.vendors import ale
 
 
-class VectorGroup:
+class VectorGroup(EnvGroup):
     """Steps a vector env in the mode that `autoreset` or the env gives, and checks that mode as episodes end.
 
     With `repeats_final`, the last state stands in where a same-step env gives no final observation.
