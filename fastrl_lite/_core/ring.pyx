@@ -432,6 +432,14 @@ cdef class Slots:
             madvise(self.layout.data + start, size, MADV_DONTNEED)
 
 
+cdef bint may_be_merged(dict row) except -1:
+    """Whether a row needs `to_rows` to find its gamma."""
+    try:
+        return "next_step_n" in row and int(row["next_step_n"]) - int(row["step_n"]) != 1
+    except (KeyError, TypeError, ValueError, OverflowError, RuntimeError):
+        return True
+
+
 @cython.final
 cdef class Appender:
     cdef Slots slots
@@ -463,7 +471,7 @@ cdef class Appender:
         if self.packer.row_bytes > SMALL_ROW_BYTES:
             large = PyBytes_FromStringAndSize(NULL, self.packer.row_bytes)
             record = PyBytes_AS_STRING(large)
-        return self.packer.pack_into(row, record) != 0 and self.append(record, 1, None)
+        return self.packer.pack_into(row, record) != 0 and not may_be_merged(row) and self.append(record, 1, None)
 
     cdef bint add_step(self, StepRecord step) except -1:
         schema, record = step._schema, step._record

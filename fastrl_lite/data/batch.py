@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from fastrl_lite._arguments import check_float
 from fastrl_lite._core.rows import unpack_batch
 from fastrl_lite.data import columns as ops
 from fastrl_lite.data import display
 from fastrl_lite.data.arrays import Arrays, column_arrays, joint_leaves, row_count
 from fastrl_lite.data.assignment import refuse_assignment
-from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma, mark_gamma
 from fastrl_lite.data.padding import check_padding, leaves_to_pad, mask_path, pad_cells, pad_column
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf, Schema
@@ -46,7 +47,14 @@ class _BatchField:
 
 
 class StepBatch:
-    """Many rows, as named columns. `batch.state` is a column, `batch[3]` a step, `batch[mask]` a batch."""
+    """Many rows, as named columns. `batch.state` is a column, `batch[3]` a step, `batch[mask]` a batch.
+
+    It is a torch pytree, and a function that takes one compiles with `torch.compile(fullgraph=True)`.
+
+    Args:
+        columns: Tensors, arrays, text or `Ragged` columns by name, which may be nested in dicts and tuples.
+        gamma: The one that the rows were merged with. Columns that come from merged rows bring it along.
+    """
 
     # Between pipes and buffers, a batch is nothing but `packed_rows`. A column is unpacked when it is first read;
     # from then on that tensor is the truth, since its reader may write into it. A batch that is made from another
@@ -77,12 +85,10 @@ class StepBatch:
     sample_weight = _BatchField()
     sample_mask = _BatchField()
 
-    def __init__(self, columns: Mapping[str, Any]) -> None:
+    def __init__(self, columns: Mapping[str, Any], *, gamma: float | None = None) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must map names to tensors or arrays, not be a {type(columns).__name__}")
-        leaves = {path: ops.as_column(value, path) for path, value in flatten(columns)}
-        length = row_count({path: ops.shape_of(column) for path, column in leaves.items()}) if leaves else 0
-        _fill(self, None, unflatten(leaves.items()), length, gamma_of(columns))
+        _fill(self, None, *_checked(columns), gamma_of(columns) if gamma is None else check_float("gamma", gamma, 0, 1))
 
     @classmethod
     def from_rows(cls, rows: Rows, columns: dict[str, Tree] | None = None) -> Self:
@@ -141,7 +147,7 @@ class StepBatch:
 
     def items(self) -> ItemsView[str, Tree]:
         """The names of the columns, each with its column."""
-        return {name: _column(self, name) for name in self.fields}.items()
+        return {name: self[name] for name in self.fields}.items()
 
     def __len__(self) -> int:
         return self._length
@@ -166,7 +172,8 @@ class StepBatch:
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
-            return _column(self, index)
+            column = _column(self, index)
+            return mark_gamma(column, self.merged_gamma) if index == NEXT_STEP_N else column
         if is_dynamo_compiling() and _can_trace_index(self, index):
             return _merged_with(self.merged_gamma, tree_map(lambda column: column[index].clone(), dict(self.items())))
         if isinstance(index, torch.Tensor | np.ndarray | list | range):
@@ -217,7 +224,7 @@ class StepBatch:
         A new `step_n` moves `next_step_n` along. Adding a `next_step_n` of `step_n + 1` declares single steps, which
         have no gamma.
         """
-        given = StepBatch(columns)
+        given = _merged_with(None, columns)
         if columns and len(given) != self._length:
             raise ValueError(f"field {given.fields[0]!r} has {len(given)} rows, but the batch has {self._length}")
         return self._with(given.unpacked_fields)
@@ -410,9 +417,14 @@ def _can_trace_index(batch: StepBatch, index: object) -> bool:
 
 
 def _merged_with(gamma: float | None, columns: dict[str, Tree]) -> StepBatch:
-    batch = StepBatch(columns)
-    _set_slot(batch, "merged_gamma", gamma)
-    return batch
+    return StepBatch.from_tensors(*_checked(columns), gamma)
+
+
+def _checked(columns: Mapping[str, Any]) -> tuple[dict[str, Tree], int]:
+    """The columns as a batch holds them, and their length."""
+    leaves = {path: ops.as_column(value, path) for path, value in flatten(columns)}
+    length = row_count({path: ops.shape_of(column) for path, column in leaves.items()}) if leaves else 0
+    return unflatten(leaves.items()), length
 
 
 def _no_such_field(batch: StepBatch, name: str) -> KeyError:

@@ -1,6 +1,7 @@
 """The one way from whatever users hand in to packed rows."""
 
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from fastrl_lite.data.arrays import column_arrays, row_arrays, row_count
 from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.dataframe import dataframe_columns, is_dataframe
-from fastrl_lite.data.merged import joint_gamma
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.step import SimpleStep, gamma_of, pack_steps
@@ -33,7 +34,8 @@ def to_rows(given: RowsLike, schema: Schema | None = None, single: bool | None =
         if type(given) is SimpleStep:
             return given.to_rows(schema, _sampler_fields(given))
         if schema is not None and (record := schema.packer.pack(given)) is not None:
-            return Rows.from_records(schema.plain, [record])
+            has_span = NEXT_STEP_N in cast("Row", given)
+            return Rows.from_records(schema.with_gamma(gamma_of(given)) if has_span else schema.plain, [record])
         return Rows.from_arrays(row_arrays([_stored_fields(given)], schema), schema, gamma_of(given))
     if isinstance(given, StepBatch):
         return given.to_rows(schema, _sampler_fields(given)) if len(given) else None

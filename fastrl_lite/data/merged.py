@@ -2,13 +2,19 @@
 
 A row spans `next_step_n - step_n` steps. Rows without `next_step_n` count as single steps, unless they carry a gamma or
 are discounted, in which case their span is unknown.
+
+A plain mapping has no place for the gamma. So the `next_step_n` tensor of merged rows is marked with it, which serves
+`dict(rows)` and a DataLoader. Where the mark is lost too, as in a DataFrame, the rows' discounts still hold it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
+import torch
 
 NEXT_STEP_N = "next_step_n"
+_GAMMA = "fastrl_lite_gamma"  # the attribute that marks a tensor
 
 
 class UnknownSpan(ValueError):
@@ -27,6 +33,49 @@ def check_single_steps(gamma: float | None, discount: np.ndarray | float, needed
         f"{needed_by} needs the field 'next_step_n', which these rows lack, and {reason}. If you know how many steps "
         "each spans, add it: for single steps, rows.replace(next_step_n=rows.step_n + 1)"
     )
+
+
+def mark_gamma(next_step_n: Any, gamma: float | None) -> Any:
+    if gamma is not None and isinstance(next_step_n, torch.Tensor):
+        setattr(next_step_n, _GAMMA, gamma)
+    return next_step_n
+
+
+def recover_gamma(fields: Mapping[str, Any]) -> float | None:
+    """The gamma of one row or of columns that have `next_step_n`. None if only terminal rows span several steps.
+
+    A row of k steps that is not terminal has the discount `gamma ** (k - 1)`. This gives the shortest decimal that
+    fits all such rows, and raises if none does.
+    """
+    marked: float | None = getattr(fields[NEXT_STEP_N], _GAMMA, None)
+    if marked is not None or "step_n" not in fields or "discount" not in fields or torch.compiler.is_compiling():
+        return marked
+    try:
+        powers = _as_numbers(fields[NEXT_STEP_N]) - _as_numbers(fields["step_n"]) - 1
+        if not powers.any():
+            return None
+        discounts = _as_numbers(fields["discount"])
+        is_telling = (powers > 0) & (discounts > 1e-30)  # smaller ones have lost digits as float32
+        powers, discounts = powers[is_telling], discounts[is_telling]
+    except (TypeError, ValueError, IndexError, RuntimeError):  # not one number a row, which packing explains
+        return None
+    if not len(powers):
+        return None
+    gammas = discounts ** (1 / powers)
+    for digits in range(1, 9):
+        gamma = round(float(gammas[powers.argmax()]), digits)
+        if gamma <= 1 and np.abs(gammas - gamma).max() < 2e-7:
+            return gamma
+    raise ValueError(
+        f"these rows span several steps, and their discounts fit no one gamma, but {gammas.min():.6g} to "
+        f"{gammas.max():.6g}. Keep rows of different gammas apart, or say which it is: StepBatch(columns, gamma=...)"
+    )
+
+
+def _as_numbers(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.double().numpy(force=True) if values.dtype == torch.bfloat16 else values.numpy(force=True)
+    return np.array(values, np.float64, ndmin=1)
 
 
 def joint_gamma(gammas: Iterable[float | None], holder: str) -> float | None:

@@ -14,7 +14,7 @@ from fastrl_lite.data.arrays import Arrays, column_arrays, only_row, row_arrays
 from fastrl_lite.data.assignment import StepField
 from fastrl_lite.data.cells import raw_bytes
 from fastrl_lite.data.columns import Column, as_column, clone, device_of, loaded_device, map_tensors, move, one_row
-from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma, mark_gamma, recover_gamma
 from fastrl_lite.data.ragged import is_marked, mark_ragged
 from fastrl_lite.data.rows import Record, Rows, record_cells
 from fastrl_lite.data.schema import Schema
@@ -47,7 +47,8 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
     image = StepField()
 
     def __init__(self, fields: Mapping[str, object] | None = None, /, **named: object) -> None:
-        self.unpacked_fields, self._gamma = _owned({**(fields or {}), **named}), gamma_of(fields)
+        given = {**(fields or {}), **named}
+        self.unpacked_fields, self._gamma = _owned(given), gamma_of(fields if _has_gamma(fields) else given)
 
     from_record = staticmethod(new_step)
 
@@ -87,7 +88,7 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
                 cells = record_cells(schema, self._record) if schema.cell_count else None
                 value = schema.column(np.frombuffer(self._record, np.uint8, schema.row_bytes), name, cells)
             self.unpacked_fields[name] = value
-        return value
+        return mark_gamma(value, self.merged_gamma) if name == NEXT_STEP_N else value
 
     def __getattr__(self, name: str) -> Tree:
         if name.startswith("_") or name not in self:
@@ -176,8 +177,14 @@ set_step_class(SimpleStep)
 
 
 def gamma_of(rows: object) -> float | None:
-    """That of a step or a batch. Plain mappings carry none."""
-    return rows.merged_gamma if hasattr(type(rows), "merged_gamma") else None  # type: ignore[attr-defined]
+    """That of a step, a batch, or a plain mapping of their fields."""
+    if _has_gamma(rows):
+        return rows.merged_gamma  # type: ignore[attr-defined]
+    return recover_gamma(rows) if isinstance(rows, Mapping) and NEXT_STEP_N in rows else None
+
+
+def _has_gamma(rows: object) -> bool:
+    return hasattr(type(rows), "merged_gamma")
 
 
 def pack_steps(steps: Sequence[SimpleStep], schema: Schema | None = None, omit: Collection[str] = ()) -> Rows:

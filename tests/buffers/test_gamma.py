@@ -2,11 +2,13 @@
 
 import pickle
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 
-from fastrl_lite import Mixture, NStepSampler, ReplayBuffer, StepBatch, VectorStepper, data_loader
+from fastrl_lite import Mixture, NStepSampler, ReplayBuffer, SimpleStep, StepBatch, VectorStepper, data_loader
 
 
 def steps(n=6):
@@ -118,3 +120,58 @@ def test_a_buffer_that_was_made_without_next_step_n_leaves_it_out(make_buffer):
     buffer.extend(StepBatch.cat(steps()).drop("next_step_n"))
     steps().nstep(3).firstlast(0.9).sink(buffer).run()
     assert "next_step_n" not in buffer.fields and (len(buffer), buffer.gamma) == (12, 0.9)
+
+
+def numpy_fields(rows):
+    return {name: column.numpy() for name, column in rows.items()}
+
+
+REBUILT = {
+    "dict": dict,
+    "items": lambda rows: dict(rows.items()),
+    "batch": lambda rows: StepBatch({**rows}),
+    "dicts": lambda rows: [dict(step) for step in rows],
+    "steps": lambda rows: [SimpleStep(**step) for step in rows],
+    "converted": lambda rows: [default_convert(step) for step in rows],
+    "arrays": numpy_fields,
+    "masked": lambda rows: StepBatch({name: column[rows.step_n > 1] for name, column in rows.items()}),
+    "DataFrame": StepBatch.to_pandas,
+    "records": lambda rows: rows.to_pandas().to_dict("records"),
+}
+
+
+@pytest.mark.parametrize("gamma", [0.997, 1.0])
+@pytest.mark.parametrize("rebuild", REBUILT.values(), ids=REBUILT)
+def test_rebuilt_rows_keep_their_gamma(rebuild, gamma):
+    assert stored(rebuild(merged(gamma))).gamma == gamma
+    assert stored(rebuild(StepBatch.cat(steps()))).gamma is None
+    with pytest.raises(ValueError, match=rf"gamma 0\.5 and with gamma {gamma}"):
+        stored(merged(0.5)).extend(rebuild(merged(gamma)))
+
+
+def test_a_dict_that_is_added_keeps_its_gamma():
+    for rebuild in (dict, numpy_fields):
+        with pytest.raises(ValueError, match=r"gamma 0\.5 and with gamma 0\.9"):
+            stored(merged(0.5)).add(rebuild(merged(0.9)[0]))
+
+
+def test_a_dict_of_tensors_keeps_what_discounts_cannot_tell():
+    rows = merged(1 - 1 / 300)
+    terminal = rows.replace(discount=torch.zeros(len(rows)))
+    assert stored(dict(terminal)).gamma == default_convert(terminal[0]).merged_gamma == 1 - 1 / 300
+    compiled = torch.compile(
+        lambda rows: StepBatch({**rows, "bonus": rows.reward + 1}), fullgraph=True, backend="eager"
+    )
+    assert [compiled(batch).merged_gamma for batch in (rows, merged(0.5))] == [1 - 1 / 300, 0.5]
+
+
+def test_rows_that_fit_no_one_gamma_are_refused_until_it_is_given():
+    frame = pd.concat([merged(0.8).to_pandas(), merged(0.9).to_pandas()])
+    with pytest.raises(ValueError, match="gamma="):
+        stored(frame)
+    columns = numpy_fields(merged(0.9)) | {"discount": np.linspace(0.1, 0.6, 6, dtype=np.float32)}
+    with pytest.raises(ValueError, match="gamma="):
+        StepBatch(columns)
+    assert stored(StepBatch(columns, gamma=0.9)).gamma == 0.9
+    with pytest.raises(ValueError, match="gamma"):
+        StepBatch(columns, gamma=2)
