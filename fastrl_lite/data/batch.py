@@ -274,6 +274,7 @@ class StepBatch:
         *,
         count: int | None = None,
         length: int | None = None,
+        cross_episodes: bool = False,
         seed: int | None = None,
     ) -> Iterator["StepBatch"]:
         """Each row once in each epoch, shuffled, in batches that are as even as can be and no larger than `size`.
@@ -282,12 +283,15 @@ class StepBatch:
         `[runs, length, ...]`, padded with zeros, and `sample_mask` marks the real rows. Without a `seed`, the order
         comes from torch's global generator.
 
+        With `cross_episodes`, a run follows its env (and agent) into the next episode, so nothing is padded if `length`
+        divides each env's rows. `sample_first` then marks a run's first row, and each row that starts an episode.
+
         `count`, in place of `size`, gives exactly so many batches in each epoch. Under `torch.distributed` each rank
         has an order of its own, and `length` needs a `count`, since ranks have different numbers of runs.
         """
         from fastrl_lite.episodes.minibatches import minibatches
 
-        return minibatches(self, size, epochs, count, length, seed)
+        return minibatches(self, size, epochs, count, length, cross_episodes, seed)
 
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
         """This batch on `device`."""

@@ -10,16 +10,22 @@ import torch
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._seeding import find_rank
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.arrays import require_fields
+from fastrl_lite.data.arrays import Arrays, number_column, require_fields
 from fastrl_lite.data.columns import Column, concatenate, device_of, select, shape_of
 from fastrl_lite.data.ragged import Ragged, unchecked_ragged
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.tree import tree_map
-from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, cut_runs, link
+from fastrl_lite.episodes.links import LINK_FIELDS, NO_ROW, Links, cut_runs, ends_episode, link
 
 
 def minibatches(
-    batch: StepBatch, size: int | None, epochs: int, count: int | None, length: int | None, seed: int | None
+    batch: StepBatch,
+    size: int | None,
+    epochs: int,
+    count: int | None,
+    length: int | None,
+    cross_episodes: bool,
+    seed: int | None,
 ) -> Iterator[StepBatch]:
     """See `StepBatch.minibatches`."""
     size, count = check_optional_int("size", size), check_optional_int("count", count)
@@ -29,6 +35,8 @@ def minibatches(
         raise TypeError("minibatches needs a size, or a count of minibatches for each epoch")
     if size is not None and count is not None:
         raise ValueError("minibatches takes a size or a count, not both")
+    if cross_episodes and length is None:
+        raise ValueError("cross_episodes is for runs, so it needs a length")
     if length is not None and count is None and find_rank().world_size > 1:
         raise ValueError(
             "ranks have different numbers of runs, so with a size they would take different numbers of gradient steps "
@@ -39,9 +47,33 @@ def minibatches(
         return (batch[rows] for rows in _shuffled_groups(len(batch), groups, epochs, seed))
     arrays = batch.to_arrays()
     require_fields(arrays, LINK_FIELDS, "cutting runs")
-    runs = cut_runs(link(arrays), length)
+    links = link(arrays)
+    runs = cut_runs(_join_episodes(arrays, links) if cross_episodes else links, length)
+    masks = {"sample_mask": runs != NO_ROW}
+    if cross_episodes:
+        masks["sample_first"] = masks["sample_mask"] & (np.diff(links.episode[runs], prepend=-1) != 0)
     groups = _count_groups(len(runs), "runs", size, count)
-    return (_pad_runs(batch, runs[chosen]) for chosen in _shuffled_groups(len(runs), groups, epochs, seed))
+    return (_take_runs(batch, runs, masks, chosen) for chosen in _shuffled_groups(len(runs), groups, epochs, seed))
+
+
+def _join_episodes(arrays: Arrays, links: Links) -> Links:
+    """The links, and one from each episode's last step to the first step of the next episode of its env and agent.
+
+    Where either of those steps is missing there is none, so a run never hides a gap.
+    """
+    by_episode = links.order[np.argsort(links.episode[links.order], kind="stable")]
+    sizes = np.bincount(links.episode)
+    firsts, lasts = by_episode[sizes.cumsum() - sizes], by_episode[sizes.cumsum() - 1]
+    streams = np.stack([number_column(arrays, name, np.int64)[firsts] for name in ("env_id", "agent_id", "proc_id")])
+    in_turn = np.lexsort((number_column(arrays, "episode_n", np.int64)[firsts], *streams))  # or else as they appear
+    ends, starts = lasts[in_turn[:-1]], firsts[in_turn[1:]]
+    step_n = number_column(arrays, "step_n", np.int64)
+    is_joined = ends_episode(arrays)[ends] & (step_n[starts] == min(1, step_n.min()))
+    is_joined &= ~np.diff(streams[:, in_turn]).any(axis=0)
+    following = links.following.copy()
+    following[ends[is_joined]] = starts[is_joined]
+    order = by_episode[np.argsort(np.argsort(in_turn).repeat(sizes), kind="stable")]
+    return links._replace(following=following, order=order)
 
 
 def _count_groups(total: int, unit: str, size: int | None, count: int | None) -> int:
@@ -53,9 +85,11 @@ def _count_groups(total: int, unit: str, size: int | None, count: int | None) ->
     return count
 
 
-def _pad_runs(batch: StepBatch, runs: np.ndarray) -> StepBatch:
+def _take_runs(batch: StepBatch, runs: np.ndarray, masks: dict[str, np.ndarray], chosen: np.ndarray) -> StepBatch:
+    runs = runs[chosen]
     columns = tree_map(functools.partial(padded_column, runs=runs), batch.unpacked_fields)
-    columns["sample_mask"] = torch.from_numpy(runs != NO_ROW).to(device_of(columns))
+    device = device_of(columns)
+    columns |= {name: torch.from_numpy(mask[chosen]).to(device) for name, mask in masks.items()}
     if batch.packed_rows is None:
         return StepBatch.from_tensors(columns, len(runs), batch.merged_gamma)
     return StepBatch.from_rows(padded_rows(batch.packed_rows, runs), columns)
@@ -84,6 +118,8 @@ def padded_column(column: Column, runs: np.ndarray) -> Column:
     if not isinstance(column, torch.Tensor):
         return select(concatenate([column, _blank_row(column)]), np.where(runs == NO_ROW, len(column), runs))
     positions = torch.from_numpy(runs).to(column.device)
+    if runs.min(initial=0) != NO_ROW:
+        return column.index_select(0, positions.flatten()).unflatten(0, runs.shape)
     is_real = (positions != NO_ROW).reshape(*runs.shape, *[1] * (column.ndim - 1))
     return torch.where(is_real, column[positions], column.new_zeros(()))
 

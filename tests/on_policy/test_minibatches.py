@@ -1,5 +1,6 @@
 """`minibatches`, `select` and `drop`, and the `Normalizer`."""
 
+import collections
 import copy
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import torch
 from stepping import nested
 from toy_envs import collect, count, table, vector_stepper
+from toy_games import Visits
 
-from fastrl_lite import Normalizer, StepBatch, SyncedPolicy, data_loader
+from fastrl_lite import Normalizer, StepBatch, SyncedPolicy, VectorStepper, data_loader
 
 FORMS = {
     "packed": lambda rows: rows,
@@ -80,8 +82,54 @@ def test_runs_go_along_merged_rows_by_their_step_numbers():
     assert steps(collect(vector_stepper([count(4)], 4).nstep(3).firstlast())) == [[1, 2, 3, 4]]
 
 
+def test_a_run_crosses_into_the_next_episode():
+    (runs,) = collect(vector_stepper([count(3)], 4)).minibatches(1, length=4, cross_episodes=True)
+    assert runs.state.tolist() == [[0, 1, 2, 100]] and runs.sample_first.tolist() == [[True, False, False, True]]
+    assert runs.sample_mask.all()
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_runs_across_episodes_stop_at_each_missing_step(rows, is_shuffled):
+    rows = rows[~((rows.env_id == 0) & (rows.episode_n == 3) & (rows.step_n == 1))]  # an episode's first step
+    rows = rows[~((rows.env_id == 1) & (rows.step_n == 5))]  # and an episode's last
+    source = rows[np.random.default_rng(0).permutation(len(rows))] if is_shuffled else rows
+    runs = collect(source.minibatches(count=2, length=4, cross_episodes=True))
+    assert sorted((env[0], steps, first) for env, steps, first in table(runs, "env_id", "step_n", "sample_first")) == [
+        (0, [1, 2, 3, 1], [1, 0, 0, 1]),
+        (0, [2, 0, 0, 0], [1, 0, 0, 0]),
+        (0, [2, 3, 0, 0], [1, 0, 0, 0]),
+        (1, [1, 2, 3, 0], [1, 0, 0, 0]),
+        (1, [1, 2, 3, 4], [1, 0, 0, 0]),
+        (2, [1, 2, 0, 0], [1, 0, 0, 0]),
+        (2, [4, 5, 6, 7], [1, 0, 0, 0]),
+        (2, [8, 0, 0, 0], [1, 0, 0, 0]),
+    ]
+    assert sorted(runs.serial[runs.sample_mask].tolist()) == rows.serial.tolist()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("envs", "size"), [([count([1, 3, 2]), count(5), count(1, "terminated")] * 2, 48), ([Visits, Visits], 44)]
+)
+def test_runs_across_episodes_are_each_agents_rows_in_turn(envs, size, workers):
+    loader = data_loader(VectorStepper(envs), workers)
+    for rollout in loader.rollouts(size, count=2):  # the second starts in mid-episode
+        rollout = rollout.replace(serial=np.arange(len(rollout)))
+        streams = collections.defaultdict(list)
+        for row in rollout:
+            streams[row.env_id.item(), int(row.get("agent_id", 0))].append(row.serial.item())
+        expected = [serials[start : start + 4] for serials in streams.values() for start in range(0, len(serials), 4)]
+        runs = collect(rollout.minibatches(5, length=4, cross_episodes=True))
+        assert sorted(serials[mask].tolist() for serials, mask in zip(runs.serial, runs.sample_mask)) == sorted(
+            expected
+        )
+        assert runs.sample_mask.all() or "agent_id" in runs
+        assert runs.sample_first[:, 0].all() and torch.equal(runs.sample_first[:, 1:], runs.step_n[:, 1:] == 1)
+    loader.close()
+
+
 def test_bad_arguments_fail_at_the_call(rows):
-    for options in ({"size": 0}, {"epochs": 0}, {"length": 0}, {"seed": -1}):
+    for options in ({"size": 0}, {"epochs": 0}, {"length": 0}, {"seed": -1}, {"cross_episodes": True}):
         with pytest.raises(ValueError, match=next(iter(options))):
             rows.minibatches(**{"size": 2} | options)
     with pytest.raises(ValueError, match="needs 'episode_id'"):
