@@ -58,15 +58,15 @@ def step_parameter(agent: Agent) -> int | None:
     return names.index("step") if "step" in names else None
 
 
-def memory_parameter(function: Callable[..., object]) -> inspect.Parameter | None:
-    """Its parameter named `memory`, also behind DDP and `torch.compile`, which pass on any argument."""
-    while isinstance(function, torch.nn.Module) and "memory" not in parameters_of(function):
+def unwrapped_parameters(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
+    """Its parameters, or those of the module behind DDP and `torch.compile`, which pass on any argument."""
+    while isinstance(function, torch.nn.Module):
         is_parallel = isinstance(function, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
         wrapped = dict(function.named_children()).get("module" if is_parallel else "_orig_mod")  # as compiled
         if wrapped is None:
-            return None
+            break
         function = wrapped
-    return parameters_of(function).get("memory")
+    return parameters_of(function)
 
 
 def find_module(function: object) -> torch.nn.Module | None:
@@ -129,7 +129,7 @@ def takes_memory(agent: Agent) -> bool:
     """Whether the agent has a parameter named `memory`."""
     if isinstance(agent, HasTakesMemory) and not isinstance(agent, type):
         return agent.takes_memory()
-    return memory_parameter(agent) is not None
+    return "memory" in unwrapped_parameters(agent)
 
 
 def call(agent: Agent, position: int | None, observation: Tree, step: StepBatch | None, memory: Tree = None) -> object:

@@ -49,11 +49,11 @@ class _Estimator(SummingStage):
     def _evaluate(self, batch: StepBatch) -> ValuedSteps:
         arrays, links = self.link_steps(batch, self.needed_fields)
         rewards, discounts = (number_column(arrays, name, np.float32) for name in ("reward", "discount"))
-        values = self._value(batch, ["state"], "memory")
+        values = self._value(batch)
         ends = np.flatnonzero(links.following == NO_ROW)
         ends = ends[discounts[ends] != 0]  # at a terminal state a critic may give anything, even NaN
         end_values = np.empty_like(values)
-        end_values[ends] = self._value(batch[ends], ["next_state"], "next_memory")
+        end_values[ends] = self._value(batch[ends], "next_")
         return ValuedSteps(links, rewards, discounts, values, end_values)
 
     def item_kind(self) -> ItemKind:
@@ -75,6 +75,8 @@ class GAE(_Estimator):
     Args:
         pipe: Batches, usually from `rollouts`.
         value: The critic, from a batch of states to `[rows]` or `[rows, 1]`. It runs in eval mode, with no gradients.
+            A parameter that is named like a field with a `next_` twin gets that field, as in `value(state, memory)` or
+            `value(global_state)`. A first parameter of any other name gets `state`.
         gamma: The discount factor.
         lam: GAE's lambda.
     """
@@ -94,7 +96,7 @@ class VTrace(_Estimator):
     """IMPALA's V-trace: add `advantage` and `value_target` to batches of single steps from an older policy.
 
     It also adds `value`, unless the rows have it. The rows need the actor's `log_prob`. Both functions run in eval
-    mode, with no gradients.
+    mode, with no gradients, and get fields by their parameters' names, as in `GAE`.
 
     Args:
         pipe: Batches, usually from `rollouts`.
@@ -117,14 +119,14 @@ class VTrace(_Estimator):
         c_max: float = 1,
     ) -> None:
         super().__init__(pipe, value, gamma)
-        self._log_prob = Critic("log_prob", log_prob)
+        self._log_prob = Critic("log_prob", log_prob, takes_action=True)
         self.rho_max = check_float("rho_max", rho_max)
         self.c_max = check_float("c_max", c_max)
 
     def _estimate(self, batch: StepBatch, steps: ValuedSteps) -> tuple[np.ndarray, np.ndarray]:
         actors = _actors_log_probs(batch.to_arrays())
         with np.errstate(over="ignore"):  # it is cut off next
-            ratios = np.exp(self._log_prob(batch, ["state", "action"], "memory") - actors)
+            ratios = np.exp(self._log_prob(batch) - actors)
         return steps.vtrace(self.gamma, np.minimum(ratios, self.rho_max), np.minimum(ratios, self.c_max))
 
     def describe_settings(self) -> dict[str, Setting]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastrl_lite._holders import Portable
-from fastrl_lite.agents.calling import eval_mode, find_module, find_modules, memory_parameter
+from fastrl_lite.agents.calling import eval_mode, find_module, find_modules, unwrapped_parameters
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import map_tensors
 from fastrl_lite.data.tree import Tree
@@ -19,18 +19,28 @@ _BYTES_A_CALL = 32 << 20  # of its inputs, so that a rollout of pictures does no
 
 
 class Critic:
-    """A function that gives one number for each row. `name` is the argument that it was given as."""
+    """A function that gives one number for each row. `name` is the argument that it was given as.
 
-    def __init__(self, name: str, function: RowFunction) -> None:
+    A parameter that is named like a field with a `next_` twin gets that field, and a first one of another name gets
+    `state`. With `takes_action`, the parameter named `action` gets that field, or else the next that has none.
+    """
+
+    def __init__(self, name: str, function: RowFunction, takes_action: bool = False) -> None:
         if not callable(function):
             raise TypeError(f"{name} must be a function or a module, not a {type(function).__name__}")
         self.name = name
         self._function = Portable(function)
-        self._memory = memory_parameter(function)
+        self._extra = ["action"] if takes_action else []
+        parameters = unwrapped_parameters(function).values()
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self._first = next((each.name for each in parameters), None)
+        self._positional = [each.name for each in named if each.kind is not each.KEYWORD_ONLY]
+        self._is_required = {each.name: each.default is inspect.Parameter.empty for each in named}
 
-    def __call__(self, batch: StepBatch, fields: list[str], memory_field: str) -> np.ndarray:
-        """Call it in eval mode on copies of these fields, and return its outputs as float32."""
-        names = [*fields, memory_field] if self._wants_memory(batch, memory_field) else fields
+    def __call__(self, batch: StepBatch, prefix: str = "") -> np.ndarray:
+        """Call it in eval mode on copies of its fields, or with `prefix` of their twins. The outputs are float32."""
+        positional, keywords = self._choose_fields(batch)
+        names = [prefix + name for name in (*positional, *keywords)]
         row_bytes = sum(leaf.likely_bytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
         modules = find_modules(self._function.value)
@@ -38,20 +48,35 @@ class Critic:
         for start in range(0, len(batch), rows_a_call):
             part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
             inputs = self._moved(dict(part.select(*names)))
-            memory = {"memory": inputs.pop(memory_field)} if memory_field in inputs else {}
             with torch.no_grad(), eval_mode(modules):
-                answer = self._function.value(*inputs.values(), **memory)
+                answer = self._function.value(
+                    *(inputs[prefix + name] for name in positional),
+                    **{name: inputs[prefix + name] for name in keywords},
+                )
             answers[start : start + len(part)] = self._checked(answer, len(part))
         return answers
 
-    def _wants_memory(self, batch: StepBatch, field: str) -> bool:
-        if self._memory is None:
-            return False
-        if field not in batch and self._memory.default is inspect.Parameter.empty:
-            raise ValueError(
-                f"{self.name} has a parameter named memory, but these rows have no {field!r}: give the stepper memory="
-            )
-        return field in batch
+    def _choose_fields(self, batch: StepBatch) -> tuple[list[str], list[str]]:
+        """The fields to pass by position, and those to pass by name."""
+        named = [
+            name for name in self._is_required if name in self._extra or (name in batch and f"next_{name}" in batch)
+        ]
+        unnamed = [] if self._first in named or self._first == "memory" else ["state"]
+        unnamed += (name for name in self._extra if name not in named)
+        positional = []
+        for name in self._positional:
+            if name not in named and (not unnamed or name == "memory"):
+                break
+            positional.append(name if name in named else unnamed.pop(0))
+        given = self._positional[: len(positional)]
+        for name, is_required in self._is_required.items():
+            if is_required and name not in named and name not in given:
+                lacking = f"next_{name}" if name in batch else name
+                remedy = f"give the stepper {name}=" if name in ("memory", "global_state") else "add that field"
+                raise ValueError(
+                    f"{self.name} has a parameter named {name}, but these rows have no {lacking!r}: {remedy}"
+                )
+        return positional + unnamed, [name for name in named if name not in given]
 
     def _moved(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
         module = find_module(self._function.value)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from stepping import KINDS, make_stepper, nested
 from toy_envs import by_env, collect, count, single_stepper, table, vector_stepper
+from toy_games import Visits
 
 from fastrl_lite import GAE, Stage, StepBatch, StoreReader, VectorStepper, VTrace, data_loader
 from fastrl_lite.pipes import critics
@@ -330,3 +331,57 @@ def test_stored_single_steps_pass(make_buffer):
     buffer = make_buffer(9)
     vector_stepper([count(3)], 3).nstep(1).firstlast().sink(buffer).run()
     assert gae(StoreReader(buffer, 2), 3).advantage.tolist() == [2.15625, 2.625, 2.5]
+
+
+def wrapped(function):
+    """As DDP and `torch.compile` wrap a module: with a `forward` that hides the parameters."""
+    return torch.nn.DataParallel(type("Critic", (torch.nn.Module,), {"forward": staticmethod(function)})())
+
+
+@pytest.mark.parametrize(
+    ("value", "weights"),
+    [
+        (lambda global_state: global_state, (0, 1, 0)),
+        (lambda *, global_state: global_state, (0, 1, 0)),
+        (lambda obs, global_state, /: obs + 2 * global_state[:, 0], (1, 2, 0)),
+        (lambda step_n, state: 2 * state + step_n, (2, 0, 1)),
+        (lambda obs, scale=3, step_n=None, goal=None: scale * obs + step_n, (3, 0, 1)),
+        (lambda *inputs, step_n: inputs[0] + step_n, (1, 0, 1)),
+        (lambda reward: reward, (1, 0, 0)),  # it has no twin
+        (wrapped(lambda global_state, state: global_state[:, 0] - state), (-1, 1, 0)),
+    ],
+)
+def test_a_critic_gets_the_fields_that_its_parameters_name(value, weights):
+    (rows,) = VectorStepper([Visits] * 2, seed=0, global_state=True).rollouts(22, count=1)
+
+    def values(prefix):
+        columns = rows[f"{prefix}state"], rows[f"{prefix}global_state"][:, 0], rows[f"{prefix}step_n"]
+        return sum(weight * column for weight, column in zip(weights, columns))
+
+    (found,) = GAE([rows], value, gamma=0.5, lam=0)
+    torch.testing.assert_close(found.value, values(""))
+    torch.testing.assert_close(found.value_target, rows.reward + 0.5 * rows.discount * values("next_"))
+
+
+@pytest.mark.parametrize(
+    "log_prob",
+    [
+        lambda obs, chosen, step_n: -chosen * obs / step_n,
+        lambda step_n, chosen, state: -chosen * state / step_n,
+        lambda obs, step_n, *, action: -action * obs / step_n,
+    ],
+)
+def test_a_log_prob_gets_the_action_beside_the_fields_that_it_names(log_prob):
+    rows = collect(vector_stepper([count(9)], 4, lambda state: (torch.ones(1).long(), {"log_prob": torch.zeros(1)})))
+    (found,) = VTrace([rows], torch.zeros_like, log_prob, gamma=0)
+    torch.testing.assert_close(found.value_target, rows.reward * (-rows.state / rows.step_n).exp())
+
+
+def test_a_parameter_that_no_field_fills_is_named():
+    rows = collect(VectorStepper(Visits, n=8))
+    for value, name in (
+        (lambda state, global_state: state, "global_state="),
+        (lambda state, agent_id: state, "agent_id"),
+    ):
+        with pytest.raises(ValueError, match=name):
+            list(GAE([rows], value))
