@@ -59,7 +59,7 @@ def evaluate(
             ended.clear()
             if len(kept) == episodes:
                 break
-    return pd.DataFrame(kept).astype(EPISODE_DTYPES)
+    return pd.DataFrame(kept).drop(columns="rows_seen").astype(EPISODE_DTYPES)
 
 
 class _Evaluator(VectorStepper):

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from fastrl_lite.buffers import ReplayBuffer
 
 _COUNTERS = ("episode_id", "env_id", "step_n", "next_step_n")
-FIELDS = (*_COUNTERS, "reward", "total_reward", "terminated", "truncated", "discount")
+_STANDARD = (*_COUNTERS, "reward", "total_reward", "terminated", "truncated", "discount")
+FIELDS = (*_STANDARD, "agent_id")
 EPISODE_DTYPES = {"episode_id": "int64", "env_id": "int64", "length": "int64", "return": "float64"}
 
 Summaries = dict[str, np.ndarray]
@@ -69,11 +70,12 @@ class EpisodeStatistics:
     def __init__(self, batches: Iterable[StepBatch], may_be_cut: bool = True) -> None:
         self.rows = 0
         parts = [_summarize({}, 0, 0, None)]
-        waiting, has_step_0 = 0, False
+        waiting, has_step_0, has_agents = 0, False, False
         for batch in filter(len, batches):
             scalars = _scalars_of(batch)
             parts.append(_merge([_summarize(scalars, len(batch), self.rows, batch.merged_gamma)]))
             has_step_0 |= "step_n" in scalars and not scalars["step_n"].all()
+            has_agents |= "agent_id" in scalars
             self.rows += len(batch)
             waiting += len(parts[-1]["id"]) + 100  # a part takes as much memory as that many more episodes
             if waiting > max(1 << 16, len(parts[0]["id"])):
@@ -83,6 +85,7 @@ class EpisodeStatistics:
         found = {name: found.pop(name)[order] for name in list(found)}
 
         self.ids, self.env_ids, self.positions = found["id"], found["env_id"], found["position"]
+        self.agent_ids = found["agent_id"] if has_agents else None
         self.finished, self.terminated = found["end_rows"] > 0, found["terminated"]
         first_step_n = _first_step_n(found, may_be_cut) if has_step_0 else 1
         self.lengths = np.where(found["has_steps"], found["stop"] - first_step_n, found["rows"])
@@ -105,8 +108,11 @@ class EpisodeStatistics:
                 "the episodes' returns. Keep that field, or store every single step with its 'next_step_n'."
             )
         ends = np.array(["unfinished", "truncated", "terminated"], object)[self.finished * (1 + self.terminated)]
-        columns = {"episode_id": self.ids, "env_id": self.env_ids, "length": self.lengths, "return": self.returns}
-        return pd.DataFrame(columns | {"end": ends}).astype(EPISODE_DTYPES)
+        agents = {} if self.agent_ids is None else {"agent_id": self.agent_ids}
+        names = {"episode_id": self.ids, "env_id": self.env_ids} | agents
+        return pd.DataFrame(names | {"length": self.lengths, "return": self.returns, "end": ends}).astype(
+            EPISODE_DTYPES
+        )
 
     def statistics(self) -> Statistics:
         finished, terminated = int(self.finished.sum()), int((self.finished & self.terminated).sum())
@@ -134,7 +140,7 @@ def list_episodes(buffer: "ReplayBuffer") -> "pd.DataFrame":
     if schema is not None and "episode_id" not in numbers:
         raise ValueError("episodes need the field 'episode_id', of one number a row, which these rows lack")
     # Of standard rows only each episode's latest counts, and the buffer's index knows the few that can be it.
-    stops = buffer.read_stops(FIELDS) if numbers >= set(FIELDS) else None
+    stops = buffer.read_stops(numbers & set(FIELDS)) if numbers >= set(_STANDARD) else None
     batches = buffer.scan(fields=FIELDS) if stops is None else [stops]
     return EpisodeStatistics(batches, may_be_cut=buffer.total_added > len(buffer)).to_pandas()
 
@@ -166,6 +172,7 @@ def _summarize(scalars: dict[str, np.ndarray], count: int, first_position: int, 
     summaries = {
         "id": column("episode_id", -1 - positions, np.int64),
         "env_id": column("env_id", 0, np.int64),
+        "agent_id": column("agent_id", 0, np.int64),
         "position": positions,
         "rows": np.full(count, has_ids, np.int64),
         "end_rows": is_end.astype(np.int64),

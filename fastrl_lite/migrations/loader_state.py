@@ -177,6 +177,8 @@ def _entry_of(node: Pipe, old: State, position: State) -> State:
         return entry | {"own": own}
     if "is_flushed" in old:
         own = old["own"] | {"seed": None} if isinstance(node, transforms.Shuffler) else old["own"]
+        if kind_of(node) == "EpisodeHook":  # which counted no rows
+            own = own | {"rows_seen": 0}
         return entry | {"own": own, "taken": old["taken"], "is_drained": old["is_flushed"], "has_gap": old["has_gap"]}
     if isinstance(node, transforms.Header):
         return entry | {"own": {"held": []}, "taken": entry["total"], "is_drained": is_new}

@@ -177,14 +177,18 @@ class PipeMethods:
         """
         return pipes.RewardScaler(self, gamma, clip)
 
-    def on_episode(self, fn: Callable[[Episode], object], *, in_workers: bool = False) -> pipes.EpisodeHook:
+    def on_episode(
+        self, fn: Callable[[Episode], object], info: Iterable[str] = (), *, in_workers: bool = False
+    ) -> pipes.EpisodeHook:
         """Pass items on, and call a function once for each finished episode.
 
         Args:
-            fn: It gets a dict of `episode_id`, `env_id`, `length`, `return` and `end`.
+            fn: It gets a dict of `episode_id`, `env_id`, `length`, `return` and `end`, with `agent_id` in a game, and
+                `rows_seen`: the rows that have passed this pipe, for a logger's step.
+            info: Names of fields, such as a stepper's `info_keys`. The dict has the last row's `next_NAME` as `NAME`.
             in_workers: Whether it may run in workers, where each has its own copy of `fn` and of all that it changes.
         """
-        return pipes.EpisodeHook(self, fn, in_workers=in_workers)
+        return pipes.EpisodeHook(self, fn, info, in_workers=in_workers)
 
     def map(self, fn: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> datapipes.Mapper:
         """Give `fn(item)` for each item.

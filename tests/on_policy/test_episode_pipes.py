@@ -10,6 +10,7 @@ import pytest
 import torch
 from stepping import KINDS, MODES, make_stepper, nested
 from toy_envs import Count, by_env, collect, count, single_stepper, table, vector_stepper
+from toy_games import Visits
 
 from fastrl_lite import (
     EpisodeHook,
@@ -174,7 +175,7 @@ def test_the_hook_hears_what_a_buffer_lists(stepper, after):
     heard, buffer = [], ReplayBuffer(999)
     EpisodeHook(AFTER[after](stepper(ENVS, 13, terminate_on_truncation=True)), heard.append).sink(buffer).run()
     listed = [episode for episode in buffer.episodes().to_dict("records") if episode["end"] != "unfinished"]
-    assert len(listed) == 11
+    assert len(listed) == 11 and all(episode.pop("rows_seen") for episode in heard)
     assert sorted(heard, key=str) == sorted(listed, key=str)
 
 
@@ -185,18 +186,54 @@ def test_the_hook_is_called_as_the_last_step_passes(kind):
     assert [(episode["length"], episode["return"], episode["end"]) for episode in heard] == [(3, 6, "truncated")]
 
 
-def test_an_error_in_the_hook_costs_no_row_and_repeats_no_call():
+@pytest.mark.parametrize(("stepper", "counts"), [(single_stepper, [3, 6, 9, 12]), (vector_stepper, [4, 6, 10, 12])])
+def test_the_hook_counts_rows_across_passes_and_a_resume(stepper, counts):
     heard = []
+    first, resumed = (data_loader(stepper([count(3)], 6).on_episode(heard.append, ["state"])) for _ in range(2))
+    list(first)
+    items = iter(first)
+    next(items)
+    resumed.load_state_dict(first.state_dict())
+    list(resumed)
+    assert [episode["rows_seen"] for episode in heard] == counts
+
+
+@pytest.mark.parametrize("after", ["nothing", "n-step", "workers"])
+@pytest.mark.parametrize("stepper", STEPPERS)
+def test_the_hook_gives_the_last_info(stepper, after):
+    heard = []
+    list(AFTER[after](stepper([count(2), count(5)], 5, info_keys=["mask"])).on_episode(heard.append, info=["mask"]))
+    assert sorted((episode["env_id"], episode["mask"]) for episode in heard) == [(0, 2), (0, 102), (1, 5)]
+    assert {type(episode["mask"]) for episode in heard} == {float}
+    with pytest.raises(ValueError, match=r"info_keys.*'next_mask'"):
+        next(iter(stepper([count(9)], 5).on_episode(heard.append, info=["mask"])))
+    with pytest.raises(ValueError, match="info cannot hold 'length'"):
+        EpisodeHook([], heard.append, ["length"])
+
+
+def test_the_episodes_of_a_game_name_their_agents():
+    heard, buffer = [], ReplayBuffer(99)
+    VectorStepper(Visits, n=8, info_keys={"seen.x": 0.0}).on_episode(heard.append, info="seen_x").sink(buffer).run()
+    expected = {0: 4, 1: 2, 2: 2}
+    for episodes in (pd.DataFrame(heard), buffer.episodes(), evaluate(Visits, None, 3)):
+        assert dict(zip(episodes.agent_id, episodes.length)) == expected
+    assert list(evaluate(Visits, None, 3)) == list(buffer.episodes())
+    assert {episode["agent_id"]: episode["seen_x"] for episode in heard} == {0: 4, 1: 1002, 2: 2004}
+
+
+def test_an_error_in_the_hook_costs_no_row_and_repeats_no_call():
+    heard, counts = [], []
 
     def fail_once(episode):
         heard.append(episode["episode_id"])
+        counts.append(episode["rows_seen"])
         if len(heard) == 2:
             raise LookupError
 
     pipe = VectorStepper([count(2)], n=8).on_episode(fail_once).header(1)
     with pytest.raises(LookupError):
         list(pipe)
-    assert len(collect(pipe)) == 8 and len(set(heard)) == len(heard) == 4
+    assert len(collect(pipe)) == 8 and len(set(heard)) == len(heard) == 4 and counts == [8] * 4
 
 
 @pytest.mark.parametrize(
@@ -217,6 +254,7 @@ def test_wrong_arguments():
         (RewardScaler, "gamma"),
         (RewardScaler, "clip"),
         (EpisodeHook, "fn"),
+        (lambda rows, info: EpisodeHook(rows, id, info), "info"),
     ]:
         with pytest.raises((TypeError, ValueError), match=name):
             build([], **{name: -1})
