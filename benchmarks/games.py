@@ -1,4 +1,4 @@
-"""Collecting from 8 games of mpe2's simple_spread, against a loop that steps them and keeps nothing."""
+"""Collecting from 8 games of simple_spread and of Connect Four, against loops that step them and keep nothing."""
 
 import functools
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from harness import OURS, Result, memmap, race, timed
 from mpe2.simple_spread.simple_spread import parallel_env
+from pettingzoo.classic.connect_four import connect_four
 
 from fastrl_lite import VectorStepper
 
@@ -50,6 +51,53 @@ def bare_loop_with_policy(games: list, policy) -> float:
                     seen[number] = game.reset()[0]
 
     return timed(work, ROWS)
+
+
+def bare_turns(games: list, policy=None) -> float:
+    """Each game moves in turn: at random, or by one call of the policy for all, as ours makes."""
+    generator = np.random.default_rng(0)
+
+    def next_turn(game) -> dict:
+        while True:
+            if not game.agents:
+                game.reset()
+            observation, _, terminated, truncated, _ = game.last()
+            if not (terminated or truncated):
+                return observation
+            game.step(None)
+
+    def draw(mask: np.ndarray) -> int:
+        (legal,) = mask.nonzero()  # several times as quick as `action_space.sample(mask)`
+        return legal[int(generator.random() * len(legal))]
+
+    @torch.no_grad()
+    def work() -> None:
+        for game in games:
+            game.reset(seed=0)
+        for _ in range(ROWS // GAMES):
+            seen = [next_turn(game) for game in games]
+            if policy is None:
+                actions = [draw(observation["action_mask"]) for observation in seen]
+            else:
+                actions = policy(
+                    {key: torch.from_numpy(np.stack([one[key] for one in seen])) for key in seen[0]}
+                ).tolist()
+            for game, action in zip(games, actions):
+                game.step(action)
+
+    return timed(work, ROWS)
+
+
+def taking_turns() -> Iterator[Result]:
+    games = [connect_four.env() for _ in range(GAMES)]
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(84, 64), torch.nn.Tanh(), torch.nn.Linear(64, 7))
+
+    def policy(state: dict[str, torch.Tensor]) -> torch.Tensor:
+        return network(state["observation"].float()).masked_fill(state["action_mask"] == 0, -torch.inf).argmax(1)
+
+    for agent, name in ((None, "8 Connect Four games"), (policy, "8 Connect Four games and an MLP")):
+        rivals = {OURS: functools.partial(ours, games, agent), BARE: functools.partial(bare_turns, games, agent)}
+        yield from race(f"{name}, 3-step rows", "rows/s", rivals, {BARE: 0.85})
 
 
 def collecting() -> Iterator[Result]:

@@ -18,6 +18,7 @@ BENCHMARKS = [
     "acting.in_the_loop",
     *(f"env_processes.{name}" for name in ("cartpoles", "slow_envs")),
     "games.collecting",
+    "games.taking_turns",
     *(f"on_policy.{name}" for name in ("advantages", "returns", "training")),
     "first_run.first_collection",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),

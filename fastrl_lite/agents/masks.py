@@ -52,7 +52,7 @@ def draw_legal(space: spaces.Space, mask: np.ndarray, generator: np.random.Gener
     """A legal action, each as likely as any other."""
     if isinstance(space, spaces.Discrete):
         legal = list_legal(mask, int(space.n))
-        return space.start + space.dtype.type(legal[int(generator.random() * len(legal))])
+        return space.start + legal.item(int(generator.random() * len(legal)))
     if not isinstance(space, spaces.MultiDiscrete):
         raise TypeError(
             f"{MASK} can bind random actions of a Discrete or MultiDiscrete space, and not of {space}. "

@@ -1,6 +1,6 @@
 """Converting an env's observations and actions to arrays, and checking them against their spaces."""
 
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 
 import numpy as np
 import torch
@@ -43,18 +43,33 @@ class Spaces:
         self._has_cells_in_actions = any(leaf.varies for leaf in self.action)
         self._has_choices = not isinstance(action_space, spaces.Box)
         self.mask_leaves = [at for at, leaf in enumerate(self.state) if leaf.path[1:2] == (MASK,)]
+        is_flat = all(len(leaf.path) == 2 and not leaf.varies for leaf in self.state)
+        self._flat_dict = [(leaf.path[1], NUMPY_DTYPES[leaf.dtype], leaf.shape) for leaf in self.state if is_flat]
 
     def is_masked(self, info_keys: Collection[str]) -> bool:
         """Whether an action mask binds random actions."""
         return self._has_choices and (bool(self.mask_leaves) or MASK in info_keys)
 
-    def find_mask(
-        self, states: list[np.ndarray], where: int | tuple[int, int], info: Mapping[str, tuple[np.ndarray, str]]
-    ) -> np.ndarray | None:
-        """The mask of one env, from its place in an array for each leaf, or else from its kept info."""
+    def find_masks(
+        self, states: Sequence[np.ndarray], infos: Sequence[Mapping[str, tuple[np.ndarray, str]]], envs: Sequence[int]
+    ) -> Iterable[np.ndarray | None]:
+        """The mask of each of these envs, from its row of an array for each leaf, or else from its kept info."""
         if self.mask_leaves:
-            return join_mask([states[at][where] for at in self.mask_leaves])[0]
-        return join_mask([info[MASK][0]])[0] if MASK in info else None
+            return join_mask([states[at].take(envs, 0) for at in self.mask_leaves], len(envs))
+        return [join_mask([infos[env][MASK][0]])[0] if MASK in infos[env] else None for env in envs]
+
+    def checked_state(self, observation: Tree) -> list[np.ndarray]:
+        """As `checked_leaves`, and quicker for a dict of arrays that are just as their spaces say."""
+        if self._flat_dict and type(observation) is dict:
+            found = []
+            for key, dtype, shape in self._flat_dict:
+                part = observation.get(key)
+                if type(part) is not np.ndarray or part.dtype is not dtype or part.shape != shape:
+                    break
+                found.append(part)
+            else:
+                return found
+        return checked_leaves(observation, self.state)
 
     def action_for_env(self, arrays: Iterable[np.ndarray]) -> Tree:
         """From an array for each leaf, of one env or of a vector env, to a value of the action space."""

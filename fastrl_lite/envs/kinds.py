@@ -11,7 +11,9 @@ from gymnasium.vector.utils import batch_space
 from fastrl_lite.data.tree import Tree
 
 ByAgent = Mapping[Hashable, Tree]
+Turn = tuple[Tree, float, bool, bool, Mapping[str, Any]]  # observation, reward, terminated, truncated, info
 _TURNS_AS_PARALLEL = "turn_based_aec_to_parallel_wrapper"  # a class of PettingZoo
+_CHECKERS = ("OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "ClipOutOfBoundsWrapper", "TerminateIllegalWrapper")
 
 
 class Game(Protocol):
@@ -42,9 +44,13 @@ class TurnBasedGame(Protocol):
     agents: Sequence[Hashable]
     agent_selection: Hashable
 
-    def last(self) -> tuple[Tree, float, bool, bool, Mapping[str, Any]]: ...
+    def last(self) -> Turn: ...
+
+    def observe(self, agent: Hashable) -> Tree: ...
 
     def step(self, action: Tree) -> None: ...
+
+    def state(self) -> np.ndarray: ...
 
 
 GymEnv = gym.Env | gym.vector.VectorEnv
@@ -80,6 +86,21 @@ def is_turn_based(env: object) -> bool:
 def unwrap_turns(env: AnyEnv) -> AnyEnv:
     """The game inside `turn_based_aec_to_parallel`, whose rows would have actions that the game ignored."""
     return vars(env)["aec_env"] if type(env).__name__ == _TURNS_AS_PARALLEL else env
+
+
+def skip_checkers(game: TurnBasedGame) -> TurnBasedGame:
+    """The game inside PettingZoo's checking wrappers. They only forward its attributes, and that is slow."""
+    kind = type(game)
+    is_checker = kind.__name__ in _CHECKERS and kind.__module__.startswith("pettingzoo.")
+    return skip_checkers(vars(game)["env"]) if is_checker else game
+
+
+def read_turn(game: TurnBasedGame, inner: Any, agent: Hashable) -> Turn:
+    """What `game.last()` gives, where `inner` is `skip_checkers(game)` and `agent` is the selected one."""
+    if inner is game:
+        return game.last()
+    observation, reward = game.observe(agent), inner._cumulative_rewards[agent]  # noqa: SLF001
+    return observation, reward, inner.terminations[agent], inner.truncations[agent], inner.infos[agent]
 
 
 def refuse_wrapped_turns(game: object) -> None:

@@ -100,7 +100,7 @@ class SingleEnv(StepRecorder):
         return self.step_env(action, stored_action, extras)
 
     def _draw_legal_action(self) -> Tree:
-        mask = self._spaces.find_mask(from_bytes(self.state, self._spaces.state), 0, self._info)
+        (mask,) = self._spaces.find_masks(from_bytes(self.state, self._spaces.state), [self._info], [0])
         return self.handle.actions.sample_legal(mask)
 
     # The hooks of `step_env`

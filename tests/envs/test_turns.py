@@ -10,7 +10,7 @@ import torch
 from mpe2.simple_spread import simple_spread
 from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.tictactoe import tictactoe
-from pettingzoo.utils import BaseParallelWrapper
+from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, OrderEnforcingWrapper
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 from toy_envs import assert_same_rows, collect, table
 from toy_games import FIELDS, Turns, Visits, plain_turns
@@ -149,6 +149,18 @@ def test_a_game_made_parallel_gives_the_same_rows(is_live):
     rows = collect(VectorStepper([make() if is_live else make], player, seed=0, n=30))
     assert (rows.reward == -1).any()
     assert_plain(rows, tictactoe.env, 1)
+
+
+def test_a_wrappers_rewards_and_an_illegal_moves_penalty_are_kept():
+    class Doubled(BaseWrapper):
+        @property
+        def _cumulative_rewards(self):
+            return {agent: 2 * reward for agent, reward in self.env._cumulative_rewards.items()}
+
+    for game in (Doubled(OrderEnforcingWrapper(a_wins())), OrderEnforcingWrapper(Doubled(a_wins()))):
+        assert table(VectorStepper(game, still, n=3), "reward") == [(0,), (2,), (-2,)]
+    rows = VectorStepper(tictactoe.env, still, n=2)
+    assert table(rows, "agent_id", "reward", "discount") == [(0, 0, 0), (1, -1, 0)]
 
 
 def test_a_parallel_game_played_in_turns_gives_the_same_rows():

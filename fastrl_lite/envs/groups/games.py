@@ -12,12 +12,12 @@ import numpy as np
 
 from fastrl_lite._core.stepping import as_reward
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import Spaces, checked_leaves, plain_dtype, stacked
+from fastrl_lite.envs.fields import Spaces, plain_dtype, stacked
 from fastrl_lite.envs.groups.base import EnvGroup
 from fastrl_lite.envs.groups.rollout import Rollout, put
 from fastrl_lite.envs.handle import EnvHandle
 from fastrl_lite.envs.info_keys import GLOBAL_STATE, RawInfo
-from fastrl_lite.envs.kinds import ByAgent, Game, list_agents, refuse_wrapped_turns
+from fastrl_lite.envs.kinds import ByAgent, Game, TurnBasedGame, list_agents, refuse_wrapped_turns
 from fastrl_lite.envs.spaces import StateFormat, spaces_of
 
 
@@ -58,8 +58,8 @@ class GameGroup(EnvGroup):
             self._reset_game(rollout, 0, position)
 
     def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
-        handles, games = self._handles, self.game_of_seat
-        drawn = [handles[games[seat]].actions.sample_legal(rollout.find_mask(call, seat)) for seat in columns]
+        handles, games, masks = self._handles, self.game_of_seat, rollout.find_masks(call, columns)
+        drawn = [handles[games[seat]].actions.sample_legal(mask) for seat, mask in zip(columns, masks)]
         return stacked(drawn, self.spaces.action)
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
@@ -128,9 +128,9 @@ class GameGroup(EnvGroup):
             elif observation is None:
                 self._repeat_state(rollout, call, seat, self._games[position], agent)
             else:
-                put(rollout.next_states, (call, seat), checked_leaves(observation, self.spaces.state))
+                put(rollout.next_states, (call, seat), self.spaces.checked_state(observation))
 
-    def _repeat_state(self, rollout: Rollout, call: int, seat: int, game: Game, agent: Hashable) -> None:
+    def _repeat_state(self, rollout: Rollout, call: int, seat: int, game: object, agent: Hashable) -> None:
         """For an agent that got no observation. After a terminal step, no target looks at it."""
         if not (rollout.terminated[call, seat] or rollout.truncated[call, seat]):
             raise ValueError(f"the step of {game} gave no observation for {agent!r}, which goes on")
@@ -168,11 +168,11 @@ class GameGroup(EnvGroup):
                 raise ValueError(f"{agent!r} has joined {game} with no observation")
             seat = seats[agent]
             rollout.is_filler[call, seat] = False
-            put(rollout.states, (call, seat), checked_leaves(observations[agent], self.spaces.state))
+            put(rollout.states, (call, seat), self.spaces.checked_state(observations[agent]))
             if rollout.info_keys.keys:
                 rollout.infos[seat] = rollout.info_keys.copy({**infos.get(agent, {}), **shared_info})
 
-    def _shared_info(self, game: Game) -> RawInfo:
+    def _shared_info(self, game: Game | TurnBasedGame) -> RawInfo:
         """The global state goes into the rows as a key of every agent's info does."""
         if not self._has_global_state:
             return {}

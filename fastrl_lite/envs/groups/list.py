@@ -40,7 +40,8 @@ class ListGroup(EnvGroup):
         rollout.restart(positions)
 
     def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
-        drawn = [self.handles[env].actions.sample_legal(rollout.find_mask(call, env)) for env in columns]
+        masks = rollout.find_masks(call, columns)
+        drawn = [self.handles[env].actions.sample_legal(mask) for env, mask in zip(columns, masks)]
         return stacked(drawn, self.spaces.action)
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:

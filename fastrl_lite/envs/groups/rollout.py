@@ -121,8 +121,10 @@ class Rollout:
     def is_masked(self) -> bool:
         return self.spaces.is_masked(self.info_keys.keys)
 
-    def find_mask(self, call: int, column: int) -> np.ndarray | None:
-        return self.spaces.find_mask(self.states, (call, column), self.infos[column]) if self.is_masked() else None
+    def find_masks(self, call: int, columns: Sequence[int]) -> Iterable[np.ndarray | None]:
+        if not (columns and self.is_masked()):
+            return [None] * len(columns)
+        return self.spaces.find_masks([states[call] for states in self.states], self.infos, columns)
 
     def clear_flags(self) -> None:
         """Forget those of a call that failed half way."""

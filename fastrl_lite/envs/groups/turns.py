@@ -4,8 +4,8 @@ Agents have seats, as in a parallel game, but each call moves only one agent of 
 ends in the call that brings the agent's next turn or ends its life. For that seat, all other calls are filler.
 """
 
+import functools
 from collections.abc import Hashable, Mapping
-from typing import cast
 
 import numpy as np
 
@@ -14,11 +14,10 @@ from fastrl_lite.agents.masks import MASK
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
-from fastrl_lite.envs.fields import checked_leaves
 from fastrl_lite.envs.groups.games import GameGroup
 from fastrl_lite.envs.groups.rollout import Rollout, Where, put
 from fastrl_lite.envs.info_keys import RawInfo
-from fastrl_lite.envs.kinds import TurnBasedGame
+from fastrl_lite.envs.kinds import TurnBasedGame, read_turn, skip_checkers
 from fastrl_lite.runtime.pipe import State
 
 
@@ -85,6 +84,11 @@ class TurnGroup(GameGroup):
     """PettingZoo AEC envs. All that they pay an agent before its first move is in no row."""
 
     rollout_type = TurnRollout
+    _games: list[TurnBasedGame]  # type: ignore[assignment]
+
+    @functools.cached_property
+    def _inner_games(self) -> list[TurnBasedGame]:
+        return list(map(skip_checkers, self._games))
 
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         moves = self._take_actions(rollout, call, actions)
@@ -93,7 +97,7 @@ class TurnGroup(GameGroup):
         for states in rollout.states:
             states[call + 1] = states[call]
         for position, action in enumerate(moves.values()):
-            cast(TurnBasedGame, self._games[position]).step(action)
+            self._games[position].step(action)
             if not self._find_next_mover(rollout, call + 1, position):
                 self._check_all_rows_ended(rollout, call + 1, position)
                 self._reset_game(rollout, call + 1, position)
@@ -107,19 +111,20 @@ class TurnGroup(GameGroup):
 
     def _find_next_mover(self, rollout: Rollout, call: int, position: int) -> bool:
         """End the rows of the agents that the game selects, up to one that moves in `call`. False if none is left."""
-        game, seats = cast(TurnBasedGame, self._games[position]), self._seats[position]
+        game, inner, seats = self._games[position], self._inner_games[position], self._seats[position]
         retired: list[Hashable] = []
-        while game.agents:
-            agent = game.agent_selection
+        while inner.agents:
+            agent = inner.agent_selection
             if agent not in seats:
                 raise ValueError(f"{agent!r} has joined {game}, but is not among its possible_agents")
             seat = seats[agent]
-            observation, reward, terminated, truncated, info = game.last()
+            observation, reward, terminated, truncated, info = read_turn(game, inner, agent)
             is_out = terminated or truncated
             if observation is None and not is_out:
                 raise ValueError(f"{game} gave no observation for {agent!r}, whose turn it is")
-            parts = None if observation is None else checked_leaves(observation, self.spaces.state)
-            info = self._complete_info(rollout, call, position, observation, info)
+            parts = None if observation is None else self.spaces.checked_state(observation)
+            if self._has_global_state or not self.spaces.mask_leaves:
+                info = self._complete_info(rollout, call, position, observation, info)
             if rollout.has_moved[call, seat]:
                 row = call - 1, seat
                 rollout.has_moved[call, seat] = rollout.is_filler[row] = False
@@ -127,7 +132,7 @@ class TurnGroup(GameGroup):
                 if is_out:
                     rollout.terminated[row], rollout.truncated[row] = bool(terminated), bool(truncated)
                 if parts is None:
-                    self._repeat_state(rollout, *row, self._games[position], agent)
+                    self._repeat_state(rollout, *row, game, agent)
                 else:
                     put(rollout.next_states, row, parts)
                 if rollout.info_keys.keys:
@@ -158,7 +163,7 @@ class TurnGroup(GameGroup):
                         f"default: info_keys={{{MASK!r}: np.ones({np.shape(info[MASK])}, np.int8)}}"
                     )
                 rollout.info_keys.add_mask(info[MASK])
-        return {**info, **self._shared_info(self._games[position])} if self._has_global_state else info
+        return {**info, **self._shared_info(self._games[position])}
 
     def _check_all_rows_ended(self, rollout: Rollout, call: int, position: int) -> None:
         for agent, seat in self._seats[position].items():

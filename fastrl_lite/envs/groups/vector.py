@@ -87,8 +87,8 @@ class VectorGroup(EnvGroup):
     def draw_actions(self, rollout: Rollout, call: int, columns: Sequence[int]) -> list[np.ndarray]:
         random = self.handle.actions
         drawn = [part[list(columns)] for part in checked_leaves(random.sample(), self.spaces.action, (self.size,))]
-        for row, env in enumerate(columns if self._is_masked else ()):
-            if (mask := rollout.find_mask(call, env)) is not None:
+        for row, mask in enumerate(rollout.find_masks(call, columns)):
+            if mask is not None:
                 drawn[0][row] = draw_legal(self.action_spaces[0], mask, random.space.np_random)
         return drawn
 
