@@ -104,6 +104,16 @@ def test_workers_and_a_resume_change_no_row(name, workers):
     assert_plain(rows, GAMES[name], 3)
 
 
+def test_games_in_processes_resume_with_another_number_of_them():
+    def build(processes):
+        return data_loader(VectorStepper(tangle, player, num_envs=3, seed=0, n=60, rollout_len=2, processes=processes))
+
+    with contextlib.closing(build(2)) as loader, contextlib.closing(build(3)) as resumed:
+        head = next(iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        assert_plain(collect([head, *resumed]), tangle, 3)
+
+
 def test_games_in_mid_play_pass_to_workers_and_to_a_copy():
     steps = VectorStepper(tangle, player, num_envs=3, seed=0, n=9, rollout_len=2)
     head = collect(steps)
