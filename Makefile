@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # Ray may start only with no network. Where that cannot be arranged, its tests skip, and in CI they fail.
 OFFLINE = $(shell tools/offline --check 2>/dev/null && echo tools/offline)
-EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,minari,parquet,hdf5,video,zarr,pettingzoo,envpool
+EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,sb3,minari,parquet,hdf5,video,zarr,pettingzoo,envpool
 
 CORE := $(wildcard $(addprefix fastrl_lite/_core/*.,pyx pxd h)) setup.py
 SANITIZER = LD_PRELOAD="$(shell $(CC) -print-file-name=libasan.so) $(shell $(CC) -print-file-name=libstdc++.so)" \

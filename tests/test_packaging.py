@@ -12,7 +12,8 @@ from fastrl_lite._optional import require
 
 CHECKOUT = Path(__file__).parents[1]
 OPTIONAL = (
-    "ale_py av datasets envpool h5py lz4 matplotlib minari PIL psycopg pyarrow ray redis sqlalchemy tensordict zarr"
+    "ale_py av datasets envpool h5py lz4 matplotlib minari PIL psycopg pyarrow ray redis sqlalchemy tensordict zarr "
+    "stable_baselines3 torchrl"
 )
 
 

@@ -1,1 +1,1 @@
-"""Other libraries: pandas, TorchRL, Minari and matplotlib. Each is imported when it is first used."""
+"""Other libraries: pandas, Stable-Baselines3, TorchRL, Minari and matplotlib. Each is imported only when needed."""
