@@ -311,18 +311,26 @@ class StepBatch:
 
         return to_pandas(self)
 
-    def to_tensordict(self) -> "TensorDictBase":
-        """A TensorDict of the same columns, with nested keys."""
+    def to_tensordict(self, *, layout: str | None = None) -> "TensorDictBase":
+        """A TensorDict of the same columns, with nested keys.
+
+        `layout="torchrl"` gives the keys that TorchRL's losses read: `observation`, `action`, `next` and
+        `steps_to_next_obs`. Their targets are then right for merged rows and at a time limit.
+        """
         from fastrl_lite.interop.torchrl import to_tensordict
 
-        return to_tensordict(self)
+        return to_tensordict(self, layout)
 
     @staticmethod
-    def from_tensordict(td: "TensorDictBase") -> "StepBatch":
-        """The inverse of `to_tensordict`."""
+    def from_tensordict(td: "TensorDictBase", *, layout: str | None = None) -> "StepBatch":
+        """The inverse of `to_tensordict`.
+
+        `layout="torchrl"` makes standard rows of a TorchRL collector's batch. Convert each batch in turn, in one
+        process: an episode goes on from where the batch before it stopped.
+        """
         from fastrl_lite.interop.torchrl import from_tensordict
 
-        return from_tensordict(td)
+        return from_tensordict(td, layout)
 
     def to_store(self, **options: Any) -> "ReplayBuffer":
         """Upload these rows to a server; see `ReplayBuffer.to_store` for the options."""

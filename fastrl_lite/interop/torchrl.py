@@ -1,21 +1,36 @@
-"""Batches as TensorDicts, and back."""
+"""Batches as TensorDicts, and back: under their own names, or under those of TorchRL's losses and collectors."""
 
-from typing import TYPE_CHECKING
+import hashlib
+import itertools
+import math
+import os
+import secrets
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 
+from fastrl_lite._arguments import check_choice
 from fastrl_lite._optional import require
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.cells import TEXT
-from fastrl_lite.data.tree import FieldPath, Tree, flatten, label
+from fastrl_lite.data.merged import NEXT_STEP_N, check_single_steps
+from fastrl_lite.data.tree import FieldPath, Tree, flatten, label, tree_map
 
 if TYPE_CHECKING:
     from tensordict import TensorDictBase
 
+_LAYOUTS = (None, "torchrl")
+_ENDS = ("done", "terminated", "truncated")
+_COUNTERS = ("step_count", "is_init", "episode_reward")  # from TorchRL's StepCounter, InitTracker and RewardSum
+_THEIR_NAMES = {"log_prob": "action_log_prob", "value": "state_value", "sample_weight": "priority_weight"}
+_WITH_UNIT_AXIS = ("reward", *_ENDS, "advantage", "value_target", "state_value")  # `[batch, 1]` in TorchRL
 
-def to_tensordict(batch: StepBatch) -> "TensorDictBase":
+
+def to_tensordict(batch: StepBatch, layout: str | None = None) -> "TensorDictBase":
     """The same tensors. A tuple's parts get the keys `_0`, `_1`, ...; sampled sequences get two batch dimensions."""
     tensordict = require("tensordict", "tensordict")
+    check_choice("layout", layout, _LAYOUTS)
     for leaf in batch.list_leaves():
         if leaf.varies:
             advice = "leave it out with batch.drop" if leaf.dtype == TEXT else "make it dense with batch.pad"
@@ -23,20 +38,26 @@ def to_tensordict(batch: StepBatch) -> "TensorDictBase":
     leaves: dict[FieldPath, torch.Tensor] = dict(flatten(dict(batch)))
     devices = {tensor.device for tensor in leaves.values()}
     common_device = devices.pop() if len(devices) == 1 else None
-    td = tensordict.TensorDict({}, batch_size=_batch_size(leaves, len(batch)), device=common_device)
+    size = _batch_size(leaves, len(batch))
+    if layout is not None:
+        size = tuple(batch.sample_mask.shape) if "sample_mask" in batch else size
+        leaves = dict(flatten(_for_losses(batch, size)))
+    td = tensordict.TensorDict({}, batch_size=size, device=common_device)
     for path, tensor in leaves.items():
         td.set(tuple(map(_td_key, path)), tensor)
     return td
 
 
-def from_tensordict(td: "TensorDictBase") -> StepBatch:
-    """The same tensors, with a row for each entry of the first batch dimension."""
+def from_tensordict(td: "TensorDictBase", layout: str | None = None) -> StepBatch:
+    """The same tensors, with a row for each entry of the first batch dimension; or a collector's steps as rows."""
     tensordict = require("tensordict", "tensordict")
+    check_choice("layout", layout, _LAYOUTS)
     if not isinstance(td, tensordict.TensorDictBase):
         raise TypeError(f"td must be a TensorDict, not a {type(td).__name__}")
     if not td.batch_dims:
         raise ValueError("td has no batch dimension: set its batch_size, or use td.unsqueeze(0) for a single row")
-    return StepBatch(_to_tree(td, ()))
+    tree = _to_tree(td, ())
+    return StepBatch(tree if layout is None else _from_collector(tree, tuple(td.batch_size)))
 
 
 def _td_key(key: str | int) -> str:
@@ -72,3 +93,201 @@ def _to_tree(entry: "TensorDictBase | torch.Tensor", path: FieldPath) -> Tree:
     if path and parts and set(parts) == set(tuple_keys):
         return tuple(parts[key] for key in tuple_keys)
     return parts
+
+
+def _needed(fields: dict[str, Tree], name: str, holder: str) -> Tree:
+    if name not in fields:
+        raise ValueError(f"layout='torchrl' needs {name!r} in {holder}, where there is only {', '.join(fields)}")
+    return fields[name]
+
+
+# From rows to TorchRL's losses
+
+
+def _for_losses(batch: StepBatch, size: tuple[int, ...]) -> dict[str, Tree]:
+    root = dict(batch)
+    for name in ("state", "action", "reward", "discount", "next_state"):
+        _needed(root, name, "these rows")
+    if len(size) == 2 and "sample_weight" in root:  # one for each sequence
+        root["sample_weight"] = root["sample_weight"].reshape(size[0], -1).expand(size)
+    following = {name.removeprefix("next_"): root.pop(name) for name in batch.fields if name.startswith("next_")}
+    # The rows' own `terminated` may also be set at a time limit, where TorchRL must bootstrap.
+    terminated = root["discount"] == 0
+    truncated = root.pop("truncated", torch.zeros_like(terminated)).bool()
+    done = terminated | truncated | root.pop("terminated", terminated).bool()
+    following |= {"reward": root.pop("reward"), "done": done, "terminated": terminated, "truncated": truncated}
+    for fields in (root, following):
+        if "observation" in fields:
+            raise ValueError("layout='torchrl' calls the state 'observation', so drop or rename the field of that name")
+        fields["observation"] = fields.pop("state")
+        fields |= {theirs: fields[ours] for ours, theirs in _THEIR_NAMES.items() if ours in fields}
+        for name in _WITH_UNIT_AXIS:
+            if isinstance(fields.get(name), torch.Tensor) and fields[name].shape == size:
+                fields[name] = fields[name][..., None]
+    if "sample_mask" in root:
+        root["collector"] = {"mask": root["sample_mask"]}
+    return root | {"next": following, "steps_to_next_obs": _count_steps(batch)}
+
+
+def _count_steps(batch: StepBatch) -> torch.Tensor:
+    """The power of gamma in each row's target. TorchRL has nothing else for `discount`, which must agree with it."""
+    discount, gamma = batch.discount, batch.merged_gamma
+    if NEXT_STEP_N not in batch or "step_n" not in batch:
+        check_single_steps(gamma, discount.numpy(force=True), "layout='torchrl', besides 'step_n',")
+        return torch.ones_like(discount, dtype=torch.int64)
+    steps = (batch.next_step_n - batch.step_n).clamp(min=1)  # padding spans none
+    expected = torch.where(steps == 1, 1, discount) if gamma is None else gamma ** (steps - 1).double()
+    is_wrong = (discount != 0) & ~torch.isclose(discount, expected.to(discount.dtype), rtol=1e-4)
+    if is_wrong.any():
+        raise ValueError(
+            f"TorchRL discounts only by a power of gamma, and cannot express the discount {discount[is_wrong][0]:g} "
+            f"of a row whose next_step_n is its step_n + {steps[is_wrong][0]}"
+        )
+    return steps
+
+
+# From TorchRL's collectors to rows
+
+
+class _Episode(NamedTuple):
+    """An episode so far."""
+
+    id: int
+    number: int
+    steps: int = 0
+    total_reward: float = 0.0
+
+
+# A collector's batch does not say where in their episodes its envs stand, and every collector counts `traj_ids` from 0.
+# So the episodes that batches left unfinished are kept here, by their `traj_ids` and a hash of their last observation.
+_unfinished: dict[tuple[int, bytes], _Episode] = {}
+_MIN_UNFINISHED = 4096  # how many are kept, at least
+
+
+def _from_collector(tree: dict[str, Tree], size: tuple[int, ...]) -> dict[str, Tree]:
+    """The last of the batch dimensions `size` is time, and the others count envs."""
+    root = tree_map(lambda tensor: tensor.flatten(0, len(size) - 1), tree)
+    env_ids, times = np.divmod(np.arange(math.prod(size)), max(size[-1], 1))
+    if "mask" in root.get("collector", {}):  # padded trajectories, which do not tell their env
+        is_real = root["collector"]["mask"].reshape(-1)
+        root, times = tree_map(lambda tensor: tensor[is_real], root), times[is_real.numpy(force=True)]
+        env_ids = np.zeros_like(times)
+    following, traj_ids = _needed(root, "next", "td"), root.pop("collector", {}).get("traj_ids")
+    del root["next"]
+    for fields in (root, following):
+        for name in (*_WITH_UNIT_AXIS, *_COUNTERS):
+            if isinstance(fields.get(name), torch.Tensor) and fields[name].shape[1:] == (1,):
+                fields[name] = fields[name][:, 0]
+        fields |= {ours: fields.pop(theirs) for ours, theirs in _THEIR_NAMES.items() if theirs in fields}
+    if (root.pop("steps_to_next_obs", torch.ones(1)) != 1).any() and "discount" not in root:
+        raise ValueError(
+            "td has steps_to_next_obs above 1, as from MultiStep, and does not record the gamma or the end of its "
+            "merged steps. Collect single steps, and merge them with NStepSampler or with .nstep(n).firstlast(gamma)"
+        )
+
+    outcome = _read_outcome(following)
+    counters = root.get("step_count"), root.get("is_init"), following.get("episode_reward")
+    for name in ("reward", *_ENDS, *_COUNTERS):
+        root.pop(name, None)
+        following.pop(name, None)
+    state, next_state = _pop_observations(root, following)
+    rows = {"state": state, "action": _needed(root, "action", "td"), "next_state": next_state} | outcome
+    if "episode_id" not in root:  # the rows of `to_tensordict` have their own
+        recorded = (None if column is None else column.numpy(force=True) for column in (traj_ids, *counters))
+        counted = _count_episodes(rows, env_ids, times == 0, *recorded)
+        rows |= {name: torch.from_numpy(column).to(rows["reward"].device) for name, column in counted.items()}
+    return rows | root | {f"next_{name}": column for name, column in following.items()}
+
+
+def _read_outcome(following: dict[str, Tree]) -> dict[str, Tree]:
+    reward, done = (_needed(following, name, "td['next']") for name in ("reward", "done"))
+    if reward.ndim != 1 or done.ndim != 1:
+        raise ValueError("layout='torchrl' needs one 'reward' and one 'done' for each step, and so a single agent")
+    truncated = following.get("truncated", torch.zeros_like(done))
+    terminated = following.get("terminated", done & ~truncated)
+    ends = {"terminated": terminated, "truncated": truncated | (done & ~terminated)}
+    return {"reward": reward.float(), **ends, "discount": (~terminated).float()}
+
+
+def _pop_observations(root: dict[str, Tree], following: dict[str, Tree]) -> tuple[Tree, Tree]:
+    """Without an `observation`, as with `pixels`, the state is a dict of the keys that are also under `next`."""
+    names = [name for name in root if name in following and name != "value"]
+    if "observation" in root or not names:
+        _needed(root, "observation", "td")
+        _needed(following, "observation", "td['next']")
+        return root.pop("observation"), following.pop("observation")
+    return {name: root.pop(name) for name in names}, {name: following.pop(name) for name in names}
+
+
+def _count_episodes(
+    rows: dict[str, Tree],
+    env_ids: np.ndarray,
+    starts_run: np.ndarray,
+    traj_ids: np.ndarray | None,
+    step_count: np.ndarray | None,
+    is_init: np.ndarray | None,
+    totals: np.ndarray | None,
+) -> dict[str, np.ndarray]:
+    """The standard fields that place each step in its episode. A run is a stretch of successive steps of one."""
+    rewards = rows["reward"].numpy(force=True).astype(np.float64)
+    done = (rows["terminated"] | rows["truncated"]).numpy(force=True)
+    trajectories = env_ids if traj_ids is None else traj_ids
+    states, next_states = _row_bytes(rows["state"]), _row_bytes(rows["next_state"])
+    starts_run[1:] |= done[:-1] | (trajectories[1:] != trajectories[:-1])
+    if ((states[1:] != next_states[:-1]).any(axis=1) & ~starts_run[1:]).any():
+        raise _not_in_order()
+    if step_count is not None:
+        is_init = step_count == 0
+
+    def find_episode(row: int, trajectory: int) -> _Episode:
+        number = trajectory + 1 if traj_ids is not None else numbers.get(trajectory, 0) + 1
+        if (is_init is not None and is_init[row]) or (traj_ids is None and trajectory in numbers):
+            return _Episode(secrets.randbits(62), number)
+        episode = _unfinished.get((trajectory, _hash(states[row])))
+        if episode is not None and (step_count is None or step_count[row] == episode.steps):
+            return episode
+        if trajectory in numbers:
+            raise _not_in_order()
+        if is_init is not None and (step_count is None or totals is None):
+            raise ValueError(
+                "td starts within an episode whose earlier steps were not converted in this process. Convert "
+                "each batch in turn, or give the env TorchRL's StepCounter and RewardSum transforms"
+            )
+        return _Episode(secrets.randbits(62), number, 0 if step_count is None else int(step_count[row]))
+
+    numbers: dict[int, int] = {}  # the `episode_n` of each trajectory so far
+    episode_id, episode_n, step_n = np.zeros((3, len(done)), np.int64)
+    total_reward = np.zeros(len(done), np.float32)
+    for start, stop in itertools.pairwise([*np.flatnonzero(starts_run).tolist(), len(done)]):
+        run, trajectory = slice(start, stop), int(trajectories[start])
+        episode = find_episode(start, trajectory)
+        sums = episode.total_reward + rewards[run].cumsum() if totals is None else totals[run]
+        episode_id[run], episode_n[run], total_reward[run] = episode.id, episode.number, sums
+        step_n[run] = episode.steps + np.arange(1, stop - start + 1)
+        numbers[trajectory] = episode.number
+        if not done[stop - 1]:
+            key = trajectory, _hash(next_states[stop - 1])
+            _unfinished.pop(key, None)  # so that it becomes the newest
+            _unfinished[key] = episode._replace(steps=int(step_n[stop - 1]), total_reward=float(sums[-1]))
+    if len(_unfinished) > 2 * (kept := max(_MIN_UNFINISHED, 2 * len(numbers))):
+        for key in list(_unfinished)[:-kept]:
+            del _unfinished[key]
+    fields = {"total_reward": total_reward, "env_id": env_ids, "proc_id": np.full(len(done), os.getpid())}
+    return fields | {"step_n": step_n, NEXT_STEP_N: step_n + 1, "episode_n": episode_n, "episode_id": episode_id}
+
+
+def _row_bytes(observations: Tree) -> np.ndarray:
+    """`uint8[rows, bytes]`, in which NaN equals itself."""
+    parts = [tensor for _, tensor in sorted(flatten({"state": observations}), key=lambda leaf: label(leaf[0]))]
+    return np.hstack([part[:, None].flatten(1).contiguous().view(torch.uint8).numpy(force=True) for part in parts])
+
+
+def _hash(row: np.ndarray) -> bytes:
+    return hashlib.sha256(row.data).digest()
+
+
+def _not_in_order() -> ValueError:
+    return ValueError(
+        "layout='torchrl' needs each trajectory's steps in order along td's last batch dimension, as a collector gives "
+        "them. Convert the collector's batches before they are shuffled, thinned or sampled"
+    )
