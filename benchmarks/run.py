@@ -20,6 +20,7 @@ BENCHMARKS = [
     "games.collecting",
     "games.taking_turns",
     *(f"on_policy.{name}" for name in ("advantages", "returns", "training")),
+    *(f"learners.{name}" for name in ("add_and_sample", "breakout")),
     "first_run.first_collection",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
     *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),
