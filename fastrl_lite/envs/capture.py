@@ -56,6 +56,24 @@ def restore(captured: bytes, into: AnyEnv | None, own: trust.OwnClasses | None =
     raise pickle.UnpicklingError("this is not a captured env")
 
 
+class PortableEnvs:
+    """Holds envs and factories for a spawned process. A plain pickle would make an `EzPickle` env anew."""
+
+    def __init__(self, sources: list[Any]) -> None:
+        self.sources = sources
+
+    def __getstate__(self) -> bytes:
+        file = io.BytesIO()
+        try:
+            _Pickler(file).dump(self.sources)
+        except Exception as error:
+            raise TypeError(f"envs cannot be sent to another process ({error}): pass factories of new envs") from error
+        return file.getvalue()
+
+    def __setstate__(self, pickled: bytes) -> None:
+        self.sources = _Unpickler(pickled, None, None).load()
+
+
 def classes_in(envs: Iterable[object]) -> trust.OwnClasses:
     return trust.OwnClasses(envs, _Pickler)
 

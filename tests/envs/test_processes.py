@@ -355,23 +355,28 @@ NOTEBOOK = """
 import multiprocessing, gymnasium as gym
 from fastrl_lite import StepBatch, VectorStepper, data_loader
 
-class Mine(gym.Wrapper):
+class Mine(gym.Wrapper, gym.utils.EzPickle):
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        gym.utils.EzPickle.__init__(self)
+        self.scale = 1
+
     def step(self, action):
         state, reward, *rest = super().step(action)
-        return state, 2 * reward, *rest
+        return state, self.scale * reward, *rest
 
 def make(processes):
-    envs = [lambda: Mine(gym.make("CartPole-v1"))] * 2
+    live = Mine()
+    live.scale = 3
+    envs = [lambda: Mine(), live]
     return data_loader(VectorStepper(envs, lambda state: state[:, 2] > 0, seed=0, n=50, processes=processes))
 
 multiprocessing.set_start_method("spawn")
-plain, first, spawned, last = make(None), make(None), make(1), make(None)
-expected = StepBatch.cat([*plain, *plain, *plain])
-got = list(first)
-for before, loader in ((first, spawned), (spawned, last)):
-    loader.load_state_dict(before.state_dict())
-    got += loader
-assert StepBatch.cat(got).state.equal(expected.state) and StepBatch.cat(got).reward.sum() == 300
+plain, spawned, resumed = make(None), make(1), make(None)
+got = list(spawned)
+resumed.load_state_dict(spawned.state_dict())
+got = StepBatch.cat([*got, *resumed])
+assert got.state.equal(StepBatch.cat([*plain, *plain]).state) and got.reward.sum() == 200
 """
 
 

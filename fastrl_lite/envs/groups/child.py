@@ -18,17 +18,17 @@ from typing import Any
 
 import cloudpickle
 
-from fastrl_lite._holders import Portable
 from fastrl_lite._process import after_fork
 
 _CLOSE_SECONDS = 5.0  # for the object's `close`, before its process is killed
+_NOTHING = pickle.dumps((None, None))  # the reply with no result and no error
 _CHECK_MILLISECONDS = 200  # between checks for a death, which its own children would hide by keeping its socket open
 
 
 class Child:
     """Serves `make(*arguments)`, which is closed when this is stopped or dropped. `label` names the process in errors.
 
-    The process is no daemon, so it may start others. Unlike `make`, `arguments` may hold open connections.
+    The process is no daemon, so it may start others.
     """
 
     def __init__(self, label: str, make: Callable[..., Any], *arguments: object) -> None:
@@ -36,7 +36,7 @@ class Child:
         self._connection, connection = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         after_fork(self, Child._disown)
-        self._process = multiprocessing.Process(target=_serve, args=(connection, lifeline, Portable(make), arguments))
+        self._process = multiprocessing.Process(target=_serve, args=(connection, lifeline, make, arguments))
         with connection, lifeline:
             self._process.start()
         parts = self._process, self._connection, self._lifeline
@@ -115,10 +115,17 @@ def _stop(process: BaseProcess, connection: Connection, lifeline: Connection) ->
         process.join()
 
 
-def _serve(connection: Connection, lifeline: Connection, make: Portable, arguments: tuple[object, ...]) -> None:
+def _serve(
+    connection: Connection, lifeline: Connection, make: Callable[..., Any], arguments: tuple[object, ...]
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _die_with_parent(lifeline)
-    with contextlib.closing(make.value(*arguments)) as served, contextlib.suppress(EOFError, ConnectionError):
+    if (
+        sys.platform == "linux"
+    ):  # or the first child to wake would take the parent's core before it has woken the others
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with contextlib.closing(make(*arguments)) as served, contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, *given = pickle.loads(connection.recv_bytes())
             try:
@@ -127,9 +134,6 @@ def _serve(connection: Connection, lifeline: Connection, make: Portable, argumen
             except BaseException as error:
                 reply = _pickle_error(error)
             connection.send_bytes(reply)
-
-
-_NOTHING = pickle.dumps((None, None))
 
 
 def _die_with_parent(lifeline: Connection) -> None:

@@ -4,7 +4,6 @@ Each process runs an ordinary group over a slice of the list, on a rollout of on
 shared memory, and its text and infos are pickled. The agent, and all that makes rows, stay in the caller.
 """
 
-import functools
 import itertools
 import mmap
 import os
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 
 from fastrl_lite._seeding import copy_seed
+from fastrl_lite.envs.capture import PortableEnvs
 from fastrl_lite.envs.factory import EnvOrFactory
 from fastrl_lite.envs.fields import Spaces
 from fastrl_lite.envs.groups.base import EnvGroup
@@ -97,9 +97,8 @@ class ProcessGroup(EnvGroup):
 
     def _start(self, envs: range) -> Child:
         label = f"the process of env {envs[0]}" if len(envs) == 1 else f"the process of envs {envs[0]} to {envs[-1]}"
-        sources = self._sources[envs.start : envs.stop]
-        make = functools.partial(_Host, sources, self._info_keys, self._options, self._prepare)
-        return Child(label, make, self._memory)
+        sources = PortableEnvs(self._sources[envs.start : envs.stop])
+        return Child(label, _Host, sources, self._info_keys, self._options, self._prepare, self._memory)
 
     def _join(self, slices: list[_Slice]) -> None:
         first = slices[0]
@@ -175,13 +174,13 @@ class _Host:
 
     def __init__(
         self,
-        sources: list[EnvOrFactory],
+        envs: PortableEnvs,
         info_keys: InfoKeys,
         options: GroupOptions,
         prepare: Callable[[EnvHandle], None] | None,
         memory: Connection,
     ) -> None:
-        self._sources, self._info_keys, self._options, self._prepare = sources, info_keys, options, prepare
+        self._sources, self._info_keys, self._options, self._prepare = envs.sources, info_keys, options, prepare
         self._memory = memory
         self._handles: list[EnvHandle] = []
         self._steps: list[tuple[int, Info, Info]] = []  # of this call: a column, and its infos before and after
