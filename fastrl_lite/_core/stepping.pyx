@@ -359,8 +359,9 @@ def put_step(
 
 def sum_in_episodes(double[::1] rewards not None, const int64_t[::1] episodes not None) -> None:
     cdef Py_ssize_t row
+    cdef double total = 0
     if episodes.shape[0] != rewards.shape[0]:
         raise ValueError("rewards and episodes must have the same length")
-    for row in range(1, rewards.shape[0]):
-        if episodes[row] == episodes[row - 1]:
-            rewards[row] += rewards[row - 1]
+    for row in range(rewards.shape[0]):
+        total = total + rewards[row] if row and episodes[row] == episodes[row - 1] else rewards[row]
+        rewards[row] = total

@@ -111,7 +111,12 @@ class Rows:
         if self.cells is not None and self.schema.leaves[position].varies:
             self.leaf(position)[where] = array
             array = stubs_of(array)
-        self.schema.view(self.records, position)[where] = array
+        view = self.schema.view(self.records, position)
+        is_many_vectors = array.size > 1024 and array.ndim == view.ndim == 2 and array.flags.c_contiguous
+        if is_many_vectors and (array.dtype, array.shape[1]) == (view.dtype, view.shape[1]):
+            item = f"V{array[0].nbytes}"  # a row's vector is copied three times sooner as one value
+            view, array = view.view(item), array.view(item)
+        view[where] = array
 
     def fill_rows(self, where: np.ndarray, rows: "Rows") -> None:
         """Overwrite some rows that have not been handed on."""
