@@ -1,26 +1,21 @@
-"""A source that has been surveyed, and the standard rows that are built from it.
+"""Opening a dataset: one read that finds its layout, its fields and its episodes.
 
-Three things are kept apart. `tables/` reads a container into columns. `layouts/` and `matching.py` say which column
-is which field. `episodes.py` and `ends.py` derive what is missing.
-
-A source is read twice. The survey reads what marks its episodes, settles the fields, and so finds most faults before
-any row is given. It keeps only runs of rows. Each pass then reads the fields forward, and picks the rows of each run.
+`tables/` reads a file into columns. `layouts/` and `matching.py` say which column is which field. `marks.py` reads the
+columns that mark episodes, and `episodes.py` and `ends.py` derive what is missing. This first read, the survey, finds
+most faults before any row is given, and keeps only the runs of rows. `batches.py` reads the rows at each pass.
 """
 
 import bisect
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.lib.recfunctions import repack_fields
 
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int
-from fastrl_lite.data.cells import TEXT
 from fastrl_lite.data.display import counted, printable
 from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
 from fastrl_lite.data.schema import Leaf, Schema
@@ -40,19 +35,16 @@ from fastrl_lite.datasets.matching import (
     match_table,
 )
 from fastrl_lite.datasets.sources import DataSource, naming_file, open_tables
-from fastrl_lite.datasets.window import Piece
 from fastrl_lite.envs.ledger import SCALARS
-from fastrl_lite.tables.base import CHUNK_BYTES, DatasetError, Table
-from fastrl_lite.tables.pictures import PictureDecoder
+from fastrl_lite.tables.base import DatasetError, Table
 
 _COLUMNS_SHOWN = 8
-_PICTURE_ROWS = 32  # decoded at once, at most. A worker decodes no such piece that has none of its rows
 _CHECKSUMMED = ["start", "length", "position", "episode", "step_n", "successor", "terminated", "truncated"]
 _SAYS_ALL_ENDS = ("terminated", "truncated", "step_n", "episode_id")
 
 
 class Summary(NamedTuple):
-    """What was made of a source."""
+    """How a source was read, as `inspect` reports it."""
 
     layout: str
     derived: list[str]
@@ -61,7 +53,7 @@ class Summary(NamedTuple):
 
 
 class Dataset:
-    """It holds nothing open. `on_rows` hears how many more rows have been surveyed."""
+    """The fields and episodes of a source. It keeps no file open. `on_rows` reports the survey's progress."""
 
     def __init__(
         self,
@@ -75,15 +67,15 @@ class Dataset:
         time_limit: TimeLimit = None,
     ) -> None:
         time_limit, floats, size = check_time_limit(time_limit), _check_dtype(dtype), _check_image_size(image_size)
-        self._scales_pictures = size is not None
-        self._tables, match = _match_tables(source, check_names(names), _check_drop(drop))
-        self._is_bgr = match.layout.has_bgr_pictures
-        others = len(self._tables) - 1
-        self.label = self._tables[0].label + (f" and {counted(others, 'more file')}" if others else "")
+        self.scales_pictures = size is not None
+        self.tables, match = _match_tables(source, check_names(names), _check_drop(drop))
+        self.has_bgr_pictures = match.layout.has_bgr_pictures
+        others = len(self.tables) - 1
+        self.label = self.tables[0].label + (f" and {counted(others, 'more file')}" if others else "")
         with naming_file(self.label):
             marks, survey = Marks(match, isinstance(time_limit, int)), FieldSurvey(match, floats, size)
-        self._bounds = [0]  # where each table starts, and the last ends
-        finder, jumps = self._survey(marks, survey, on_rows), Jumps(self._tables, marks)
+        self.bounds = [0]  # where each table starts, and the last ends
+        finder, jumps = self._survey(marks, survey, on_rows), Jumps(self.tables, marks)
         with naming_file(self.label):
             labels = find_labels(finder, marks, jumps)
         if labels:
@@ -91,7 +83,7 @@ class Dataset:
         marked = finder.list_runs(self.label)
         with naming_file(self.label):
             self.fields = survey.list_fields()
-            gamma = joint_gamma((table.gamma for table in self._tables), "one dataset")
+            gamma = joint_gamma((table.gamma for table in self.tables), "one dataset")
             self.schema = _standard_schema([field.leaf for field in self.fields], match).with_gamma(gamma)
             if marks.next_step is None and (gamma is not None or finder.has_unknown_spans):
                 self.schema = self.schema.without([NEXT_STEP_N])
@@ -110,7 +102,7 @@ class Dataset:
     def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> RunFinder:
         finder = RunFinder(marks)
         ids = [marks.episode_id] if marks.episode_id else []
-        for number, table in enumerate(self._tables):
+        for number, table in enumerate(self.tables):
             columns = survey.list_columns()
             whole = [name for name in columns if survey.must_see_whole(table, name)]
             if len(whole) < len(columns) and (first := table.peek(columns)) is not None:
@@ -122,16 +114,16 @@ class Dataset:
                 finder.observe(table, number, chunk)
                 if on_rows is not None:
                     on_rows(chunk.size)
-            self._bounds.append(finder.row_count)
+            self.bounds.append(finder.row_count)
         if not finder.row_count:
             raise DatasetError(f"{self.label} has no rows")
         return finder
 
     def _mark_again(self, marks: Marks, labels: set[str]) -> RunFinder:
-        """With these columns no longer taken for envs. They are still read, since they may be all that counts rows."""
+        """Find the runs again, without taking these columns for env ids. They are still read, to count the rows."""
         marks.envs = [name for name in marks.envs if name not in labels]
         finder = RunFinder(marks)
-        for number, table in enumerate(self._tables):
+        for number, table in enumerate(self.tables):
             columns = list(dict.fromkeys([*labels, *marks.list_columns(table)]))
             for chunk in table.read(columns, texts=[marks.episode_id] if marks.episode_id else []):
                 _interrupts.check()
@@ -139,8 +131,8 @@ class Dataset:
         return finder
 
     def _describe_row(self, row: int) -> str:
-        number = bisect.bisect_right(self._bounds, row) - 1
-        return f"{self._tables[number].label}, row {row - self._bounds[number]}"
+        number = bisect.bisect_right(self.bounds, row) - 1
+        return f"{self.tables[number].label}, row {row - self.bounds[number]}"
 
     def _summarize(self, match: Match, survey: FieldSurvey) -> Summary:
         copied = {field.leaf.path[0] for field in self.fields}
@@ -150,7 +142,7 @@ class Dataset:
         return Summary(layout.name, derived, self._step_count - self.row_count, survey.left_out)
 
     def warning(self) -> str | None:
-        """All that a user has to know, in one."""
+        """One message with the rows and columns that were left out, or None."""
         rows, columns = self.summary.rows_left_out, self.summary.columns_left_out
         parts = []
         if rows:
@@ -169,43 +161,9 @@ class Dataset:
 
     @functools.cached_property
     def checksum(self) -> int:
-        """Of where the episodes lie, which another dataset of as many rows seldom shares."""
+        """A CRC of the episode boundaries, by which a checkpoint tells this dataset from another."""
         ends = self.runs[self.runs["terminated"] | self.runs["truncated"]]
         return zlib.crc32(repack_fields(ends[_CHECKSUMMED]).tobytes())
-
-    def read_pieces(self, runs: np.ndarray) -> Iterator[Piece]:
-        """The copied fields of the source's rows, in order. Rows that these runs do not need may be skipped."""
-        needs = _NeededRows(runs, self.derives_next_state)
-        names = list(dict.fromkeys(name for field in self.fields for name in field.selection.columns))
-        texts = {field.selection.columns[0] for field in self.fields if field.leaf.dtype == TEXT}
-        pictures = [field for field in self.fields if field.is_picture]
-        picture_rows = max(1, min(_PICTURE_ROWS, CHUNK_BYTES // max(1, sum(field.leaf.nbytes for field in pictures))))
-        with ExitStack() as stack:
-            decoders = {field: stack.enter_context(PictureDecoder(self._is_bgr)) for field in pictures}
-            for table, start, stop in zip(self._tables, self._bounds, self._bounds[1:]):
-                for chunk in table.read(names, max(0, needs.first - start), texts) if needs.any(start, stop) else ():
-                    for part in chunk.split(picture_rows) if pictures else [chunk]:
-                        first = start + part.start
-                        if needs.any(first, first + part.size):
-                            columns = {
-                                field.leaf.path: field.decode(table, part, decoders[field], self._scales_pictures)
-                                if field.is_picture
-                                else field.read(table, part)
-                                for field in self.fields
-                            }
-                            yield Piece(first, first + part.size, columns)
-        raise DatasetError(f"{self.label} has fewer rows than when it was opened")
-
-
-class _NeededRows:
-    def __init__(self, runs: np.ndarray, needs_successors: bool) -> None:
-        successors = runs["successor"] if needs_successors else runs["start"][:0]
-        self._starts = np.sort(np.append(runs["start"], successors))
-        self._stops = np.sort(np.append(runs["start"] + runs["length"], successors + 1))
-        self.first = int(self._starts[0])
-
-    def any(self, start: int, stop: int) -> bool:
-        return bool(self._starts.searchsorted(stop) > self._stops.searchsorted(start, "right"))
 
 
 def _check_dtype(dtype: object) -> str | None:
@@ -289,7 +247,7 @@ def _choose_rules(match: Match, time_limit: TimeLimit) -> Rules:
 
 
 def _standard_schema(copied: list[Leaf], match: Match) -> Schema:
-    """In the order of a stepper's fields."""
+    """The copied and the derived fields, in the order that a stepper gives them."""
     state, action, next_state = ([leaf for leaf in copied if leaf.path[0] == name] for name in ARRAY_FIELDS)
     if match.has_transitions and not next_state:
         next_state = [leaf._replace(path=("next_state", *leaf.path[1:])) for leaf in state]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _ELSEWHERE = Unreadable("is kept in another file, and links to other files are not followed")
 _DAMAGE = (OSError, RuntimeError, KeyError, TypeError, UnicodeError)
+_CACHE_BYTES = 512 << 10
 _LINK_BYTES = 16  # at least, so a file with more links than fit in it reaches its groups by many ways
 
 
@@ -42,6 +43,7 @@ class Hdf5Table(ArrayTable):
         path = self._file.checked_path()
         try:
             with _h5py().File(path, "r") as file:
+                _limit_metadata_cache(file)
                 yield file
         except _DAMAGE as error:
             raise DatasetError(f"{path} cannot be read as HDF5, and may be cut short: {error}") from error
@@ -50,6 +52,17 @@ class Hdf5Table(ArrayTable):
 @functools.cache
 def _h5py() -> ModuleType:
     return require("h5py", "hdf5")
+
+
+def _limit_metadata_cache(file: "h5py.File") -> None:
+    """Each array is opened once, so HDF5 would grow its cache to no end, and a large one is slower to fill and free.
+
+    It still grows for a single large entry, such as the names of a great many groups.
+    """
+    config = file.id.get_mdc_config()
+    config.set_initial_size, config.initial_size, config.min_size = True, _CACHE_BYTES, _CACHE_BYTES
+    config.incr_mode = config.decr_mode = 0  # neither by its hit rate nor by age
+    file.id.set_mdc_config(config)
 
 
 class _Arrays(dict[str, Sliceable]):
