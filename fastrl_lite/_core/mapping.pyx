@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
 
 from fastrl_lite._core.arrays cimport array_data, new_vector
-from fastrl_lite._core.checksum cimport extend_crc
+from fastrl_lite._core.checksum cimport LANES, extend_crc
 from fastrl_lite._core.native cimport prefetch_span, use_huge_pages
 
 
@@ -17,7 +17,12 @@ cdef extern from "guard.h" nogil:
     void install_guard()
     bint run_guarded(Task task, void *arguments)
 
+cdef extern from "wide_copy.h" nogil:
+    void prepare_crc()
+    void copy_and_sum_lanes(uint32_t *crcs, char **targets, const char **sources, const char **upcoming, size_t size)
+
 cnp.import_array()
+prepare_crc()
 
 cdef enum:
     NOGIL_BYTES = 1 << 18  # from here on, a copy takes long enough to let other threads run
@@ -95,18 +100,44 @@ cdef struct Extents:
     Extent *extents
     int64_t *crcs
     Py_ssize_t count, position
+    bint uses_lanes  # until a bus error, whose extent can be found only by copying one at a time
+
+
+cdef bint copy_in_lanes(Extents *job) noexcept nogil:
+    """The next `LANES` extents at once, if they are of one size, as frames are. Their waits for memory then overlap."""
+    cdef const char *sources[<int>LANES]
+    cdef const char *upcoming[<int>LANES]
+    cdef char *targets[<int>LANES]
+    cdef uint32_t crcs[<int>LANES]
+    cdef const Extent *extents = job.extents + job.position
+    cdef Py_ssize_t lane, left = job.count - job.position
+    if left < LANES:
+        return False
+    for lane in range(LANES):
+        if extents[lane].source is NULL or extents[lane].target is NULL or extents[lane].size != extents[0].size:
+            return False
+        sources[lane], targets[lane], crcs[lane] = extents[lane].source, extents[lane].target, 0xFFFFFFFFU
+        upcoming[lane] = extents[min(lane + LANES, left - 1)].source
+    copy_and_sum_lanes(crcs, targets, sources, upcoming, extents[0].size)
+    for lane in range(LANES):
+        job.crcs[job.position + lane] = <uint32_t>~crcs[lane]
+    return True
 
 
 cdef void copy_from_position(void *arguments) noexcept nogil:
     """Piece by piece, so that the next extent is on its way from memory while this one is copied and summed."""
     cdef Extents *job = <Extents *>arguments
-    cdef Py_ssize_t at, done, size
+    cdef Py_ssize_t at = job.position, done, size
     cdef Extent extent, upcoming
     cdef const char *piece
     cdef uint32_t crc
-    for at in range(job.position, job.count):
+    while at < job.count:
         job.position = at
+        if job.uses_lanes and copy_in_lanes(job):
+            at += LANES
+            continue
         extent, upcoming = job.extents[at], job.extents[min(at + 1, job.count - 1)]
+        at += 1
         if extent.source is NULL:
             continue
         crc = done = 0
@@ -118,7 +149,7 @@ cdef void copy_from_position(void *arguments) noexcept nogil:
                 piece = <const char *>memcpy(extent.target + done, piece, size)
             crc = extend_crc(crc, piece, size)
             done += size
-        job.crcs[at] = crc
+        job.crcs[at - 1] = crc
 
 
 def read_extents(
@@ -142,7 +173,7 @@ def read_extents(
         start = <int64_t *>array_data(starts, cnp.NPY_INT64, count, False)
 
     cdef cnp.ndarray memory = new_vector(count * sizeof(Extent), cnp.NPY_UINT8), crcs = new_vector(count, cnp.NPY_INT64)
-    cdef Extents job = Extents(<Extent *>memory.data, <int64_t *>crcs.data, count, 0)
+    cdef Extents job = Extents(<Extent *>memory.data, <int64_t *>crcs.data, count, 0, True)
     cdef Mapping segment = None
     segments = segments.copy()  # keeps each mapped while the GIL is released
     for at in range(count):
@@ -163,6 +194,9 @@ def read_extents(
             values.append(value)
 
     while not run_task(copy_from_position, &job, nbytes):
+        if job.uses_lanes:
+            job.uses_lanes = False
+            continue
         if values is not None:
             values[job.position] = b""
         job.position += 1
