@@ -18,7 +18,7 @@ from fastrl_lite.interop.minari.export import export
 from fastrl_lite.interop.minari.source import MinariSource
 from fastrl_lite.interop.sources import frames_of, gamma_of, notes_of, scan
 from fastrl_lite.locations import Backend, parse_location
-from fastrl_lite.stores.parts import PartsStorage
+from fastrl_lite.stores.sequential import PartsStorage
 
 
 def convert(

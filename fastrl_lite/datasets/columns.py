@@ -94,6 +94,14 @@ class ColumnNames:
         found = [name for selection in self.find(wanted).values() for name in selection.columns]
         return found or [name for name, key in self._keys.items() if _fits(name, key, wanted)]
 
+    def of_field(self, field: str, names: Names) -> list[str]:
+        """The columns that `names` gives for a field, or else those with its usual spellings."""
+        wanted = names.get(field, SPELLINGS.get(field, field))
+        found = []
+        for name in [wanted] if isinstance(wanted, str) else wanted:
+            found += self.expand(name) or columns_of({name: self.find_numbered(name)}, name)
+        return found
+
     def listed(self) -> str:
         shown = ", ".join(repr(name[:60]) for name in self.names[:_NAMES_SHOWN]) or "none"
         return shown if len(self.names) <= _NAMES_SHOWN else f"{shown} and {len(self.names) - _NAMES_SHOWN:,} more"

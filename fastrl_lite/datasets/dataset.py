@@ -26,7 +26,7 @@ from fastrl_lite.datasets.episodes import Rules, derive_episodes
 from fastrl_lite.datasets.fields import FieldSurvey
 from fastrl_lite.datasets.labels import find_labels
 from fastrl_lite.datasets.layouts.flat import BY_NAMES, OURS
-from fastrl_lite.datasets.marks import Jumps, Marks, RunFinder
+from fastrl_lite.datasets.marks import EpisodeFields, RunFinder, StateJumps
 from fastrl_lite.datasets.matching import (
     ARRAY_FIELDS,
     Match,
@@ -73,9 +73,9 @@ class Dataset:
         others = len(self.tables) - 1
         self.label = self.tables[0].label + (f" and {counted(others, 'more file')}" if others else "")
         with naming_file(self.label):
-            marks, survey = Marks(match, isinstance(time_limit, int)), FieldSurvey(match, floats, size)
+            marks, survey = EpisodeFields(match, isinstance(time_limit, int)), FieldSurvey(match, floats, size)
         self.bounds = [0]  # where each table starts, and the last ends
-        finder, jumps = self._survey(marks, survey, on_rows), Jumps(self.tables, marks)
+        finder, jumps = self._survey(marks, survey, on_rows), StateJumps(self.tables, marks)
         with naming_file(self.label):
             labels = find_labels(finder, marks, jumps)
         if labels:
@@ -99,7 +99,7 @@ class Dataset:
         self.summary = self._summarize(match, survey)
         self._notes = survey.list_notes()
 
-    def _survey(self, marks: Marks, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> RunFinder:
+    def _survey(self, marks: EpisodeFields, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> RunFinder:
         finder = RunFinder(marks)
         ids = [marks.episode_id] if marks.episode_id else []
         for number, table in enumerate(self.tables):
@@ -119,7 +119,7 @@ class Dataset:
             raise DatasetError(f"{self.label} has no rows")
         return finder
 
-    def _mark_again(self, marks: Marks, labels: set[str]) -> RunFinder:
+    def _mark_again(self, marks: EpisodeFields, labels: set[str]) -> RunFinder:
         """Find the runs again, without taking these columns for env ids. They are still read, to count the rows."""
         marks.envs = [name for name in marks.envs if name not in labels]
         finder = RunFinder(marks)

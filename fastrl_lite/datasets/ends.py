@@ -1,4 +1,4 @@
-"""Whether an episode's end is terminal or a truncation, where the file's flags do not say it. Never a guess."""
+"""Deciding whether an episode's end is terminal or a truncation, or refusing a file that needs `time_limit`."""
 
 import math
 import numbers
@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from fastrl_lite._arguments import check_int
-from fastrl_lite.datasets.marks import Jumps, Marks
+from fastrl_lite.datasets.marks import EpisodeFields, StateJumps
 from fastrl_lite.datasets.matching import EPISODE_ADVICE
 
 TimeLimit = int | float | Literal["all"] | None  # the only float is infinity
@@ -29,10 +29,10 @@ def check_time_limit(limit: object) -> TimeLimit:
     return check_int("time_limit", limit)
 
 
-def ignore_goal_flags(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
-    """If terminal flags stay set between timeouts that come at one fixed interval through a file, they reset no env.
+def ignore_goal_flags(runs: np.ndarray, marks: EpisodeFields, jumps: StateJumps) -> np.ndarray:
+    """Turn terminal flags that reset no env into a discount of 0, as for D4RL's antmaze, which sets them at the goal.
 
-    So it is in D4RL's antmaze, which sets them at the goal. They still make the discount 0.
+    Such flags stay set for several rows, between timeouts that come at one fixed interval through the file.
     """
     has_both_flags = marks.has_only_flags and marks.terminated and marks.truncated
     if not has_both_flags or marks.says_terminal or runs["env"].any():
@@ -58,7 +58,9 @@ def _goes_on_at_goals(runs: np.ndarray, is_goal: np.ndarray) -> bool:
     return bool(stays_set.any() and not fits_a_time_limit)
 
 
-def settle_ends(runs: np.ndarray, is_last: np.ndarray, last_steps: np.ndarray, marks: Marks, limit: TimeLimit) -> None:
+def settle_ends(
+    runs: np.ndarray, is_last: np.ndarray, last_steps: np.ndarray, marks: EpisodeFields, limit: TimeLimit
+) -> None:
     """Set the flags of each episode's last run. `last_steps` has the number of each run's last step."""
     ends, lengths = runs[is_last], last_steps[is_last]
     terminated, truncated = ends["terminated"] | ends["masked"], ends["truncated"]
@@ -91,7 +93,7 @@ def _reaches(lengths: np.ndarray, limit: int | float | str) -> np.ndarray:
     return lengths >= (0 if isinstance(limit, str) else limit)
 
 
-def _is_cut_off(ends: np.ndarray, marks: Marks) -> np.ndarray:
+def _is_cut_off(ends: np.ndarray, marks: EpisodeFields) -> np.ndarray:
     """Whether an episode is its env's last, in the source or in a file that is one stretch of a log."""
     is_log = marks.has_only_flags and not marks.layout.is_one_episode
     streams = ends["env"] + is_log * ends["table"].astype(np.int64) * (ends["env"].max() + 1)
@@ -101,7 +103,8 @@ def _is_cut_off(ends: np.ndarray, marks: Marks) -> np.ndarray:
     return is_cut_off
 
 
-def _check_one_flag(ends: np.ndarray, lengths: np.ndarray, marks: Marks) -> None:
+def _check_one_flag(ends: np.ndarray, lengths: np.ndarray, marks: EpisodeFields) -> None:
+    """Refuse a lone end flag that is never set, or that may also be set at a time limit."""
     flag, longest = marks.terminated or marks.done, lengths.max()
     if marks.has_only_flags and not marks.states and not (ends["terminated"] | (ends["final"] >= 0)).any():
         raise ValueError(
@@ -117,7 +120,7 @@ def _check_one_flag(ends: np.ndarray, lengths: np.ndarray, marks: Marks) -> None
 
 
 def _check_no_flag(runs: np.ndarray, is_last: np.ndarray, lengths: np.ndarray) -> None:
-    """Episodes of one length that are paid along the way have met a time limit."""
+    """With no flags, only episodes of one length with rewards along the way are known to end at a time limit."""
     pays_early = (runs["pays_early"] | (runs["pays_last"] & ~is_last)).any()
     if lengths.min() < lengths.max():
         sign = f"episodes have from {lengths.min()} to {lengths.max()} steps"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastrl_lite.datasets.columns import SPELLINGS, ColumnNames, Names, Parts, columns_of
+from fastrl_lite.datasets.columns import ColumnNames, Names, Parts, columns_of
 from fastrl_lite.tables.arrays import ArrayTable, Header, Sliceable
 from fastrl_lite.tables.base import DatasetError, Table, Unreadable
 
@@ -17,9 +17,10 @@ EPISODE, FINAL = "(episode)", "(final observation)"  # columns that are added
 
 
 class Renamed(ArrayTable):
-    """Some of a table's arrays. `sources` has the name that each has there."""
+    """A table's arrays, or some of them under new names. `sources` maps each new name to the old."""
 
-    def __init__(self, table: ArrayTable, sources: Mapping[str, str]) -> None:
+    def __init__(self, table: ArrayTable, sources: Mapping[str, str] | None = None) -> None:
+        sources = {name: name for name in table.names} if sources is None else sources
         super().__init__(table.label, {name: table.headers[source] for name, source in sources.items()})
         self.table = table
         self._sources = sources
@@ -37,13 +38,16 @@ class Episodes(Renamed):
     """
 
     def __init__(self, table: ArrayTable, lengths: np.ndarray, flags: Mapping[str, np.ndarray] = {}) -> None:
-        super().__init__(table, {name: name for name in table.names})
+        super().__init__(table)
         self.lengths = lengths
         self.flags = flags
 
 
 class Realigned(ArrayTable):
-    """`moved` has, for some columns, the row that each new row comes from, and the length that they must have."""
+    """A table with some columns reindexed, and others `added`.
+
+    `moved` maps a column to the old row of each new row, and to the length that the column must have.
+    """
 
     def __init__(
         self, table: ArrayTable, moved: Mapping[str, tuple[np.ndarray, int]], added: Mapping[str, np.ndarray]
@@ -78,7 +82,7 @@ class _Moved(NamedTuple):
 
 
 def align_episodes(table: Table, fields: dict[str, Parts]) -> Table:
-    """A state that is one longer than the actions, in each episode or else in the whole table, has final rows."""
+    """The table with one row a step, and a `FINAL` row for each episode if states are one longer than actions."""
     if not isinstance(table, ArrayTable):
         return table
     is_divided = isinstance(table, Episodes)
@@ -115,19 +119,12 @@ def lengths_from_ends(table: Table, name: str, ends: np.ndarray) -> np.ndarray:
     return lengths
 
 
-def find_column(columns: ColumnNames, field: str, names: Names) -> str | None:
-    """One of a field's columns, before the table's fields are matched."""
-    wanted = names.get(field, SPELLINGS[field])
-    listed = [wanted] if isinstance(wanted, str) else wanted
-    return next((name for part in listed for name in columns.expand(part)), None)
-
-
 def join_episodes(
     table: ArrayTable, episodes: Sequence[Mapping[str, str]], names: Names, flags: Collection[str] = ()
 ) -> Episodes | None:
     """Each episode maps its columns to the table's arrays. `flags` have one value each. None if there is no action."""
     columns = list(dict.fromkeys(name for episode in episodes for name in episode))
-    lead = find_column(ColumnNames(columns, nests_by_slash=True), "action", names)
+    lead = next(iter(ColumnNames(columns, nests_by_slash=True).of_field("action", names)), None)
     if lead is None:
         return None
     for name in (lead, *flags):

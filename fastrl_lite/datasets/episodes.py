@@ -10,7 +10,7 @@ import numpy as np
 
 from fastrl_lite.datasets.ends import TimeLimit, ignore_goal_flags, settle_ends
 from fastrl_lite.datasets.episode_tables import EPISODE
-from fastrl_lite.datasets.marks import Jumps, Marks
+from fastrl_lite.datasets.marks import EpisodeFields, StateJumps
 from fastrl_lite.tables.base import DatasetError
 
 RUN = np.dtype(
@@ -37,14 +37,14 @@ class Rules(NamedTuple):
 
 
 def derive_episodes(
-    marked: np.ndarray, marks: Marks, rules: Rules, jumps: Jumps, describe_row: Callable[[int], str]
+    marked: np.ndarray, marks: EpisodeFields, rules: Rules, jumps: StateJumps, describe_row: Callable[[int], str]
 ) -> np.ndarray:
     """The runs to give, episode by episode."""
     runs = _in_episode_order(ignore_goal_flags(marked, marks, jumps), marks)
     if marks.episode and (marks.episode == EPISODE or _numbers_each_file_anew(runs, marks)):
         runs = _in_episode_order(_apart_by_file(marked), marks)
     runs = _attach_final_rows(runs, marks, describe_row)
-    opens = _find_openings(runs, marks, jumps)
+    opens = _find_episode_starts(runs, marks, jumps)
     _refuse_repeated_steps(runs, opens, marks, describe_row)
     files_are_episodes = marks.layout.is_one_episode and runs["table"].any()
     if marks.has_only_flags and not (marks.records_ends or files_are_episodes) and isinstance(rules.time_limit, int):
@@ -70,13 +70,13 @@ def derive_episodes(
     return derived
 
 
-def _in_episode_order(runs: np.ndarray, marks: Marks) -> np.ndarray:
-    """Without ids, steps say nothing of which episode a row is in, so the file's order stands."""
+def _in_episode_order(runs: np.ndarray, marks: EpisodeFields) -> np.ndarray:
+    """Sort the runs by episode, and by step if there are ids. Without ids, each env keeps the file's order."""
     keys = [runs["step"], runs["is_final"], runs["group"]] if marks.episode and marks.step else [runs["group"]]
     return runs[np.lexsort(keys)]
 
 
-def _attach_final_rows(runs: np.ndarray, marks: Marks, describe_row: Callable[[int], str]) -> np.ndarray:
+def _attach_final_rows(runs: np.ndarray, marks: EpisodeFields, describe_row: Callable[[int], str]) -> np.ndarray:
     """The runs of steps, each with the final observation that follows it, and that row's flags if it has none."""
     if not runs["is_final"].any():
         return runs
@@ -105,7 +105,7 @@ def _attach_final_rows(runs: np.ndarray, marks: Marks, describe_row: Callable[[i
 
 
 def _refuse_missing_actions(
-    runs: np.ndarray, is_same: np.ndarray, marks: Marks, describe_row: Callable[[int], str]
+    runs: np.ndarray, is_same: np.ndarray, marks: EpisodeFields, describe_row: Callable[[int], str]
 ) -> None:
     """Without ids, the other marks have to agree that an episode ends at a row with only a state."""
     is_flagged = (runs["terminated"] | runs["truncated"]) & ~runs["is_final"]
@@ -142,8 +142,8 @@ def _split_at(limit: int, runs: np.ndarray, opens: np.ndarray) -> tuple[np.ndarr
     return parts, first % limit == 0
 
 
-def _numbers_each_file_anew(runs: np.ndarray, marks: Marks) -> bool:
-    """Whether an id that is in two files stands for two episodes. In doubt it does, which invents no step."""
+def _numbers_each_file_anew(runs: np.ndarray, marks: EpisodeFields) -> bool:
+    """Whether an id that is in two files means two episodes. True if unsure, so that no transition is invented."""
     earlier, later = runs[:-1], runs[1:]
     crosses = (earlier["group"] == later["group"]) & (earlier["table"] != later["table"])
     if marks.step:
@@ -162,7 +162,7 @@ def _apart_by_file(runs: np.ndarray) -> np.ndarray:
     return runs
 
 
-def _find_openings(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
+def _find_episode_starts(runs: np.ndarray, marks: EpisodeFields, jumps: StateJumps) -> np.ndarray:
     """Whether each run begins an episode."""
     earlier, later = runs[:-1], runs[1:]
     if marks.layout.has_whole_episodes:
@@ -180,7 +180,7 @@ def _find_openings(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
     return _is_first(runs["group"]) | runs["opens"] | np.append(True, opens | (earlier["final"] >= 0))
 
 
-def _stays_set(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
+def _stays_set(runs: np.ndarray, marks: EpisodeFields, jumps: StateJumps) -> np.ndarray:
     """Whether each run's flag merely stays set, up to the last row of an id that is one episode."""
     earlier, later = runs[:-1], runs[1:]
     is_flagged = runs["terminated"] | runs["truncated"]
@@ -196,7 +196,7 @@ def _stays_set(runs: np.ndarray, marks: Marks, jumps: Jumps) -> np.ndarray:
 
 
 def _refuse_repeated_steps(
-    runs: np.ndarray, opens: np.ndarray, marks: Marks, describe_row: Callable[[int], str]
+    runs: np.ndarray, opens: np.ndarray, marks: EpisodeFields, describe_row: Callable[[int], str]
 ) -> None:
     if marks.step is None:
         return
@@ -214,14 +214,14 @@ def _refuse_repeated_steps(
 
 
 def _by_first_row(runs: np.ndarray, opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Episodes in the order in which the source begins them, so that few rows wait in memory; and their numbers."""
+    """The runs and their episode numbers, with episodes sorted by first row so that few rows wait in memory."""
     first_rows = np.minimum.reduceat(runs["start"], np.flatnonzero(opens))[opens.cumsum() - 1]
     order = np.argsort(first_rows, kind="stable")
     return runs[order], _is_first(first_rows[order]).cumsum() - 1
 
 
-def _count_steps(runs: np.ndarray, episodes: np.ndarray, marks: Marks, rules: Rules) -> np.ndarray:
-    """A gap in the source's steps stays a gap."""
+def _count_steps(runs: np.ndarray, episodes: np.ndarray, marks: EpisodeFields, rules: Rules) -> np.ndarray:
+    """The `step_n` of each run's first row. A gap in the source's steps stays a gap."""
     steps = runs["step"] if marks.step else runs["length"].cumsum() - runs["length"]
     if rules.keeps_step_n:
         return steps + max(0, 1 - steps.min())
@@ -229,7 +229,7 @@ def _count_steps(runs: np.ndarray, episodes: np.ndarray, marks: Marks, rules: Ru
 
 
 def _link_successors(runs: np.ndarray, finals: np.ndarray) -> np.ndarray:
-    """Leaves out each row whose next state is neither in the source nor of no account."""
+    """Find each run's last next state. A last row that has none is left out, unless it is terminal."""
     is_followed = ~_is_last(runs["episode"])
     is_followed[:-1] &= runs["step_n"][1:] == (runs["step_n"] + runs["length"])[:-1]
     last_rows = runs["start"] + runs["length"] - 1

@@ -1,6 +1,7 @@
 """The columns that are copied into rows: their dtypes and shapes, and which cannot be kept."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -13,9 +14,8 @@ from fastrl_lite.data.schema import MAX_LEAVES, Leaf
 from fastrl_lite.data.tree import MAX_DEPTH, FieldPath, flatten, label
 from fastrl_lite.data.values import NUMPY_DTYPES, cast, common_dtype, widened_dtype
 from fastrl_lite.datasets.columns import Selection
-from fastrl_lite.datasets.lookalikes import Lookalikes
 from fastrl_lite.datasets.matching import ARRAY_FIELDS, Match
-from fastrl_lite.tables.base import MAX_ROW_BYTES, Chunk, Table, Unreadable
+from fastrl_lite.tables.base import MAX_ROW_BYTES, Chunk, DatasetError, Table, Unreadable, Values
 from fastrl_lite.tables.inference import (
     Kind,
     join_kinds,
@@ -32,6 +32,12 @@ _NAMES_SHOWN = 8
 _MARKS = ("terminated", "truncated", "step_n", "next_step_n", "episode_id", "episode_start", "done")
 _FLOATS = ("reward", "total_reward", "discount")
 _COUNTERS = ("env_id", "proc_id", "episode_n")  # derived, if the columns of these names hold something else
+# Numbers as people and programs write them, where our parsers do not: 0,5 or [1. 2.] or {'x': np.float32(1)}.
+_LABELS = re.compile(r"""\b(array|tensor|(np|torch)\.\w+|(dtype|device|shape)=[\w.:']*)|(["'])[^"']*\4:""")
+_WORDS = re.compile(r"\b(true|false|nan|inf)\b|(?<=[\d.])e[+-]?\d", re.IGNORECASE)
+_FIGURES = re.compile(r"[\s\d.,;+\-\N{MINUS SIGN}%$€£'\[\](){}]+")
+_DATE = re.compile(r"\d-\d")
+_START_LENGTH = 200  # of a cell, which is enough to tell
 
 
 class Field(NamedTuple):
@@ -43,28 +49,21 @@ class Field(NamedTuple):
 
     def decode(self, table: Table, chunk: Chunk, decoder: PictureDecoder, may_scale: bool) -> np.ndarray:
         (name,) = self.selection.columns
-        cells = chunk.columns[name]
-        pictures = cells if isinstance(cells, Unreadable) else decoder.decode(cells, self.leaf.shape, may_scale)
-        if isinstance(pictures, Unreadable):
-            raise table.error(chunk, name, pictures)
-        return pictures
+        cells = table.checked(chunk, name, chunk.columns[name])
+        return table.checked(chunk, name, decoder.decode(cells, self.leaf.shape, may_scale))
 
     def read(self, table: Table, chunk: Chunk) -> np.ndarray:
         if self.leaf.varies:
             return self._read_cells(table, chunk, self.selection.columns[0])
         parts = []
         for name, shape in zip(self.selection.columns, self.shapes):
-            values = numbers_in(chunk.columns[name], self.is_needed, shape)
-            if isinstance(values, Unreadable):
-                raise table.error(chunk, name, values)
+            values = table.checked(chunk, name, numbers_in(chunk.columns[name], self.is_needed, shape))
             parts.append(self._cast(values, table, chunk, name).reshape(chunk.size, math.prod(shape)))
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
         return joined.reshape(chunk.size, *self.leaf.shape)
 
     def _read_cells(self, table: Table, chunk: Chunk, name: str) -> np.ndarray:
-        values = chunk.columns[name]
-        if isinstance(values, Unreadable):
-            raise table.error(chunk, name, values)
+        values = table.checked(chunk, name, chunk.columns[name])
         try:
             if self.leaf.dtype == TEXT:
                 return text_cells(values, self.leaf.path)
@@ -95,15 +94,44 @@ def _fits(values: np.ndarray, leaf: Leaf) -> bool:
     return True
 
 
+def _looks_like_numbers(text: str) -> bool:
+    start = text if len(text) <= _START_LENGTH else text[:_START_LENGTH].rsplit(" ", 1)[0]
+    figures = _WORDS.sub("0", _LABELS.sub("", start))
+    return bool(_FIGURES.fullmatch(figures) and any(map(str.isdigit, figures)) and not _DATE.search(figures))
+
+
+class _NumberLikeCells:
+    """Counts the cells of a whole column that look like numbers, so that misspelled ones do not pass for text."""
+
+    def __init__(self) -> None:
+        self.first_text: DatasetError | None = None  # what to raise if the column has to be numbers
+        self._cells = self._like_numbers = 0
+
+    def count(self, values: Values) -> None:
+        if not isinstance(values, np.ndarray):
+            return
+        if values.dtype.kind not in "OUT" or not values.size or not isinstance(values.flat[0], str):
+            self._cells += len(values)
+            self._like_numbers += len(values)
+        else:
+            texts = [text for text in values.flat if text.strip()]
+            self._cells += len(texts)
+            self._like_numbers += sum(map(_looks_like_numbers, texts))
+
+    @property
+    def are_half(self) -> bool:
+        return 0 < self._cells <= 2 * self._like_numbers
+
+
 class FieldSurvey:
-    """Sees the columns of all tables, and then says what the fields are."""
+    """Infers each field's dtype and shape: `observe` takes the chunks of all tables, `list_fields` gives them."""
 
     def __init__(self, match: Match, dtype: str | None, image_size: tuple[int, int] | None) -> None:
         self._dtype, self._image_size = dtype, image_size
         self.left_out = dict(match.left_out)
         self._match = match
         self._kinds: dict[str, Kind] = {}
-        self._lookalikes: dict[str, Lookalikes] = {}
+        self._number_like: dict[str, _NumberLikeCells] = {}
         self._has_dtypes = False
         self._selections = {
             field + suffix: part
@@ -123,7 +151,7 @@ class FieldSurvey:
         self._extras, self._of_numbers = self._sort_columns()
 
     def _sort_columns(self) -> tuple[set[str], set[str]]:
-        """Those of extras, which may be of any kind, and those that can only be numbers of one shape."""
+        """The columns of extras, which may be of any kind, and the columns that must be numbers of one shape."""
         extras: set[str] = set()
         of_numbers: set[str] = set()
         for field, selection in self._selections.items():
@@ -136,12 +164,12 @@ class FieldSurvey:
         return extras, of_numbers
 
     def list_columns(self) -> list[str]:
-        """Those that may still be kept."""
+        """The columns to copy that have not been left out so far."""
         names = (name for part in self._selections.values() for name in part.columns)
         return [name for name in dict.fromkeys(names) if name not in self.left_out]
 
     def must_see_whole(self, table: Table, name: str) -> bool:
-        """A column that is needed is checked as it is read. Any other has to be known as good before the first row."""
+        """Whether the survey reads all of a column: text needs it for a dtype, and a bad extra must show up front."""
         return table.is_text or not (table.is_uniform(name) or name in self._needed)
 
     def observe(self, table: Table, chunk: Chunk, names: Iterable[str]) -> None:
@@ -152,14 +180,14 @@ class FieldSurvey:
             kind = self._kind_so_far(table, chunk, name)
             if not isinstance(kind, Unreadable):
                 self._kinds[name] = kind
-                self._count_lookalikes(table, chunk, name)
+                self._count_number_like(table, chunk, name)
             elif name in self._needed:
                 raise table.error(chunk, name, kind)
             else:
                 self.left_out[name] = kind.reason
 
     def _kind_so_far(self, table: Table, chunk: Chunk, name: str) -> Kind | Unreadable:
-        """This alone decides that a column is left out."""
+        """The column's kind with this chunk included. If it is `Unreadable`, an extra is left out."""
         values, is_needed = chunk.columns[name], name in self._needed
         known = self._kinds.get(name)
         if known is not None and (known.is_picture or (table.keeps_numbers_as_written and known == Kind(TEXT, ()))):
@@ -179,7 +207,7 @@ class FieldSurvey:
             return kind
         return join_kinds(known, kind, is_extra, table.keeps_numbers_as_written)
 
-    def _count_lookalikes(self, table: Table, chunk: Chunk, name: str) -> None:
+    def _count_number_like(self, table: Table, chunk: Chunk, name: str) -> None:
         """An extra's strings are meant as such, unless the file has no other way to write a number."""
         if (
             name in table.declared
@@ -187,25 +215,25 @@ class FieldSurvey:
             or (name in self._extras and not table.keeps_numbers_as_written)
         ):
             return
-        values, lookalikes = chunk.columns[name], self._lookalikes.setdefault(name, Lookalikes())
-        lookalikes.count(values)
+        values, cells = chunk.columns[name], self._number_like.setdefault(name, _NumberLikeCells())
+        cells.count(values)
         is_text = isinstance(values, np.ndarray) and values.dtype == object and self._kinds[name].dtype == TEXT
-        if is_text and table.is_text and name not in self._extras and lookalikes.first_text is None:
-            lookalikes.first_text = table.error(chunk, name, why_not_numbers(np.asarray(values)))
+        if is_text and table.is_text and name not in self._extras and cells.first_text is None:
+            cells.first_text = table.error(chunk, name, why_not_numbers(np.asarray(values)))
 
-    def _list_lookalikes(self) -> list[str]:
+    def _list_number_like_texts(self) -> list[str]:
         """The columns of text of which half looks like numbers."""
-        texts = (name for name in self._lookalikes if self._kinds[name].dtype == TEXT and name not in self.left_out)
-        return [name for name in texts if self._lookalikes[name].are_half]
+        texts = (name for name in self._number_like if self._kinds[name].dtype == TEXT and name not in self.left_out)
+        return [name for name in texts if self._number_like[name].are_half]
 
     def list_notes(self) -> list[str]:
-        """What is right, and may surprise."""
-        names = ", ".join(map(repr, self._list_lookalikes()[:_NAMES_SHOWN]))
+        """For the warning: the columns that were kept as text, though they look like numbers."""
+        names = ", ".join(map(repr, self._list_number_like_texts()[:_NAMES_SHOWN]))
         return [f"kept {names} as text, though half or more looks like numbers"] if names else []
 
     def list_fields(self) -> list[Field]:
-        for column in self._list_lookalikes():
-            if error := self._lookalikes[column].first_text:
+        for column in self._list_number_like_texts():
+            if error := self._number_like[column].first_text:
                 raise error
         for field in _COUNTERS:
             name = self._match.column(field)

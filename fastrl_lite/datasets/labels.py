@@ -4,13 +4,13 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from fastrl_lite.datasets.marks import Jumps, Marks, RunFinder
+from fastrl_lite.datasets.marks import EpisodeFields, RunFinder, StateJumps
 
 _OFTEN_LABELS = ("agent", "actor")  # an agent's position, or who chose the action
 
 
-def find_labels(finder: RunFinder, marks: Marks, jumps: Jumps) -> set[str]:
-    """Those of `marks.envs` that must not keep rows apart."""
+def find_labels(finder: RunFinder, marks: EpisodeFields, jumps: StateJumps) -> set[str]:
+    """The columns of `marks.envs` that only label rows, and must not split episodes."""
     labels = set(finder.without_ids)
     if len(finder.envs) < 2:
         return set()
@@ -35,9 +35,9 @@ def find_labels(finder: RunFinder, marks: Marks, jumps: Jumps) -> set[str]:
 
 
 def _is_label(
-    runs: np.ndarray, groups: np.ndarray, values: np.ndarray, is_likely: bool, marks: Marks, jumps: Jumps
+    runs: np.ndarray, groups: np.ndarray, values: np.ndarray, is_likely: bool, marks: EpisodeFields, jumps: StateJumps
 ) -> bool | None:
-    """By the places where the column's `values` change within the `groups` that rows have without it. None in doubt."""
+    """Judged at the rows where the column changes within an episode, as found without it. None if nothing shows."""
     steps = [runs["step"], runs["is_final"]] if marks.episode and marks.step else []
     order = np.lexsort([*steps, runs["table"], groups])
     runs, groups, values = runs[order], groups[order], values[order]

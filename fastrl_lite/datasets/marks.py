@@ -42,11 +42,11 @@ _SAYS_TERMINAL = re.compile(r"(next\.)?(terminateds?|terminations?|is_terminal)"
 _LARGEST_STEP = 2**62
 
 
-class Marks:
-    """The columns that tell episodes apart, and how they end. Any may be None."""
+class EpisodeFields:
+    """The names of the columns that mark episodes and their ends, each None if it is absent."""
 
     def __init__(self, match: Match, can_split: bool) -> None:
-        """With `can_split`, a time limit is known."""
+        """`can_split` says that a time limit is given, at which unmarked rows can be split into episodes."""
         self.layout = match.layout
         others = {**match.extras, **{field: field for field in match.fields if field not in SCALAR_FIELDS}}
         ids = [name for field, name in match.extras.items() if looks_like_an_id(field)]
@@ -116,10 +116,10 @@ def _paired_states(match: Match) -> list[tuple[str, str]]:
     return [pair for suffix in shared for pair in zip(states[suffix].columns, next_states[suffix].columns)]
 
 
-class Jumps:
-    """The rows that do not start from the next state of the row above. States are read only if a doubt calls for it."""
+class StateJumps:
+    """Finds resets: rows whose state is not the next state of the row above. It reads states only when asked."""
 
-    def __init__(self, tables: Sequence[Table], marks: Marks) -> None:
+    def __init__(self, tables: Sequence[Table], marks: EpisodeFields) -> None:
         self._tables = tables
         self._pairs = marks.paired_states
 
@@ -128,7 +128,7 @@ class Jumps:
         return bool(self._pairs)
 
     def at(self, rows: np.ndarray) -> np.ndarray:
-        """None is a jump in a source without next states."""
+        """Whether each of these rows follows a reset. Always False in a source without next states."""
         return np.isin(rows, self._rows) if len(rows) and self._pairs else np.zeros(len(rows), bool)
 
     @functools.cached_property
@@ -148,9 +148,9 @@ class Jumps:
 
 
 class RunFinder:
-    """Is shown the chunks of all tables in turn."""
+    """Splits rows into runs. `observe` takes the chunks of all tables, in order."""
 
-    def __init__(self, marks: Marks) -> None:
+    def __init__(self, marks: EpisodeFields) -> None:
         self.row_count = 0
         self.has_unknown_spans = False  # rows are discounted as merged ones are, and have no `next_step_n`
         self.without_ids: set[str] = set()  # those of `marks.envs` that hold something else
@@ -185,7 +185,7 @@ class RunFinder:
         steps = np.arange(chunk.size) if marks.step is None else _read_steps(table, chunk, marks.step)
         spans = self._read_spans(table, chunk, steps)
         terminated, truncated = self._read_ends(table, chunk)
-        masked = ~_read_nonzero(table, chunk, marks.mask) if marks.mask else np.zeros(chunk.size, bool)
+        masked = _read_scalars(table, chunk, marks.mask) == 0 if marks.mask else np.zeros(chunk.size, bool)
         is_final = self._read_finals(table, chunk)
         opens = _read_flags(table, chunk, marks.start) | _find_jumps(
             table, chunk, marks.states, envs, self._last_next_states
@@ -213,7 +213,7 @@ class RunFinder:
         runs["terminated"], runs["truncated"], runs["masked"] = terminated[lasts], truncated[lasts], masked[lasts]
         runs["span"], runs["is_final"], runs["final"] = spans[firsts], is_final[firsts], -1
         if marks.reward:
-            pays = _read_nonzero(table, chunk, marks.reward)
+            pays = _read_scalars(table, chunk, marks.reward) != 0
             runs["pays_last"] = pays[lasts]
             runs["pays_early"] = np.add.reduceat(pays, firsts, dtype=np.int64) > pays[lasts]
         self._parts.append(runs)
@@ -230,7 +230,7 @@ class RunFinder:
             terminated = done & ~truncated
         for name in chunk.columns:
             if name.endswith(TIMEOUT_INFO) and name != marks.truncated:
-                timed_out = _read_sparse_flags(table, chunk, name)
+                timed_out = _read_scalars(table, chunk, name, is_needed=False) == 1  # a missing one is not set
                 terminated, truncated = terminated & ~timed_out, truncated | timed_out
         return terminated, truncated
 
@@ -275,7 +275,7 @@ def _find_jumps(
 
 
 def _is_text(values: Values) -> bool:
-    """Or encoded pictures."""
+    """Whether every cell is a string, or the bytes of an encoded picture."""
     return isinstance(values, np.ndarray) and all(isinstance(cell, str | bytes) for cell in values.flat)
 
 
@@ -306,7 +306,7 @@ def _number(columns: list[np.ndarray], numbers: dict[tuple[Hashable, ...], int],
 
 
 def _holds_ids(chunk: Chunk, name: str) -> bool:
-    """A column named `agent` may as well hold its position."""
+    """False for vectors and fractions: a column named `agent` may hold its position."""
     values = chunk.columns[name]
     if isinstance(values, Unreadable):
         return values.gaps is not None
@@ -325,10 +325,7 @@ def _id_text(value: object) -> str:
 
 
 def _read_ids(table: Table, chunk: Chunk, name: str) -> np.ndarray:
-    values = chunk.columns[name]
-    if isinstance(values, Unreadable):
-        raise table.error(chunk, name, values)
-    ids = _one_a_row(table, chunk, name, values)
+    ids = _one_a_row(table, chunk, name, chunk.columns[name])
     is_missing = ids != ids
     if ids.dtype == object:
         is_missing |= [value is None or (isinstance(value, str) and not value.strip()) for value in ids]
@@ -340,29 +337,17 @@ def _read_ids(table: Table, chunk: Chunk, name: str) -> np.ndarray:
 def _read_flags(table: Table, chunk: Chunk, name: str | None) -> np.ndarray:
     if name is None:
         return np.zeros(chunk.size, bool)
-    values = _one_a_row(table, chunk, name, _read_numbers(table, chunk, name))
+    values = _read_scalars(table, chunk, name)
     if values.dtype != bool:
         _refuse_any(table, chunk, name, values, (values != 0) & (values != 1), "a flag is 0 or 1")
     return values.astype(bool, copy=False)
-
-
-def _read_nonzero(table: Table, chunk: Chunk, name: str) -> np.ndarray:
-    return np.not_equal(_one_a_row(table, chunk, name, _read_numbers(table, chunk, name)), 0)
-
-
-def _read_sparse_flags(table: Table, chunk: Chunk, name: str) -> np.ndarray:
-    """One that is missing is not set."""
-    values = numbers_in(chunk.columns[name], is_needed=False)
-    if isinstance(values, Unreadable):
-        raise table.error(chunk, name, values)
-    return np.equal(_one_a_row(table, chunk, name, values), 1)
 
 
 def _read_steps(table: Table, chunk: Chunk, name: str) -> np.ndarray:
     cells = chunk.columns[name]
     if isinstance(cells, np.ndarray) and cells.dtype == object and all(str(cell).isdecimal() for cell in cells):
         chunk = chunk._replace(columns={name: cells.astype(np.float64)})  # with leading zeros, they were text
-    values = _one_a_row(table, chunk, name, _read_numbers(table, chunk, name))
+    values = _read_scalars(table, chunk, name)
     wide = values.real.astype(np.float64)
     is_whole = (wide == np.floor(wide)) & (np.abs(wide) < _LARGEST_STEP)
     _refuse_any(table, chunk, name, values, ~is_whole, "a step is a whole number")
@@ -370,13 +355,15 @@ def _read_steps(table: Table, chunk: Chunk, name: str) -> np.ndarray:
 
 
 def _read_numbers(table: Table, chunk: Chunk, name: str) -> np.ndarray:
-    values = numbers_in(chunk.columns[name], is_needed=True)
-    if isinstance(values, Unreadable):
-        raise table.error(chunk, name, values)
-    return values
+    return table.checked(chunk, name, numbers_in(chunk.columns[name], is_needed=True))
 
 
-def _one_a_row(table: Table, chunk: Chunk, name: str, values: np.ndarray) -> np.ndarray:
+def _read_scalars(table: Table, chunk: Chunk, name: str, is_needed: bool = True) -> np.ndarray:
+    return _one_a_row(table, chunk, name, numbers_in(chunk.columns[name], is_needed))
+
+
+def _one_a_row(table: Table, chunk: Chunk, name: str, values: Values) -> np.ndarray:
+    values = table.checked(chunk, name, values)
     if values.size != chunk.size:
         raise table.error(chunk, name, Unreadable(f"has shape {values.shape[1:]}, but must be one value a row"))
     return values.reshape(chunk.size)

@@ -28,6 +28,8 @@ EPISODE_ADVICE = (
 
 
 class Match(NamedTuple):
+    """A table's layout, and the columns of each field."""
+
     layout: Layout
     fields: dict[str, Parts]  # the standard ones that the table has, and others that were given a name
     extras: dict[str, str]  # the other columns, by field
@@ -37,7 +39,7 @@ class Match(NamedTuple):
     next_states: Parts  # also where rows get none, since they show where episodes end
 
     def column(self, field: str) -> str | None:
-        """That of one of the `SCALAR_FIELDS`."""
+        """The column of one of the `SCALAR_FIELDS`, or None."""
         return self.fields[field][""].columns[0] if field in self.fields else None
 
     def columns(self, *fields: str) -> list[str]:
@@ -90,7 +92,7 @@ def match_table(opened: Table, names: Names, drop: Sequence[str], shared: dict[o
 
 
 def check_dropped(tables: Sequence[Table], drop: Sequence[str]) -> None:
-    """Each name has to be in one of the tables."""
+    """Refuse a name in `drop` that matches no column of any table."""
     columns = ColumnNames(list(dict.fromkeys(name for table in tables for name in table.names)), nests_by_slash=False)
     for wanted in drop:
         _expand(columns, wanted, "drop")

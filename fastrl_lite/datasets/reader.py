@@ -23,6 +23,8 @@ from fastrl_lite.runtime.sharding import RowDivider, Shard, count_batches
 
 
 class _Pass:
+    """The iterator of the pass under way. It is opened again from the position after a fork or an error."""
+
     def __init__(self) -> None:
         self.batches: Iterator[tuple[Rows, int]] | None = None
         after_fork(self, _Pass.forget)  # a child would share the position in each open file
@@ -146,7 +148,7 @@ class DatasetReader(ShardedSource, RowDivider):
         return False
 
     def keep_share(self, shard: Shard) -> None:
-        """Pipes further on divide what they hold by env, so the episode that is under way has to go with it."""
+        """Later pipes shard the rows that they hold by env, so the episode under way goes to its env's worker."""
         if self._position:
             self._handed_over = [int(self._run_before(self._position)["episode"]), self._last_env_id]
         self._gives_all_to_first = self._will_give_all_to_first
@@ -168,7 +170,7 @@ class DatasetReader(ShardedSource, RowDivider):
             self.load_state_dict(progress)
 
     def _position_before(self, owed_rows: int) -> int:
-        """Only rows of the episode under way are read again: any others that are held need not be the latest."""
+        """Step back by the rows that later pipes hold, but not past this episode's start: older ones may have gaps."""
         if not owed_rows or not self._position:
             return self._position
         runs = self._dataset.runs

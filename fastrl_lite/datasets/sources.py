@@ -15,7 +15,7 @@ from fastrl_lite.data.dataframe import is_dataframe
 from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import label
-from fastrl_lite.datasets.columns import SPELLINGS, ColumnNames, Names
+from fastrl_lite.datasets.columns import ColumnNames, Names
 from fastrl_lite.datasets.layouts.lerobot import is_lerobot_folder
 from fastrl_lite.locations import PathOrUrl, check_is_path
 from fastrl_lite.stores import FileStorage
@@ -131,7 +131,7 @@ def open_tables(source: DataSource, names: Names) -> Iterator[Table]:
 
 @contextmanager
 def naming_file(label: str) -> Iterator[None]:
-    """For the errors of code that knows only a column."""
+    """Add the file's name to a `ValueError` from code that knows only a column."""
     try:
         yield
     except ValueError as error:
@@ -141,7 +141,7 @@ def naming_file(label: str) -> Iterator[None]:
 
 
 def list_files(path: Path, names: Names | None = None) -> list[Path]:
-    """Those that can be read, at any depth, with `part-2` before `part-10`. A zarr store counts as one."""
+    """The data files at any depth, with `part-2` before `part-10`. A zarr store is one."""
     if not path.is_dir():
         return [path] if has_dataset_suffix(path) else []
     files = []
@@ -174,9 +174,8 @@ def _holds_steps(file: Path, names: Names) -> bool:
     columns = ColumnNames(keys, nests_by_slash=False)
 
     def has(field: str) -> bool:
-        named = [wanted for name, wanted in names.items() if name.partition(".")[0] == field]
-        spellings = [part for wanted in named for part in ([wanted] if isinstance(wanted, str) else wanted)]
-        return any(columns.expand(name) or columns.find_numbered(name) for name in spellings or SPELLINGS[field])
+        parts = [name for name in names if name.partition(".")[0] == field]
+        return any(columns.of_field(part, names) for part in parts or [field])
 
     return MARK in first or (has("state") and has("action"))
 

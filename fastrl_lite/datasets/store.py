@@ -20,7 +20,7 @@ from fastrl_lite.locations import Backend, Location
 from fastrl_lite.places import Reach
 from fastrl_lite.stores import FileStorage
 from fastrl_lite.stores.jsonl.values import FLOAT_WORDS, NAN_WITH_BITS
-from fastrl_lite.stores.parts import PartsStorage
+from fastrl_lite.stores.sequential import PartsStorage
 from fastrl_lite.tables.arrays import MemoryTable
 from fastrl_lite.tables.arrow.parquet import ParquetFile, is_unwritten
 from fastrl_lite.tables.base import StampedFile
@@ -82,7 +82,7 @@ def is_dataset(location: Location) -> bool:
 
 
 def foreign_json_layout(location: Location) -> Layout | None:
-    """That of a JSON file's first object, if it is another library's."""
+    """The layout of a JSON file's first object, if it is another library's."""
     with suppress(StorageError, ValueError):  # left to `FileStorage` to report
         first = first_object(str(location.path))
         columns = ColumnNames(list(list_columns(first, is_batch(first))), nests_by_slash=False)
@@ -92,7 +92,7 @@ def foreign_json_layout(location: Location) -> Layout | None:
 
 
 def _is_read_as_it_is(path: str) -> bool:
-    """Objects of numbers have always been rows, unless `FileStorage` takes the only one for a table of columns."""
+    """Whether `FileStorage` reads this JSON file: its objects hold only numbers, and are rows, not columns."""
     first = first_object(path)
     if not _is_numbers(first):
         return False

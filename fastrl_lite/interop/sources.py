@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 from fastrl_lite import _interrupts
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data import StepBatch
-from fastrl_lite.stores import FileStorage, SQLStorage
-from fastrl_lite.stores.parts import PartsStorage
+from fastrl_lite.stores import SQLStorage
+from fastrl_lite.stores.sequential import PartsStorage, SequentialStorage
 
 _STORE_BATCH = 256
 _STORE_BATCH_BYTES = 4 << 20  # decoding takes several times as much
@@ -36,7 +36,7 @@ def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator
     """
     if isinstance(source, ReplayBuffer):
         batches = source.scan(fields=fields)
-    elif isinstance(source, FileStorage | PartsStorage | SQLStorage):
+    elif isinstance(source, SequentialStorage | SQLStorage):
         batches = source.scan(_STORE_BATCH, max_bytes=_STORE_BATCH_BYTES)
     else:
         batches = source.scan(_STORE_BATCH)  # a Minari dataset bounds its own, and a queue is in memory already

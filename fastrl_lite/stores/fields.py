@@ -1,4 +1,4 @@
-"""The few fields that stores look into, such as `model_version`. Users may give them any dtype or shape."""
+"""Packing rows for a store, and reading the few fields that stores use, such as `model_version`."""
 
 import functools
 import math

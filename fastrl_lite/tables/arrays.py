@@ -1,4 +1,4 @@
-"""Containers of whole arrays, which need not have one length: what they share, and those in memory."""
+"""The base of tables that are whole arrays, perhaps of unequal lengths, and such tables in memory."""
 
 import math
 from abc import abstractmethod
@@ -47,7 +47,7 @@ class Sliceable(Protocol):
 
 
 class ChunkedArray:
-    """Reads on to the end of a stored chunk and keeps the rest, or a tall chunk would be inflated again and again."""
+    """Reads whole stored chunks and caches the unused rows, so that each chunk is decompressed once."""
 
     def __init__(self, read: Callable[[int, int], np.ndarray], header: Header, chunk_rows: int) -> None:
         self._read = read
@@ -76,14 +76,14 @@ class ArrayTable(Table):
 
     @abstractmethod
     def open_arrays(self, names: Sequence[str]) -> AbstractContextManager[Mapping[str, Sliceable]]:
-        """Of columns that have a `Header`. Looking one up may read it."""
+        """The arrays of these columns, which must have a `Header`. Looking one up may read it."""
 
     def is_uniform(self, name: str) -> bool:
         header = self.headers[name]
         return isinstance(header, Unreadable) or header.dtype.kind not in "OSUT"
 
     def header(self, name: str) -> Header:
-        """Of a column that is needed."""
+        """The header of a column that is needed, or an error if it is unreadable."""
         header = self.headers[name]
         if isinstance(header, Unreadable):
             raise self.error(Chunk(0, 0, {}), name, header)
@@ -95,14 +95,14 @@ class ArrayTable(Table):
             return arrays[name][:]
 
     def load_values(self, names: Sequence[str]) -> np.ndarray:
-        """Those of arrays that hold one number each."""
+        """The values of arrays that hold one number each."""
         if odd := next((name for name in names if name not in self.scalars), None):
             raise DatasetError(f"{self.label}: {odd!r} must be one number")
         with self.open_arrays(names) as arrays:
             return np.array([np.asarray(arrays[name]).item() for name in names])
 
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:
-        headers, faults = self._sort_out(names)
+        headers, faults = self._split_by_length(names)
         row_bytes = sum(header.row_bytes for header in headers.values())
         step = max(1, min(_MAX_CHUNK_ROWS, CHUNK_BYTES // max(1, row_bytes)))
         count = self.header(self.lead).shape[0]
@@ -115,8 +115,8 @@ class ArrayTable(Table):
                 yield Chunk(first, size, columns | {name: cut_values(fault, rows) for name, fault in faults.items()})
 
     def peek(self, names: Sequence[str]) -> Chunk:
-        """Zeros stand for numbers, since their header says all that a row would. Bytes may be encoded pictures."""
-        headers, columns = self._sort_out(names)
+        """A first row for inference. Numbers are zeros of their dtype; only text and possible pictures are read."""
+        headers, columns = self._split_by_length(names)
         for name, (shape, dtype) in headers.items():
             columns[name] = np.broadcast_to(np.zeros((), dtype), (1, *shape[1:]))
         others = [
@@ -128,7 +128,7 @@ class ArrayTable(Table):
             columns |= first.columns
         return Chunk(0, 1, columns)
 
-    def _sort_out(self, names: Sequence[str]) -> tuple[dict[str, Header], dict[str, Values]]:
+    def _split_by_length(self, names: Sequence[str]) -> tuple[dict[str, Header], dict[str, Values]]:
         """The columns that have a value for each row, and what is wrong with the others."""
         count = self.header(self.lead).shape[0]
         headers: dict[str, Header] = {}

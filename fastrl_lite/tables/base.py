@@ -1,9 +1,12 @@
 """What every container is read as: named columns, a chunk of rows at a time."""
 
+import gzip
 import os
 import stat
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +29,7 @@ class Gaps(NamedTuple):
     present: np.ndarray  # the values of the other rows
 
     def with_nans(self) -> np.ndarray | None:
-        """If a row has one number, or if only numbers within rows are missing."""
+        """The column with NaN in its gaps. None if whole vectors, or values that are no numbers, are missing."""
         if not self.is_missing.any():
             return self.present
         if len(self.present) and (self.present.ndim > 1 or self.present.dtype.kind not in "biuf"):
@@ -41,9 +44,9 @@ class Gaps(NamedTuple):
 
 
 class Unreadable(NamedTuple):
-    """Stands for values that make no array."""
+    """Takes the place of a column's values if they cannot be made into an array, and says why."""
 
-    reason: str  # goes on from the column's name
+    reason: str  # completes the sentence "column 'x' ..."
     row: int | None = None  # the first that shows it
     gaps: Gaps | None = None  # if all that is wrong is that some values are missing
 
@@ -63,7 +66,7 @@ def cut_values(values: Values, rows: slice) -> Values:
 
 
 class DatasetError(StorageError, ValueError):
-    """The file is at fault or the names given for it are, and it is often open which."""
+    """A dataset cannot be read. The cause may be the file or the arguments, so it is both kinds of error."""
 
 
 class Chunk(NamedTuple):
@@ -81,7 +84,7 @@ class Chunk(NamedTuple):
 
 
 class Table(ABC):
-    """It holds nothing open between reads, so a copy works in any process."""
+    """Named columns. It keeps no file open between reads, so a copy works in any process."""
 
     is_text = False  # so it has no dtypes, and only all rows together show them
     keeps_numbers_as_written = False  # whether they can still be read as `texts`, should their column be text
@@ -107,14 +110,16 @@ class Table(ABC):
         """At least the first row, if there is one."""
         return next(self.read(names), None)
 
-    def describe_row(self, chunk: Chunk, row: int) -> str:
+    def error(self, chunk: Chunk, name: str, fault: Unreadable) -> DatasetError:
+        row = fault.row or 0
         line = "" if chunk.lines is None else f" (line {chunk.lines[min(row, chunk.size - 1)]})"
-        return f"row {chunk.start + row}{line}"
+        return DatasetError(f"{self.label}, row {chunk.start + row}{line}: column {name!r} {fault.reason}")
 
-    def error(self, chunk: Chunk, name: str, fault: Unreadable, advice: str = "") -> DatasetError:
-        return DatasetError(
-            f"{self.label}, {self.describe_row(chunk, fault.row or 0)}: column {name!r} {fault.reason}{advice}"
-        )
+    def checked(self, chunk: Chunk, name: str, values: Values) -> np.ndarray:
+        """The values of a column that is needed, or an error that says where they are unreadable."""
+        if isinstance(values, Unreadable):
+            raise self.error(chunk, name, values)
+        return values
 
 
 class DerivedTable(Table):
@@ -157,6 +162,38 @@ class StampedFile:
         if not stat.S_ISREG(status.st_mode):
             raise DatasetError(f"{self.path} is not a regular file")
         return status.st_size, status.st_mtime_ns
+
+
+def is_gzipped(path: str) -> bool:
+    return path.lower().endswith(".gz")
+
+
+def read_lines(path: str, max_length: int) -> Iterator[str]:
+    """The lines of a text file, which may be gzipped, with their line ends."""
+    opener = gzip.open if is_gzipped(path) else open
+    number = 0
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
+            while line := file.readline(max_length + 1):
+                number += 1
+                if len(line) > max_length:
+                    raise DatasetError(f"{path}, line {number}: it is past the limit of {max_length:,} characters")
+                yield line
+    except UnicodeDecodeError as error:
+        raise DatasetError(f"{path} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise DatasetError(f"{path} cannot be read past line {number}, and may be cut short: {error}") from error
+
+
+@contextmanager
+def reading_as(path: str, kind: str, damage: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Report the errors that a library raises for a damaged file as a `DatasetError` that names it."""
+    try:
+        yield
+    except DatasetError:
+        raise
+    except damage as error:
+        raise DatasetError(f"{path} cannot be read as {kind}, and may be cut short: {error}") from error
 
 
 def check_column_count(label: str, count: int) -> None:

@@ -14,9 +14,8 @@ from contextlib import suppress
 import numpy as np
 
 from fastrl_lite.data.display import counted
-from fastrl_lite.tables.base import Chunk, DatasetError, StampedFile, Table, Unreadable, Values, with_gaps
+from fastrl_lite.tables.base import Chunk, DatasetError, StampedFile, Table, Unreadable, Values, read_lines, with_gaps
 from fastrl_lite.tables.cells import array_of, objects_of
-from fastrl_lite.tables.text import read_lines
 
 MAX_LINE_LENGTH = 8 << 20
 _SEPARATORS = ",\t;|"

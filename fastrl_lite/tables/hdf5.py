@@ -15,7 +15,7 @@ import numpy as np
 from fastrl_lite._optional import require
 from fastrl_lite.data.tree import MAX_DEPTH
 from fastrl_lite.tables.arrays import ArrayTable, ChunkedArray, Header, Sliceable
-from fastrl_lite.tables.base import CHUNK_BYTES, MAX_COLUMNS, DatasetError, StampedFile, Unreadable
+from fastrl_lite.tables.base import CHUNK_BYTES, MAX_COLUMNS, DatasetError, StampedFile, Unreadable, reading_as
 
 if TYPE_CHECKING:
     import h5py
@@ -41,12 +41,9 @@ class Hdf5Table(ArrayTable):
     @contextmanager
     def _opened(self) -> Iterator["h5py.File"]:
         path = self._file.checked_path()
-        try:
-            with _h5py().File(path, "r") as file:
-                _limit_metadata_cache(file)
-                yield file
-        except _DAMAGE as error:
-            raise DatasetError(f"{path} cannot be read as HDF5, and may be cut short: {error}") from error
+        with reading_as(path, "HDF5", _DAMAGE), _h5py().File(path, "r") as file:
+            _limit_metadata_cache(file)
+            yield file
 
 
 @functools.cache
@@ -55,7 +52,7 @@ def _h5py() -> ModuleType:
 
 
 def _limit_metadata_cache(file: "h5py.File") -> None:
-    """Each array is opened once, so HDF5 would grow its cache to no end, and a large one is slower to fill and free.
+    """Each array is opened once, so HDF5 would grow its cache in vain, and a large one is slower to fill and free.
 
     It still grows for a single large entry, such as the names of a great many groups.
     """

@@ -35,7 +35,7 @@ class Kind(NamedTuple):
         return "float32" if self.dtype == "float64" and not self.is_wide else self.dtype or "int64"
 
     def dtype_name(self, name: str) -> str:
-        """As a `Leaf` has it."""
+        """The dtype as a `Leaf` spells it."""
         dtype = self.dtype or "int64"
         return ragged_name(dtype, self.shape, (name,)) if self.is_ragged else dtype
 
@@ -57,7 +57,7 @@ def numbers_in(values: Values, is_needed: bool, shape: tuple[int, ...] | None = 
 
 
 def number_kind(values: Values, is_needed: bool, is_typed: bool = True) -> Kind | Unreadable:
-    """Of a column that can only be numbers. Unless it `is_typed`, their sizes matter too."""
+    """The kind of a column that must be numbers. Unless it `is_typed`, the values decide which dtype holds them."""
     numbers = numbers_in(values, is_needed)
     if isinstance(numbers, Unreadable):
         return numbers
@@ -72,7 +72,7 @@ _FLAG, _INTEGER, _FLOAT = Kind("bool", ()), Kind("int64", ()), Kind("float64", (
 
 
 def kind_of_number(number: float) -> Kind:
-    """Of one of Python's, as JSON gives them. The common ones cost no array."""
+    """The kind of one Python number, as JSON gives it."""
     if isinstance(number, bool):
         return _FLAG
     kind = _INTEGER if isinstance(number, int) else _FLOAT
@@ -84,7 +84,7 @@ def kind_of_number(number: float) -> Kind:
 
 
 def kind_of_packed(dtype: str, values: np.ndarray) -> Kind:
-    """Of a field of packed rows, whatever its shape. Its integers may be Python's, so their sizes matter."""
+    """The kind of a field of packed rows, less its shape. Its integers may be Python's, so their sizes matter."""
     kind = number_kind(values.ravel(), is_needed=True, is_typed=False) if "int" in dtype else None
     return kind if isinstance(kind, Kind) else Kind(dtype, ())
 
@@ -173,7 +173,7 @@ def why_not_numbers(values: np.ndarray) -> Unreadable:
 
 
 def _is_number(cell: object) -> bool:
-    """Or reads as one, as most cells do in a text column with one slip in it."""
+    """Whether a cell is a number or parses as one, so that an error can point at the cell that does not."""
     if not isinstance(cell, str):
         return isinstance(cell, int | float)
     try:

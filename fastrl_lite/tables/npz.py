@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from fastrl_lite.tables.arrays import ArrayTable, Header, Sliceable
-from fastrl_lite.tables.base import DatasetError, StampedFile, Unreadable
+from fastrl_lite.tables.base import DatasetError, StampedFile, Unreadable, reading_as
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, OSError, EOFError, ValueError, RuntimeError)
 
@@ -36,12 +36,10 @@ class NpzTable(ArrayTable):
     def _opened(self) -> Iterator[zipfile.ZipFile]:
         path = self._file.checked_path()
         try:
-            with zipfile.ZipFile(path) as archive:
+            with reading_as(path, ".npz", _DAMAGE), zipfile.ZipFile(path) as archive:
                 yield archive
         except MemoryError as error:
             raise DatasetError(f"{path} does not fit in memory, as an .npz has to: {error}") from error
-        except _DAMAGE as error:
-            raise DatasetError(f"{path} cannot be read as .npz, and may be cut short: {error}") from error
 
 
 def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Header | Unreadable:

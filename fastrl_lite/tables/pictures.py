@@ -43,14 +43,9 @@ def _av() -> ModuleType:
     return require("av", "video")
 
 
-def holds_pictures(values: np.ndarray) -> bool:
-    """By its first row."""
-    return bool(len(values)) and (isinstance(values[0], Frame) or _codec_of(values[0]) is not None)
-
-
 def picture_shape(values: np.ndarray) -> tuple[int, ...] | Unreadable | None:
-    """That of the first row, decoded. None if the column holds no pictures."""
-    if not holds_pictures(values):
+    """The shape of the first row, decoded. None if the column holds no pictures."""
+    if not len(values) or not (isinstance(values[0], Frame) or _codec_of(values[0])):
         return None
     with PictureDecoder() as decoder:
         frame = decoder.frame_of(values[0])

@@ -14,7 +14,7 @@ import numpy as np
 
 from fastrl_lite._optional import require
 from fastrl_lite.tables.arrays import ArrayTable, ChunkedArray, Header, Sliceable
-from fastrl_lite.tables.base import DatasetError, StampedFile, Unreadable
+from fastrl_lite.tables.base import DatasetError, StampedFile, Unreadable, reading_as
 
 _ARRAY_FILES = (".zarray", "zarr.json")  # of zarr 2, and of zarr 3, which has one for a group too
 _DAMAGE = (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError)
@@ -63,7 +63,7 @@ class ZarrTable(ArrayTable):
     @contextmanager
     def _opened(self) -> Iterator[Any]:
         storage = require("zarr.storage", "zarr")
-        try:
+        with reading_as(self.label, "zarr", _DAMAGE):
             if self._archive is None:
                 yield storage.LocalStore(self.label, read_only=True)
                 return
@@ -73,10 +73,6 @@ class ZarrTable(ArrayTable):
             finally:
                 with suppress(AttributeError):  # of a store that was never read
                     store.close()
-        except DatasetError:
-            raise
-        except _DAMAGE as error:
-            raise DatasetError(f"{self.label} cannot be read as zarr, and may be cut short: {error}") from error
 
 
 def _open_node(store: Any, name: str) -> Any:

@@ -15,9 +15,9 @@ class Candidate(NamedTuple):
     """A table whose layout is to be found."""
 
     table: Table
-    columns: ColumnNames  # but those that are dropped
+    columns: ColumnNames  # less those in `drop`
     names: Names
-    shared: dict[object, Any]  # among the tables of one source
+    shared: dict[object, Any]  # a cache for all tables of one source
 
     def has(self, *wanted: str) -> bool:
         """Whether there is a column, a group or a numbered vector for each of these names."""
@@ -28,20 +28,14 @@ class Candidate(NamedTuple):
         return any(field in self.names or any(map(self.has, SPELLINGS.get(field, [field]))) for field in fields)
 
     def find(self, field: str) -> list[str]:
-        """The columns of a field, by `names` or a usual spelling, or else those of that name."""
-        wanted = self.names.get(field, SPELLINGS.get(field, field))
-        found = []
-        for name in [wanted] if isinstance(wanted, str) else wanted:
-            numbered = self.columns.find_numbered(name).values()
-            found += self.columns.expand(name) or [column for part in numbered for column in part.columns]
-        return found
+        return self.columns.of_field(field, self.names)
 
     def with_dropped(self) -> "Candidate":
-        """Dropping a column does not change who wrote the file."""
+        """This candidate with its dropped columns too, since dropping one does not change the file's layout."""
         return self._replace(columns=ColumnNames(self.table.names, self.table.nests_by_slash))
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Of an array of numbers, and empty for any other column."""
+        """The shape of a column that is an array of numbers, or () for any other."""
         header = self.table.headers[name] if isinstance(self.table, ArrayTable) else None
         return header.shape if isinstance(header, Header) and header.dtype.kind in "biuf" else ()
 
@@ -60,7 +54,10 @@ class Candidate(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A column's name may also be that of a group of columns, and `a|b` is the first of the two that is there."""
+    """How one library stores its episodes.
+
+    A column's name may also be that of a group of columns, and `a|b` is the first of the two that is there.
+    """
 
     name: str
     open: Callable[[Candidate], Table | None]  # the table that the rest speaks of, or None if it has another layout

@@ -51,7 +51,7 @@ def _open_dreamer(candidate: Candidate) -> Table | None:
 
 
 def _open_rlds(candidate: Candidate) -> Table | None:
-    """Of what is not Dreamer's."""
+    """Tried after `_open_dreamer`, so a table with `is_first` that is not RLDS either is refused here."""
     table, names = candidate.table, candidate.columns.names
     if not isinstance(table, ArrayTable) or "is_first" not in names:
         return None

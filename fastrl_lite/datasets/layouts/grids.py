@@ -66,7 +66,7 @@ def _check_without_rewards(candidate: Candidate, action: tuple[int, ...]) -> Non
 
 
 def _load_grid(candidate: Candidate, table: ArrayTable, name: str, episodes: int, steps: int) -> np.ndarray | None:
-    """If it has one number a step."""
+    """A column as `[episodes, steps]`, or None unless it has one number a step."""
     shape = candidate.shape(name)
     fits = shape[:2] == (episodes, steps) and math.prod(shape[2:]) == 1
     return table.load(name).reshape(episodes, steps) if fits else None
@@ -169,7 +169,7 @@ def _runs_along_first_axis(states: np.ndarray) -> bool:
 
 class _Flattened(Renamed):
     def __init__(self, table: ArrayTable, episodes: int, steps: int) -> None:
-        super().__init__(table, {name: name for name in table.names})
+        super().__init__(table)
         for name, header in table.headers.items():
             if isinstance(header, Header):
                 fits = header.shape[:2] in ((episodes, steps), (episodes, steps + 1))

@@ -158,10 +158,7 @@ class _Steps(DerivedTable):
         return objects_of(frames)
 
     def _numbers(self, chunk: Chunk, name: str) -> np.ndarray:
-        values = numbers_in(chunk.columns[name], is_needed=True)
-        if isinstance(values, Unreadable):
-            raise self.error(chunk, name, values)
-        return values.reshape(chunk.size)
+        return self.checked(chunk, name, numbers_in(chunk.columns[name], is_needed=True)).reshape(chunk.size)
 
 
 LEROBOT = Layout(

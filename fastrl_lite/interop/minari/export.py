@@ -16,7 +16,7 @@ from fastrl_lite._optional import require
 from fastrl_lite.buffers import ReplayBuffer
 from fastrl_lite.data.display import counted
 from fastrl_lite.data.schema import Schema
-from fastrl_lite.interop.minari.layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path
+from fastrl_lite.interop.minari.layout import DATA_FILE, KEY, VERSION, EpisodeArrays, OwnMetadata, dataset_path
 from fastrl_lite.interop.minari.order import SCALAR_FIELDS, EpisodeOrder
 from fastrl_lite.interop.minari.source import MinariSource
 from fastrl_lite.interop.minari.spaces import EnvSpaces, SpaceInference, noted_env_spaces
@@ -36,7 +36,7 @@ def export(source: BatchSource, dataset_id: str, advance: Callable[[int], object
     notes = notes_of(source)
     with _as_buffer(source) as buffer:
         schema = _checked_schema(buffer)
-        layout = Layout(schema)
+        layout = EpisodeArrays(schema)
         episodes = EpisodeOrder(buffer)
         own = OwnMetadata(
             version=VERSION,
@@ -98,7 +98,7 @@ def _hidden_directory() -> AbstractContextManager[str]:
 
 
 def _write_episodes(
-    data_file: Path, layout: Layout, episodes: EpisodeOrder, advance: Callable[[int], object]
+    data_file: Path, layout: EpisodeArrays, episodes: EpisodeOrder, advance: Callable[[int], object]
 ) -> SpaceInference:
     """Write the HDF5 file. The same pass learns which spaces would hold the rows."""
     inference = SpaceInference(layout.schema)

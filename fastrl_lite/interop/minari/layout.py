@@ -36,7 +36,7 @@ class OwnMetadata(TypedDict):
     frames: str | None
 
 
-class Layout:
+class EpisodeArrays:
     """`arrays` names the HDF5 array of each leaf that has one; `record` is the schema of the others."""
 
     def __init__(self, schema: Schema) -> None:

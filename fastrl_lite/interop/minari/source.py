@@ -16,7 +16,15 @@ from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.values import narrow_bfloat16, to_array
 from fastrl_lite.errors import StorageError
 from fastrl_lite.interop.minari.foreign import ForeignReader
-from fastrl_lite.interop.minari.layout import DATA_FILE, KEY, VERSION, Layout, OwnMetadata, dataset_path, group_name
+from fastrl_lite.interop.minari.layout import (
+    DATA_FILE,
+    KEY,
+    VERSION,
+    EpisodeArrays,
+    OwnMetadata,
+    dataset_path,
+    group_name,
+)
 from fastrl_lite.interop.minari.opening import open_dataset
 from fastrl_lite.interop.minari.spaces import EnvSpaces, env_notes
 from fastrl_lite.interop.reading import read_in_pieces, rows_in_piece, spooled
@@ -101,7 +109,7 @@ class _OwnReader:
 
     def __init__(self, data_file: Path, own: OwnMetadata, episode_count: int, location: str) -> None:
         self._data_file = data_file
-        self._layout = Layout(Schema.from_json(own["fields"]))
+        self._layout = EpisodeArrays(Schema.from_json(own["fields"]))
         self._row_count = own["rows"]
         self._was_interleaved = own["interleaved"]
         self._frames = own["frames"]

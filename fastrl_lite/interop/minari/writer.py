@@ -10,7 +10,7 @@ import numpy as np
 from fastrl_lite import _interrupts
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.tree import FieldPath
-from fastrl_lite.interop.minari.layout import KEY, Layout, group_name
+from fastrl_lite.interop.minari.layout import KEY, EpisodeArrays, group_name
 from fastrl_lite.interop.minari.order import EpisodeOrder
 from fastrl_lite.interop.reading import NumpyLeaves, next_path, numpy_leaves
 
@@ -32,7 +32,7 @@ class _Column(NamedTuple):
 class EpisodeWriter:
     """Takes the batches of `episodes` in turn. A batch may hold many episodes, and an episode may span batches."""
 
-    def __init__(self, file: "h5py.File", layout: Layout, episodes: EpisodeOrder) -> None:
+    def __init__(self, file: "h5py.File", layout: EpisodeArrays, episodes: EpisodeOrder) -> None:
         self._file = file
         self._layout = layout
         self._episodes = episodes

@@ -16,14 +16,20 @@ from typing import NamedTuple
 from fastrl_lite.data import codec
 from fastrl_lite.data.rows import Rows
 from fastrl_lite.data.schema import Schema
+from fastrl_lite.data.tree import flatten
 from fastrl_lite.errors import StorageError
 from fastrl_lite.stores.fields import gammas_differ
-from fastrl_lite.stores.jsonl import columns as json_columns
 from fastrl_lite.stores.jsonl import values as json_values
 from fastrl_lite.stores.jsonl.dtypes import DtypeSurvey
-from fastrl_lite.tables.json.entries import CutLine, Entry, EntryCursor, JsonObject, Unreadable
+from fastrl_lite.tables.json.entries import BadEntry, CutLine, Entry, EntryCursor, JsonObject
 
 MARK = "fastrl_lite"  # the key that tells our own lines from rows; its value is the format's version
+# One number a step, in our rows and in other libraries' tables.
+_SCALAR_NAMES = {"reward", "terminated", "truncated", "done", "terminal", "discount", "episode_id", "step_n"}
+_COLUMNS_ADVICE = (
+    "this one object may be a table of columns, or a single row of arrays. If it is columns, write a row a line, as "
+    "pandas does with to_json(orient='records', lines=True). If it is one row, put it in a list: [{...}]"
+)
 
 
 class _DecodedRow(NamedTuple):
@@ -40,7 +46,7 @@ def check_first_entry(path: str) -> None:
     if not entries:
         return
     line, value = entries[0]
-    if isinstance(value, Unreadable):
+    if isinstance(value, BadEntry):
         raise error_at(path, line, value.cause)
     if isinstance(value, dict) and MARK in value:
         codec.check_version(value[MARK], codec.VERSION, path)
@@ -54,8 +60,39 @@ def _refuse_columns(path: str, first_entries: list[Entry], cursor: EntryCursor) 
     line, value = first_entries[0]
     if not isinstance(value, dict) or MARK in value:
         return
-    if json_columns.may_be_columns(value, path) and not copy.copy(cursor).advance():
-        raise error_at(path, line, json_columns.ADVICE)
+    if _may_be_columns(value, path) and not copy.copy(cursor).advance():
+        raise error_at(path, line, _COLUMNS_ADVICE)
+
+
+def _may_be_columns(only_object: JsonObject, path: str) -> bool:
+    """Whether the only object of a file may be a table of columns, and not one row."""
+    if _is_numbered(only_object) and all(isinstance(value, dict) for value in only_object.values()):
+        return True  # pandas' orient="index"
+    if only_object and all(map(_is_numbered, only_object.values())):
+        return True  # pandas' default
+    lengths = _list_lengths(only_object)
+    if any(name.removesuffix("s") in _SCALAR_NAMES for name in only_object):
+        return min(lengths) > 1 or _share_keys(only_object)
+    # A .jsonl file has a row a line by definition, and a .json file promises nothing.
+    return path.lower().endswith(".json") and len(lengths) == 1 and min(lengths) > 1
+
+
+def _is_numbered(value: object) -> bool:
+    return isinstance(value, dict) and bool(value) and all(key.isdecimal() for key in value)
+
+
+def _share_keys(columns: JsonObject) -> bool:
+    """As the columns of a DataFrame do, whatever its index."""
+    indexes = {tuple(column) if isinstance(column, dict) else () for column in columns.values()}
+    return len(columns) > 1 and len(indexes) == 1 and () not in indexes
+
+
+def _list_lengths(tree: JsonObject) -> set[int]:
+    """Of all leaves; 0 for one that is no list."""
+    try:
+        return {len(leaf) if isinstance(leaf, list) else 0 for _, leaf in flatten(tree)}
+    except ValueError:  # reported when it is read as a row
+        return {0}
 
 
 class RowCounter:
@@ -148,7 +185,7 @@ class JsonReader:
         if not self._entries:
             return False
         line, value = self._entries[0]
-        if isinstance(value, Unreadable):
+        if isinstance(value, BadEntry):
             raise error_at(self._path, line, value.cause)
         if isinstance(value, CutLine):
             if self._must_be_whole:

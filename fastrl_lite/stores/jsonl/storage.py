@@ -6,34 +6,30 @@ append. Every other line is a row.
 """
 
 import functools
+import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._files import sync_path
 from fastrl_lite._finalizer import Finalizer
-from fastrl_lite.data.batch import StepBatch
 from fastrl_lite.data.convert import RowsLike
-from fastrl_lite.data.rows import Rows
 from fastrl_lite.errors import StorageError
 from fastrl_lite.places import Reach
-from fastrl_lite.stores.base import Storage, check_file_path
+from fastrl_lite.stores.base import check_file_path
 from fastrl_lite.stores.fields import pack
 from fastrl_lite.stores.jsonl.reader import JsonReader, RowCounter
 from fastrl_lite.stores.jsonl.writer import JsonWriter
+from fastrl_lite.stores.sequential import SequentialStorage
 from fastrl_lite.tables.json.file import read_settled
 
 
-class FileStorage(Storage[StepBatch]):
+class FileStorage(SequentialStorage):
     """A JSON Lines file that any number of processes append to. Each handle reads it from the first row.
 
     Rows are synced to the disk by `flush` and `close`, when the handle is dropped, and at exit.
     """
 
-    location: str
     reach = Reach.MACHINE
-    shares_reads = False
 
     def __init__(self, path: str | os.PathLike[str], *, read_only: bool = False) -> None:
         self.location = check_file_path(path)
@@ -47,7 +43,6 @@ class FileStorage(Storage[StepBatch]):
 
     def _start_in_this_process(self) -> None:
         super()._start_in_this_process()
-        self._reader = JsonReader(self.location)
         self._counter = RowCounter(self.location)
         self._writer = JsonWriter(self.location)
 
@@ -60,15 +55,6 @@ class FileStorage(Storage[StepBatch]):
             except StorageError:  # the file may have been replaced
                 self._counter = RowCounter(self.location)
                 return self._counter.count()
-
-    def tell(self) -> int:
-        """The number of rows that this handle has read."""
-        return self._reader.rows_taken
-
-    def rewind(self) -> None:
-        """Make this handle read from the first row again."""
-        with self._lock:
-            self._reader = JsonReader(self.location)
 
     def __reduce__(self) -> tuple[object, ...]:
         return functools.partial(type(self), read_only=self._read_only), (self.location,)
@@ -83,27 +69,8 @@ class FileStorage(Storage[StepBatch]):
             self._writer.append(packed)
             self._synced_size = -1
 
-    def read(self, batch_size: int, timeout: float | None = 0) -> StepBatch:
-        """The next `batch_size` rows; fewer if that is all after `timeout` seconds, or if the fields then change."""
-        size = check_int("batch_size", batch_size)
-
-        def attempt(allow_short: bool) -> Rows | None:
-            with self._lock:
-                return self._reader.take(size, allow_short)
-
-        return self._to_batch(self._poll(attempt, timeout))
-
-    def scan(self, batch_size: int, *, max_bytes: int | None = None) -> Iterator[StepBatch]:
-        """Every row from the first, up to `batch_size` at a time. Where `read` goes on is unchanged.
-
-        With `max_bytes`, a batch of more than one row is no larger than that.
-        """
-        size = check_int("batch_size", batch_size)
-        max_bytes = check_optional_int("max_bytes", max_bytes)
-        self._check_open()
-        reader = JsonReader(self.location, stop_offset=self._settled_size(), max_bytes=max_bytes)
-        batches = iter(lambda: reader.take(size, allow_short=True), None)
-        return map(StepBatch.from_rows, batches)
+    def _open_cursor(self, is_scan: bool = False, max_bytes: int | None = None) -> JsonReader:
+        return JsonReader(self.location, self._settled_size() if is_scan else math.inf, max_bytes)
 
     def flush(self) -> None:
         """Put the file's rows on the disk, so that they outlast a power cut. Those of other writers go too."""

@@ -27,7 +27,7 @@ from fastrl_lite.stores.jsonl import values as json_values
 from fastrl_lite.stores.jsonl.reader import MARK, check_first_entry
 from fastrl_lite.tables.json.entries import MAX_LINE_BYTES, landmark_at
 from fastrl_lite.tables.json.file import Content, Stamp, as_only_writer, read_settled, replace_end
-from fastrl_lite.tables.json.text import BLANKS, Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.tables.json.text import BLANKS, JsonForm, TextFormat, is_cut, split_unended_line
 
 _LOOK_BACK_BYTES = 1 << 20  # how far an append looks for the header in force, before it repeats its own
 _MOST_GROWTH = 5  # of `_least_growth`
@@ -132,7 +132,7 @@ class JsonWriter:
         else:
             content = Content(file, stamp.size)
             text_format = TextFormat.of(content)
-            if text_format.layout not in (Layout.BLANK, Layout.LINES):
+            if text_format.form not in (JsonForm.BLANK, JsonForm.LINES):
                 raise StorageError(f"{self._path} is not JSON Lines, so rows cannot be appended: convert it to .jsonl")
             encoding = text_format.encoding
             offset, opening = _plan_opening(content, text_format, header)

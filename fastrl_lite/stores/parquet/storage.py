@@ -15,7 +15,7 @@ from fastrl_lite.places import Reach
 from fastrl_lite.stores.base import check_file_path
 from fastrl_lite.stores.fields import pack
 from fastrl_lite.stores.parquet.writer import Draft, start_draft
-from fastrl_lite.stores.parts import PartsStorage
+from fastrl_lite.stores.sequential import PartsStorage
 from fastrl_lite.tables.arrow.columns import arrow
 from fastrl_lite.tables.arrow.parquet import MAX_ROW_VALUES, ParquetFile, is_unwritten
 

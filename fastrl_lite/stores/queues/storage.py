@@ -77,11 +77,11 @@ class QueueStorage(Storage[StepBatch]):
         return self._to_batch(self._core.take_rows(size, deadline, min_version))
 
     def write(self, rows: RowsLike) -> None:
-        """The same as `put_batch`."""
+        """Add rows as one batch, as `put_batch` does."""
         self.put_batch(rows)
 
     def read(self, batch_size: int, timeout: float | None = 0, min_model_version: int = 0) -> StepBatch:
-        """The same as `get_batch`."""
+        """Up to `batch_size` rows, as `get_batch` gives them, but by default with no wait."""
         return self.get_batch(batch_size, timeout, min_model_version)
 
     def scan(self, batch_size: int) -> Iterator[StepBatch]:

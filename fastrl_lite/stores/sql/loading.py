@@ -21,7 +21,7 @@ from fastrl_lite.stores.jsonl.reader import MARK, JsonReader, error_at
 from fastrl_lite.stores.sql.columns import Part, experience_part, task_part
 from fastrl_lite.tables.arrow.parquet import ParquetFile
 from fastrl_lite.tables.inference import Kind, join_kinds, kind_of_packed
-from fastrl_lite.tables.json.entries import CutLine, EntryCursor, Unreadable
+from fastrl_lite.tables.json.entries import BadEntry, CutLine, EntryCursor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -143,7 +143,7 @@ def _read_tasks(path: str | os.PathLike[str]) -> Iterator[Row]:
 def _json_tasks(path: str) -> Iterator[Row]:
     for entries in iter(EntryCursor(path).advance, []):
         for line, value in entries:
-            if isinstance(value, Unreadable | CutLine):
+            if isinstance(value, BadEntry | CutLine):
                 raise error_at(path, line, value.cause)
             if MARK not in value:
                 yield value

@@ -9,7 +9,7 @@ from fastrl_lite.data.cells import as_numpy
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.tables.arrow.columns import arrow, cells_from_arrow, from_arrow, restore, split_structs
 from fastrl_lite.tables.arrow.parquet import ParquetFile
-from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values
+from fastrl_lite.tables.base import CHUNK_BYTES, Chunk, DatasetError, StampedFile, Table, Unreadable, Values, reading_as
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,12 +34,10 @@ class ArrowTable(Table):
         if not isinstance(self._source, StampedFile):
             return self._source
         pa, path = arrow(), self._source.checked_path()
-        try:
+        with reading_as(path, "Arrow", (pa.ArrowException, OSError)):
             data = pa.memory_map(os.fsencode(path)).read_buffer()
             table = (pa.ipc.open_file if data[:6] == b"ARROW1" else pa.ipc.open_stream)(data).read_all()
             table.validate(full=True)  # or offsets of a damaged file would be followed
-        except (pa.ArrowException, OSError) as error:
-            raise DatasetError(f"{path} cannot be read as Arrow, and may be cut short: {error}") from error
         return table
 
     def read(self, names: Sequence[str], start: int = 0, texts: Collection[str] = ()) -> Iterator[Chunk]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fastrl_lite.errors import StorageError
 from fastrl_lite.tables.json.file import Content, read_settled
-from fastrl_lite.tables.json.text import BAD_BYTES, BLANKS, Layout, TextFormat, is_cut, split_unended_line
+from fastrl_lite.tables.json.text import BAD_BYTES, BLANKS, JsonForm, TextFormat, is_cut, split_unended_line
 
 JsonObject = dict[str, object]
 
@@ -22,7 +22,7 @@ _NOT_BLANK = re.compile(f"[^{BLANKS}]")
 _DECODER = json.JSONDecoder()
 
 
-class Unreadable(NamedTuple):
+class BadEntry(NamedTuple):
     cause: str
 
 
@@ -34,7 +34,7 @@ class CutLine:
 
 class Entry(NamedTuple):
     line: int
-    value: JsonObject | Unreadable | CutLine
+    value: JsonObject | BadEntry | CutLine
 
 
 class _Chunk(NamedTuple):
@@ -44,7 +44,7 @@ class _Chunk(NamedTuple):
     format: TextFormat
     end: int  # the offset at which to go on
     landmark: bytes  # those just before `end`
-    held_back: Unreadable | CutLine | None  # what stands at `end`, if the cursor must stay before it
+    held_back: BadEntry | CutLine | None  # what stands at `end`, if the cursor must stay before it
 
 
 class EntryCursor:
@@ -63,10 +63,10 @@ class EntryCursor:
             chunk = read_settled(self._path, self._read_chunk)
             if chunk is None:
                 return []
-            if chunk.format.layout is Layout.LINES:
+            if chunk.format.form is JsonForm.LINES:
                 entries, next_line = _parse_lines(chunk.text, self._line)
             else:
-                entries, next_line = _parse_document(chunk.text, self._line, chunk.format.layout)
+                entries, next_line = _parse_document(chunk.text, self._line, chunk.format.form)
             if chunk.held_back is not None:
                 entries.append(Entry(next_line, chunk.held_back))
             self.offset, self._line = chunk.end, next_line
@@ -75,11 +75,11 @@ class EntryCursor:
                 return entries
 
     def is_in_array(self) -> bool:
-        return self._format is not None and self._format.layout is Layout.ARRAY
+        return self._format is not None and self._format.form is JsonForm.ARRAY
 
     def _read_chunk(self, content: Content) -> _Chunk | None:
         text_format = self._format or TextFormat.of(content)
-        if text_format.layout is Layout.BLANK:
+        if text_format.form is JsonForm.BLANK:
             return None
         if content.size < self.offset:
             raise StorageError(f"{self._path} has become shorter while it was being read")
@@ -88,9 +88,9 @@ class EntryCursor:
         offset = max(self.offset, text_format.start)
         if content.size == offset:
             return None
-        if text_format.layout is Layout.LINES:
+        if text_format.form is JsonForm.LINES:
             text, end, held_back = _read_lines(content, text_format, offset)
-        elif text_format.layout is Layout.ARRAY and offset > text_format.start:
+        elif text_format.form is JsonForm.ARRAY and offset > text_format.start:
             return None  # an array cannot grow
         else:
             with text_format.open(content, offset) as stream:
@@ -103,14 +103,14 @@ def landmark_at(content: Content, offset: int) -> bytes:
     return content.read(start, offset - start)
 
 
-def _read_lines(content: Content, text_format: TextFormat, offset: int) -> tuple[str, int, Unreadable | CutLine | None]:
+def _read_lines(content: Content, text_format: TextFormat, offset: int) -> tuple[str, int, BadEntry | CutLine | None]:
     """Some lines, their end, and what is held back there."""
     with text_format.open(content, offset) as stream:
         text = stream.read(_CHUNK_LENGTH) + stream.readline(MAX_LINE_BYTES)
         lines, unended_line = split_unended_line(text)
-        held_back: Unreadable | CutLine
+        held_back: BadEntry | CutLine
         if len(unended_line) >= MAX_LINE_BYTES:
-            held_back = Unreadable(f"it is past the limit of {MAX_LINE_BYTES:,} bytes")
+            held_back = BadEntry(f"it is past the limit of {MAX_LINE_BYTES:,} bytes")
         elif is_cut(unended_line, is_first=offset == text_format.start and not lines):
             held_back = CutLine()  # the next append replaces it, and that must be read
         else:
@@ -125,20 +125,20 @@ def _parse_lines(text: str, first_line: int) -> tuple[list[Entry], int]:
     return entries, first_line + len(lines) - 1
 
 
-def _parse_line(line: str) -> JsonObject | Unreadable:
+def _parse_line(line: str) -> JsonObject | BadEntry:
     try:
         return _as_object(_DECODER.decode(line), line)
     except (ValueError, RecursionError) as error:
         return _unreadable(error)
 
 
-def _parse_document(text: str, first_line: int, layout: Layout) -> tuple[list[Entry], int]:
+def _parse_document(text: str, first_line: int, form: JsonForm) -> tuple[list[Entry], int]:
     """The same for an array or indented objects.
 
     Values are decoded one by one. `json.loads` would give no row its line, and no row at all from a file that is cut
     short or has a comma after its last row.
     """
-    is_array = layout is Layout.ARRAY
+    is_array = form is JsonForm.ARRAY
     last_line = first_line + text.count("\n")
     entries: list[Entry] = []
     line = first_line
@@ -157,7 +157,7 @@ def _parse_document(text: str, first_line: int, layout: Layout) -> tuple[list[En
             previous = start
             start = _skip_comma(text, end) if is_array else _skip_blanks(text, end)
         if is_array:
-            entries.append(Entry(last_line, Unreadable("the array has no closing bracket")))
+            entries.append(Entry(last_line, BadEntry("the array has no closing bracket")))
     except json.JSONDecodeError as error:
         entries.append(Entry(first_line + error.lineno - 1, _unreadable(error)))
     except (ValueError, RecursionError) as error:
@@ -185,17 +185,17 @@ def _skip_blanks(text: str, position: int) -> int:
     return found.start() if found else len(text)
 
 
-def _as_object(value: object, source: str) -> JsonObject | Unreadable:
+def _as_object(value: object, source: str) -> JsonObject | BadEntry:
     if BAD_BYTES in source:
-        return Unreadable("it holds bytes that are not text; save the file as UTF-8")
+        return BadEntry("it holds bytes that are not text; save the file as UTF-8")
     if not isinstance(value, dict):
-        return Unreadable(f"a row must be a JSON object, not {source[:20]!r}")
+        return BadEntry(f"a row must be a JSON object, not {source[:20]!r}")
     return value
 
 
-def _unreadable(error: ValueError | RecursionError) -> Unreadable:
+def _unreadable(error: ValueError | RecursionError) -> BadEntry:
     if isinstance(error, json.JSONDecodeError):
-        return Unreadable(f"this is not JSON ({error.msg}, at {error.doc[error.pos : error.pos + 20]!r})")
+        return BadEntry(f"this is not JSON ({error.msg}, at {error.doc[error.pos : error.pos + 20]!r})")
     if isinstance(error, RecursionError):
-        return Unreadable("it is nested too deep")
-    return Unreadable("a number has too many digits")
+        return BadEntry("it is nested too deep")
+    return BadEntry("a number has too many digits")

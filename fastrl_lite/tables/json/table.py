@@ -13,12 +13,12 @@ from fastrl_lite.tables.base import (
     Unreadable,
     Values,
     check_column_count,
+    is_gzipped,
+    read_lines,
     unequal_length,
 )
 from fastrl_lite.tables.cells import array_of, flatten_names, objects_of, split_dicts
-from fastrl_lite.tables.json import entries as json_entries
-from fastrl_lite.tables.json.entries import EntryCursor, JsonObject
-from fastrl_lite.tables.text import is_gzipped, read_lines
+from fastrl_lite.tables.json.entries import MAX_LINE_BYTES, EntryCursor, JsonObject
 
 _REWARDS = ("reward", "rewards", "rew", "rews")
 _SPARSEST = 32  # cells for each value, in a table of more than:
@@ -121,8 +121,7 @@ def _read_objects(path: str, label: str) -> Iterator[list[tuple[int, JsonObject]
         block = []
         for line, value in entries:
             if not isinstance(value, dict):
-                cause = value.cause if isinstance(value, json_entries.Unreadable) else "it is cut short"
-                raise DatasetError(f"{label}, line {line}: {cause}")
+                raise DatasetError(f"{label}, line {line}: {value.cause}")
             block.append((line, value))
         yield block
 
@@ -138,7 +137,7 @@ def unzipped(file: StampedFile) -> Iterator[str]:
     descriptor, plain_path = tempfile.mkstemp(suffix=".jsonl")
     try:
         with open(descriptor, "w", encoding="utf-8", newline="") as plain:
-            plain.writelines(read_lines(path, json_entries.MAX_LINE_BYTES))
+            plain.writelines(read_lines(path, MAX_LINE_BYTES))
         yield plain_path
     finally:
         if os.getpid() == owner:  # a forked child gets here too, as it drops the pass that it inherited

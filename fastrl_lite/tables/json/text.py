@@ -1,4 +1,4 @@
-"""A JSON file as text: its encoding and its layout."""
+"""A JSON file as text: its encoding and its form."""
 
 import codecs
 import enum
@@ -20,7 +20,7 @@ _MARK_BAD_BYTES = "fastrl_lite.mark"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: (BAD_BYTES, cast(UnicodeDecodeError, error).end))
 
 
-class Layout(enum.Enum):
+class JsonForm(enum.Enum):
     BLANK = enum.auto()  # nothing has been written yet
     LINES = enum.auto()
     ARRAY = enum.auto()
@@ -32,7 +32,7 @@ class TextFormat(NamedTuple):
 
     encoding: str  # with its byte order and no BOM, so that text can be read or added in the middle of the file
     start: int  # the offset of the text, past any BOM
-    layout: Layout
+    form: JsonForm
 
     @staticmethod
     def of(content: Content) -> "TextFormat":
@@ -43,14 +43,14 @@ class TextFormat(NamedTuple):
             encoding += "-le" if head.startswith(codecs.BOM_LE) else "-be"
         text = head.decode(encoding, "replace").lstrip(BLANKS)
         if text.startswith("["):
-            layout = Layout.ARRAY
+            form = JsonForm.ARRAY
         elif _INDENTED_OBJECT.match(text):
-            layout = Layout.INDENTED_OBJECTS
+            form = JsonForm.INDENTED_OBJECTS
         elif text or len(head) == _HEAD_LENGTH:
-            layout = Layout.LINES
+            form = JsonForm.LINES
         else:
-            layout = Layout.BLANK
-        return TextFormat(encoding.removesuffix("-sig"), start, layout)
+            form = JsonForm.BLANK
+        return TextFormat(encoding.removesuffix("-sig"), start, form)
 
     def open(self, content: Content, offset: int) -> TextIO:
         """The file's text from `offset` on. These codecs keep no state, so after a line `tell()` is a byte offset."""
