@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -84,3 +85,12 @@ class RedisServer:
 def redis_server():
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def offline():
+    """For what may be started only under tools/offline."""
+    tool = Path(__file__).resolve().parents[1] / "tools" / "offline"
+    answer = subprocess.run([tool, "--inside"], capture_output=True, text=True)
+    if answer.returncode:
+        unavailable(answer.stderr.strip())

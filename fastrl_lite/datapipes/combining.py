@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from fastrl_lite._arguments import check_choice, check_int, check_optional_int
-from fastrl_lite._core.chain import Claim
 from fastrl_lite._holders import Portable
 from fastrl_lite._interrupts import call_unforced
 from fastrl_lite.runtime.foreign import as_nodes
@@ -19,6 +18,8 @@ from fastrl_lite.runtime.sharding import Shard
 
 class _Combiner(Source):
     """A source that reads `datapipes`, through `outlet.chains`."""
+
+    state_is_progress = True
 
     def __init__(self, *datapipes: Iterable[Any]) -> None:
         for pipe in datapipes:
@@ -36,13 +37,6 @@ class _Combiner(Source):
     def item_kind(self) -> ItemKind:
         kinds = {node.item_kind() for node in self.list_inputs()}
         return kinds.pop() if len(kinds) == 1 else ItemKind.UNKNOWN
-
-    def save_progress(self, owed_rows: int) -> State:
-        return self.state_dict()
-
-    def take_over(self, life: int, progress: State | None) -> None:
-        if progress is not None:
-            self.load_state_dict(progress)
 
     def _combine_lengths(self, shard: Shard, combine: Callable[[list[float]], float]) -> Length:
         lengths: list[Any] = [node.measure_pass(shard) for node in self.list_inputs()]
@@ -178,6 +172,8 @@ class Cycler(Source):
         count: How many of its passes make one, or None for no end.
     """
 
+    state_is_progress = True
+
     def __init__(self, source_datapipe: Iterable[Any], count: int | None = None) -> None:
         super().__init__()
         self.source_datapipe = source_datapipe
@@ -246,13 +242,6 @@ class Cycler(Source):
 
     def load_state_dict(self, state: State) -> None:
         self._cycles.load(state["count"])
-
-    def save_progress(self, owed_rows: int) -> State:
-        return self.state_dict()
-
-    def take_over(self, life: int, progress: State | None) -> None:
-        if progress is not None:
-            self.load_state_dict(progress)
 
 
 class Splitter(_Combiner):
@@ -328,6 +317,8 @@ class Splitter(_Combiner):
 class Branch(_Combiner):
     """One output of a `fork` or a `demux`."""
 
+    holds_place = True  # the other outputs may be read meanwhile
+
     def __init__(self, splitter: Splitter, instance_id: int, copy: Callable[[Any], object] | None = None) -> None:
         super().__init__(splitter)
         self.instance_id, self._copy = instance_id, copy
@@ -339,13 +330,9 @@ class Branch(_Combiner):
             self.outlet.start = self.outlet.total
         self._splitter().begin_output(self.instance_id, restart)
 
-    def rewind_inputs(self) -> None:
+    def end_pass(self) -> None:
         if not self._splitter().has_left_behind(self.instance_id):
-            super().rewind_inputs()
-
-    def give_place_to(self, claim: Claim) -> None:
-        if not self.goes_on():  # the other outputs may be read meanwhile
-            self.outlet.hand_to(claim)
+            super().end_pass()
 
     def next_item(self) -> object:
         item = self._splitter().next_for(self.instance_id)

@@ -5,13 +5,13 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
+from torch.nn import Module
 from torch.utils.data import DataChunk, default_collate
 
 from fastrl_lite._arguments import check_int, check_optional_int
-from fastrl_lite._core.chain import Chain
 from fastrl_lite._holders import Portable
 from fastrl_lite.runtime.pipe import ItemKind, Length, rewind
-from fastrl_lite.runtime.plain import Setting, State
+from fastrl_lite.runtime.plain import Setting, State, Stateful
 from fastrl_lite.runtime.sharding import Shard, count_batches, without_ranks
 from fastrl_lite.runtime.stage import Stage
 from fastrl_lite.runtime.torch_internals import draw_shuffle_seed
@@ -53,16 +53,12 @@ class ListStage(Stage):
         return {"held": self.held}
 
     def load_state_dict(self, state: State) -> None:
-        self.held = state["held"]
-        self.outlet.was_loaded_alone = True
-
-    def _begin_chain(self) -> Chain:
-        if self.outlet.was_loaded_alone:
+        if not self.outlet.is_loading:
             raise ValueError(
                 f"the state_dict of a {type(self).__name__} holds nothing of the pipes before it, so this chain would "
                 "not resume. Wrap it in data_loader, and use that loader's state_dict"
             )
-        return super()._begin_chain()
+        self.held = state["held"]
 
 
 class _FunctionStage(ListStage):
@@ -80,6 +76,19 @@ class _FunctionStage(ListStage):
     @fn.setter
     def fn(self, fn: Callable[..., Any]) -> None:
         self._fn.value = fn
+
+    def state_dict(self) -> State:
+        """With that of a function that has a `state_dict`. A model is left alone."""
+        fn = self.fn
+        has_state = isinstance(fn, Stateful) and not (
+            isinstance(fn, Module | type) or hasattr(fn, "follows_the_learner")
+        )
+        return super().state_dict() | ({"fn": fn.state_dict()} if has_state else {})  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        if "fn" in state:
+            self.fn.load_state_dict(state["fn"])  # type: ignore[attr-defined]
 
     def _columns(self) -> Sequence[Any]:
         return self.input_col if isinstance(self.input_col, list | tuple) else [self.input_col]
@@ -267,6 +276,8 @@ class Shuffler(ListStage):
 class ShardingFilter(ListStage):
     """Deals the items out among workers in turn, as `pipe.sharding_filter()` does."""
 
+    state_is_progress = True
+
     def __init__(self, source_datapipe: Iterable[Any]) -> None:
         super().__init__(source_datapipe)
         self._shard = Shard()
@@ -298,13 +309,6 @@ class ShardingFilter(ListStage):
 
     def load_state_dict(self, state: State) -> None:
         self._position = state["position"]
-
-    def save_progress(self, owed_rows: int) -> State:
-        return self.state_dict()
-
-    def take_over(self, life: int, progress: State | None) -> None:
-        if progress is not None:
-            self.load_state_dict(progress)
 
 
 class Header(ListStage):

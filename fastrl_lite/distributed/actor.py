@@ -66,6 +66,7 @@ class Handover:
     made: int = 0  # items, those of the actors before it included
     pass_n: int = 0
     progress: State | None = None
+    holder: str | None = None  # a pipe with rows of a list or a store, which would die with this actor
 
 
 class Chunk(NamedTuple):
@@ -104,11 +105,12 @@ class Actor:
         except Exception:
             error = self._failure(request.pass_n)
         made = handover.made + len(items)
-        progress = handover.progress if self._runner is None else self._runner.save_progress(made - request.taken)
+        after = dataclasses.replace(handover, made=made)
+        if self._runner is not None:
+            after.progress = self._runner.save_progress(made - request.taken)
+            after.holder = self._runner.find_irreplaceable()
         try:
-            reply = cloudpickle.dumps(
-                Chunk(_packed(items), Handover(made, handover.pass_n, progress), has_ended, error)
-            )
+            reply = cloudpickle.dumps(Chunk(_packed(items), after, has_ended, error))
             handover.made = made
         except Exception:
             reply = cloudpickle.dumps(Chunk([], handover, True, self._failure(request.pass_n)))

@@ -210,6 +210,12 @@ class ActorPool:
         if self._is_closed:
             return
         name = f"actor {worker.shard.worker} of this RayCollector"
+        if holder := worker.handover.holder if self._reads_ahead else "StoreReader":
+            self.kill()
+            raise RuntimeError(
+                f"{name} has died, and a replacement could not give the rows that its {holder} had taken from a list "
+                "or a store. Put pipes that hold rows after the collector, and scan a store with consume=False"
+            ) from death
         if worker.restart_count >= self._max_restarts:
             self.kill()
             raise RuntimeError(f"{name} has died, and its max_restarts={self._max_restarts} are used up") from death

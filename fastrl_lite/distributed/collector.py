@@ -17,7 +17,8 @@ class RayCollector(Source, RunsPipeline):
     """Runs `pipe` in `num_actors` Ray actors, with its envs divided among them, and yields items as they come.
 
     `ray_options` go to each actor, as in `num_cpus=1`. An actor that dies is replaced up to `max_restarts` times
-    (3 by default), with new episodes for the rows that it still owed.
+    (3 by default), with new episodes for the rows that it still owed. If it held rows of a list or a store, its death
+    is a `RuntimeError`.
     """
 
     def __init__(self, pipe: Iterable[object], num_actors: int, **ray_options: Any) -> None:

@@ -28,8 +28,8 @@ from fastrl_lite.migrations import loader_state_1
 from fastrl_lite.migrations.loader_state_1 import kind_of
 from fastrl_lite.runtime import plain
 from fastrl_lite.runtime.checkpoint import check_checksum, check_same_pipeline, load_parts
-from fastrl_lite.runtime.foreign import IteratorSource, feeders_of, is_ours
-from fastrl_lite.runtime.graph import pipe_name, walk
+from fastrl_lite.runtime.foreign import IteratorSource, is_ours
+from fastrl_lite.runtime.graph import feeders_of, pipe_name, walk
 from fastrl_lite.runtime.loader import PipeLoader
 from fastrl_lite.runtime.pipe import END, Description, Node, Outlet, State, chain_to, load_nodes, rewind, walk_nodes
 from fastrl_lite.runtime.plain import Stateful, find_rows

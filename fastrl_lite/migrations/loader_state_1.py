@@ -19,8 +19,8 @@ from fastrl_lite.datapipes.combining import Splitter
 from fastrl_lite.datapipes.transforms import ListStage
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.runtime.checkpoint import check_same_settings
-from fastrl_lite.runtime.foreign import IteratorSource, feeders_of
-from fastrl_lite.runtime.graph import RunsPipeline, depth_first, pipe_name, walk
+from fastrl_lite.runtime.foreign import IteratorSource
+from fastrl_lite.runtime.graph import RunsPipeline, depth_first, feeders_of, pipe_name, walk
 from fastrl_lite.runtime.pipe import Node, State, walk_nodes
 from fastrl_lite.runtime.plain import Stateful
 from fastrl_lite.runtime.runner import Runner

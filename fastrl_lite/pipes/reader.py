@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_float, check_int
@@ -15,6 +16,7 @@ from fastrl_lite.errors import StoreClosed
 from fastrl_lite.places import DescribedStream, PositionedStream, RowSource, RowStream, Tasks
 from fastrl_lite.runtime.pipe import END, ItemKind, Setting, ShardedSource, State
 from fastrl_lite.runtime.sharding import RowDivider, Shard
+from fastrl_lite.runtime.worker import WorkerDataset
 
 _QUEUE_WAIT_SECONDS = 1.0  # of one read, after which a queue gives what it has
 
@@ -48,6 +50,8 @@ class StoreReader(ShardedSource, RowDivider):
         timeout: The seconds that each read may wait. By default a queue is read until it is closed, and other stores
             until they have no more.
     """
+
+    state_is_progress = True
 
     def __init__(
         self, store: RowSource, batch_size: int, consume: bool = True, *, timeout: float | None = None
@@ -93,6 +97,20 @@ class StoreReader(ShardedSource, RowDivider):
     def splits_episodes(self, in_turn: bool) -> bool:
         keeps_order = in_turn and self.batch_size == 1
         return not self.goes_by_episode() and not keeps_order
+
+    def check_chain(self) -> None:
+        worker = get_worker_info()
+        if worker and not isinstance(worker.dataset, WorkerDataset) and self._competes_for_rows():
+            raise ValueError(
+                f"a plain DataLoader's workers read ahead, so rows they take from this {type(self.store).__name__} "
+                "would be lost at a break. Use data_loader in its place, or pass consume=False"
+            )
+
+    def rereads(self) -> bool:
+        return not (self.consume and isinstance(self.store, RowStream))
+
+    def end_pass(self) -> None:
+        self._has_ended, self._scan.value.parts = True, None
 
     def begin_pass(self, restart: bool) -> None:
         if restart and self._has_ended:
@@ -179,7 +197,12 @@ class StoreReader(ShardedSource, RowDivider):
         return {"batch_size": self.batch_size, "consume": self.consume}
 
     def state_dict(self) -> State:
-        return self.save_progress(0)
+        return {
+            "seen": self._seen,
+            "has_ended": self._has_ended,
+            "position": self._position(),
+            "division": self._division.value,
+        }
 
     def load_state_dict(self, state: State) -> None:
         self._seen, self._has_ended = state["seen"], state["has_ended"]
@@ -202,18 +225,6 @@ class StoreReader(ShardedSource, RowDivider):
 
     def may_wait(self) -> bool:
         return True
-
-    def save_progress(self, owed_rows: int) -> State:
-        return {
-            "seen": self._seen,
-            "has_ended": self._has_ended,
-            "position": self._position(),
-            "division": self._division.value,
-        }
-
-    def take_over(self, life: int, progress: State | None) -> None:
-        if progress is not None:
-            self.load_state_dict(progress)
 
 
 def _ids(rows: StepBatch, name: str) -> np.ndarray:

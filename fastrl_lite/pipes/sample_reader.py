@@ -155,6 +155,19 @@ class SampleReader(ShardedSource, RowDivider):
         self._has_ended = self.count is None and epochs.position + worker >= epochs.count_batches()
         return batch
 
+    def rereads(self) -> bool:
+        return self.count is None and self.buffer.count_left_in_epoch() is not None
+
+    def may_hold_items(self) -> bool:
+        return self._epochs is None and bool(self.outlet.total) and not self._has_ended and self.rereads()
+
+    def end_pass(self) -> None:
+        if self.outlet.total and not self._has_ended:
+            raise ValueError(
+                "this SampleReader is in mid-epoch, so the rows that it has given would be missing from each epoch of "
+                "a plain DataLoader. Use data_loader in its place, or finish the epoch first"
+            )
+
     def has_given_all(self) -> bool:
         return self._has_ended and not self.outlet.ready
 

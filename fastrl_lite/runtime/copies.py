@@ -6,8 +6,10 @@ start of each pass, and at most once a second within it.
 
 import contextlib
 import functools
+import multiprocessing
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,9 +20,17 @@ from torch.utils.data import DataLoader, Dataset
 from fastrl_lite._arguments import signature_of
 from fastrl_lite._holders import held_by_function, names_in
 from fastrl_lite.errors import StorageError
-from fastrl_lite.runtime.foreign import feeders_of
-from fastrl_lite.runtime.graph import DataPipe, Links, depth_first, pipe_name, row_feeders, sources
-from fastrl_lite.runtime.pipe import Node
+from fastrl_lite.runtime.frameworks import find_starting_dataloader
+from fastrl_lite.runtime.graph import (
+    DataPipe,
+    Links,
+    RunsPipeline,
+    depth_first,
+    feeders_of,
+    pipe_name,
+    row_feeders,
+    sources,
+)
 
 _SECONDS_BETWEEN_CHECKS = 1.0
 _SAMPLE = 4096  # entries of an array
@@ -51,7 +61,7 @@ class Copies:
         is_forked: Whether the workers are forked, so that they see later changes to tensors in shared memory.
     """
 
-    def __init__(self, root: Node, is_forked: bool) -> None:
+    def __init__(self, root: object, is_forked: bool) -> None:
         pipes = list(depth_first(root, _parts_of))
         watches = [_Watch("the order of the pipes", f"To edit them, {_NEW_WORKERS}", Links(root).have_changed)]
         for pipe in pipes:
@@ -77,9 +87,23 @@ class Copies:
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
 
+_of_plain_workers: weakref.WeakKeyDictionary[object, Copies] = weakref.WeakKeyDictionary()  # by their iterator
+
+
+def check_plain_workers() -> None:
+    """If a plain DataLoader with persistent workers is starting a pass, check what they copied for their first."""
+    loader, iterator = find_starting_dataloader() or (None, None)
+    if loader is None or not (loader.persistent_workers and loader.num_workers):
+        return
+    if iterator not in _of_plain_workers:
+        context = loader.multiprocessing_context or multiprocessing
+        _of_plain_workers[iterator] = Copies(loader.dataset, is_forked=context.get_start_method() == "fork")
+    _of_plain_workers[iterator].check()
+
+
 def _parts_of(pipe: Any) -> list[Any]:
     parts = [*sources(pipe), *row_feeders(pipe), *feeders_of(pipe)]
-    return [part for part in parts if isinstance(part, Node | Dataset | DataLoader)]
+    return [part for part in parts if isinstance(part, Dataset | DataLoader)]
 
 
 def _watch_settings(pipe: object) -> Iterator[_Watch]:
@@ -159,7 +183,7 @@ def _find_held(
     """
     for value in values:
         kind = type(value)
-        if (id(value), names) in seen or isinstance(value, (*_SCALARS, DataPipe, Node, type, types.ModuleType)):
+        if (id(value), names) in seen or isinstance(value, (*_SCALARS, DataPipe, RunsPipeline, type, types.ModuleType)):
             continue
         seen[id(value), names] = value
         if isinstance(value, torch.nn.Module) or hasattr(kind, "stamp_private_rows"):

@@ -18,12 +18,11 @@ from typing import Any, TypeGuard
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from fastrl_lite._arguments import signature_of
-from fastrl_lite._core.chain import Claim
 from fastrl_lite.data import SimpleStep
 from fastrl_lite.data.convert import is_single
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime import plain
-from fastrl_lite.runtime.graph import DataPipe, Links, depth_first, loaders, pipe_name, sources, walk_rows
+from fastrl_lite.runtime.graph import DataPipe, Links, depth_first, feeders_of, pipe_name, walk_rows
 from fastrl_lite.runtime.pipe import (
     END,
     Description,
@@ -65,15 +64,6 @@ def as_nodes(reader: Node, feeders: Sequence[object]) -> list[Node]:
     return nodes
 
 
-def feeders_of(part: object) -> list[object]:
-    """The pipes and loaders that something which is not ours reads in this process."""
-    if isinstance(part, DataLoader):
-        return [part.dataset] if not part.num_workers and isinstance(part.dataset, IterableDataset) else []
-    if isinstance(part, DataPipe):
-        return [*sources(part), *loaders(part)]
-    return [value for value in getattr(part, "__dict__", {}).values() if isinstance(value, DataPipe | DataLoader)]
-
-
 @dataclasses.dataclass(slots=True)
 class _Cursor:
     taken: int = 0
@@ -88,6 +78,8 @@ class _Cursor:
 
 class IteratorSource(Source):
     """The items of `iterable`. The pipes in it that are not ours are its parts, and ours behind them its inputs."""
+
+    holds_place = True
 
     def __init__(self, iterable: Any) -> None:
         super().__init__()
@@ -228,9 +220,9 @@ class IteratorSource(Source):
     def goes_on(self) -> bool:
         return _is_one_shot(self.iterable) or any(node.goes_on() for node in self.list_inputs())
 
-    def give_place_to(self, claim: Claim) -> None:
-        if not self.goes_on():  # its inputs are claimed by the loops that its parts run
-            self.outlet.hand_to(claim)
+    def may_hold_items(self) -> bool:
+        is_open = self._cursor.taken and not self._cursor.has_ended and not self._is_replayed()
+        return bool(is_open) and not all(map(_holds_nothing, self._found.parts))
 
     def measure_pass(self, shard: Shard) -> Length:
         iterable = self.iterable

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
 DataPipe = IterDataPipe | MapDataPipe
 Graph = dict[int, tuple[DataPipe, "Graph"]]  # as torch has it: id(pipe) -> (pipe, the graph of its sources)
@@ -117,6 +117,15 @@ def row_feeders(part: object) -> list[object]:
     if isinstance(part, DataLoader):
         return [part.dataset]
     return [] if getattr(type(part), "starts_rows", False) else [*sources(part), *loaders(part)]
+
+
+def feeders_of(part: object) -> list[object]:
+    """The pipes and loaders that something which is not ours reads in this process."""
+    if isinstance(part, DataLoader):
+        return [part.dataset] if not part.num_workers and isinstance(part.dataset, IterableDataset) else []
+    if isinstance(part, DataPipe):
+        return [*sources(part), *loaders(part)]
+    return [value for value in getattr(part, "__dict__", {}).values() if isinstance(value, DataPipe | DataLoader)]
 
 
 def walk_rows(pipe: object) -> Iterator[object]:

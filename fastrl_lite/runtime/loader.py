@@ -1,21 +1,26 @@
 """A DataLoader that goes on where it stopped, and whose state dict covers the whole pipeline."""
 
+import math
+import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite._core.chain import Pass
 from fastrl_lite._interrupts import deferred
+from fastrl_lite._seeding import find_rank
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.demand import Demand, OnDemand
+from fastrl_lite.runtime.frameworks import find_lightning_epoch, is_called_by_lightning
 from fastrl_lite.runtime.graph import RunsPipeline, walk_rows
-from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, has_limits
+from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, chain_to, has_limits
 from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
@@ -23,7 +28,7 @@ from fastrl_lite.runtime.trust import Admitted
 from fastrl_lite.runtime.worker import Message, WorkerDataset
 
 
-def data_loader(pipe: Iterable[object], num_workers: int = 0, **kwargs: Any) -> "PipeLoader":
+def data_loader(pipe: Iterable[object], num_workers: int = 0, *, trust: bool = False, **kwargs: Any) -> "PipeLoader":
     """Run a pipeline, in worker processes or in this one, and yield its items as they are.
 
     The loader keeps its workers between passes and goes on after a `break`. Its `state_dict()` is an exact checkpoint
@@ -32,15 +37,16 @@ def data_loader(pipe: Iterable[object], num_workers: int = 0, **kwargs: Any) -> 
     Args:
         pipe: The pipeline.
         num_workers: The processes among which its envs are divided. With 0, it runs in this one.
+        trust: As in `load_state_dict`, for a framework such as Lightning that makes that call itself.
         **kwargs: Those of torch's `DataLoader`.
     """
-    return PipeLoader(pipe, check_int("num_workers", num_workers, 0), **kwargs)
+    return PipeLoader(pipe, check_int("num_workers", num_workers, 0), bool(trust), **kwargs)
 
 
 class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
     """See `data_loader`. It is a node too, so that it can be the source of further pipes."""
 
-    def __init__(self, pipe: Iterable[object], num_workers: int, **kwargs: Any) -> None:
+    def __init__(self, pipe: Iterable[object], num_workers: int, trust: bool = False, **kwargs: Any) -> None:
         if not kwargs.pop("persistent_workers", True) and num_workers:
             raise ValueError("persistent_workers cannot be False: the workers hold the envs between passes")
         kwargs.pop("snapshot_every_n_steps", None)  # the state is exact whenever it is asked for
@@ -50,7 +56,11 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         Producer.__init__(self)
         self._runner = Runner(pipe, **batching)
         self._in_pass = False
-        self._is_reading = False  # it is inside `next_item`
+        self._trust = trust
+        self._reading = threading.Lock()  # held inside `next_item`
+        self._lightning_epoch: float | None = None  # see `find_lightning_epoch`
+        self._is_new_loop = False
+        self._fetched_ahead: list[object] = []  # the item that Lightning holds, and has not trained on
         self._demand: Demand | None = None  # while rows are asked for
         self._loaded: tuple[State, Checkpoint] | None = None  # applied when the next pass starts
         if num_workers:
@@ -68,7 +78,10 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         weakref.finalize(self, self._pool.close).atexit = False
 
     def __iter__(self) -> Iterator[Any]:
+        self._take_back_item(self._fetched_ahead)
+        self._lightning_epoch = None
         chain = self._begin_chain()  # at once, so that the workers start
+        self._is_new_loop = True
         return Pass(lambda: chain)
 
     def state_dict(self) -> State:
@@ -77,20 +90,36 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         A `ValueError` names any pipe that could not be resumed. In the middle of an item, as from a signal handler, it
         is a `RuntimeError`.
         """
-        if self._loaded is not None:
-            return dict(self._loaded[0])
+        state = self._save() if self._loaded is None else dict(self._loaded[0])
+        if find_rank().world_size > 1 and is_called_by_lightning():  # which asks every rank, and saves only rank 0's
+            states = [state] * dist.get_world_size()
+            dist.all_gather_object(states, state)
+            return {"ranks": states}
+        return state
+
+    def _save(self) -> State:
         with deferred:
-            if self._is_reading and not any(getattr(part, "in_callback", False) for part in walk_rows(self)):
+            if self._reading.locked() and not any(getattr(part, "in_callback", False) for part in walk_rows(self)):
                 raise RuntimeError(
                     "this loader is in the middle of an item, so its state_dict would resume with a wrong row. In a "
                     "signal handler or another thread, set a flag, and call state_dict() in the loop that reads it"
                 )
             self._runner.check_checkpoint()
-            if not self.outlet.is_running:  # or else a later pipe is at work on that item
-                self._take_back_item()
-            state = self._pool.save(self._in_pass)  # which leaves the workers paused
-            given = self.outlet.total - self.outlet.start + len(self.outlet.ready)
-            return seal(state, self.num_workers, given, self._runner.count_stored_rows())
+            outlet, ahead, in_pass = self.outlet, self._fetched_ahead, self._in_pass
+            given = outlet.total - outlet.start - len(ahead)
+            if given == self._lightning_epoch:  # it will go on with a new epoch, and has not seen the end of this one
+                self._end_taken_pass(chain_to(self))
+                in_pass = False
+            if not outlet.is_running:  # or else a later pipe is at work on that item
+                self._take_back_item(outlet.ready)
+            for item in ahead:
+                self._pool.put_back(item)
+            try:
+                state = self._pool.save(in_pass)  # which leaves the workers paused
+            finally:
+                for _ in ahead:
+                    self._pool.next_item()
+            return seal(state, self.num_workers, given + len(outlet.ready), self._runner.count_stored_rows())
 
     def load_state_dict(self, state_dict: State, trust: bool = False) -> None:
         """Make the next pass go on from `state_dict`. One that is damaged or of another pipeline changes nothing.
@@ -110,13 +139,19 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
     def admit_state(self, state: State, trust: bool) -> State:
         if isinstance(state, Admitted) or state == {}:
             return state
-        checkpoint = read_checkpoint(state, self.num_workers, self._runner, trust)
+        if isinstance(state, dict) and "ranks" in state:
+            (world_size, rank), states = find_rank(), state["ranks"]
+            if len(states) != world_size:
+                raise ValueError(f"state_dict was taken with {len(states)} ranks, but this run has {world_size}")
+            state = states[rank]
+        checkpoint = read_checkpoint(state, self.num_workers, self._runner, trust or self._trust)
         self._runner.plan_restart(checkpoint.stored)
         return Admitted(state=dict(state), checkpoint=checkpoint)
 
     def close(self) -> None:
         """End the workers now. Their progress goes with them, so take `state_dict()` first to go on later."""
-        self._take_back_item()
+        self._take_back_item(self._fetched_ahead)
+        self._take_back_item(self.outlet.ready)
         self._pool.close()
         self._in_pass = False
 
@@ -166,35 +201,30 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         continues_pass, outlet.continues_pass = outlet.continues_pass, False
         if continues_pass:
             return
-        self._take_back_item()
-        # A trainer that knows `len` stops after so many items, and never sees the end of the pass.
-        took_all = self._in_pass and outlet.total - outlet.start == self.measure_pass(Shard()).items
-        if took_all and (item := self._pool.next_item()) is not END:
-            self._pool.put_back(item)
+        self._take_back_item(outlet.ready)
         self._pool.begin(restart)
         self._in_pass, outlet.start, outlet.is_drained = True, outlet.total, False
 
     def next_item(self) -> object:
-        self._is_reading = True
+        if self._is_new_loop:
+            self._is_new_loop, self._lightning_epoch = False, find_lightning_epoch()
         try:
-            item = self._pool.next_item() if self._in_pass else END
+            with self._reading:
+                item = self._pool.next_item() if self._in_pass else END
         except KeyboardInterrupt as interrupt:
-            self._is_reading = False
             # A notebook keeps the last traceback. Its frames would keep the loader alive, and so the workers.
             del self
             raise interrupt.with_traceback(None) from None
-        except BaseException:
-            self._is_reading = False
-            raise
-        self._is_reading = False
         if item is END:
             self._in_pass = False
+        if self._lightning_epoch == math.inf:
+            self._fetched_ahead = [] if item is END else [item]
         return item
 
-    def _take_back_item(self) -> None:
-        """Ctrl-C, or a pipe that failed, may have left one in the outlet. The pool counts it against the next pass."""
-        while self.outlet.ready:
-            self._pool.put_back(self.outlet.ready.pop())
+    def _take_back_item(self, items: MutableSequence[object]) -> None:
+        """Lightning, Ctrl-C or a failed pipe may have left one unused. The pool counts it against the next pass."""
+        while items:
+            self._pool.put_back(items.pop())
 
     def has_limit(self) -> bool:
         return has_limits(self._runner.root)

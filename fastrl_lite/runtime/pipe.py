@@ -25,7 +25,9 @@ from fastrl_lite._interrupts import deferred
 from fastrl_lite._seeding import RankCarrier
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime import display
-from fastrl_lite.runtime.graph import depth_first, pipe_name, sources, walk
+from fastrl_lite.runtime.copies import check_plain_workers
+from fastrl_lite.runtime.frameworks import is_framework_resuming
+from fastrl_lite.runtime.graph import RunsPipeline, depth_first, pipe_name, sources, walk
 from fastrl_lite.runtime.methods import IterDataPipe, PipeMethods
 from fastrl_lite.runtime.plain import Setting, State, count_steps
 from fastrl_lite.runtime.profiling import Stopwatch, profile_table
@@ -90,9 +92,10 @@ class Outlet(ItemQueue):
         self.wrappers: list[Any] = []  # the `IteratorSource` of each input that is not ours
         self.chains: list[Chain] = []  # of a source: one that ends at each input
         self.continues_pass = False  # the next `iter` goes on with this pass, and begins none
-        self.was_loaded_alone = False  # by a framework that took one pipe's state for that of the chain
+        self.is_loading = False  # with the rest of its chain
         self.stopwatch: Stopwatch | None = None
-        self.process = 0  # the id of the one in which it was last prepared
+        self.home = os.getpid()  # the process that built the pipe
+        self.process = 0  # the one in which it was last prepared
         self.claim: Claim | None = None  # of the last loop that read it
 
     def save(self) -> State:
@@ -102,26 +105,21 @@ class Outlet(ItemQueue):
     def load(self, state: State) -> None:
         self.total, self.start, self.taken = state["total"], state["start"], state["taken"]
         self.is_drained, self.has_gap = state["is_drained"], state["has_gap"]
-        self.was_loaded_alone = False
+        self.is_loading = False
         self.replace(state["ready"])
 
     def replace(self, items: list[object]) -> None:
         self.ready.clear()
         self.ready.extend(items)
 
-    def hand_to(self, claim: Claim) -> None:
-        if self.claim is not None and self.claim is not claim:
-            self.claim.is_outdated = True
-        self.claim = claim
-
     def timed(self, hook: Callable[..., Any]) -> Callable[..., Any]:
         return hook if self.stopwatch is None else self.stopwatch.wrap(hook)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Outlet, (), (self.save(), self.shard, self.wrappers)
+        return Outlet, (), (self.save(), self.shard, self.wrappers, self.home)
 
-    def __setstate__(self, state: tuple[State, Shard, list[Any]]) -> None:
-        saved, self.shard, self.wrappers = state
+    def __setstate__(self, state: tuple[State, Shard, list[Any], int]) -> None:
+        saved, self.shard, self.wrappers, self.home = state
         self.load(saved)
 
 
@@ -130,11 +128,18 @@ class Node(PipeMethods):
 
     starts_rows: ClassVar[bool] = False  # whatever feeds it gives no rows: a stepper is fed envs
     is_sink: ClassVar[bool] = False  # it writes its rows to the first of `list_places`
+    holds_place: ClassVar[bool] = False  # in a list, for the loops that read it. Other loops drive its inputs.
+    state_is_progress: ClassVar[bool] = False  # its state is a few numbers and no item, so a copy can take over from it
 
     def __init__(self) -> None:
         self.outlet = Outlet()
 
     def __iter__(self) -> Iterator[Any]:
+        if is_framework_resuming():
+            raise ValueError(
+                f"a pipe's state_dict is only its own, so this {pipe_name(self)} would not resume exactly. Give the "
+                "framework data_loader(pipe), whose state_dict covers the pipeline"
+            )
         return Pass(self._begin_chain)
 
     def __len__(self) -> int:
@@ -191,15 +196,14 @@ class Node(PipeMethods):
         """Whether it keeps its place when a `header` or a `zip` after it ends a pass early. A list starts again."""
         return True
 
-    def rewind_inputs(self) -> None:
-        """Its part in `rewind`."""
+    def rereads(self) -> bool:
+        """Of a chain's first node: whether each pass gives the same rows, so that one can be given up midway."""
+        return not self.goes_on()
+
+    def end_pass(self) -> None:
+        """Its part in `rewind` and `start_over`."""
         for node in self.list_inputs():
             rewind(node)
-
-    def give_place_to(self, claim: Claim) -> None:
-        """A loop begins. An earlier one that reads the same list must not go on."""
-        for node in [] if self.starts_rows else self.list_inputs():
-            node.give_place_to(claim)
 
     def items_per_pass(self) -> int | None:
         """After so many items a pass ends, with no more pulled and no `flush`."""
@@ -279,46 +283,52 @@ class Node(PipeMethods):
         """The items that it has taken and will release later."""
         return []
 
+    def may_hold_items(self) -> bool:
+        """As `held_items`, but also true where it cannot tell."""
+        return bool(self.held_items())
+
     def discard_items(self) -> None:
         """Drop all the items that it holds."""
         self.outlet.ready.clear()
 
     def save_progress(self, owed_rows: int) -> State:
         """How far it has got, in a few numbers. The last `owed_rows` of its rows are held further on."""
-        return {}
+        return self.state_dict() if self.state_is_progress else {}
 
     def take_over(self, life: int, progress: State | None) -> None:
         """Go on after `progress`, if there is any, with other seeds for each `life`. Its items have been discarded."""
+        if self.state_is_progress and progress is not None:
+            self.load_state_dict(progress)
 
     def _begin_chain(self) -> Chain:
         self.list_inputs()  # for its errors
         with deferred:
-            if any(node.outlet.is_running for node in walk_nodes(self)):
+            nodes = list(walk_nodes(self))
+            if any(node.outlet.is_running for node in nodes):
                 raise RuntimeError(
                     "a loop cannot begin while this pipeline is making an item, for another thread or for a caller "
                     "further up. Read it under a lock, or build a pipeline for each thread"
                 )
             continues_pass, self.outlet.continues_pass = self.outlet.continues_pass, False
-            if not continues_pass and self._is_new_to_worker():
-                rewind(self)
-            prepare(self)
-            chain = chain_to(self)
+            # A plain DataLoader copies the pipeline for each epoch, so what the parent took would be missing from all.
+            if not continues_pass and get_worker_info() and all(node.outlet.process != os.getpid() for node in nodes):
+                start_over(list(walk_row_nodes(self)))
+            prepare(self, nodes)
+            chain, claimed = chain_to(self), list_claimed(self)
             if not continues_pass:
-                self._end_taken_pass(chain)
+                if not start_over_if_moved(claimed):
+                    self._end_taken_pass(chain)
                 self.begin_pass(restart=True)
-            chain.claim = claim_lists(self)
+            chain.claim = claim_lists(claimed)
         return chain
-
-    def _is_new_to_worker(self) -> bool:
-        """A plain DataLoader copies the pipeline for each epoch, so what the parent took would be missing from all."""
-        return get_worker_info() is not None and all(node.outlet.process != os.getpid() for node in walk_nodes(self))
 
     def _end_taken_pass(self, chain: Chain) -> None:
         """A trainer that knows `len` stops after so many items, and never sees the end of the pass."""
         outlet = self.outlet
-        if outlet.total == outlet.start or not self.list_inputs() or self.has_given_all():
+        if outlet.total == outlet.start or self.has_given_all():
             return
-        if has_limits(self) and sum(isinstance(node, Producer) for node in walk_row_nodes(self)) == 1:
+        producers = [node for node in walk_row_nodes(self) if isinstance(node, Producer)]
+        if len(producers) == 1 and not isinstance(self, RunsPipeline) and has_limits(self):
             return  # its next pass is whole anyway
         took_all = outlet.total - outlet.start == self.measure_pass(self.find_shard()).items
         if took_all and (item := chain.next_item()) is not END:
@@ -343,6 +353,11 @@ class Pipe(Node, IterDataPipe):
 
     def _repr_html_(self) -> str:
         return display.chain_html(self)
+
+    def __reduce_ex__(self, *protocol: Any, **options: Any) -> Any:
+        if torch_is_traversing():  # the only call that a plain DataLoader makes in the parent at each pass
+            check_plain_workers()
+        return super().__reduce_ex__(*protocol, **options)
 
     def __getstate__(self) -> dict[str, object]:
         if torch_is_traversing():
@@ -411,10 +426,12 @@ def walk_row_nodes(root: Node) -> Iterator[Node]:
     return depth_first(root, lambda node: [] if node.starts_rows else node.list_inputs())
 
 
-def prepare(root: Node) -> None:
-    """Get each node ready to run, sources first."""
-    nodes = list(walk_nodes(root))
+def prepare(root: Node, nodes: Sequence[Node] = ()) -> None:
+    """Get each node ready to run, sources first. `nodes` spares a second `walk_nodes`."""
+    nodes, process, worker = nodes or list(walk_nodes(root)), os.getpid(), get_worker_info()
     for node in nodes:
+        if worker and process not in (node.outlet.home, node.outlet.process):  # a plain DataLoader does not ask
+            node.check_workers(worker.num_workers)
         if node.needs_whole_episodes():
             demand_whole_episodes(node, node.find_shard().workers)
     for node in reversed(nodes):
@@ -428,7 +445,7 @@ def prepare(root: Node) -> None:
         start_new_episodes(root, life)
     for node in reversed(nodes):
         node.prepare_pass()
-        node.outlet.process = os.getpid()
+        node.outlet.process = process
         limit = node.items_per_pass()
         node.outlet.limit = -1 if limit is None else max(0, limit)
         if isinstance(node, Producer):
@@ -450,13 +467,46 @@ def rewind(node: Node) -> None:
     if not node.goes_on():
         node.discard_items()
         node.outlet.is_drained = True
-        node.rewind_inputs()
+        node.end_pass()
 
 
-def claim_lists(root: Node) -> Claim:
-    """For a loop over `root` that begins now."""
+def start_over(nodes: Sequence[Node]) -> bool:
+    """As `rewind`, for whole chains that have lost items of this pass. False if a source goes on, as a stepper does."""
+    firsts = [node for node in nodes if node.starts_rows or not any(map(nodes.__contains__, node.list_inputs()))]
+    if not all(node.rereads() for node in firsts):
+        for node in firsts:
+            if node.rereads() and not node.outlet.is_drained:
+                raise ValueError(
+                    f"another loop has taken items of this pipeline's {pipe_name(node)}, which cannot start again "
+                    "beside a source that goes on. Build a pipeline for each loop"
+                )
+        return False
+    for node in reversed(nodes):
+        node.discard_items()
+        node.outlet.is_drained = True
+    for node in firsts:
+        node.end_pass()
+    return True
+
+
+def list_claimed(root: Node) -> list[Node]:
+    """The nodes that a loop over `root` drives, back to those that hold its places."""
+    return list(depth_first(root, lambda node: [] if node.starts_rows or node.holds_place else node.list_inputs()))
+
+
+def start_over_if_moved(claimed: Sequence[Node]) -> bool:
+    """A chain cannot go on after a `break` if another has read its list since."""
+    outlets = (node.outlet for node in claimed)
+    return any(at.claim and at.claim.is_outdated and not at.is_drained for at in outlets) and start_over(claimed)
+
+
+def claim_lists(claimed: Sequence[Node]) -> Claim:
+    """For a loop that begins now. An earlier one that reads the same list must not go on."""
     claim = Claim()
-    root.give_place_to(claim)
+    for node in claimed:
+        if node.outlet.claim and node.holds_place and not node.goes_on():
+            node.outlet.claim.is_outdated = True
+        node.outlet.claim = claim
     return claim
 
 
@@ -478,6 +528,7 @@ def load_nodes(root: Node, states: Sequence[State | None]) -> None:
     """Each node loads after its inputs. One whose state is None stays as it is."""
     for node, state in reversed(list(zip(walk_nodes(root), states, strict=True))):
         if state is not None:
+            node.outlet.is_loading = True
             node.load_state_dict(state["own"])
             node.outlet.load(state)
 

@@ -21,12 +21,14 @@ from fastrl_lite.runtime.pipe import (
     Producer,
     chain_to,
     claim_lists,
+    list_claimed,
     list_limits,
     load_nodes,
     prepare,
     save_nodes,
     save_progress,
     start_new_episodes,
+    start_over_if_moved,
     take_over,
     walk_nodes,
     walk_row_nodes,
@@ -85,6 +87,10 @@ class Root(Stage):
 
     def keep_share(self, shard: Shard) -> None:
         self.held = shard.keep(self.held)
+
+    def discard_items(self) -> None:
+        self.held = []
+        super().discard_items()
 
     def state_dict(self) -> State:
         return {"held": self.held}
@@ -153,10 +159,12 @@ class Runner:
     def begin(self, restart: bool, undelivered: int = 0) -> None:
         """Start a pass. The last `undelivered` items have reached nobody yet, and count against its limits."""
         self._prepare()
+        claimed = list_claimed(self.root)
+        restart |= start_over_if_moved(claimed)
         self._restarts += restart
         self._seed_shufflers()
         self.root.begin_pass(restart)
-        self._chain.value.claim = claim_lists(self.root)
+        self._chain.value.claim = claim_lists(claimed)
         self.is_exhausted = self._has_failed = False
         if undelivered and self._history:
             totals = self._history[max(0, len(self._history) - undelivered - 1)]
@@ -230,12 +238,20 @@ class Runner:
         for node in self.nodes():
             if isinstance(node, RunsPipeline):  # it is in this pass, and the next one begins as usual
                 node.outlet.continues_pass = False
-        self._chain.value.claim = claim_lists(self.root)
+        self._chain.value.claim = claim_lists(list_claimed(self.root))
         load_global_generators(state["generators"])
 
     def save_progress(self, undelivered: int) -> State:
         """Enough for a copy to take over. A new pass may yet begin before any of the last `undelivered` items."""
         return {"pipes": save_progress(self.nodes()), "position": self._position(undelivered + 1)}
+
+    def find_irreplaceable(self) -> str | None:
+        """The name of a pipe that holds rows which no copy would get from `take_over`. Steppers just make others."""
+        for node in walk_row_nodes(self.root):
+            behind = walk_row_nodes(node) if node.outlet.ready or node.may_hold_items() else ()
+            if any(isinstance(source, Producer) and source.repeats_rows() for source in behind):
+                return pipe_name(node)
+        return None
 
     def take_over(self, life: int, progress: State | None) -> None:
         """Turn an unused copy of a pipeline into one that gives new episodes for what is left after `progress`."""

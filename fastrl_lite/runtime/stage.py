@@ -93,8 +93,12 @@ class Stage(Pipe):
     def load_state_dict(self, state: State) -> None:
         """The inverse of `state_dict`. By default, each entry goes back into its attribute."""
         arguments = self._started_arguments()
+        attributes = self._attributes()
+        if type(self).state_dict is Stage.state_dict:
+            for name in Stage.state_dict(self).keys() - state.keys() - arguments.attributes_at_start.keys():
+                delattr(self, name)  # it was first set after the checkpoint
         for name, value in state.items():
-            present = vars(self).get(name)
+            present = attributes.get(name)
             if _has_own_state(present) and not _has_own_state(value):
                 present.load_state_dict(value)
             elif not ((arguments.was_handed(present) or isinstance(present, dict)) and plain.copy_into(present, value)):
@@ -109,7 +113,7 @@ class Stage(Pipe):
 
         Without this, a pipe that holds items when the workers start is refused.
         """
-        if shard.workers > 1 and self._may_hold_items():
+        if shard.workers > 1 and self.may_hold_items():
             raise duplication_error(pipe_name(self), "give it a keep_share(shard) method")
 
     def discard_items(self) -> None:
@@ -173,9 +177,10 @@ class Stage(Pipe):
             )
         return []
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> Any:
         self._started_arguments()
-        return super().__getstate__()
+        slots = {name: got for name, got in self._attributes().items() if name not in vars(self)}
+        return (super().__getstate__(), slots) if slots else super().__getstate__()
 
     def _as_list(self, released: Iterable[object]) -> list[object]:
         # A batch or a step can be iterated too, which would give its rows or its names in silence.
@@ -188,7 +193,9 @@ class Stage(Pipe):
 
     def _attributes(self) -> dict[str, object]:
         source = self.source_datapipe
-        return {name: got for name, got in vars(self).items() if name not in _BASE_ATTRIBUTES and got is not source}
+        state: Any = object.__getstate__(self)
+        found = state[0] | state[1] if isinstance(state, tuple) else state  # the second has its `__slots__`
+        return {name: got for name, got in found.items() if name not in _BASE_ATTRIBUTES and got is not source}
 
     def _started_arguments(self) -> "_Arguments":
         """The first call comes after `__init__` and before any `push`, so it sees what the stage starts from."""
@@ -221,7 +228,7 @@ class Stage(Pipe):
         at_start, now = self._started_arguments().attributes_at_start, plain.settings_among(self._attributes())
         return [name for name, value in now.items() if not name.startswith("_") and at_start.get(name) != value]
 
-    def _may_hold_items(self) -> bool:
+    def may_hold_items(self) -> bool:
         if self.held_items():
             return True
         outlet = self.outlet

@@ -57,8 +57,8 @@ class UntrustedError(ValueError):
     def __str__(self) -> str:
         return (
             f"state_dict holds {self.args[0]}, which is neither plain data nor a class that this pipeline holds when "
-            "it is new. Loading it could run any code. If you trust whoever wrote it, call load_state_dict with "
-            "trust=True"
+            "it is new. Loading it could run any code. If you trust whoever wrote it, pass trust=True to "
+            "load_state_dict or data_loader"
         )
 
 

@@ -359,11 +359,27 @@ def test_a_source_that_consumes_loses_nothing_after_its_exception(is_stateful):
     assert given + list(pipe) == list(range(6))
 
 
-def test_a_framework_that_resumes_only_the_last_pipe_is_refused():
+BARE = {
+    "map": lambda: dp.iter.IterableWrapper([0, 1]).map(int),
+    "windows": lambda: single_stepper([count(9)], 4).nstep(2),
+    "a user's stage": lambda: Delay(range(3)),
+    "zip": lambda: dp.iter.IterableWrapper([0, 1]).zip(range(2)),
+    "stepper": lambda: single_stepper([count(9)], 4),
+}
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_a_framework_that_resumes_only_the_last_pipe_is_refused(name):
     from torchdata import nodes
 
-    loader, resumed = (nodes.Loader(nodes.IterableWrapper(dp.iter.IterableWrapper([0, 1]).map(int))) for _ in range(2))
+    loader, resumed = (nodes.Loader(nodes.IterableWrapper(BARE[name]())) for _ in range(2))
     next(iter(loader))
     resumed.load_state_dict(loader.state_dict())
     with pytest.raises(ValueError, match="data_loader"):
         list(resumed)
+
+
+def test_the_state_of_a_map_is_not_taken_for_that_of_its_chain():
+    pipe = BARE["map"]()
+    with pytest.raises(ValueError, match="data_loader"):
+        pipe.load_state_dict(pipe.state_dict())

@@ -80,6 +80,25 @@ def test_two_chains_read_one_list_in_turn_and_not_at_once(wrap):
         [list(valid) for _ in train]
 
 
+@pytest.mark.parametrize("wrap", [lambda pipe: pipe, fl.data_loader])
+@pytest.mark.parametrize("taken", [1, 4, 7])
+def test_a_chain_starts_again_if_another_has_moved_its_list_since_a_break(wrap, taken):
+    base = numbers(6)
+    pairs, other = wrap(base.batch(2).map(list)), base.map(abs)
+    assert next(iter(pairs)) == [0, 1]
+    assert list(islice(other, taken)) == list(range(6))[:taken]
+    assert [next(iter(pairs)), *pairs] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_a_chain_with_a_stepper_is_refused_if_another_has_moved_its_list():
+    base = numbers(6)
+    pairs = single_stepper(["CartPole-v1"]).zip(base)
+    next(iter(pairs))
+    next(iter(base.map(abs)))
+    with pytest.raises(ValueError, match="a pipeline for each"):
+        next(iter(pairs))
+
+
 @pytest.mark.parametrize("build", [lambda: numbers(3), lambda: numbers(3).map(abs)])
 def test_nested_loops_over_one_list_are_refused(build):
     pipe = build()

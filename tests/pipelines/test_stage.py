@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import pickle
 import re
 import threading
 from pathlib import Path
@@ -133,6 +134,28 @@ class Stacking(Stage):
         return [sum(self.stacks[item // 4])]
 
 
+class Slotted(Stage):
+    __slots__ = ("total",)
+
+    def push(self, item):
+        self.total = getattr(self, "total", 0) + item
+        return [self.total]
+
+
+class Summing:
+    total = 0
+
+    def __call__(self, item):
+        self.total += item
+        return self.total
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     "build",
@@ -141,12 +164,39 @@ class Stacking(Stage):
         lambda: Drawing(range(8), np.random.default_rng(0)),
         lambda: BuiltLate(range(8)),
         lambda: Stacking(range(8), 2),
+        lambda: Slotted(range(8)),
+        lambda: Stage(range(8)).map(Summing()),
     ],
-    ids=["begun from an argument", "handed a generator", "built late", "defaultdict"],
+    ids=[
+        "begun from an argument",
+        "handed a generator",
+        "built late",
+        "defaultdict",
+        "slots",
+        "a function with a state_dict",
+    ],
 )
 def test_the_usual_ways_to_keep_state_resume(build, workers):
     before, rest = resumed(build, 3, workers, trust=isinstance(build(), BuiltLate))  # a new one holds no module
     assert before + list(rest) == list(build())
+
+
+def test_an_attribute_that_was_first_set_after_a_checkpoint_goes_at_its_load():
+    class Unslotted(Stage):
+        push = Slotted.push
+
+    for kind in (Slotted, Unslotted):
+        loader = data_loader(kind(range(1, 4)))
+        state = loader.state_dict()
+        assert list(loader) == [1, 3, 6]
+        loader.load_state_dict(state)
+        assert list(loader) == [1, 3, 6]
+
+
+def test_slots_are_pickled():
+    pipe = Slotted(range(1, 4))
+    next(iter(pipe))
+    assert list(pickle.loads(pickle.dumps(pipe))) == [3, 6]
 
 
 def test_the_factory_of_a_defaultdict_does_not_pull_the_chain_into_the_checkpoint():

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,18 +10,11 @@ from servers import unavailable
 TESTS = Path(__file__).resolve().parent.parent
 
 
-@pytest.fixture(scope="session")
-def offline():
-    answer = subprocess.run([TESTS.parent / "tools" / "offline", "--inside"], capture_output=True, text=True)
-    if answer.returncode:
-        unavailable(answer.stderr.strip())
-    if importlib.util.find_spec("ray") is None:
-        unavailable("ray is not installed")
-
-
 @pytest.fixture(scope="module")
 def cluster(offline):
     """The driver's node has the resource `near`, and the other `far`."""
+    if importlib.util.find_spec("ray") is None:
+        unavailable("ray is not installed")
     import ray
     from ray.cluster_utils import Cluster
 

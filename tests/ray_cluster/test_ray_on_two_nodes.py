@@ -202,6 +202,24 @@ def test_a_killed_actor_is_replaced_a_bounded_number_of_times():
             list(collector)
 
 
+@pytest.mark.parametrize("holder", ["Delay", "StoreReader"])
+def test_a_death_that_would_lose_rows_of_a_list_or_a_store_is_an_error(holder, queue):
+    if holder == "StoreReader":
+        queue.write(numbered(1))
+    pipe = Delay(range(9000)) if holder == "Delay" else StoreReader(queue, 1)
+    with RayCollector(pipe.map(lambda item: os.getpid()), 1) as collector:
+        os.kill(next(items := iter(collector)), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match=f"{holder}.*after the collector.*consume=False"):
+            list(items)
+
+
+def test_a_hosted_store_gives_python_floats_the_dtype_of_its_rows(queue):
+    queue.write({"x": torch.tensor([0.5], dtype=torch.float64)})
+    queue.write(iter([{"x": 0.1}]))
+    queue.write({"x": [1e-60]})
+    assert queue.read(3).x.tolist() == [0.5, 0.1, 1e-60]
+
+
 def test_the_actor_of_a_removed_node_goes_on_elsewhere(cluster):
     options = {"num_cpus": 1, "resources": {"spare": 1}, "object_store_memory": 10**8}
     node = cluster.add_node(**options)

@@ -101,6 +101,23 @@ def test_a_plain_source_goes_on_where_it_was():
     assert lives(dp.iter.IterableWrapper(range(10)).sharding_filter(), [2]) == [0, 2, 4, 6, 8]
 
 
+@pytest.mark.parametrize(
+    ("build", "holder"),
+    [
+        (lambda: dp.iter.IterableWrapper(range(9)).map(abs).batch(2), None),
+        (lambda: dp.iter.IterableWrapper(range(9)).shuffle(buffer_size=3), "Shuffler"),
+        (lambda: dp.iter.IterableWrapper(range(9)).batch(3).unbatch(), "UnBatcher"),
+        (lambda: Delay(range(9)), "Delay"),
+        (lambda: dp.iter.IterableWrapper(list(single_stepper([count(9)], 6))).nstep(3).firstlast(), "NStepper"),
+        (PIPELINES["windows"], None),
+        (PIPELINES["torch's pipes"], None),
+    ],
+)
+def test_an_actor_says_which_pipe_holds_rows_that_its_replacement_could_not_give(build, holder):
+    living = Actor(Job(cloudpickle.dumps(build()), 0, None, ""), Shard(), 0, Handover())
+    assert pickle.loads(living.pull(Request(1, True, 0, 0), {})).handover.holder == holder
+
+
 @pytest.mark.parametrize("kind", ["single", "list", "games"])
 def test_random_steps_are_taken_once_wherever_an_actor_dies(kind):
     class Echo(Count):
