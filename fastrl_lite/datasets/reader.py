@@ -82,6 +82,12 @@ class DatasetReader(ShardedSource, RowDivider):
             self.outlet.is_drained = False
             self._pass.value.forget()
 
+    def rereads(self) -> bool:
+        return True
+
+    def end_pass(self) -> None:
+        self._has_ended = True
+
     def next_item(self) -> object:
         if self._has_ended:
             return END
