@@ -5,12 +5,10 @@ field may be n-step rows, of which several end one episode and only the latest h
 until its env has gone on to another episode, or the source has ended.
 """
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
 from fastrl_lite._holders import Portable
 from fastrl_lite.data import SimpleStep, StepBatch
@@ -64,7 +62,6 @@ class EpisodeHook(Stage):
         self._rows_seen = 0
         self._fn = Portable(fn)
         self.in_workers = bool(in_workers)
-        self._home = os.getpid()
         self._waiting: dict[EpisodeKey, Episode] = {}
         self._reported: dict[EpisodeKey, None] = {}  # oldest first
 
@@ -74,11 +71,6 @@ class EpisodeHook(Stage):
                 "each worker would call its own copy of on_episode's function, and this process would see nothing. "
                 "Write data_loader(steps, num_workers).on_episode(fn), or pass in_workers=True if that is meant"
             )
-
-    def check_chain(self) -> None:
-        super().check_chain()
-        if self._home != os.getpid() and get_worker_info() is not None:  # a plain DataLoader does not ask
-            self.check_workers(1)
 
     def measure_pass(self, shard: Shard) -> Length:
         return self.source_length(shard)

@@ -1,11 +1,8 @@
 """Batches for an on-policy learner, stepped only when it asks. `runtime/demand.py` says how."""
 
 import math
-import os
 import warnings
 from collections.abc import Iterable
-
-from torch.utils.data import get_worker_info
 
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._seeding import find_rank
@@ -41,7 +38,6 @@ class Rollouts(AccumulatingStage):
         self.size = check_int("size", size)
         self.count = check_optional_int("count", count, 0)
         self.exact = None if exact is None else bool(exact)
-        self._home = os.getpid()
         self.check_chain()
 
     @property
@@ -51,8 +47,6 @@ class Rollouts(AccumulatingStage):
     def check_chain(self) -> None:
         super().check_chain()
         check_for_training(self)
-        if self._home != os.getpid() and get_worker_info() is not None:  # a plain DataLoader does not ask
-            self.check_workers(1)
         if not self._should_be_fresh():
             self._demand = None
             return
