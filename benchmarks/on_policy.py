@@ -1,4 +1,4 @@
-"""Advantages of 256 CartPoles with a trivial critic, returns to go, and the PPO example from end to end."""
+"""Advantages of 256 CartPoles with a trivial critic, returns to go, recurrent PPO's data, and the PPO example."""
 
 import functools
 import runpy
@@ -16,6 +16,8 @@ from fastrl_lite import GAE, ReturnsToGo, StepBatch, VectorStepper
 
 ENV, SB3 = "CartPole-v1", "Stable-Baselines3"
 ENVS, CALLS = 256, 128
+BY_HAND = "a loop over [steps, envs] tensors"
+RECURRENT_ENVS, HIDDEN, EPOCHS, MINIBATCHES = 32, 128, 4, 4  # as in CleanRL's recurrent PPO, with more envs
 
 
 def critic(state: torch.Tensor) -> torch.Tensor:
@@ -96,6 +98,77 @@ def returns() -> Iterator[Result]:
     yield result("returns to go of 1,024 envs", "time for a row of 16", speed["value"])
 
 
+class Recurrent(torch.nn.Module):
+    """An untrained policy with a GRU. Its CartPoles fall after about 20 steps."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell, self.head = torch.nn.GRUCell(4, HIDDEN), torch.nn.Linear(HIDDEN, 3)
+
+    def forward(self, state: torch.Tensor, memory: torch.Tensor) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        memory = self.cell(state, memory)
+        log_probs = self.head(memory)[:, :2].log_softmax(1)
+        action = torch.multinomial(log_probs.exp(), 1)
+        return action[:, 0], {"log_prob": log_probs.gather(1, action)[:, 0], "next_memory": memory}
+
+    def value(self, state: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+        return self.head(self.cell(state, memory))[:, 2]
+
+
+def recurrent_with_ours(agent: Recurrent) -> Iterator[tuple[torch.Tensor, ...]]:
+    """What the learner reads of each minibatch, without end."""
+    steps = VectorStepper([ENV] * RECURRENT_ENVS, agent, seed=0, memory=torch.zeros(HIDDEN))
+    for rollout in steps.rollouts(RECURRENT_ENVS * CALLS).gae(agent.value):
+        for runs in rollout.minibatches(count=MINIBATCHES, epochs=EPOCHS, length=CALLS, cross_episodes=True):
+            inputs = runs.memory[:, 0], runs.state, runs.sample_first
+            yield *inputs, runs.action, runs.log_prob, runs.advantage, runs.value_target
+
+
+def recurrent_by_hand(agent: Recurrent) -> Iterator[tuple[torch.Tensor, ...]]:
+    """The same as CleanRL writes it. It stores only a rollout's first memory, and takes a time limit for an end."""
+    envs = gym.make_vec(ENV, RECURRENT_ENVS, "sync", {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP})
+    state, memory = torch.from_numpy(envs.reset(seed=0)[0]), torch.zeros(RECURRENT_ENVS, HIDDEN)
+    done = torch.zeros(RECURRENT_ENVS)
+    states, actions = torch.zeros(CALLS, *state.shape), torch.zeros(CALLS, RECURRENT_ENVS, dtype=torch.int64)
+    log_probs, rewards, dones, values, advantages = torch.zeros(5, CALLS, RECURRENT_ENVS)
+    while True:
+        first_memory = memory
+        with torch.no_grad():
+            for step in range(CALLS):
+                states[step], dones[step] = state, done
+                action, extras = agent(state, memory * (1 - done[:, None]))
+                memory = extras["next_memory"]
+                actions[step], log_probs[step], values[step] = action, extras["log_prob"], agent.head(memory)[:, 2]
+                observation, reward, terminated, truncated, _ = envs.step(action.numpy())
+                state, done = torch.from_numpy(observation), torch.from_numpy(terminated | truncated).float()
+                rewards[step] = torch.from_numpy(reward)
+            next_value, goes_on, advantage = agent.value(state, memory), 1 - done, 0
+        for step in reversed(range(CALLS)):
+            error = rewards[step] + 0.99 * goes_on * next_value - values[step]
+            advantages[step] = advantage = error + 0.99 * 0.95 * goes_on * advantage
+            next_value, goes_on = values[step], 1 - dones[step]
+        grids = states, dones, actions, log_probs, advantages, advantages + values
+        for _ in range(EPOCHS):
+            for chosen in torch.randperm(RECURRENT_ENVS).chunk(MINIBATCHES):
+                yield first_memory[chosen], *(grid[:, chosen] for grid in grids)
+
+
+def recurrent() -> Iterator[Result]:
+    """Collection, advantages and minibatches, with no gradient step to hide their cost behind."""
+    torch.manual_seed(0)
+    agent, rows = Recurrent(), RECURRENT_ENVS * CALLS
+
+    def rival(minibatches: Iterator[tuple[torch.Tensor, ...]]):
+        def work() -> None:
+            given = sum(next(minibatches)[-1].numel() for _ in range(EPOCHS * MINIBATCHES))
+            assert given == EPOCHS * rows, "no row is padding"
+
+        return lambda: timed(work, rows)
+
+    rivals = {OURS: rival(recurrent_with_ours(agent)), BY_HAND: rival(recurrent_by_hand(agent))}
+    yield from race("recurrent PPO's data path", "steps/s", rivals, {BY_HAND: 0.9}, rounds=31)
+
+
 def training() -> Iterator[Result]:
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -109,7 +182,7 @@ def training() -> Iterator[Result]:
             VecNormalize(DummyVecEnv([envs] * ppo.NUM_ENVS), gamma=0.98),
             learning_rate=lambda left: ppo.LEARNING_RATE * left,
             n_steps=ppo.ROLLOUT // ppo.NUM_ENVS,
-            batch_size=ppo.MINIBATCH,
+            batch_size=ppo.ROLLOUT // ppo.MINIBATCHES,
             n_epochs=ppo.EPOCHS,
             gamma=0.98,
             policy_kwargs={"optimizer_kwargs": {"eps": 1e-5, "fused": True}},

@@ -19,7 +19,7 @@ BENCHMARKS = [
     *(f"env_processes.{name}" for name in ("cartpoles", "slow_envs")),
     "games.collecting",
     "games.taking_turns",
-    *(f"on_policy.{name}" for name in ("advantages", "returns", "training")),
+    *(f"on_policy.{name}" for name in ("advantages", "returns", "recurrent", "training")),
     *(f"learners.{name}" for name in ("add_and_sample", "breakout")),
     "first_run.first_collection",
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),

@@ -50,6 +50,8 @@ def test_two_ranks_learn_under_torchrun_and_end_with_equal_weights():
 class FlatVisits(Visits):
     """Its higher actions pay more."""
 
+    state_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+
     def observation_space(self, agent):
         return gym.spaces.Box(-np.inf, np.inf, (1,))
 
@@ -64,6 +66,17 @@ def test_agents_that_come_and_go_learn_a_shared_policy():
     assert ppo.score(agent, FlatVisits, seed=1) > (best + random) / 2
 
 
+def test_a_games_critic_is_centralized_and_its_loss_compiles():
+    agent, _ = ppo.train(FlatVisits, ppo.ROLLOUT, recurrent=True)
+    steps = VectorStepper(FlatVisits, agent, memory=agent.initial_memory, global_state=True)
+    (rollout,) = steps.rollouts(22, count=1).gae(agent.value)
+    torch.testing.assert_close(rollout.value, agent.value(rollout.state, rollout.memory, rollout.global_state)[:, 0])
+    (runs,) = rollout.minibatches(count=1, length=3, cross_episodes=True)
+    loss = torch.compile(agent.loss, fullgraph=True, backend="eager")
+    torch.testing.assert_close(loss(runs), agent.loss(runs))
+    assert loss(runs.replace(global_state=runs.global_state + 100)) != loss(runs)
+
+
 @pytest.mark.parametrize(
     ("env", "hidden", "recurrent", "width"),
     [("Pendulum-v1", False, False, 3), ("CartPole-v1", True, True, 2), (SPREAD, False, True, 18)],
@@ -72,8 +85,8 @@ def test_the_learner_sees_the_probabilities_that_the_actor_had(env, hidden, recu
     envs = functools.partial(ppo.make_env, env, hidden)
     agent, _ = ppo.train(envs, ppo.ROLLOUT, recurrent=recurrent)
     (rollout,) = VectorStepper(envs, agent, num_envs=3, memory=agent.initial_memory).rollouts(120, count=1)
-    (runs,) = rollout.minibatches(120, length=ppo.RUN_LENGTH)
-    features = agent.read(runs.state, runs.memory[:, 0].contiguous() if recurrent else None)
+    (runs,) = rollout.minibatches(count=1, length=ppo.RUN_LENGTH, cross_episodes=True)
+    features = agent.unroll(runs) if recurrent else agent.read(runs.state, None)
     log_prob = agent.choices(features).log_prob(runs.action)
     torch.testing.assert_close(log_prob[runs.sample_mask], runs.log_prob[runs.sample_mask])
     assert runs.state.shape[-1] == width
