@@ -148,6 +148,8 @@ class Driver:
             array = answer.numpy(force=True)
             if array.shape == (envs, *self._actions[0].shape):
                 return [array.copy()], {}
+        if type(answer) is tuple and self._head is None and (plain := self._copy_plain(answer, envs, memory)):
+            return [plain.pop(("action",))[0]], plain
         actions, extras = split_extras(answer, self._space)
         if actions is None:
             raise ValueError("the agent returned nothing: it must return actions, or (actions, extras)")
@@ -159,6 +161,25 @@ class Driver:
         unclipped = self._head.unclipped_actions() if self._head is not None and "log_prob" in extras else None
         self.unclipped = None if unclipped is None else [self._action(unclipped, leaf, envs) for leaf in self._actions]
         return action_arrays, self._checked_extras(extras, envs, columns)
+
+    def _copy_plain(self, answer: tuple[Tree, ...], envs: int, memory: list[np.ndarray]) -> Arrays | None:
+        """The fast path for `(actions, extras)`: flat tensors that are just what the fields need, or else None."""
+        if not self.extras or self._plain_dtype is None or len(answer) != 2 or type(answer[1]) is not dict:
+            return None
+        given = {"action": answer[0], **answer[1]}
+        arrays: Arrays = {}
+        for leaf in self._actions[0], *self.extras:
+            if self._memory is not None and leaf.path == ("memory",):
+                arrays[leaf.path] = memory[0].copy(), leaf.dtype
+                continue
+            value = given.pop(leaf.path[0], None) if len(leaf.path) == 1 and leaf.dtype != "bfloat16" else None
+            if type(value) is not torch.Tensor or value.dtype is not TORCH_DTYPES.get(leaf.dtype):
+                return None
+            array = value.numpy(force=True)
+            if array.shape != (envs, *leaf.shape):
+                return None
+            arrays[leaf.path] = array.copy(), leaf.dtype
+        return None if given or "action" in answer[1] else arrays
 
     def check_random_steps(self) -> None:
         """Raise if the agent's last answer cannot be stored with a random action."""

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import itertools
 
@@ -153,6 +154,38 @@ def test_a_wrong_answer(kind, extras, message):
     steps = make_stepper(kind, [count(9)], lambda state, memory: (0, extras(memory)), memory=initial)
     with pytest.raises(ValueError, match=message):
         list(steps.rollouts(5, count=1))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"score": torch.ones(2).half()}, None),
+        ({"score": torch.ones(2, 3)}, "score"),
+        ({"next_memory": torch.ones(2, 1)}, "next_memory"),
+        ({"other": torch.ones(2)}, "other"),
+        ({"action": torch.ones(2).long()}, "action"),
+        ({"memory": torch.ones(2)}, "memory"),
+    ],
+)
+def test_later_answers_are_copied_and_checked_as_the_first_is(change, message):
+    score = torch.zeros(2)
+
+    def agent(state, memory):
+        extras = {"score": score.add_(1), "rough": state.bfloat16(), "next_memory": memory.add_(1)}
+        return torch.zeros(2).long(), extras | (change if score[0] == 3 else {})
+
+    def plain(state, memory):
+        actions, extras = agent(state, memory)
+        del extras["rough"]
+        return actions, extras
+
+    for each in (agent, plain):
+        score.zero_()
+        steps = VectorStepper([count(3)] * 2, each, memory=ZERO, n=8)
+        with pytest.raises(ValueError, match=message) if message else contextlib.nullcontext():
+            rows = collect(steps)[::2]
+            assert rows.score.tolist() == [1, 2, 1 if change else 3, 4] and rows.memory.tolist() == [0, 1, 2, 0]
 
 
 def test_memory_that_nobody_would_get():
