@@ -87,12 +87,12 @@ def _count_groups(total: int, unit: str, size: int | None, count: int | None) ->
 
 def _take_runs(batch: StepBatch, runs: np.ndarray, masks: dict[str, np.ndarray], chosen: np.ndarray) -> StepBatch:
     runs = runs[chosen]
-    columns = tree_map(functools.partial(padded_column, runs=runs), batch.unpacked_fields)
+    columns = tree_map(functools.partial(_padded_column, runs=runs), batch.unpacked_fields)
     device = device_of(columns)
     columns |= {name: torch.from_numpy(mask[chosen]).to(device) for name, mask in masks.items()}
     if batch.packed_rows is None:
         return StepBatch.from_tensors(columns, len(runs), batch.merged_gamma)
-    return StepBatch.from_rows(padded_rows(batch.packed_rows, runs), columns)
+    return StepBatch.from_rows(_padded_rows(batch.packed_rows, runs), columns)
 
 
 def _shuffled_groups(total: int, groups: int, epochs: int, seed: int | None) -> Iterator[np.ndarray]:
@@ -106,7 +106,7 @@ def _shuffled_groups(total: int, groups: int, epochs: int, seed: int | None) -> 
         yield from np.array_split(order, groups)
 
 
-def padded_rows(rows: Rows, runs: np.ndarray) -> Rows:
+def _padded_rows(rows: Rows, runs: np.ndarray) -> Rows:
     padded = rows[runs]
     padded.records[runs == NO_ROW] = 0
     if padded.cells is not None:
@@ -114,7 +114,7 @@ def padded_rows(rows: Rows, runs: np.ndarray) -> Rows:
     return padded
 
 
-def padded_column(column: Column, runs: np.ndarray) -> Column:
+def _padded_column(column: Column, runs: np.ndarray) -> Column:
     if not isinstance(column, torch.Tensor):
         return select(concatenate([column, _blank_row(column)]), np.where(runs == NO_ROW, len(column), runs))
     positions = torch.from_numpy(runs).to(column.device)

@@ -10,12 +10,12 @@ import torch
 from fastrl_lite._holders import Portable
 from fastrl_lite.agents.calling import eval_mode, find_module, find_modules, unwrapped_parameters
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.columns import map_tensors
-from fastrl_lite.data.tree import Tree
+from fastrl_lite.data.columns import move
 
 RowFunction = Callable[..., object]
 
 _BYTES_A_CALL = 32 << 20  # of its inputs, so that a rollout of pictures does not fill a GPU
+_RECURRENT_ROWS = 512  # in a call on the CPU: a cell's gates are several times its memory, and more leave the cache
 
 
 class Critic:
@@ -43,17 +43,18 @@ class Critic:
         names = [prefix + name for name in (*positional, *keywords)]
         row_bytes = sum(leaf.likely_bytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
-        modules = find_modules(self._function.value)
+        modules, device = find_modules(self._function.value), self._find_device()
+        if f"{prefix}memory" in names and all(weight.is_cpu for module in modules for weight in module.parameters()):
+            rows_a_call = min(rows_a_call, _RECURRENT_ROWS)
         answers = np.empty(len(batch), np.float32)
-        for start in range(0, len(batch), rows_a_call):
-            part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
-            inputs = self._moved(dict(part.select(*names)))
-            with torch.no_grad(), eval_mode(modules):
-                answer = self._function.value(
-                    *(inputs[prefix + name] for name in positional),
-                    **{name: inputs[prefix + name] for name in keywords},
-                )
-            answers[start : start + len(part)] = self._checked(answer, len(part))
+        with torch.no_grad(), eval_mode(modules):
+            for start in range(0, len(batch), rows_a_call):
+                part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
+                columns = part.select(*names).unpacked_fields
+                inputs = columns if device is None else move(columns, device)
+                by_name = {name: inputs[prefix + name] for name in keywords}
+                answer = self._function.value(*(inputs[prefix + name] for name in positional), **by_name)
+                answers[start : start + len(part)] = self._checked(answer, len(part))
         return answers
 
     def _choose_fields(self, batch: StepBatch) -> tuple[list[str], list[str]]:
@@ -78,10 +79,11 @@ class Critic:
                 )
         return positional + unnamed, [name for name in named if name not in given]
 
-    def _moved(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
+    def _find_device(self) -> torch.device | None:
+        """That of the function's own module, or None if it has none."""
         module = find_module(self._function.value)
         weight = None if module is None else next(itertools.chain(module.parameters(), module.buffers()), None)
-        return inputs if weight is None else map_tensors(lambda tensor: tensor.to(weight.device), inputs)
+        return None if weight is None else weight.device
 
     def _checked(self, answer: object, rows: int) -> np.ndarray:
         if not isinstance(answer, torch.Tensor | np.ndarray):

@@ -22,7 +22,8 @@ class Rollouts(AccumulatingStage):
     """`StepBatch`es of at least `size` rows, each stepped after it was asked for. A pass is `count` of them.
 
     Envs step together, so one has fewer than `size` plus the number of envs. Over Ray or a store, it has
-    exactly `size` rows, which may be older. A source that ends gives a last, shorter one.
+    exactly `size` rows, which may be older. A source that ends gives a last, shorter one. In a turn-based game, a
+    rollout may have one row of each waiting agent whose move was chosen before it was asked for.
 
     With `exact`, each has exactly `size` rows. Envs in a list are stepped no further than that. Of a vector env or a
     game, the surplus of the last call passes through the pipes before this one, and is left out here. It is the default
