@@ -120,11 +120,6 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _die_with_parent(lifeline)
-    if (
-        sys.platform == "linux"
-    ):  # or the first child to wake would take the parent's core before it has woken the others
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with contextlib.closing(make(*arguments)) as served, contextlib.suppress(EOFError, ConnectionError):
         while True:
             method, *given = pickle.loads(connection.recv_bytes())
