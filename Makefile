@@ -9,7 +9,8 @@ EXTRAS := dev,atari,redis,sql,ray,plot,tensordict,sb3,minari,parquet,hdf5,video,
 CORE := $(wildcard $(addprefix fastrl_lite/_core/*.,pyx pxd h)) setup.py
 SANITIZER = LD_PRELOAD="$(shell $(CC) -print-file-name=libasan.so) $(shell $(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:handle_sigbus=0:allocator_may_return_null=1 PYTHONMALLOC=malloc
-SANITIZED_TESTS := tests/core tests/replay $(addprefix tests/buffers/test_,checksums.py directories.py frames.py old_buffers.py)
+SANITIZED_TESTS := tests/core tests/samplers tests/migrations/test_old_buffers.py \
+	$(addprefix tests/buffers/test_,by_key.py checksums.py directories.py frames.py)
 
 .PHONY: core demo test lint docs bench soak sanitize versions
 

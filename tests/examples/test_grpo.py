@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.fixture
 def grpo(monkeypatch):
     """As a module, which its spawned generator can import too."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
     return importlib.import_module("grpo")
 
 

@@ -16,7 +16,7 @@ from fastcore.script import CliError
 
 from fastrl_lite import ReplayBuffer
 
-SCRIPT = Path(__file__).parents[1] / "examples" / "dqn.py"
+SCRIPT = Path(__file__).parents[2] / "examples" / "dqn.py"
 pytestmark = pytest.mark.filterwarnings("error")
 dqn = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 

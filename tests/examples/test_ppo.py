@@ -19,7 +19,7 @@ from toy_games import Visits
 from fastrl_lite import VectorStepper, evaluate
 
 pytestmark = pytest.mark.filterwarnings("error")
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ppo = SimpleNamespace(**runpy.run_path(str(ROOT / "examples" / "ppo.py")))
 SPREAD = "mpe2.simple_spread.simple_spread"
 

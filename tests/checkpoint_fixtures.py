@@ -16,7 +16,7 @@ from toy_envs import Count, count, single_stepper, vector_stepper
 import fastrl_lite as fl
 import fastrl_lite.datapipes as dp
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parent / "fixtures"
 SCRATCH = tempfile.TemporaryDirectory()
 ENVS = [count(4), count([3, 7], "terminated"), count(9)]
 

@@ -11,7 +11,7 @@ from toy_envs import collect
 from fastrl_lite import VectorStepper
 
 pytestmark = pytest.mark.filterwarnings("error")
-offline = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "offline.py")))
+offline = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "offline.py")))
 
 
 def balance(state):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 pytestmark = pytest.mark.filterwarnings("error")
-imitation = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "imitation.py")))
+imitation = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "imitation.py")))
 
 
 class Puck(gym.Env):

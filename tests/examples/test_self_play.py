@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-self_play = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "self_play.py")))
+self_play = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "self_play.py")))
 
 
 def test_it_rarely_loses_to_a_random_player_from_either_seat(capsys):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 pytestmark = pytest.mark.filterwarnings("error")
-sac = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "sac.py")))
+sac = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sac.py")))
 
 
 def test_hindsight_finds_goals_that_chance_does_not():
