@@ -17,7 +17,7 @@ from numpy.lib.recfunctions import repack_fields
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data.display import counted, printable
-from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma
+from fastrl_lite.data.merged import NEXT_STEP_N, joint_gamma, recover_gamma
 from fastrl_lite.data.schema import Leaf, Schema
 from fastrl_lite.data.values import dtype_name
 from fastrl_lite.datasets.columns import Names
@@ -37,6 +37,7 @@ from fastrl_lite.datasets.matching import (
 from fastrl_lite.datasets.sources import DataSource, naming_file, open_tables
 from fastrl_lite.envs.ledger import SCALARS
 from fastrl_lite.tables.base import DatasetError, Table
+from fastrl_lite.tables.inference import numbers_in
 
 _COLUMNS_SHOWN = 8
 _CHECKSUMMED = ["start", "length", "position", "episode", "step_n", "successor", "terminated", "truncated"]
@@ -83,11 +84,13 @@ class Dataset:
         marked = finder.list_runs(self.label)
         with naming_file(self.label):
             self.fields = survey.list_fields()
-            gamma = joint_gamma((table.gamma for table in self.tables), "one dataset")
+            is_merged = (marked["span"] > 1).any()
+            gammas = (_find_gamma(table, match) if is_merged else table.gamma for table in self.tables)
+            gamma = joint_gamma(gammas, "one dataset")
             self.schema = _standard_schema([field.leaf for field in self.fields], match).with_gamma(gamma)
             if marks.next_step is None and (gamma is not None or finder.has_unknown_spans):
                 self.schema = self.schema.without([NEXT_STEP_N])
-            if (marked["span"] > 1).any():
+            if is_merged:
                 _check_merged_rows(match)
             rules = _choose_rules(match, time_limit)
             self.runs = derive_episodes(marked, marks, rules, jumps, self._describe_row)
@@ -225,6 +228,19 @@ def _check_same_fields(first_table: Table, first: Match, table: Table, match: Ma
                 f"{has.label} has column {name!r} for {field!r}, and {lacks.label} has not. "
                 "Read files of different layouts each with a reader of its own"
             )
+
+
+def _find_gamma(table: Table, match: Match) -> float | None:
+    """That of a table's merged rows: as it records it, or else as their discounts show it."""
+    columns = {field: name for field in ("step_n", NEXT_STEP_N, "discount") if (name := match.column(field))}
+    if table.gamma is not None or len(columns) < 3:
+        return table.gamma
+    names = list(columns.values())
+    parts = [
+        [np.ravel(table.checked(chunk, name, numbers_in(chunk.columns[name], True))) for name in names]
+        for chunk in table.read(names)
+    ]
+    return recover_gamma(dict(zip(columns, map(np.concatenate, zip(*parts))))) if parts else None
 
 
 def _check_merged_rows(match: Match) -> None:

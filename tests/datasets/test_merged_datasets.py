@@ -1,5 +1,6 @@
 """`next_step_n` and the gamma of merged rows, through a `DatasetReader` and other libraries' tables."""
 
+import pandas as pd
 import pytest
 from toy_envs import assert_same_rows, collect, count, vector_stepper
 
@@ -33,7 +34,15 @@ def test_our_own_rows_keep_their_spans_and_their_gamma(kind, chain, tmp_path):
             store.write(rows)
     got = read(source)
     assert_same_rows(got, rows, ignore=["episode_id"])
-    assert got.merged_gamma == (None if chain == "single" or kind == "pandas" else 0.5)
+    assert got.merged_gamma == (None if chain == "single" else 0.5)
+
+
+def test_a_table_whose_discounts_show_two_gammas_is_refused(tmp_path):
+    other = collect(vector_stepper([count(7, "terminated")], 7).nstep(3).firstlast(0.9))
+    frames = make_rows("nstep").to_pandas(), other.replace(episode_id=other.episode_id + 99).to_pandas()
+    pd.concat(frames).to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(ValueError, match="gamma"):
+        read(tmp_path / "rows.csv")
 
 
 def test_spans_follow_steps_that_are_counted_anew():
