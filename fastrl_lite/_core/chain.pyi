@@ -76,6 +76,7 @@ class Chain:
     """
 
     claim: Claim | None
+    pauses: list[Callable[[], None]] | None  # called as a `Pass` over it ends, raises or is dropped
 
     def __init__(
         self, gate: Gate, first: ItemQueue, next_item: Callable[[], object], may_interrupt: bool, links: Iterable[Link]

@@ -128,6 +128,7 @@ cdef class Chain:
     cdef bint may_interrupt_source
     cdef tuple links
     cdef public Claim claim
+    cdef public list pauses
 
     def __cinit__(self, Gate gate not None, ItemQueue first not None, next_item, bint may_interrupt, links):
         self.gate, self.first, self.last = gate, first, first
@@ -154,6 +155,11 @@ cdef class Chain:
             return self.take_item()
         finally:
             self.first.is_running = False
+
+    cdef leave(self):
+        self.gate.restore()
+        for pause in self.pauses or ():
+            pause()
 
     cdef take_item(self):
         cdef Gate gate = self.gate
@@ -275,7 +281,7 @@ cdef class Pass:
         try:
             item = chain.next_item()
         except BaseException:
-            chain.gate.restore()
+            chain.leave()
             raise
         if item is _END:
             self.close()
@@ -286,7 +292,7 @@ cdef class Pass:
         cdef Chain chain = self.chain
         self.begin = self.chain = None
         if chain is not None:
-            chain.gate.restore()
+            chain.leave()
 
     def __del__(self):
         self.close()
