@@ -2,9 +2,11 @@
 
 import inspect
 import itertools
+import os
 import subprocess
 import sys
 import time
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +34,26 @@ left.zip(right).header(2.5)  # wrong
 fl.data_loader(steps).sink("buffer")  # wrong
 steps.shuffle(9)  # wrong
 """
+# Our types and those of torch's datapipes are all that bear on the chain. The rest would take a minute to read.
+MYPY_CONFIG = """
+[mypy]
+follow_imports_for_stubs = True
+ignore_missing_imports = True
+[mypy-fastrl_lite.*,torch,torch.utils,torch.utils.data.*,torchdata.stateful_dataloader.*]
+follow_imports = silent
+ignore_errors = True
+[mypy-PACKAGES]
+follow_imports = skip
+"""
 
 
 def test_mypy_finds_a_wrong_argument_in_a_users_chain(tmp_path):
     (script := tmp_path / "chain.py").write_text(USERS_CHAIN)
-    command = [sys.executable, "-m", "mypy", script]
+    others = {name for name in packages_distributions() if name.isidentifier()}
+    others -= {"fastrl_lite", "typing_extensions", "mypy_extensions", *sys.stdlib_module_names}
+    config = tmp_path / "mypy.ini"
+    config.write_text(MYPY_CONFIG.replace("PACKAGES", ",".join(f"{name}.*" for name in others)))
+    command = [sys.executable, "-m", "mypy", "--config-file", config, "--cache-dir", os.devnull, script]
     output = subprocess.run(command, cwd=Path(fl.__file__).parents[1], capture_output=True, text=True).stdout
     found = {int(line.split(":")[1]) for line in output.splitlines() if "chain.py" in line and ": error:" in line}
     assert found == {at for at, line in enumerate(USERS_CHAIN.splitlines(), 1) if line.endswith("# wrong")}, output

@@ -104,7 +104,7 @@ def test_rows_held_in_the_parent_come_out_of_one_worker(source, loader):
 
 
 NOTEBOOK = """
-import gymnasium as gym, numpy as np, torch
+import gymnasium as gym, multiprocessing, torch
 from torch.utils.data import DataLoader
 import fastrl_lite as fl, fastrl_lite.datapipes as dp
 
@@ -130,17 +130,19 @@ def everything():
     steppers = fl.VectorStepper("Echo-v0", policy, num_envs=2, n=4), fl.GymStepper(envs, policy)
     return block.concat(*steppers).sink(buffer)
 
-list(DataLoader(everything(), batch_size=None, num_workers=2, multiprocessing_context=CONTEXT))
-list(fl.data_loader(Mine(everything()), 2, multiprocessing_context=CONTEXT))
-assert buffer["env_id"].bincount().tolist() == [12, 12], buffer["env_id"]
+multiprocessing.set_forkserver_preload(["fastrl_lite"])  # each spawned worker takes seconds to import torch
+for context, workers in [("forkserver", 2), ("spawn", 1)]:
+    list(DataLoader(everything(), batch_size=None, num_workers=workers, multiprocessing_context=context))
+    list(fl.data_loader(Mine(everything()), workers, multiprocessing_context=context))
+    assert buffer[-24:].env_id.bincount().tolist() == [12, 12], buffer["env_id"]
+assert len(buffer) == 48
 assert set(buffer["next_state"].tolist()) == {5} and set(buffer["model_version"].tolist()) == {1}
 """
 
 
-@pytest.mark.parametrize("context", ["spawn", "forkserver"])
-def test_classes_from_a_notebook_reach_fresh_workers(context):
+def test_classes_from_a_notebook_reach_fresh_workers():
     # As in a notebook, `__main__` has no file that a worker could import.
-    subprocess.run([sys.executable, "-c", NOTEBOOK.replace("CONTEXT", repr(context))], check=True)
+    subprocess.run([sys.executable, "-c", NOTEBOOK], check=True)
 
 
 @both_loaders
