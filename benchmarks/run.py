@@ -25,6 +25,7 @@ BENCHMARKS = [
     *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
     *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),
     "chunks.pictures",
+    "prefetching.beside_a_learner",
     "sharing.writer",
     *(f"atari.{name}" for name in ("collecting", "storing")),
     *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),

@@ -6,6 +6,7 @@ from fastrl_lite.pipes.batcher import StepBatcher
 from fastrl_lite.pipes.episode_hook import EpisodeHook
 from fastrl_lite.pipes.grouper import RowGrouper
 from fastrl_lite.pipes.nstep import FirstLastMerger, NSkipper, NStepFlattener, NStepper
+from fastrl_lite.pipes.prefetch import Prefetcher
 from fastrl_lite.pipes.reader import StoreReader
 from fastrl_lite.pipes.replay import Replay
 from fastrl_lite.pipes.returns import ReturnsToGo, RewardScaler
@@ -20,6 +21,7 @@ __all__ = [
     "NSkipper",
     "NStepFlattener",
     "NStepper",
+    "Prefetcher",
     "Replay",
     "ReturnsToGo",
     "RewardScaler",

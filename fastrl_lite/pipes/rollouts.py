@@ -10,6 +10,7 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.pipes.batcher import AccumulatingStage
 from fastrl_lite.pipes.grouper import RowGrouper
 from fastrl_lite.pipes.nstep import NSkipper, NStepper
+from fastrl_lite.pipes.prefetch import Prefetcher
 from fastrl_lite.pipes.returns import ReturnsToGo
 from fastrl_lite.pipes.upstream import check_for_training, is_fed_by_steppers, upstream
 from fastrl_lite.runtime.demand import Demand, OnDemand
@@ -128,6 +129,8 @@ class Rollouts(AccumulatingStage):
 def _why_it_holds_rows(pipe: object) -> str | None:
     if isinstance(pipe, NStepper | NSkipper) and pipe.joins_rows():
         return "to be merged with later steps" + (" (unless accumulate=False)" if isinstance(pipe, NSkipper) else "")
+    if isinstance(pipe, Prefetcher):
+        return "in the queue of prefetch"
     if isinstance(pipe, RowGrouper) and pipe.size > 1:
         return "until their group is full"
     return "until their episode ends" if isinstance(pipe, ReturnsToGo) else None

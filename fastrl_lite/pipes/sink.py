@@ -15,6 +15,7 @@ from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.episodes.windows import WindowBatch
 from fastrl_lite.pipes.items import count_rows, is_one_row
 from fastrl_lite.pipes.nstep import FirstLastMerger, NStepFlattener, NStepper
+from fastrl_lite.pipes.prefetch import Prefetcher
 from fastrl_lite.pipes.upstream import check_for_training
 from fastrl_lite.places import Reach, RowBuffer, RowSink, reach_of
 from fastrl_lite.runtime import Stage
@@ -22,7 +23,7 @@ from fastrl_lite.runtime.graph import RunsPipeline, depth_first, row_feeders
 from fastrl_lite.runtime.pipe import ItemKind, Length, State
 from fastrl_lite.runtime.sharding import Shard
 
-_PASS_ITEMS_ON = (RunsPipeline, pipes.Header, pipes.Filter, pipes.Concater, pipes.Multiplexer)
+_PASS_ITEMS_ON = (RunsPipeline, Prefetcher, pipes.Header, pipes.Filter, pipes.Concater, pipes.Multiplexer)
 _NO_WINDOWS = (
     "a sink takes rows, not the windows of nstep, which would store each step several times. "
     "Merge each window with .firstlast(gamma), or put .flatten_nstep() before the sink if the repeats are meant"

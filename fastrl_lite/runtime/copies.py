@@ -153,13 +153,22 @@ def _stamp_module(module: torch.nn.Module, is_forked: bool) -> object:
     return [_stamp_tensor(tensor) for tensor in tensors if not (is_forked and tensor.is_cpu and tensor.is_shared())]
 
 
-def _watch_held(pipe: object, is_forked: bool) -> Iterator[_Watch]:
+def holds_module(pipe: object) -> bool:
+    """Whether it uses a module that is not a `SyncedPolicy`."""
+    return any(isinstance(held, torch.nn.Module) for held, _ in _held_by_pipe(pipe))
+
+
+def _held_by_pipe(pipe: object) -> Iterator[tuple[Any, frozenset[str]]]:
     names = {"value"}  # of a `Portable`
     for kind in type(pipe).__mro__:
         used = {name for got in vars(kind).values() if type(got) is types.FunctionType for name in names_in(got)}
         is_library = kind.__module__.startswith(("fastrl_lite.", "torch."))
         names |= set(filter(_samples, used)) if is_library else used
-    for held, its_names in _find_held(vars(pipe).values(), frozenset(names), _DEPTH, {}):
+    return _find_held(vars(pipe).values(), frozenset(names), _DEPTH, {})
+
+
+def _watch_held(pipe: object, is_forked: bool) -> Iterator[_Watch]:
+    for held, its_names in _held_by_pipe(pipe):
         what = f"the {type(held).__name__} that {pipe_name(pipe)} uses"
         if isinstance(held, torch.nn.Module):
             yield _Watch(f"the weights of {what}", _SYNC, functools.partial(_stamp_module, held, is_forked))

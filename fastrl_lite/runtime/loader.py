@@ -4,7 +4,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any
 
 import torch
@@ -225,6 +225,9 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         """Lightning, Ctrl-C or a failed pipe may have left one unused. The pool counts it against the next pass."""
         while items:
             self._pool.put_back(items.pop())
+
+    def list_pauses(self) -> list[Callable[[], None]]:
+        return [pause for node in self._runner.nodes() for pause in node.list_pauses()]
 
     def has_limit(self) -> bool:
         return has_limits(self._runner.root)

@@ -190,6 +190,15 @@ class PipeMethods:
         """
         return pipes.EpisodeHook(self, fn, info, in_workers=in_workers)
 
+    def prefetch(self, n: int = 2, device: torch.device | str | int | None = None) -> pipes.Prefetcher:
+        """Run the pipes before it in a thread, so that the next items are made while the learner works on this one.
+
+        Args:
+            n: The most items that are ready or in the making.
+            device: Where to move each item's tensors, through pinned memory if it is a GPU.
+        """
+        return pipes.Prefetcher(self, n, device)
+
     def map(self, fn: Callable[..., Any], input_col: Column = None, output_col: Column = None) -> datapipes.Mapper:
         """Give `fn(item)` for each item.
 

@@ -205,6 +205,10 @@ class Node(PipeMethods):
         for node in self.list_inputs():
             rewind(node)
 
+    def list_pauses(self) -> list[Callable[[], None]]:
+        """What to call as a loop ends, raises or is dropped, so that no thread works on."""
+        return []
+
     def items_per_pass(self) -> int | None:
         """After so many items a pass ends, with no more pulled and no `flush`."""
         return None
@@ -319,7 +323,7 @@ class Node(PipeMethods):
                 if not start_over_if_moved(claimed):
                     self._end_taken_pass(chain)
                 self.begin_pass(restart=True)
-            chain.claim = claim_lists(claimed)
+            chain.claim, chain.pauses = claim_lists(claimed), [pause for node in nodes for pause in node.list_pauses()]
         return chain
 
     def _end_taken_pass(self, chain: Chain) -> None:

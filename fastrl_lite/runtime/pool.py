@@ -89,7 +89,7 @@ class InProcess:
         self._runner.restart(Restart([0], life))
 
     def close(self) -> None:
-        """There are no workers to end."""
+        self._runner.nodes()  # there are no workers to end, and this walk ends any thread of `prefetch`
 
 
 class WorkerPool:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterDataPipe
 from torch.utils.data._utils.pin_memory import pin_memory
 
-__all__ = ["ExceptionWrapper", "pin_memory"]
+__all__ = ["ExceptionWrapper", "pin_memory", "tree_map_only"]
 
 # What torch puts on a pipe as it runs.
 TORCH_ATTRIBUTES = {
