@@ -168,7 +168,7 @@ class ActorPool:
         finally:
             channel_for_copies.reset(token)
         self._job = ray.put(Job(pipeline, int(torch.randint(2**62, ())), local, this_node(), find_rank()))
-        self._copies = Copies(self.runner.root, is_forked=False)
+        self._copies = Copies(self.runner.root)
         for worker in self._workers:
             self._start_actor(worker)
         if local is not None:

@@ -58,10 +58,12 @@ class Copies:
 
     Args:
         root: The pipeline's last node.
-        is_forked: Whether the workers are forked, so that they see later changes to tensors in shared memory.
+        loader: The one that starts the workers. If it forks them, they see later changes to tensors in shared memory.
     """
 
-    def __init__(self, root: object, is_forked: bool) -> None:
+    def __init__(self, root: object, loader: DataLoader | None = None) -> None:
+        context = None if loader is None else loader.multiprocessing_context or multiprocessing
+        is_forked = context is not None and context.get_start_method() == "fork"
         pipes = list(depth_first(root, _parts_of))
         watches = [_Watch("the order of the pipes", f"To edit them, {_NEW_WORKERS}", Links(root).have_changed)]
         for pipe in pipes:
@@ -96,8 +98,7 @@ def check_plain_workers() -> None:
     if loader is None or not (loader.persistent_workers and loader.num_workers):
         return
     if iterator not in _of_plain_workers:
-        context = loader.multiprocessing_context or multiprocessing
-        _of_plain_workers[iterator] = Copies(loader.dataset, is_forked=context.get_start_method() == "fork")
+        _of_plain_workers[iterator] = Copies(loader.dataset, loader)
     _of_plain_workers[iterator].check()
 
 

@@ -13,11 +13,9 @@ from torch.utils.data import DataLoader
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 
 
-def _callers(modules: tuple[str, ...]) -> Iterator[FrameType]:
-    """The innermost run of frames in these modules, if only code of ours lies between it and this call."""
-    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("fastrl_lite."):
-        frame = frame.f_back
+def _callers(modules: tuple[str, ...], between: int = 0) -> Iterator[FrameType]:
+    """The run of frames in these modules that called our method directly. So a pipe inside a pipeline finds none."""
+    frame: FrameType | None = sys._getframe(3 + between)  # noqa: SLF001  (past this, the question, and the method)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(modules):
         yield frame
         frame = frame.f_back
@@ -25,7 +23,7 @@ def _callers(modules: tuple[str, ...]) -> Iterator[FrameType]:
 
 def find_starting_dataloader() -> tuple[DataLoader, object] | None:
     """The plain DataLoader that is starting a pass, and its iterator, which owns the workers."""
-    for frame in _callers(("torch.", "torchdata.", "dill.")):
+    for frame in _callers(("torch.", "torchdata.", "dill."), between=1):
         if frame.f_code.co_name == "_reset" and isinstance(loader := frame.f_locals.get("loader"), DataLoader):
             return loader, frame.f_locals["self"]
     return None

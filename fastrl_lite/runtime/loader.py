@@ -21,7 +21,7 @@ from fastrl_lite.runtime.demand import Demand, OnDemand
 from fastrl_lite.runtime.frameworks import find_lightning_epoch, is_called_by_lightning
 from fastrl_lite.runtime.graph import RunsPipeline, walk_rows
 from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, chain_to, has_limits
-from fastrl_lite.runtime.pool import InProcess, Pool, WorkerPool
+from fastrl_lite.runtime.pool import InProcess, WorkerPool
 from fastrl_lite.runtime.runner import Runner
 from fastrl_lite.runtime.sharding import Shard
 from fastrl_lite.runtime.trust import Admitted
@@ -72,7 +72,7 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
             warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's own call
             StatefulDataLoader.__init__(self, dataset, **options)
             warnings.simplefilter("ignore")  # it has said all that the pool's own DataLoader would
-            self._pool: Pool = (
+            self._pool: InProcess | WorkerPool = (
                 WorkerPool(dataset, num_workers, options) if num_workers else InProcess(self._runner, self.pin_memory)
             )
         weakref.finalize(self, self._pool.close).atexit = False

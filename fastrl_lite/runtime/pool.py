@@ -7,11 +7,10 @@ asked for, each worker steps its share in one epoch and stops, and only then are
 consumes a store is never read ahead: an epoch is one item of one worker.
 """
 
-import multiprocessing
 import os
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -27,31 +26,6 @@ from fastrl_lite.runtime.torch_internals import ExceptionWrapper, end_workers, p
 from fastrl_lite.runtime.worker import ANY_NUMBER, Command, Kind, Message, WorkerDataset
 
 
-class Pool(Protocol):
-    has_split_episodes: bool
-
-    def begin(self, may_restart: bool) -> None:
-        """Start a pass. Sources that cannot go on start again only if all of the last pass has been delivered."""
-
-    def next_item(self) -> object: ...
-
-    def put_back(self, item: object) -> None: ...
-
-    def ask_for_rows(self, rows: int | None, exact: bool, demand: Demand) -> None:
-        """As `OnDemand` has it. `demand` is that of the pipeline in this process."""
-
-    def has_items_waiting(self, demand: Demand) -> bool: ...
-
-    def save(self, in_pass: bool) -> State: ...
-
-    def load(self, checkpoint: Checkpoint, restart: Restart | None) -> None: ...
-
-    def start_new_episodes(self, life: int) -> None:
-        """Drop all that the pipeline holds. It is called before any item is taken from a loaded state."""
-
-    def close(self) -> None: ...
-
-
 class InProcess:
     has_split_episodes = False
 
@@ -61,6 +35,7 @@ class InProcess:
         self._undelivered: deque[object] = deque()
 
     def begin(self, may_restart: bool) -> None:
+        """Start a pass. Sources that cannot go on start again only if all of the last pass has been delivered."""
         restart = may_restart and not self._undelivered and self._runner.has_given_all()
         self._runner.begin(restart, len(self._undelivered))
 
@@ -85,6 +60,7 @@ class InProcess:
         self._undelivered = deque(checkpoint.undelivered[0])
 
     def start_new_episodes(self, life: int) -> None:
+        """Drop all that the pipeline holds. It is called before any item is taken from a loaded state."""
         self._undelivered.clear()
         self._runner.restart(Restart([0], life))
 
@@ -209,8 +185,7 @@ class WorkerPool:
             self.has_split_episodes = would_split_episodes(dataset.runner.pipe, self._size, self._loader.in_order)
             self._reads_ahead = not any(producer.consumes_rows() for producer in dataset.runner.producers())
             dataset.runner.note_workers_start(resumes=dataset.saved is not None)
-            context = self._loader.multiprocessing_context or multiprocessing
-            self._copies = Copies(dataset.runner.root, is_forked=context.get_start_method() == "fork")
+            self._copies = Copies(dataset.runner.root, self._loader)
         dataset.command.value, dataset.is_paused.value = command, False
         dataset.asked_rows[:] = self._divide_asked_rows(command)
         for worker, items in enumerate(self._undelivered):

@@ -10,6 +10,7 @@ from processes import run_together
 from toy_envs import count, vector_stepper
 
 import fastrl_lite as fl
+from fastrl_lite.datapipes.iter import IterableWrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.pytorch.utilities.warnings.PossibleUserWarning")
 
@@ -91,6 +92,11 @@ def test_it_resumes_after_any_batch_validation_or_epoch(name, options, tmp_path)
 @pytest.mark.parametrize("name", ["count", "epochs with no len", "epochs with a len"])
 def test_it_resumes_with_workers(name, tmp_path):
     assert_resumes(name, tmp_path, workers=2, at=slice(1, 5, 2))
+
+
+def test_it_resumes_with_a_loader_and_a_thread_inside_the_pipeline(tmp_path, monkeypatch):
+    monkeypatch.setitem(READERS, "inside", lambda: IterableWrapper(fl.data_loader(READERS["endless"]().prefetch())))
+    assert_resumes("inside", tmp_path, at=slice(3))
 
 
 @pytest.mark.parametrize("name", READERS)
