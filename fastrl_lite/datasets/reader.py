@@ -52,6 +52,8 @@ class DatasetReader(ShardedSource, RowDivider):
             truncation.
     """
 
+    state_is_progress = True
+
     def __init__(
         self,
         source: DataSource,
@@ -135,7 +137,15 @@ class DatasetReader(ShardedSource, RowDivider):
         return {"batch_size": self.batch_size, "rows": self._dataset.row_count}
 
     def state_dict(self) -> State:
-        return self.save_progress(0)
+        return {
+            "checksum": self._dataset.checksum,
+            "first_id": self._first_id,
+            "position": self._position,
+            "has_ended": self._has_ended,
+            "gives_all_to_first": self._gives_all_to_first,
+            "last_env_id": self._last_env_id,
+            "handed_over": self._handed_over,
+        }
 
     def load_state_dict(self, state: State) -> None:
         if state["checksum"] != self._dataset.checksum:
@@ -159,29 +169,6 @@ class DatasetReader(ShardedSource, RowDivider):
             self._handed_over = [int(self._run_before(self._position)["episode"]), self._last_env_id]
         self._gives_all_to_first = self._will_give_all_to_first
         self._pass.value.forget()
-
-    def save_progress(self, owed_rows: int) -> State:
-        return {
-            "checksum": self._dataset.checksum,
-            "first_id": self._first_id,
-            "position": self._position_before(owed_rows),
-            "has_ended": self._has_ended,
-            "gives_all_to_first": self._gives_all_to_first,
-            "last_env_id": self._last_env_id,
-            "handed_over": self._handed_over,
-        }
-
-    def take_over(self, life: int, progress: State | None) -> None:
-        if progress is not None:
-            self.load_state_dict(progress)
-
-    def _position_before(self, owed_rows: int) -> int:
-        """Step back by the rows that later pipes hold, but not past this episode's start: older ones may have gaps."""
-        if not owed_rows or not self._position:
-            return self._position
-        runs = self._dataset.runs
-        first_run = runs[np.searchsorted(runs["episode"], self._run_before(self._position)["episode"])]
-        return max(self._position - owed_rows, int(first_run["position"]))
 
     def _run_before(self, position: int) -> np.void:
         runs = self._dataset.runs

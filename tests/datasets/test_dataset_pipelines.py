@@ -111,12 +111,12 @@ def test_a_plain_dataloader_and_a_pickled_copy(make_reader):
 
 
 @one_container
-def test_a_worker_that_takes_over_reads_the_held_rows_again(make_reader):
+def test_a_worker_that_takes_over_goes_on_where_the_last_was(make_reader):
     dead, heir = make_reader(), make_reader()
-    given = collect(islice(dead, 1))
+    next(iter(dead))
     prepare(heir)
-    heir.take_over(1, dead.save_progress(owed_rows=2))
-    assert_same_rows(next(iter(heir))[:2], given[3:], ignore=())
+    heir.take_over(1, dead.save_progress(owed_rows=0))
+    assert_same_rows(collect(heir), collect(dead), ignore=())
 
 
 def test_open_store_reads_a_dataset_and_never_writes_it(tmp_path):
