@@ -151,6 +151,9 @@ class Case:
         self.skip, self.n = rng.choice([1, 1, 3]), rng.randint(1, 4)
         self.before, self.after = (rng.choices(NEUTRAL, k=rng.randint(0, 3)) for _ in range(2))
         self.workers = [0, 0, 0, 0, 0, 1, 2, 3][seed % 8]
+        self.is_threaded = not self.workers and seed % 5 in (1, 4)
+        for pipes in rng.choices([self.before, self.after], k=2 * self.is_threaded):
+            pipes.insert(rng.randint(0, len(pipes)), lambda pipe: pipe.prefetch(3))
         self.options = {"agent": trailing, "info_keys": ["said"]} if seed % 5 < 2 else {}
 
     def build(self, steps):
@@ -174,7 +177,8 @@ class Case:
 
     def take(self, items, count, into):
         """Take up to `count` items, and perhaps get interrupted. Returns whether the pass has ended."""
-        keyboard.countdown = self.rng.randrange(30) if not self.workers and self.rng.random() < 0.5 else None
+        is_pressed = not (self.workers or self.is_threaded) and self.rng.random() < 0.5
+        keyboard.countdown = self.rng.randrange(30) if is_pressed else None
         try:
             for _ in range(count):
                 into.append(next(items))
