@@ -150,20 +150,22 @@ class _Window:
 
     def take(self, rows: np.ndarray, paths: Sequence[FieldPath]) -> Columns:
         """These rows' columns, which may be views and must not be written to."""
-        lowest, highest = int(rows.min()), int(rows.max())
+        is_sorted = bool((rows[1:] > rows[:-1]).all())
+        lowest, highest = (int(rows[0]), int(rows[-1])) if is_sorted else (int(rows.min()), int(rows.max()))
         while not self._held or self._held[-1].stop <= highest:
             piece = next(self._unread)
             if piece.stop > self._first_wanted:
                 self._held.append(piece)
         pieces = [piece for piece in self._held if piece.start <= highest and piece.stop > lowest]
-        if highest - lowest + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
+        if is_sorted and highest - lowest + 1 == len(rows):
             cuts = [(columns, slice(max(0, lowest - start), highest + 1 - start)) for start, _, columns in pieces]
             parts = {path: [columns[path][cut] for columns, cut in cuts] for path in paths}
             return {path: part[0] if len(part) == 1 else np.concatenate(part) for path, part in parts.items()}
         if len(pieces) > 1:
             return _gather(pieces, rows, paths)
         start, _, columns = pieces[0]
-        return {path: columns[path].take(rows - start, axis=0) for path in paths}
+        own = rows - start
+        return {path: columns[path].take(own, axis=0) for path in paths}
 
 
 def _gather(pieces: list[_Piece], rows: np.ndarray, paths: Sequence[FieldPath]) -> Columns:

@@ -197,7 +197,8 @@ class RunFinder:
         is_first = opens | is_final
         is_first[0] = True
         is_first[1:] |= (terminated | truncated | masked | is_final)[:-1] | (groups[1:] != groups[:-1])
-        is_first[1:] |= (steps[1:] != steps[:-1] + 1) | (spans[1:] != spans[:-1])
+        if marks.step:
+            is_first[1:] |= (steps[1:] != steps[:-1] + 1) | (spans[1:] != spans[:-1])
         firsts = np.flatnonzero(is_first)
         lengths = np.diff(firsts, append=chunk.size)
         lasts = firsts + lengths - 1
@@ -301,8 +302,9 @@ def _number(columns: list[np.ndarray], numbers: dict[tuple[Hashable, ...], int],
         return np.zeros(size, np.int64)
     is_new = np.ones(size, bool)
     is_new[1:] = np.any([column[1:] != column[:-1] for column in columns], axis=0)
-    keys = zip(*(map(_id_text, column[is_new].tolist()) for column in columns))
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])[is_new.cumsum() - 1]
+    firsts = np.flatnonzero(is_new)
+    keys = zip(*(map(_id_text, column[firsts].tolist()) for column in columns))
+    return np.repeat([numbers.setdefault(key, len(numbers)) for key in keys], np.diff(firsts, append=size))
 
 
 def _holds_ids(chunk: Chunk, name: str) -> bool:
