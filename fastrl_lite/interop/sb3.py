@@ -153,6 +153,8 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         else:
             timeouts = []
         self.buffer.open_ring().append(self._recorder.record(obs, next_obs, action, reward, done, timeouts))
+        if isinstance(infos, dict) and "_final_obs" in infos:  # the envs that were reset in this step
+            self._recorder.start_episodes(infos["_final_obs"])
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """`ReplayBufferSamples`, or `DictReplayBufferSamples`, normalized with the present statistics of `env`."""
@@ -328,13 +330,16 @@ class _Recorder:
             )
             raise ValueError(f"location {stored.location} holds rows with {found}, but this env gives {given}")
 
+    def start_episodes(self, envs: np.ndarray) -> None:
+        self._ledgers["step_n"][envs] = 0
+
     def record(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Rows:
         for key, states, next_states in self._observations:
             _put(states, obs if key is None else obs[key])
-            # Nothing else shows a reset between calls of `learn`, or a time limit in a CleanRL script.
+            # Nothing else shows a reset between calls of `learn`.
             if states.tobytes() != next_states.tobytes():
                 now, before = (array.reshape(len(array), -1).view(np.uint8) for array in (states, next_states))
-                self._ledgers["step_n"][(now != before).any(axis=1)] = 0
+                self.start_episodes((now != before).any(axis=1))
             _put(next_states, next_obs if key is None else next_obs[key])
         self._actions[...] = np.asarray(action).reshape(self._actions.shape)
         self._rewards[0] = reward

@@ -195,6 +195,20 @@ def test_a_cleanrl_script_needs_only_another_import():
         ReplayBuffer(*arguments, 2).add(obs, obs, actions, rewards, terminations, infos)
 
 
+def test_a_cleanrl_time_limit_ends_an_episode_whose_reset_gives_the_same_observation():
+    envs = gym.make_vec(
+        "FrozenLake-v1", 2, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=3, is_slippery=False
+    )
+    spaces = envs.single_observation_space, envs.single_action_space
+    buffer = ReplayBuffer(100, *spaces, "cpu", 2, handle_timeout_termination=False)
+    (obs, _), left = envs.reset(seed=0), np.zeros(2, int)
+    for _ in range(7):
+        next_obs, rewards, terminations, _, infos = envs.step(left)
+        buffer.add(obs, next_obs, left, rewards, terminations, infos)
+    assert buffer.buffer["step_n"][::2].tolist() == [1, 2, 3, 1, 2, 3, 1] and not buffer.sample(50).dones.any()
+    assert_whole_episodes(buffer.buffer[:])
+
+
 def test_redis_gives_the_same_samples(redis_server):
     theirs = make_model(cartpoles(2), buffer=None).learn(140)
     ours = make_model(cartpoles(2), options={"location": redis_server.url()}).learn(140)
