@@ -5,7 +5,9 @@ import itertools
 import math
 import os
 import secrets
-from typing import TYPE_CHECKING, NamedTuple
+import threading
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -149,26 +151,35 @@ def _count_steps(batch: StepBatch) -> torch.Tensor:
 # From TorchRL's collectors to rows
 
 
-class _Episode(NamedTuple):
-    """An episode so far."""
+@dataclass
+class _Episode:
+    """An episode up to the end of one batch. Its fields of bytes are hashes."""
 
-    id: int
     number: int
+    start: bytes = b""  # its first observation
     steps: int = 0
     total_reward: float = 0.0
+    history: bytes = b""  # all its steps
+    latest: bytes = b""  # its steps in that batch
+    sequel: bytes | None = None  # the steps with which a later batch went on
+    id: int = field(default_factory=lambda: secrets.randbits(62))
+    process: int = field(default_factory=os.getpid)
 
 
-# A collector's batch does not say where in their episodes its envs stand, and every collector counts `traj_ids` from 0.
-# So the episodes that batches left unfinished are kept here, by their `traj_ids` and a hash of their last observation.
-_unfinished: dict[tuple[int, bytes], _Episode] = {}
-_MIN_UNFINISHED = 4096  # how many are kept, at least
+# A collector's batch does not name its collector, and every collector counts `traj_ids` from 0. So the episodes that
+# batches left unfinished are kept here, by their `traj_ids` and a hash of their last observation. A key with no hash
+# holds an episode of no steps, which starts with the next batch.
+_unfinished: dict[tuple[int, bytes | None], list[_Episode]] = {}
+_MIN_UNFINISHED = 4096  # how many keys are kept, at least
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def _from_collector(tree: dict[str, Tree], size: tuple[int, ...]) -> dict[str, Tree]:
     """The last of the batch dimensions `size` is time, and the others count envs."""
     root = tree_map(lambda tensor: tensor.flatten(0, len(size) - 1), tree)
     env_ids, times = np.divmod(np.arange(math.prod(size)), max(size[-1], 1))
-    if "mask" in root.get("collector", {}):  # padded trajectories, which do not tell their env
+    if is_padded := "mask" in root.get("collector", {}):  # padded trajectories, which do not tell their env
         is_real = root["collector"]["mask"].reshape(-1)
         root, times = tree_map(lambda tensor: tensor[is_real], root), times[is_real.numpy(force=True)]
         env_ids = np.zeros_like(times)
@@ -194,7 +205,8 @@ def _from_collector(tree: dict[str, Tree], size: tuple[int, ...]) -> dict[str, T
     rows = {"state": state, "action": _needed(root, "action", "td"), "next_state": next_state} | outcome
     if "episode_id" not in root:  # the rows of `to_tensordict` have their own
         recorded = (None if column is None else column.numpy(force=True) for column in (traj_ids, *counters))
-        counted = _count_episodes(rows, env_ids, times == 0, *recorded)
+        with _lock:
+            counted = _count_episodes(rows, env_ids, times == 0, is_padded, *recorded)
         rows |= {name: torch.from_numpy(column).to(rows["reward"].device) for name, column in counted.items()}
     return rows | root | {f"next_{name}": column for name, column in following.items()}
 
@@ -222,7 +234,8 @@ def _pop_observations(root: dict[str, Tree], following: dict[str, Tree]) -> tupl
 def _count_episodes(
     rows: dict[str, Tree],
     env_ids: np.ndarray,
-    starts_run: np.ndarray,
+    starts_env: np.ndarray,
+    is_padded: bool,
     traj_ids: np.ndarray | None,
     step_count: np.ndarray | None,
     is_init: np.ndarray | None,
@@ -233,47 +246,86 @@ def _count_episodes(
     done = (rows["terminated"] | rows["truncated"]).numpy(force=True)
     trajectories = env_ids if traj_ids is None else traj_ids
     states, next_states = _row_bytes(rows["state"]), _row_bytes(rows["next_state"])
+    starts_run = starts_env.copy()
     starts_run[1:] |= done[:-1] | (trajectories[1:] != trajectories[:-1])
     if ((states[1:] != next_states[:-1]).any(axis=1) & ~starts_run[1:]).any():
         raise _not_in_order()
+    starts = np.flatnonzero(starts_run)
+    if traj_ids is not None and len(set(traj_ids[starts].tolist())) < len(starts):
+        raise _not_in_order()
     if step_count is not None:
         is_init = step_count == 0
+    if is_init is None and (traj_ids is None or is_padded or (starts_run & ~starts_env & ~np.roll(done, 1)).any()):
+        raise _needs_counters("td does not hold one env, with its traj_ids, in each row")
+    is_first_batch = sorted(trajectories[starts_env].tolist()) == list(range(starts_env.sum()))
+    actions = _row_bytes(rows["action"])
 
-    def find_episode(row: int, trajectory: int) -> _Episode:
-        number = trajectory + 1 if traj_ids is not None else numbers.get(trajectory, 0) + 1
-        if (is_init is not None and is_init[row]) or (traj_ids is None and trajectory in numbers):
-            return _Episode(secrets.randbits(62), number)
-        episode = _unfinished.get((trajectory, _hash(states[row])))
-        if episode is not None and (step_count is None or step_count[row] == episode.steps):
-            return episode
-        if trajectory in numbers:
-            raise _not_in_order()
-        if is_init is not None and (step_count is None or totals is None):
-            raise ValueError(
-                "td starts within an episode whose earlier steps were not converted in this process. Convert "
-                "each batch in turn, or give the env TorchRL's StepCounter and RewardSum transforms"
-            )
-        return _Episode(secrets.randbits(62), number, 0 if step_count is None else int(step_count[row]))
+    def find_episode(row: int, trajectory: int, steps: bytes) -> _Episode:
+        new = _Episode(trajectory + 1 if traj_ids is not None else numbers.get(trajectory, 0) + 1)
+        if is_init[row] if is_init is not None else not starts_env[row]:
+            return new
+        observation = _hash(states[row])
+        known = _unfinished.get((trajectory, observation), [])
+        if step_count is not None:
+            known = [one for one in known if one.steps == step_count[row]]
+        may_be_reset = is_init is None and any(one.start == observation for one in known)
+        may_be_repeat = step_count is None and any(one.latest == steps for one in known)
+        fitting = _fitting(known, steps)
+        if len({one.history for one in fitting}) == 1 and not may_be_reset and not may_be_repeat:
+            return fitting[-1]
+        if step_count is not None and totals is not None:
+            return replace(new, steps=int(step_count[row]))
+        if known:
+            raise _needs_counters("td starts at an observation that fits more than one episode")
+        if is_init is None and is_first_batch:
+            return new
+        if is_init is None and (expected := _fitting(_unfinished.get((trajectory, None), []), steps)):
+            return expected[-1]
+        raise _needs_counters("td does not go on from a batch that this process converted")
 
     numbers: dict[int, int] = {}  # the `episode_n` of each trajectory so far
     episode_id, episode_n, step_n = np.zeros((3, len(done)), np.int64)
     total_reward = np.zeros(len(done), np.float32)
-    for start, stop in itertools.pairwise([*np.flatnonzero(starts_run).tolist(), len(done)]):
+    runs = []
+    for start, stop in itertools.pairwise([*starts.tolist(), len(done)]):
         run, trajectory = slice(start, stop), int(trajectories[start])
-        episode = find_episode(start, trajectory)
-        sums = episode.total_reward + rewards[run].cumsum() if totals is None else totals[run]
-        episode_id[run], episode_n[run], total_reward[run] = episode.id, episode.number, sums
-        step_n[run] = episode.steps + np.arange(1, stop - start + 1)
-        numbers[trajectory] = episode.number
-        if not done[stop - 1]:
-            key = trajectory, _hash(next_states[stop - 1])
-            _unfinished.pop(key, None)  # so that it becomes the newest
-            _unfinished[key] = episode._replace(steps=int(step_n[stop - 1]), total_reward=float(sums[-1]))
+        steps = _hash(actions[run], rewards[run], next_states[run])
+        before = find_episode(start, trajectory, steps)
+        sums = before.total_reward + rewards[run].cumsum() if totals is None else totals[run]
+        first = before.start or _hash(states[start])
+        history = _hash(before.history or first, steps)
+        after = _Episode(before.number, first, before.steps + stop - start, float(sums[-1]), history, steps)
+        if before.process == after.process:  # after a fork, both processes may go on from it
+            after.id = before.id
+        episode_id[run], episode_n[run], total_reward[run] = after.id, after.number, sums
+        step_n[run] = np.arange(before.steps, after.steps) + 1
+        numbers[trajectory] = after.number
+        runs.append((before, steps, None if done[stop - 1] else (trajectory, _hash(next_states[stop - 1])), after))
+
+    for before, steps, key, after in runs:  # only now, so that a refused batch changes nothing
+        before.sequel = steps
+        if key is not None:
+            _remember(key, after)
+    if is_init is None and (resets := int(done[np.roll(starts_env, -1)].sum())):
+        # Ids are drawn in order, so the next ones are above all that were drawn before this batch.
+        lowest = int(trajectories[starts_env].max())
+        for trajectory in set(range(lowest, max(numbers) + resets + 1)) - set(numbers):
+            _remember((trajectory, None), _Episode(trajectory + 1))
     if len(_unfinished) > 2 * (kept := max(_MIN_UNFINISHED, 2 * len(numbers))):
-        for key in list(_unfinished)[:-kept]:
-            del _unfinished[key]
+        for oldest in list(_unfinished)[:-kept]:
+            del _unfinished[oldest]
     fields = {"total_reward": total_reward, "env_id": env_ids, "proc_id": np.full(len(done), os.getpid())}
     return fields | {"step_n": step_n, NEXT_STEP_N: step_n + 1, "episode_n": episode_n, "episode_id": episode_id}
+
+
+def _fitting(known: list[_Episode], steps: bytes) -> list[_Episode]:
+    """Those that `steps` may continue. One that has gone on already fits only a batch that is converted again."""
+    return [one for one in known if one.sequel is None] or [one for one in known if one.sequel == steps]
+
+
+def _remember(key: tuple[int, bytes | None], episode: _Episode) -> None:
+    others = [one for one in _unfinished.pop(key, []) if one.sequel is None and one.id != episode.id]
+    _unfinished[key] = [*others, episode]  # as the newest key
 
 
 def _row_bytes(observations: Tree) -> np.ndarray:
@@ -282,8 +334,18 @@ def _row_bytes(observations: Tree) -> np.ndarray:
     return np.hstack([part[:, None].flatten(1).contiguous().view(torch.uint8).numpy(force=True) for part in parts])
 
 
-def _hash(row: np.ndarray) -> bytes:
-    return hashlib.sha256(row.data).digest()
+def _hash(*parts: np.ndarray | bytes) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
+    return digest.digest()
+
+
+def _needs_counters(cause: str) -> ValueError:
+    return ValueError(
+        f"{cause}, so layout='torchrl' cannot tell where its episodes stand. "
+        "Give the env TorchRL's StepCounter and RewardSum transforms, which record that"
+    )
 
 
 def _not_in_order() -> ValueError:

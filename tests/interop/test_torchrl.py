@@ -1,13 +1,16 @@
 """TorchRL's losses on our rows, against the same losses written by hand; and its collectors' batches as rows."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from processes import start
+from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 from torch.distributions import Categorical
-from torchrl.collectors import Collector
+from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.data.postprocs import MultiStep
 from torchrl.envs import (
     Compose,
@@ -25,6 +28,7 @@ from torchrl.objectives.value import GAE
 
 import fastrl_lite
 from fastrl_lite import NStepSampler, PrioritizedSampler, ReplayBuffer, SequenceSampler, StepBatch, VectorStepper
+from fastrl_lite.interop import torchrl as conversion
 
 GAMMA = 0.9
 pytestmark = pytest.mark.filterwarnings("ignore:::torchrl")
@@ -159,6 +163,11 @@ def test_rows_that_its_losses_would_misread_are_refused():
         rows.to_tensordict(layout="rllib")
 
 
+@pytest.fixture(autouse=True)
+def as_in_a_new_process():
+    conversion._unfinished.clear()
+
+
 def collect(envs=2, transforms=(), frames=14, seed=0, **options):
     """The batches of a collector, whose episodes run from one into the next."""
 
@@ -182,7 +191,7 @@ def convert(td):
     [
         (1, (), {}),
         (2, (), {}),
-        (2, (), {"track_traj_ids": False}),
+        (2, (StepCounter,), {"track_traj_ids": False}),
         (2, (InitTracker,), {}),
         (2, (StepCounter, RewardSum), {}),
     ],
@@ -225,8 +234,132 @@ def test_two_collectors_share_no_episode():
         assert set(rows.step_n[rows.truncated].tolist()) == {15}
 
 
+def walk(cells, traj=0, steps_before=None):
+    """One env's unfinished steps through `cells`, each rewarded with its cell. `steps_before` adds both counters."""
+    cells, count = torch.tensor(cells), len(cells) - 1
+    following = {"observation": cells[1:], "reward": cells[1:].float(), "done": torch.zeros(count, dtype=torch.bool)}
+    root = {"observation": cells[:-1], "action": cells.diff(), "collector": {"traj_ids": torch.full((count,), traj)}}
+    if steps_before is not None:
+        root["step_count"] = len(steps_before) + torch.arange(count)
+        following["episode_reward"] = sum(steps_before) + following["reward"].cumsum(0)
+    return TensorDict(root | {"next": following}, [count])
+
+
+def test_collectors_that_meet_at_one_observation_are_not_mixed_up():
+    for cells in ([0, 1, 5], [0, 2, 3, 5]):
+        convert(walk(cells))
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(walk([5, 6]))
+
+    short, long, like_long = (convert(walk(cells, 1, [])) for cells in ([0, 1, 5], [0, 2, 3, 5], [0, 3, 2, 5]))
+    assert convert(walk([5, 6], 1, [1, 5])).episode_id == short.episode_id[0]
+    rows = convert(walk([5, 6], 1, [2, 3, 5]))
+    assert (rows.step_n, rows.total_reward) == (4, 16)
+    assert rows.episode_id not in torch.cat([long.episode_id, like_long.episode_id])
+
+
+def test_a_new_collector_does_not_continue_an_episode_that_came_back_to_its_start():
+    convert(walk([0, 1, 0]))
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(walk([0, 2]))
+    assert convert(walk([0, 2], steps_before=[])).step_n == 1
+
+
+def test_an_episode_goes_on_in_only_one_way():
+    convert(walk([0, 1]))
+    convert(walk([1, 2]))
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(walk([1, 3]))
+
+
+def test_a_loop_that_may_be_the_same_batch_again_is_refused():
+    convert(walk([0, 1]))
+    convert(walk([1, 2, 1]))
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(walk([1, 2, 1]))
+
+
+def test_an_episode_starts_with_a_batch_only_once():
+    convert(walk([0, 1]).set(("next", "done"), torch.tensor([True])))
+    assert convert(walk([0, 1], traj=1)).step_n == 1
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(walk([2, 3], traj=1))
+
+
+def test_collectors_with_one_seed_share_no_episode():
+    pairs = [(convert(td), convert(td)) for td in collect()]  # which is also each batch twice
+    first, second = map(StepBatch.cat, zip(*pairs))
+    assert list(first.drop("episode_id")) == list(second.drop("episode_id"))
+    assert set(first.step_n[first.truncated].tolist()) == {15}
+    both = StepBatch.cat([first, second])
+    assert len(set(zip(both.episode_id.tolist(), both.step_n.tolist()))) == len(both)
+
+
+def test_an_old_batch_converts_again():
+    batches = collect()
+    rows = [convert(td).drop("episode_id") for td in batches]
+    assert [list(convert(td).drop("episode_id")) for td in batches[::-1]] == [list(one) for one in rows[::-1]]
+
+
+@pytest.mark.parametrize("envs, converted", [(1, 0), (1, 2), (2, 0), (2, 3)])
+def test_a_skipped_batch_is_refused_and_can_be_made_up(envs, converted):
+    batches = collect(envs, frames=17 * envs)
+    rows = [convert(td) for td in batches[:converted]]
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(batches[converted + 1])
+    rows = StepBatch.cat(rows + [convert(td) for td in batches[converted:]])
+    assert set(rows.step_n[rows.truncated].tolist()) == {15}
+
+
+def test_a_forked_process_goes_on_under_another_episode_id():
+    before = convert(walk([0, 1, 2]))
+
+    def go_on():
+        rows = convert(walk([2, 7]))
+        assert (rows.step_n, rows.total_reward) == (3, 10) and rows.episode_id != before.episode_id[0]
+
+    child = start(go_on)
+    child.join()
+    assert child.exitcode == 0 and convert(walk([2, 3])).episode_id == before.episode_id[0]
+
+
+def test_threads_convert_a_collector_each():
+    def run(first):
+        return StepBatch.cat(convert(walk([cell, cell + 1])) for cell in range(first, first + 50))
+
+    with ThreadPoolExecutor(4) as pool:
+        for rows in pool.map(run, range(0, 400, 100)):
+            assert rows.step_n.tolist() == list(range(1, 51)) and len(rows.episode_id.unique()) == 1
+
+
+def counted_cartpole():
+    env = GymEnv("CartPole-v1", max_episode_steps=15, categorical_action_encoding=True)
+    return TransformedEnv(env, Compose(StepCounter(), RewardSum()))
+
+
+@pytest.mark.parametrize("kind", [MultiSyncCollector, MultiAsyncCollector])
+def test_collectors_of_several_processes(kind, monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "get_start_method", lambda **_: "fork")  # which saves their imports
+    collector = kind([counted_cartpole] * 2, None, frames_per_batch=14, total_frames=280)
+    try:
+        batches = [td.clone() for td in collector]
+    finally:
+        collector.shutdown()
+    counted = StepBatch.cat(map(convert, batches))
+    assert len(counted.episode_id.unique()) == (counted.step_n == 1).sum()
+    assert torch.equal(counted.step_n, torch.cat([td["next", "step_count"].flatten() for td in batches]))
+    plain = [td.exclude("step_count", ("next", "episode_reward")) for td in batches]
+    conversion._unfinished.clear()
+    if kind is MultiSyncCollector:
+        assert list(StepBatch.cat(map(convert, plain)).drop("episode_id")) == list(counted.drop("episode_id"))
+        with pytest.raises(ValueError, match="StepCounter"):
+            convert(torch.cat(plain[0].unbind(0)))  # as with `cat_results=-1`
+
+
 def test_padded_trajectories_lose_their_padding():
-    rows = StepBatch.cat(map(convert, collect(split_trajs=True, seed=3)))
+    with pytest.raises(ValueError, match="StepCounter"):
+        convert(collect(split_trajs=True)[0])
+    rows = StepBatch.cat(map(convert, collect(transforms=[StepCounter], split_trajs=True, seed=3)))
     assert len(rows) == 140 and (rows.reward == 1).all() and set(rows.step_n[rows.truncated].tolist()) == {15}
 
 
