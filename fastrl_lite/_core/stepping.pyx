@@ -274,7 +274,8 @@ cdef class StepRecorder:
     cdef public bint is_running, observes_extras, has_cells, terminate_on_truncation
 
     def step_env(self, action, stored_action, list extras=None):
-        if self.state_encoder is None or self.action_encoder is None or self.state is None:
+        cdef Encoder state_encoder = self.state_encoder  # held, since the env's own code runs before it is used
+        if state_encoder is None or self.action_encoder is None or self.state is None:
             raise ValueError("no episode has begun")
         cdef list values = self.state.copy()
         self.action = self.action_encoder.encode(stored_action)
@@ -284,7 +285,7 @@ cdef class StepRecorder:
         except ValueError as error:
             self.explain(error)
             raise
-        self.state = self.state_encoder.encode(observation)
+        self.state = state_encoder.encode(observation)
         values += self.state
         self.reward = as_reward(reward)
         self.is_running = not (terminated or truncated)

@@ -50,4 +50,5 @@ cpdef StepRecord packed(object step):
     if (<StepRecord>step)._schema is not None and not (<StepRecord>step).unpacked:
         return <StepRecord>step
     rows = step.to_rows()
-    return new_step(rows.schema, rows.to_records()[0])
+    (record,) = rows.to_records()
+    return new_step(rows.schema, record)

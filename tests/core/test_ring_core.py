@@ -1,6 +1,7 @@
 """The compiled ring against a list, and the ring, cursor, mapping, packer and frames under hostile arguments."""
 
 import contextlib
+import mmap
 import os
 from types import SimpleNamespace
 
@@ -106,6 +107,19 @@ def test_extents_beyond_a_file_are_marked_and_the_others_read(tmp_path):
     assert np.array_equal(read_extents(segments, numbers, offsets, sizes, values := []), crcs)
     assert values == [data[10:3010], b"", b"", data[2000:], b""]
     assert out[9000:12_000].tobytes() == data[2000:] and segments[3].read(500_000, 1) is None
+
+
+@pytest.mark.parametrize("size", [1, 63, 64, 200, 3000])
+def test_extents_of_one_size_are_read_wherever_the_file_ends_among_them(tmp_path, size):
+    data = np.random.default_rng(size).bytes(2 * mmap.PAGESIZE)
+    (tmp_path / "log").write_bytes(data)
+    with open(tmp_path / "log", "rb") as file:
+        segments = {0: Mapping(2 * len(data), file.fileno())}
+    for lost in range(12):  # the last time, none is
+        offsets = np.where(np.arange(11) == lost, len(data) - size + 1, np.arange(11) * 37)
+        crcs = read_extents(segments, np.zeros(11, np.int64), offsets, np.full(11, size), values := [])
+        assert values == [b"" if at == lost else data[start : start + size] for at, start in enumerate(offsets)]
+        assert crcs.tolist() == [crc32c(value) if value else -1 for value in values]
 
 
 def test_distinct_frames_are_those_of_a_set():

@@ -62,6 +62,19 @@ def hostile_values():
     return [*arrays, *((array,) for array in arrays), *numbers, *others]
 
 
+def test_a_step_survives_an_env_that_changes_its_recorder():
+    recorder, state = StepRecorder(), np.arange(3, dtype=np.float32)
+
+    def step(action):
+        recorder.state_encoder = recorder.action_encoder = recorder.state = None
+        return state, 1.0, False, False, {}
+
+    recorder.env, recorder.packer, recorder.state = SimpleNamespace(step=step), Packer(*packer_arguments(1)), []
+    recorder.state_encoder, recorder.action_encoder = Encoder(state, list), Encoder(None, list)
+    recorder.step_env(0, ())
+    assert recorder.state == [state.tobytes()]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_no_arguments_crash_it(seed):
     rng, numbers, values = random.Random(seed), np.random.default_rng(seed), hostile_values()

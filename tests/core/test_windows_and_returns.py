@@ -4,7 +4,9 @@ import collections
 import contextlib
 
 import numpy as np
+import pytest
 
+from fastrl_lite import SimpleStep
 from fastrl_lite._core import returns, windows
 from fastrl_lite._core.steps import new_step
 
@@ -128,3 +130,12 @@ def test_sums():
             lambda: returns.scale_rewards(given.positions(6), *columns(np.float64, 2), given(np.ones(3)), 0.5, 1e-8),
         ]
     )
+
+
+def test_a_step_that_packs_into_no_row_is_refused():
+    class NoRow(SimpleStep):
+        def to_rows(self):
+            return super().to_rows()[:0]
+
+    with pytest.raises(ValueError, match="unpack"):
+        NoRow(reward=1.0).to_record()
