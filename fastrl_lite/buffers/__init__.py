@@ -1,4 +1,4 @@
-"""Rings of rows to sample from."""
+"""Replay buffers, in memory, in files or on a Redis server, and mixtures of them."""
 
 from fastrl_lite.buffers.mixture import Mixture
 from fastrl_lite.buffers.replay_buffer import ReplayBuffer

@@ -1,4 +1,4 @@
-"""How much is held at a time while rows are streamed."""
+"""The size of the chunks in which rows are streamed, which bounds memory."""
 
 CHUNK_BYTES = 8 << 20
 

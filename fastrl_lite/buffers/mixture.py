@@ -34,11 +34,15 @@ _OWN_COLUMNS = {"sample_source", *_NEUTRAL}  # which a mixture can give though a
 
 
 class Mixture:
-    """Samples `buffers` in the proportions of `weights`, which may be set at any time.
+    """Samples several buffers as one, in given proportions, as for demonstrations beside online experience.
 
-    Shares are exact to a row, and interleaved so that any slice is balanced. An empty buffer's share goes to the
-    others. Batches have the fields that all share, in the first buffer's float types, and `sample_source`.
+    Each buffer's share of a batch is exact to a row, and rows are interleaved so that any slice is balanced. An empty
+    buffer's share goes to the others. Batches have the fields that all buffers have, in the first buffer's float types.
     Buffers whose rows were merged with different gammas are refused.
+
+    Args:
+        buffers: Replay buffers or views. Each draws with its own sampler.
+        weights: The relative share of each buffer.
     """
 
     def __init__(self, buffers: Iterable[ReplayBuffer], weights: Iterable[float]) -> None:
@@ -58,6 +62,7 @@ class Mixture:
 
     @property
     def weights(self) -> tuple[float, ...]:
+        """The relative share of each buffer in a batch. It may be set at any time."""
         return self._weights
 
     @weights.setter
@@ -72,15 +77,17 @@ class Mixture:
 
     @property
     def capacity(self) -> int:
+        """The sum of the buffers' capacities."""
         return sum(buffer.capacity for buffer in self.buffers)
 
     @property
     def total_added(self) -> int:
+        """The number of rows ever added to any of the buffers."""
         return sum(buffer.total_added for buffer in self.buffers)
 
     @property
     def reach(self) -> Reach:
-        """A buffer in memory travels as a copy, so only a directory ties a mixture to its machine."""
+        """Who can use a copy: only this machine if a buffer is in a directory, and otherwise any machine."""
         return Reach.MACHINE if any(buffer.reach is Reach.MACHINE for buffer in self.buffers) else Reach.NETWORK
 
     def __len__(self) -> int:
@@ -90,9 +97,13 @@ class Mixture:
         return f"Mixture({len(self.buffers)} buffers, weights={list(self._weights)})"
 
     def sample(self, batch_size: int, fields: str | Iterable[str] | None = None) -> StepBatch:
-        """Rows with `sample_source`, their buffer's position. `sample_key` holds it too, from bit 56 up.
+        """A batch from all buffers. The field `sample_source` has the position of each row's buffer.
 
-        With `fields`, only those of the stored fields are read, as in `ReplayBuffer.sample`.
+        `sample_key` holds that position too, from bit 56 up, so `update_priorities` takes it as it is.
+
+        Args:
+            batch_size: How many rows, runs or chunks.
+            fields: Read only these fields, or dotted parts of fields such as `"state.pixels"`.
         """
         batch_size, names = check_int("batch_size", batch_size), check_fields(fields)
         self._shared_leaves()
@@ -123,7 +134,12 @@ class Mixture:
         return batch if names is None else check_all_found(Schema.of(stored), names, batch)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Hand each buffer that has priorities those of its own rows."""
+        """Set the priorities of sampled rows. Rows of a buffer that has no priorities are ignored.
+
+        Args:
+            keys: The `sample_key`s of this mixture's samples.
+            priorities: A finite number of at least 0 for each key, or one for all.
+        """
         if not self.has_priorities():
             raise TypeError("no buffer of this mixture has priorities; give one sampler=PrioritizedSampler()")
         key_array, values = np.atleast_1d(as_keys(keys)), as_priorities(priorities)
@@ -145,25 +161,32 @@ class Mixture:
     # What a `SampleReader` asks of it
 
     def has_priorities(self) -> bool:
+        """Whether any of the buffers accepts `update_priorities`."""
         return any(buffer.has_priorities() for buffer in self.buffers)
 
     def stamp_private_rows(self) -> object:
+        """A value that changes with each write to any buffer in private memory."""
         return [buffer.stamp_private_rows() for buffer in self.buffers]
 
     def stamp_sampler(self) -> object:
+        """A value that changes when weights, priorities or a sampler's settings are set."""
         return self._weights, [buffer.stamp_sampler() for buffer in self.buffers]
 
     def count_left_in_epoch(self) -> None:
+        """None, since a mixture has no epochs."""
         return None
 
     def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None:
+        """Reseed each buffer for `worker` of `workers`, which has been restarted `restart_count` times."""
         for buffer in self.buffers:
             buffer.keep_share_of_draws(workers, worker, restart_count)
 
     def save_draws(self) -> dict[str, Any]:
+        """The weights and the state of each buffer's sampler, for a loader's checkpoint."""
         return {"weights": list(self._weights), "buffers": [buffer.save_draws() for buffer in self.buffers]}
 
     def load_draws(self, saved: dict[str, Any]) -> None:
+        """Restore the weights and the samplers from `saved`, a result of `save_draws`."""
         self.weights = saved["weights"]
         for buffer, own in zip(self.buffers, saved["buffers"], strict=True):
             buffer.load_draws(own)

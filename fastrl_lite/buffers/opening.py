@@ -1,4 +1,4 @@
-"""From a location to its ring. Whatever is not a Redis URL is a directory here, whatever its suffix."""
+"""Opening or creating the ring at a location. Anything but a Redis URL is a directory, whatever its suffix."""
 
 import os
 from collections.abc import Mapping

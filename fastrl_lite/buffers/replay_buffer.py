@@ -110,11 +110,19 @@ class ReplayBuffer:
         seed: int | None = None,
         device: Device | None = None,
     ) -> Self:
-        """Open a stored buffer or a snapshot, with the sampler that was saved there unless one is given.
+        """Open a stored buffer or a snapshot.
 
-        A read-only open changes nothing that is stored, and without a `seed` draws afresh. A writable one goes on with
-        a stored random state, and upgrades a buffer of an earlier release. A sampler that needs your code, such as a
-        `HindsightSampler`, must be given again before `sample` can be called.
+        A read-only open changes nothing that is stored, and without a `seed` draws new random rows. A writable open
+        resumes a stored random state, and upgrades a buffer of an earlier release. A sampler that needs your code, such
+        as a `HindsightSampler`, must be given again before `sample` can be called.
+
+        Args:
+            location: A directory or a Redis URL.
+            read_only: Whether writes are refused.
+            sampler: Replaces the stored sampler. It takes over the stored priorities or epoch, if it has such state
+                too.
+            seed: Seeds the sampler's random generator, in place of its stored state.
+            device: The device that reads and samples are moved to.
         """
         buffer: Self = object.__new__(cls)
         buffer._configure(sampler, seed, device, read_only)
@@ -130,7 +138,15 @@ class ReplayBuffer:
         seed: int | None = None,
         device: Device | None = None,
     ) -> Self:
-        """A buffer in memory, equal to the one whose `state_dict()` gave `state`."""
+        """Restore a buffer from a checkpoint, in memory.
+
+        Args:
+            state: What `state_dict()` returned.
+            sampler: Replaces the stored sampler. It takes over the stored priorities or epoch, if it has such state
+                too.
+            seed: Seeds the sampler's random generator, in place of its stored state.
+            device: The device that reads and samples are moved to.
+        """
         buffer: Self = object.__new__(cls)
         buffer._configure(sampler, seed, device, read_only=False)
         buffer._attach(*opening.open_state_dict(state))
@@ -138,7 +154,7 @@ class ReplayBuffer:
 
     @staticmethod
     def exists(location: PathOrUrl) -> bool:
-        """Whether a buffer is stored at this directory or Redis URL."""
+        """Whether a buffer is stored at `location`, a directory or a Redis URL."""
         return opening.ring_exists(location)
 
     def _configure(self, sampler: Sampler | None, seed: int | None, device: Device | None, read_only: bool) -> None:
@@ -206,13 +222,17 @@ class ReplayBuffer:
     # Writing
 
     def add(self, row: Row) -> None:
-        """Append one row, given as a step or a mapping from field names to values."""
+        """Append `row`, a `SimpleStep` or a mapping from field names to values. A full buffer evicts its oldest."""
         if self._closed or self.read_only:
             self._check_writable()
         self._ring.add(row)
 
     def extend(self, rows: RowsLike) -> None:
-        """Append a batch, a mapping of columns, a DataFrame or a list of rows: all of them, or on an error none."""
+        """Append several rows: all of them, or on an error none.
+
+        Args:
+            rows: A `StepBatch`, a mapping of columns, a DataFrame or a list of rows.
+        """
         self._check_writable()
         packed = to_rows(rows, self._ring.load_schema(), single=False)
         if packed is not None:
@@ -226,9 +246,11 @@ class ReplayBuffer:
         self._ring.at_one_moment(lambda span: access.assign(self._ring, span, index, rows), write=True)
 
     def update(self, keys: ArrayLike, **columns: Tree) -> int:
-        """Write some fields of sampled rows, and return how many rows were written: all of them, or on an error none.
+        """Overwrite some fields of sampled rows, and return how many rows were written. An error writes none.
 
-        Each column has the axes of `keys` first. Keys that have been evicted are skipped, and so is -1.
+        Args:
+            keys: The rows' `sample_key`s. Evicted keys and the padding key -1 are skipped.
+            **columns: The new values of each field, with the axes of `keys` first, or one number for all rows.
         """
         self._check_writable()
         if not columns:
@@ -262,9 +284,12 @@ class ReplayBuffer:
         return batch if self.device is None else batch.to(self.device)
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of sampled rows, by their `sample_key`. Keys that have been evicted are ignored.
+        """Set the priorities of sampled rows, for a `PrioritizedSampler`.
 
-        For sequences, give a priority for each run or for each step.
+        Args:
+            keys: The rows' `sample_key`s. Evicted keys are ignored.
+            priorities: A finite number of at least 0 for each key, or one for all. For sequences, one for each run or
+                for each step. Rows of priority 0 are never drawn.
         """
         self.open_ring()
         self._sampling.update_priorities(access.as_keys(keys), as_priorities(priorities))
@@ -281,7 +306,12 @@ class ReplayBuffer:
         return batch[0] if access.is_one_position(index) else batch
 
     def get(self, keys: ArrayLike, fields: Collection[str] | None = None) -> Any:
-        """The rows of these `sample_key`s, or only some `fields` of them. -1 gives zeros, an evicted key a KeyError."""
+        """Read rows by key: a `StepBatch`, or a `SimpleStep` for a single key.
+
+        Args:
+            keys: `sample_key`s, with up to two axes. The padding key -1 gives zeros, and an evicted key a `KeyError`.
+            fields: Read only these fields.
+        """
         key_array, names = access.checked_keys(keys), [fields] if isinstance(fields, str) else fields
         batch = self._on_device(self._read(access.read_keys, np.atleast_1d(key_array), names))
         return batch if key_array.ndim else batch[0]
@@ -290,13 +320,18 @@ class ReplayBuffer:
         return itertools.chain.from_iterable(map(self._on_device, self.scan()))
 
     def scan(self, batch_size: int | None = None, fields: Collection[str] | None = None) -> Iterator[StepBatch]:
-        """The rows that are there now, oldest first and in bounded memory, less any that are evicted meanwhile."""
+        """Iterate over the present rows in batches, oldest first. Rows that are evicted meanwhile are skipped.
+
+        Args:
+            batch_size: The rows in each batch. By default, as many as fit in 8 MiB.
+            fields: Read only these fields.
+        """
         for batch in access.scan(self.open_ring(), check_optional_int("batch_size", batch_size), fields):
             yield batch
             self.open_ring()
 
     def stats(self, field: str) -> tuple[Tree, Tree]:
-        """The mean and the standard deviation of a field over all rows, each in the shape that it has in one."""
+        """The mean and the standard deviation of `field` over all rows, each in the shape of one row's value."""
         self._read(lambda ring, span: access.check_field(ring, field))
         found = summaries.mean_and_deviation(self.scan(fields=[field]), field)
         return found if self.device is None else move({field: found}, self.device)[field]
@@ -304,9 +339,12 @@ class ReplayBuffer:
     def view(
         self, episodes: Iterable[int], *, sampler: Sampler | None = None, seed: int | None = None
     ) -> "ReplayBuffer":
-        """A read-only buffer over the rows of these `episode_id`s, with no copy.
+        """A read-only buffer over some episodes of this one. It copies no rows, and they keep their keys.
 
-        Its rows keep their keys, and start with their priorities if `sampler` has priorities too.
+        Args:
+            episodes: The `episode_id`s to include.
+            sampler: The view's sampler, by default uniform. A prioritized one starts from this buffer's priorities.
+            seed: Seeds the view's random generator.
         """
         check_has_episodes(self.row_schema())
         ids = np.unique(access.as_keys(episodes if isinstance(episodes, np.ndarray | torch.Tensor) else list(episodes)))
@@ -317,9 +355,13 @@ class ReplayBuffer:
         return view
 
     def split(self, fraction: float, seed: int | None = None) -> tuple["ReplayBuffer", "ReplayBuffer"]:
-        """Two views that share no episode, the second with that fraction of the episodes that are there now.
+        """Split the present episodes at random into two views, as for training and validation.
 
-        Each samples as this buffer does, with a sampler of its own that starts from this one's priorities.
+        Each view has its own copy of this buffer's sampler, which starts from this buffer's priorities.
+
+        Args:
+            fraction: The share of the episodes that the second view gets.
+            seed: Seeds the split, and the samplers of both views.
         """
         fraction = check_float("fraction", fraction, 0, 1)
         rng = np.random.default_rng(check_optional_int("seed", seed, 0))
@@ -348,7 +390,10 @@ class ReplayBuffer:
             self.flush()
 
     def close(self) -> None:
-        """Flush, and let go of the rows. Those in memory, or in shared memory that this handle made, are freed."""
+        """Flush, and release the files or the connection. Rows in memory are lost.
+
+        So are those in shared memory, if this is the handle that created it.
+        """
         if self._closed:
             return
         try:
@@ -358,7 +403,7 @@ class ReplayBuffer:
             self._release()
 
     def delete(self) -> None:
-        """Remove the stored rows, and nothing else, and close."""
+        """Remove the buffer's files or Redis keys, and close it. Other files and keys are left alone."""
         self._check_writable()
         self._ring.delete()
         self._release()
@@ -379,7 +424,12 @@ class ReplayBuffer:
         self.close()
 
     def save(self, directory: PathOrUrl) -> None:
-        """Write a snapshot that `open` reads. It replaces an earlier snapshot in one step, and holds no writer up."""
+        """Write a snapshot of the rows and the sampler, which `ReplayBuffer.open` reads. Writers need not pause.
+
+        Args:
+            directory: A new or empty directory, or an earlier snapshot, which is replaced atomically. Saving to the
+                buffer's own directory flushes it, and stores the random state too.
+        """
         ring, path = self.open_ring(), opening.directory_of(directory)
         if self.reach is Reach.MACHINE and self.location and path.exists() and os.path.realpath(path) == ring.identity:
             self._check_writable()
@@ -404,7 +454,20 @@ class ReplayBuffer:
         device: Device | None = None,
         **kwargs: object,
     ) -> Self:
-        """Upload in chunks to a fresh name below `prefix`, and return the buffer there. `kwargs` go to redis-py."""
+        """Upload the rows and the sampler to a server under a new name, and return the buffer there.
+
+        Its `location` has that name, but no password. An upload that fails is removed, if the server still answers.
+
+        Args:
+            backend: "redis" or "dragonfly".
+            host: The server's host.
+            port: The server's port.
+            db: The number of the database.
+            unix_socket_path: A Unix socket to use in place of `host` and `port`.
+            prefix: The start of the new name, and so of its Redis keys.
+            device: The device that the result's reads and samples are moved to. By default this buffer's.
+            **kwargs: Options of the redis-py client, such as `password` or `ssl`.
+        """
         ring = self.open_ring()
         uploaded: Self = object.__new__(type(self))
         uploaded._configure(None, None, self.device if device is None else device, read_only=False)
@@ -435,9 +498,11 @@ class ReplayBuffer:
 
     @property
     def reach(self) -> Reach:
+        """Who can share these rows: this process, this machine, or any machine on the network."""
         return self._ring.reach
 
     def open_ring(self) -> Ring:
+        """The back end that holds the rows. Raises `StorageError` once the buffer is closed."""
         if self._closed:
             raise StorageError(f"{self._ring.name} has been closed")
         return self._ring
@@ -455,19 +520,23 @@ class ReplayBuffer:
         return self._ring.read_notes()
 
     def write_notes(self, changes: Mapping[str, object]) -> None:
-        """Set these keys of the notes, and keep the others."""
+        """Merge `changes`, a mapping of JSON values, into the notes that are kept with the rows."""
         self._check_writable()
         self._ring.write_notes(changes)
 
     def read_columns(self, fields: Collection[str]) -> tuple[int, StepBatch]:
-        """The key of the oldest row, and these fields of all rows, as they were at one moment."""
+        """The key of the oldest row, and a consistent copy of these `fields` of all rows."""
         return self._read(lambda ring, span: (span.first, access.read_columns(ring, span, fields)))
 
     def read_stops(self, fields: Collection[str]) -> StepBatch | None:
+        """These `fields` of the rows that end an episode or have no successor.
+
+        None if there is no such row, or if some row has a `step_n` below 1.
+        """
         return self._read(access.read_stops, fields)
 
     def read_keys(self, keys: np.ndarray) -> StepBatch:
-        """The rows of keys that were in the ring when they were chosen."""
+        """The rows of `keys`, on the CPU. Raises `StorageError` if a writer has evicted one since it was chosen."""
 
         def read(ring: Ring, span: Span, rewinds: int) -> StepBatch:
             access.check_not_rewound(ring, rewinds)
@@ -478,39 +547,53 @@ class ReplayBuffer:
         return self._read(read, self._ring.rewinds)
 
     def has_priorities(self) -> bool:
+        """Whether the sampler accepts `update_priorities`."""
         return has_priorities(self.sampler)
 
     def stamp_private_rows(self) -> object:
+        """A value that changes with each write to a buffer in private memory, and None for any other."""
         if self.reach is not Reach.PROCESS:
             return None
         return self._read(lambda ring, span: (id(ring), ring.rewinds, span))
 
     def stamp_sampler(self) -> object:
+        """A value that changes when priorities or the sampler's settings are set."""
         return self._sampling.priority_updates, self.sampler.settings()
 
     def count_left_in_epoch(self) -> int | None:
+        """How many draws are left in this epoch. None without an `EpochSampler`, or with no row to draw."""
         return self.open_ring().at_one_moment(self._sampling.count_left_in_epoch)
 
     def list_anchors(self) -> np.ndarray | None:
+        """The keys that a whole epoch draws, or None without an `EpochSampler`."""
         return self.open_ring().at_one_moment(self._sampling.list_anchors)
 
     def seed_epoch(self, number: int | None) -> tuple[int, int]:
+        """A seed that all ranks share, and the epoch's `number`, which for None is one more than the last."""
         return self._sampling.seed_epoch(number)
 
     def sample_anchors(self, anchors: np.ndarray, fields: Iterable[str] | None) -> StepBatch:
+        """Sample `fields` at `anchors`, which are some of `list_anchors()`, without advancing the epoch."""
         with self._sampling.fixing_anchors(anchors):
             return self.sample(len(anchors), fields)
 
     def draw_share(self) -> float:
+        """A random number in [0, 1), from the generator that is saved with the sampler."""
         return self._sampling.draw_share()
 
     def keep_share_of_draws(self, workers: int, worker: int, restart_count: int) -> None:
+        """Reseed this copy for `worker` of `workers`, and shard an epoch's rows among them.
+
+        `restart_count` keeps a restarted worker from repeating the draws of the one that died.
+        """
         self._sampling.keep_share(workers, worker, restart_count)
 
     def save_draws(self) -> dict[str, Any]:
+        """The state of the sampler and its random generator, for a loader's checkpoint."""
         return self.open_ring().at_one_moment(lambda span: self._sampling.checkpoint())
 
     def load_draws(self, saved: dict[str, Any]) -> None:
+        """Restore the sampler and its random generator from `saved`, a result of `save_draws`."""
         self.open_ring().at_one_moment(lambda span: self._sampling.resume(saved))
 
     def _read(self, function: Callable[..., Result], *arguments: object) -> Result:
@@ -547,7 +630,13 @@ class ReplayBuffer:
         return plot(self, path)
 
     def save_gif(self, path: PathOrUrl, episode: int, *, fps: float = 30) -> None:
-        """Animate one episode, from `image` or from pixel observations."""
+        """Animate one episode, from the field `image` or from pixel observations.
+
+        Args:
+            path: The GIF file to write.
+            episode: An `episode_id`, or else a position in `episodes()`.
+            fps: Frames per second.
+        """
         from fastrl_lite.interop.plots.gifs import save_gif
 
         save_gif(self, path, episode, fps=fps)

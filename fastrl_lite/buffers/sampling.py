@@ -35,7 +35,7 @@ _NEVER, _IF_EMPTY = Wait.NEVER, Wait.IF_EMPTY  # an enum's members are slow to l
 
 
 class Sampling:
-    """The arguments are checked at once, before a ring is made; `start` must follow when there is one."""
+    """One handle's sampler and generator. The constructor only checks arguments; `start` binds them to a ring."""
 
     sampler: Sampler
     ring: Ring
@@ -59,7 +59,7 @@ class Sampling:
         self._started_from: bytes | None = None  # the digest of what was stored when this handle last looked
 
     def start(self, ring: Ring, data: bytes | None, is_resume: bool) -> None:
-        """Take up the given sampler, or else the stored one; and the stored state, if it is of that kind.
+        """Use the given sampler, or else the stored one, and load the stored state if it fits that sampler.
 
         Only a resume goes on with the stored random state: every run that merely reads would draw the same rows.
         """
@@ -84,7 +84,7 @@ class Sampling:
             self._differs_from_stored = not is_as_stored or (data is not None and stored is _NOTHING_STORED)
 
     def inherit_priorities(self, other: "Sampling") -> None:
-        """For a view of the other's rows, if both have priorities."""
+        """Copy the priorities of the buffer that this view was made from, if both samplers are prioritized."""
         ring, source, own = self.ring, base_of(other.sampler), base_of(self.sampler)
         if not (isinstance(ring, ViewRing) and isinstance(source, PrioritizedSampler)):
             return
@@ -175,15 +175,15 @@ class Sampling:
         ring.at_one_moment(update, False, _NEVER)
 
     def count_left_in_epoch(self, span: Span) -> int | None:
-        """Under an `EpochSampler`: the anchors that are left of its round. None also if there is no anchor at all."""
+        """Under an `EpochSampler`: the anchors that are left of its epoch. None also if there is no anchor at all."""
         if self._epochs is None:
             return None
         rows = self._find_anchors(span)
-        left = 0 if self._epochs.sits_round_out(rows) else self._epochs.count_left(rows)
+        left = 0 if self._epochs.skips_epoch(rows) else self._epochs.count_left(rows)
         return left if left or self._epochs.has_any(rows) else None
 
     def list_anchors(self, span: Span) -> np.ndarray | None:
-        """Under an `EpochSampler`: the anchors of a whole round, whatever has been drawn."""
+        """Under an `EpochSampler`: the anchors of a whole epoch, whatever has been drawn."""
         return None if self._epochs is None else self._epochs.list_admitted(self._find_anchors(span))
 
     def seed_epoch(self, number: int | None) -> tuple[int, int]:
@@ -194,7 +194,7 @@ class Sampling:
 
     def fixing_anchors(self, anchors: np.ndarray) -> AbstractContextManager[None]:
         assert self._epochs is not None
-        return self._epochs.giving(anchors)
+        return self._epochs.fixing_keys(anchors)
 
     def _find_anchors(self, span: Span) -> RingView:
         self.restart_if_rewound()
@@ -214,7 +214,7 @@ class Sampling:
     # The state that is stored with the rows
 
     def restart_if_rewound(self) -> bool:
-        """If the ring has been put back to an earlier time, what the sampler knows is of other rows.
+        """Reload the sampler if the ring was rolled back, as by a Redis restart, since keys now name other rows.
 
         A view that was only renumbered has the same rows under new keys, and the state moves with them.
         """

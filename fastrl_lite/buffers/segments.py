@@ -26,7 +26,7 @@ class Segments:
         return StorageError(f"{self.name(number)} is missing, damaged or cut short")
 
     def sizes(self) -> dict[int, int]:
-        """Of all that can be read, by number."""
+        """The size of each readable segment, by number."""
         return {number: segment.size for number, segment in self._mapped.items()}
 
     def read(
@@ -45,7 +45,7 @@ class Segments:
         return None if segment is None else segment.read(offset, size)
 
     def stream(self, number: int, offset: int, size: int) -> np.ndarray:
-        """A large piece that must be there."""
+        """Read a large piece, and raise if it is missing."""
         data = self.read_bytes(number, offset, size)
         if data is None:
             raise self.damage(number)
@@ -75,7 +75,7 @@ class SegmentFiles(Segments):
         return f"{self._prefix}{number}"
 
     def numbers(self) -> list[int]:
-        """Of the files, rising."""
+        """The numbers of the segment files, in rising order."""
         with reported(self._prefix.parent):
             names = os.listdir(self._prefix.parent)
         prefix = self._prefix.name

@@ -1,4 +1,4 @@
-"""What is worked out from all rows of a buffer, a chunk at a time."""
+"""Statistics over all rows of a buffer, computed a chunk at a time."""
 
 from collections.abc import Iterable
 
@@ -32,7 +32,7 @@ def mean_and_deviation(batches: Iterable[StepBatch], field: str) -> tuple[Tree, 
 
 
 def list_episode_ids(batches: Iterable[StepBatch]) -> np.ndarray:
-    """Each once, in the order of first rows, which a seed repeats though the ids are random."""
+    """The distinct ids in the order of their first rows. Ids are random, so sorting them would defeat a seed."""
     parts = [_first_of_each(number_column(batch.to_arrays(), "episode_id", np.int64)) for batch in batches]
     return _first_of_each(np.concatenate([np.empty(0, np.int64), *parts]))
 

@@ -26,7 +26,16 @@ Index = int | slice | torch.Tensor | np.ndarray
 
 
 class PytorchTensorStorage:
-    """`capacity` values of one Gymnasium space. Its `.memmap` file is their raw bytes, row-major."""
+    """A tensor of values of one Gymnasium space, in memory, in shared memory or in a memory-mapped file.
+
+    `create` and `load_from` allocate one, and the constructor wraps an existing tensor. A `.memmap` file is the raw
+    bytes of the values, row-major. For rows with several fields, use `ReplayBuffer`.
+
+    Args:
+        single_instance_space: The space of one value. Dict and Tuple spaces are refused.
+        data: The values, along the first axis, on any device. It is not copied.
+        mutable: Whether writes are allowed.
+    """
 
     backend = torch
     single_file_ext = ".memmap"
@@ -72,10 +81,15 @@ class PytorchTensorStorage:
         multiprocessing: bool = False,
         memmap_existok: bool = True,
     ) -> Self:
-        """A zeroed storage; `capacity=None` makes it growable. An existing file keeps its bytes, if it is allowed.
+        """Allocate a storage of zeros. An existing file keeps its values.
 
-        Without `is_memmap` it is in memory, which `multiprocessing` makes shared. A memmap without a `cache_path`
-        is temporary.
+        Args:
+            single_instance_space: The space of one value.
+            capacity: The number of values, or None for a storage that `extend_length` grows.
+            is_memmap: Whether the values are in a memory-mapped file, or else in memory.
+            cache_path: That file. By default a temporary one.
+            multiprocessing: Without `is_memmap`, use shared memory.
+            memmap_existok: Whether `cache_path` may exist already.
         """
         capacity = check_optional_int("capacity", capacity)
         storage: Self = object.__new__(cls)
@@ -102,7 +116,17 @@ class PytorchTensorStorage:
         multiprocessing: bool = False,
         **kwargs: object,
     ) -> Self:
-        """Map a file, or without `is_memmap` copy it to memory. Without a `capacity`, its size gives the length."""
+        """Open a file that `create` or `dumps` wrote.
+
+        Args:
+            path: The file.
+            single_instance_space: The space of one value, which the file does not record.
+            is_memmap: Whether to map the file, or else copy it into memory.
+            capacity: The number of values. By default the file's size gives it, and the storage is growable.
+            read_only: Whether writes are refused.
+            multiprocessing: Without `is_memmap`, copy it into shared memory.
+            **kwargs: Ignored.
+        """
         capacity = check_optional_int("capacity", capacity)
         growable = capacity is None
         mapped: Self = object.__new__(cls)
@@ -164,14 +188,17 @@ class PytorchTensorStorage:
 
     @property
     def device(self) -> torch.device:
+        """The device that the values are on."""
         return torch.device("cpu") if self._data is None else self._data.device
 
     @property
     def cache_filename(self) -> str | None:
+        """The path of the memory-mapped file, or None for a storage in memory."""
         return str(self._file.path) if self._file is not None and self._is_memmap else None
 
     @property
     def is_mutable(self) -> bool:
+        """Whether writes are allowed."""
         return self._mutable
 
     @property
@@ -186,6 +213,7 @@ class PytorchTensorStorage:
 
     @property
     def is_memmap(self) -> bool:
+        """Whether it was created or loaded as a memory-mapped file."""
         return self._is_memmap
 
     def __len__(self) -> int:
@@ -199,7 +227,7 @@ class PytorchTensorStorage:
         return self.data[index].clone()
 
     def set(self, index: Index, value: ArrayLike) -> None:
-        """Write values. Floats may be rounded; any other change of value is an error."""
+        """Write `value` at `index`. Floats may be rounded; any other change of value is an error."""
         self._check_mutable()
         array, dtype = to_array(value, self._leaf.path, self._leaf.dtype)
         shape = self.data[index].shape
@@ -230,7 +258,7 @@ class PytorchTensorStorage:
             self._resize(len(self) - length)
 
     def dumps(self, path: str | os.PathLike) -> None:
-        """Write the raw bytes to `path`, which changes in one step."""
+        """Write the raw bytes of all values to the file `path`, which is replaced atomically."""
         self._check_open()
         check_is_path(path, "path")
         if self._file is not None and os.path.exists(path) and os.path.samefile(path, self._file.path):
@@ -239,6 +267,7 @@ class PytorchTensorStorage:
             self._dump(Path(path), len(self))
 
     def close(self) -> None:
+        """Flush and close the file, or remove a temporary one. Later reads and writes raise `StorageError`."""
         if self._finalizer is not None:
             self._finalizer.cancel()
         if not self._closed and self._remove_scratch is None:

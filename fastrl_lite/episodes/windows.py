@@ -128,7 +128,7 @@ def keeps_step(step: SimpleStep, n: int) -> bool:
 
 
 def keeps_rows(rows: Rows, n: int) -> np.ndarray:
-    """The same for each of these rows."""
+    """A mask of the rows that a skip by `n` keeps."""
     _check_can_skip(rows.schema)
     return step_fields(rows.schema).keeps_rows(_step_records(rows), n)
 

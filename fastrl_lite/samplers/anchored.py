@@ -22,7 +22,7 @@ Anchors = tuple[np.ndarray, dict[str, np.ndarray]]  # keys, and the base's colum
 
 
 class AnchoredSampler(Sampler):
-    """Its only state is its base's."""
+    """A sampler whose `base` chooses an anchor row for each sample. All of its state is the base's."""
 
     _has_changed = False
 
@@ -86,7 +86,7 @@ class RowBuilder(AnchoredSampler):
         return batch
 
     def list_added_fields(self) -> dict[str, tuple[int, ...]]:
-        """The fields that it adds, but for `sample_*`, each with the axis of steps that it has, if any."""
+        """The fields that it adds, except `sample_*`, each with the shape of its axis of steps, or () for none."""
         return {}
 
     def _check_rows(self, rows: RingView, index: EpisodeIndex) -> None:

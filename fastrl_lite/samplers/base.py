@@ -11,25 +11,39 @@ KeysAndColumns = tuple[np.ndarray, Mapping[str, np.ndarray]]
 
 
 class Sampler:
-    """Chooses keys. Subclass it and write `draw`; the rest is for samplers that keep state.
+    """Chooses the rows that `ReplayBuffer.sample` returns. Subclass it and write `draw`.
 
-    A sampler is never told of writes, since other processes make them too. It finds them in the view at each call.
+    The other methods are for samplers that keep state. A sampler is not notified of writes, since other processes make
+    them too: it finds new and evicted rows by comparing the `RingView` of each call with the last.
     """
 
     changed = False  # set it when the state is worth saving at the next flush
 
     def start(self, capacity: int) -> None:
-        """Begin afresh, for a ring of this capacity."""
+        """Reset all state, for a buffer of `capacity` rows. It is called before the first draw."""
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray | KeysAndColumns:
-        """Keys of shape `[batch]` or `[batch, length]`, where -1 gives zeros; or `(keys, extra columns)`.
+        """Choose the keys of one batch, or raise `NothingToSample` if no row will do.
 
-        `rows` is never empty. Raise `NothingToSample` if none of them will do.
+        Args:
+            rows: The rows to choose from. There is at least one.
+            batch_size: The length of the keys' first axis.
+            rng: The buffer's random generator, which its seed and its checkpoints cover.
+
+        Returns:
+            Keys of shape `[batch]` or `[batch, length]`, where -1 pads with zeros. Or a pair of the keys and a mapping
+                of extra columns for the batch.
         """
         raise NotImplementedError
 
     def update_priorities(self, rows: RingView, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Take int64 keys, some perhaps evicted, and a float64 priority for each."""
+        """Receive the priorities of `ReplayBuffer.update_priorities`. By default they are refused.
+
+        Args:
+            rows: The rows that the buffer holds now.
+            keys: A vector of int64. Some may have been evicted.
+            priorities: A float64 for each key.
+        """
         raise TypeError(f"{type(self).__name__} has no priorities; build the buffer with sampler=PrioritizedSampler()")
 
     def settings(self) -> Mapping[str, object]:
@@ -37,11 +51,11 @@ class Sampler:
         return {}
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """What `flush`, `save` and the buffer's `state_dict` keep."""
+        """The sampler's state as named arrays, which the buffer's `flush`, `save` and `state_dict` keep."""
         return {}
 
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
-        """Called after `start`."""
+        """Restore `state`, a result of `state_dict`. It is called after `start`."""
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
@@ -49,14 +63,14 @@ class Sampler:
 
 
 class UniformSampler(Sampler):
-    """Every row is as likely as any other, with replacement."""
+    """Samples rows uniformly, with replacement. It is a buffer's default."""
 
     def draw(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
         return uniform_keys(rng, batch_size, rows.first, rows.end)
 
 
 class Restrictable(Sampler):
-    """A base that can keep to some of the rows, so that its other anchors need not be drawn and thrown away."""
+    """A base sampler that can be limited to some rows, so that `SequenceSampler` needs no rejection sampling."""
 
     def admit_none(self) -> None:
         """Until the next `start`, draw only rows that are admitted from now on."""

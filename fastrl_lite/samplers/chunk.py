@@ -50,6 +50,7 @@ class ChunkSampler(RowBuilder):
 
     @property
     def offsets(self) -> dict[str, list[int]]:
+        """For each chunked field, its steps from the anchor."""
         return {name: list(steps) for name, steps in self._offsets}
 
     def settings(self) -> dict[str, object]:

@@ -10,36 +10,37 @@ from fastrl_lite.errors import NothingToSample
 from fastrl_lite.samplers.base import Restrictable
 from fastrl_lite.samplers.ring_view import RingView, added_and_evicted, fill_slots, values_of
 
-_SCATTER = 0x9E3779B97F4A7C15 >> 1  # so that a worker's share does not line up with envs or episodes
+_SCATTER = 0x9E3779B97F4A7C15 >> 1  # so that a worker's shard does not line up with envs or episodes
 
 
 class EpochSampler(Restrictable):
-    """Gives every row once before any twice. `epoch` counts the finished rounds.
+    """Samples without replacement: each epoch gives every row once, in a random order.
 
-    New rows join the round that is under way. A batch that is larger than what is left goes on into the next.
+    New rows join the epoch that is under way. A batch that is larger than what is left continues into the next epoch.
     """
 
     _epoch = 0
     _workers, _worker = 1, 0
-    _was_just_divided = False
+    _was_just_sharded = False
     _drawn_keys: list[np.ndarray] | None = None  # within `undoing_on_error`
-    _fixed_keys: np.ndarray | None = None  # within `giving`
+    _fixed_keys: np.ndarray | None = None  # within `fixing_keys`
 
     @property
     def epoch(self) -> int:
+        """The number of finished epochs."""
         return self._epoch
 
     def start(self, capacity: int) -> None:
         self._epoch = 0
-        self._is_drawn = np.zeros(capacity, bool)  # by slot, in this round
+        self._is_drawn = np.zeros(capacity, bool)  # by slot, in this epoch
         self._is_admitted: np.ndarray | None = None  # by slot, unless all are
-        self._left = SumTree(capacity)  # 1 for each row that this round has yet to give
+        self._left = SumTree(capacity)  # 1 for each row that this epoch has yet to give
         self._seen = 0, 0  # the ring's first and end when these were last brought up to date
 
     def keep_share(self, workers: int, worker: int) -> None:
-        """Draw only a share of the rows, since copies in other workers draw the rest."""
-        self._workers, self._worker, self._was_just_divided = workers, worker, True
-        self._count_left(np.arange(*self._seen))
+        """Draw only the shard of `worker`, since its copies in the other `workers` draw the rest."""
+        self._workers, self._worker, self._was_just_sharded = workers, worker, True
+        self._update_left(np.arange(*self._seen))
 
     def admit_none(self) -> None:
         self._is_admitted = np.zeros(self._left.capacity, bool)
@@ -49,20 +50,20 @@ class EpochSampler(Restrictable):
         assert self._is_admitted is not None
         self._catch_up(rows)
         self._is_admitted[keys % rows.capacity] = True
-        self._count_left(keys)
+        self._update_left(keys)
 
     def count_left(self, rows: RingView) -> int:
-        """The rows that can be drawn before the round ends."""
+        """The rows that can be drawn before the epoch ends."""
         self._catch_up(rows)
         if not self._left.total and self._is_drawn.any():  # those that were left have been evicted
-            self._end_round()
+            self._end_epoch()
         return int(self._left.total)
 
-    def sits_round_out(self, rows: RingView) -> bool:
-        """True once, if the round had given all of this worker's share before the workers started."""
+    def skips_epoch(self, rows: RingView) -> bool:
+        """True once, if the epoch had given all of this worker's shard before the workers started."""
         self._catch_up(rows)
-        was_just_divided, self._was_just_divided = self._was_just_divided, False
-        return was_just_divided and not self._left.total
+        was_just_sharded, self._was_just_sharded = self._was_just_sharded, False
+        return was_just_sharded and not self._left.total
 
     def has_any(self, rows: RingView) -> bool:
         """Whether there is a row to draw, for this worker or another."""
@@ -70,14 +71,14 @@ class EpochSampler(Restrictable):
         return bool(len(rows)) and (self._is_admitted is None or bool(self._is_admitted.any()))
 
     def list_admitted(self, rows: RingView) -> np.ndarray:
-        """The keys of a whole round."""
+        """The keys of a whole epoch."""
         self._catch_up(rows)
         keys = np.arange(*self._seen)
         return keys if self._is_admitted is None else keys[self._is_admitted[keys % rows.capacity]]
 
     @contextmanager
-    def giving(self, keys: np.ndarray) -> Iterator[None]:
-        """Make `draw` give these keys, and leave the round as it is. It is for a reader that has its own order."""
+    def fixing_keys(self, keys: np.ndarray) -> Iterator[None]:
+        """Make `draw` give these keys, and leave the epoch as it is. It is for a reader that has its own order."""
         self._fixed_keys = keys
         try:
             yield
@@ -86,18 +87,18 @@ class EpochSampler(Restrictable):
 
     @contextmanager
     def undoing_on_error(self) -> Iterator[None]:
-        """Rows that were chosen but never reached anybody, as when a writer evicted one, are still to be given."""
+        """If a read fails, as when a writer evicts one of its rows, put the drawn rows back into the epoch."""
         epoch, is_drawn = self._epoch, self._is_drawn
-        drawn_keys = self._drawn_keys = []  # of this round
+        drawn_keys = self._drawn_keys = []  # of this epoch
         try:
             yield
         except BaseException:
-            has_ended_round = self._epoch != epoch
+            has_ended_epoch = self._epoch != epoch
             self._epoch, self._is_drawn = epoch, is_drawn
             for keys in drawn_keys:
                 is_drawn[keys % len(is_drawn)] = False
-            for keys in [np.arange(*self._seen)] if has_ended_round else drawn_keys:
-                self._count_left(keys)
+            for keys in [np.arange(*self._seen)] if has_ended_epoch else drawn_keys:
+                self._update_left(keys)
             raise
         finally:
             self._drawn_keys = None
@@ -111,14 +112,14 @@ class EpochSampler(Restrictable):
         while missing:
             left = self.count_left(rows)
             if not left:
-                return self._borrow(rows, batch_size, rng)
+                return self._draw_from_any_shard(rows, batch_size, rng)
             keys = self._choose(min(missing, left), left, rng)
             if self._drawn_keys is not None:
                 self._drawn_keys.append(keys)
             self._is_drawn[keys % rows.capacity] = True
-            self._count_left(keys)
+            self._update_left(keys)
             if not self._left.total:
-                self._end_round()
+                self._end_epoch()
             parts.append(keys)
             missing -= len(keys)
         self.changed = True
@@ -135,14 +136,14 @@ class EpochSampler(Restrictable):
     def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
         first, is_drawn = int(state["first"]), state["is_drawn"].astype(bool)
         if first < 0 or is_drawn.ndim != 1 or len(is_drawn) > len(self._is_drawn):
-            raise ValueError("the round does not fit the ring")
+            raise ValueError("the epoch does not fit the ring")
         self._epoch, self._seen = int(state["epoch"]), (first, first + len(is_drawn))
         keys = np.arange(*self._seen)
         self._is_drawn[keys % len(self._is_drawn)] = is_drawn
-        self._count_left(keys)
+        self._update_left(keys)
 
-    def _borrow(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
-        """For a worker whose share is empty, and that owes batches all the same."""
+    def _draw_from_any_shard(self, rows: RingView, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+        """For a worker whose shard is empty, and that owes batches all the same."""
         if not self.has_any(rows):
             raise NothingToSample("none of these rows can be drawn")
         return rng.choice(self.list_admitted(rows), batch_size)
@@ -164,14 +165,14 @@ class EpochSampler(Restrictable):
             are_left &= turns % self._workers == self._worker
         return are_left if self._is_admitted is None else are_left & self._is_admitted[slots]
 
-    def _count_left(self, keys: np.ndarray) -> None:
+    def _update_left(self, keys: np.ndarray) -> None:
         self._left.set(keys, self._are_left(keys).astype(float))
 
-    def _end_round(self) -> None:
+    def _end_epoch(self) -> None:
         self._epoch += 1
         self._is_drawn = np.zeros_like(self._is_drawn)  # a new one, since an error may bring the old back
         self._drawn_keys = None
-        self._count_left(np.arange(*self._seen))
+        self._update_left(np.arange(*self._seen))
 
     def _catch_up(self, rows: RingView) -> None:
         if self._seen == (rows.first, rows.end):
@@ -181,5 +182,5 @@ class EpochSampler(Restrictable):
         fill_slots(self._is_drawn, evicted, False)
         if self._is_admitted is not None:
             fill_slots(self._is_admitted, evicted, False)
-        self._count_left(np.arange(added.start, added.stop))
+        self._update_left(np.arange(added.start, added.stop))
         self._seen = rows.first, rows.end

@@ -194,5 +194,5 @@ def _put(rows: Rows, path: tuple[str, str], chosen: np.ndarray, values: np.ndarr
 
 
 def _leaf(rows: Rows, *path: str) -> np.ndarray:
-    """In place."""
+    """A writable view of one array of these rows."""
     return rows.schema.view(rows.records, rows.schema.positions[path])

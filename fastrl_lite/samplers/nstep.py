@@ -36,6 +36,7 @@ class NStepSampler(RowBuilder):
 
     @property
     def n(self) -> int:
+        """The most rows that are merged into one. It may be set at any time."""
         return self._n
 
     @n.setter
@@ -44,6 +45,7 @@ class NStepSampler(RowBuilder):
 
     @property
     def gamma(self) -> float:
+        """The discount of later rewards. It may be set at any time."""
         return self._gamma
 
     @gamma.setter

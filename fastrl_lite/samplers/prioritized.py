@@ -19,9 +19,11 @@ class PrioritizedSampler(Restrictable):
 
     Args:
         alpha: Rows are drawn in proportion to priority^alpha.
-        beta: A row's weight is (len·P)^-beta, divided by the batch's largest. It may be set at any time.
-        initial: The field that holds a new row's priority, so that actors in any process can set it. By default, new
-            rows get the highest priority seen so far, at first 1.
+        beta: The exponent of the importance weights. A row drawn with probability P has the weight P^-beta, divided by
+            the batch's largest. It may be set at any time.
+        initial: A top-level field that holds each new row's priority, so that actors in any process can set it. It is
+            read once, when the sampler first meets the row. By default, new rows get the highest priority so far, at
+            first 1.
     """
 
     _is_admitted: np.ndarray | None = None  # by slot, unless all are
@@ -35,10 +37,12 @@ class PrioritizedSampler(Restrictable):
 
     @property
     def alpha(self) -> float:
+        """The exponent of the priorities: 0 samples uniformly, and 1 in proportion to them."""
         return self._alpha
 
     @property
     def beta(self) -> float:
+        """The exponent of the importance weights. Set it to anneal them."""
         return self._beta
 
     @beta.setter
@@ -48,6 +52,7 @@ class PrioritizedSampler(Restrictable):
 
     @property
     def initial(self) -> str | None:
+        """The field that holds a new row's priority, or None."""
         return self._initial
 
     def settings(self) -> dict[str, object]:
@@ -119,13 +124,13 @@ class PrioritizedSampler(Restrictable):
         )
 
     def catch_up(self, rows: RingView) -> None:
-        """Give new rows their priorities, and forget those that have left the ring."""
+        """Give the new ones of `rows` their priorities, and forget the rows that have been evicted."""
         if self._seen != (rows.first, rows.end):
-            self._move_span(rows)
+            self._track_added_and_evicted(rows)
         if self._initial is not None and len(self._unread):
             self._read_initial(rows, self._initial)
 
-    def _move_span(self, rows: RingView) -> None:
+    def _track_added_and_evicted(self, rows: RingView) -> None:
         added, evicted = added_and_evicted(*self._seen, rows)
         self._tree.fill(evicted.start, evicted.stop, 0.0)
         if self._is_admitted is None:
@@ -152,7 +157,7 @@ class PrioritizedSampler(Restrictable):
                 key = rows.ring.outer_keys(keys)[at]
                 raise ValueError(
                     f"row {key} has a {field!r} of {values[at]}, but an initial priority must be finite and at least "
-                    f"0. Correct it with buffer.update([{key}], {field}=[1.0])"
+                    f"0. Correct it with buffer.update([{key}], {field}=1)"
                 )
             self._set_priorities(keys, values)
             self._unread = self._unread[len(keys) :]

@@ -46,10 +46,13 @@ class KeySpan(Protocol):
 
 
 class RingView:
-    """What a sampler may know: the ring holds the rows whose keys run from `first` up to `end`.
+    """A buffer as its `Sampler` sees it during one call: a range of keys, and read access to columns.
 
-    Keys are never reused, and `key % capacity` is free to index a sampler's own arrays. `edits` rises with each
-    assignment or update.
+    Attributes:
+        first: The key of the oldest row.
+        end: One more than the key of the newest row. Keys are never reused.
+        capacity: The most rows that the buffer holds. `key % capacity` can index a sampler's own arrays.
+        edits: A counter that rises with each assignment or update of stored rows.
     """
 
     __slots__ = ("_ring", "capacity", "edits", "end", "first")
@@ -65,22 +68,25 @@ class RingView:
         return self.end - self.first
 
     def columns(self, keys: np.ndarray, *names: str) -> list[np.ndarray]:
-        """The named fields of these rows. bfloat16 comes as float32, and text and ragged values as objects."""
+        """An array for each of the top-level fields `names`, with the values of the rows `keys`.
+
+        bfloat16 comes as float32, and text and ragged values as objects.
+        """
         keys = check_keys(keys, self)
         schema = self._ring.schema
         for name in names:
             if schema is None or (name,) not in schema.positions:
-                raise ValueError(f"this sampler needs the field {name!r}, which the rows lack")
+                raise ValueError(f"this sampler needs the top-level field {name!r}, which the rows lack")
         arrays = self._ring.columns(keys, names).to_arrays()
         return [np.ascontiguousarray(as_numpy(*arrays[name,])) for name in names]
 
     @property
     def ring(self) -> ReadableRing:
-        """For our own samplers, whose keys need no check."""
+        """The buffer's back end, for the built-in samplers. It does not check keys."""
         return self._ring
 
     def chunks(self, first: int, end: int) -> Iterator[np.ndarray]:
-        """The keys of a range, few enough at a time to bound memory."""
+        """The keys from `first` up to `end`, in arrays whose rows are few enough to read at once."""
         return self._ring.chunks(first, end)
 
 

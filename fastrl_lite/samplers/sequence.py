@@ -53,14 +53,17 @@ class SequenceSampler(AnchoredSampler):
 
     @property
     def length(self) -> int:
+        """The rows of a run from its anchor on."""
         return self._length
 
     @property
     def pad(self) -> bool:
+        """Whether a run may end early, with padding after it."""
         return self._pad
 
     @property
     def before(self) -> int:
+        """The burn-in rows ahead of the anchor."""
         return self._before
 
     def settings(self) -> dict[str, object]:
@@ -72,6 +75,7 @@ class SequenceSampler(AnchoredSampler):
         self._whole_runs = None if self._pad else WholeRuns(capacity, self._length, self._link_kinds, self.base)
 
     def catch_up(self, rows: RingView) -> EpisodeIndex:
+        """Bring the index of episodes, and the starts of whole runs, up to date with `rows`."""
         index = episode_index(rows)
         if self._whole_runs is not None:
             self._whole_runs.catch_up(rows, index)
@@ -99,7 +103,11 @@ class SequenceSampler(AnchoredSampler):
         return np.take_along_axis(keys, nearest, axis=1), columns | {"sample_key": keys}
 
     def reduce_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the keys of a sample, and a priority for each run or each step: the anchors, and one for each."""
+        """The anchor and one priority for each run, from a sample's `keys` and `priorities` by run or by step.
+
+        As in R2D2, a run gets 0.9 of its steps' largest priority plus 0.1 of their mean. Burn-in and padding do not
+        count.
+        """
         runs, width = keys.shape
         if width != self._before + self._length:
             raise ValueError(f"keys must be a sample's, with {self._before + self._length} a run, not {keys.shape}")

@@ -52,7 +52,7 @@ class StoredSampler(NamedTuple):
         return type(base_of(sampler)).__name__ == stored_kind
 
     def restore_settings(self, sampler: Sampler) -> None:
-        """Those that may be set at any time, such as `n` and `beta`."""
+        """Restore the settings that have a setter, such as `n` and `beta`."""
         parts = [(sampler, self.settings)]
         if base_of(sampler) is not sampler and "base" in self.settings:
             parts.append((base_of(sampler), self.settings["base"]["settings"]))

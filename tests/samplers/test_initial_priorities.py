@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 
 import numpy as np
 import pytest
@@ -66,6 +67,16 @@ def test_a_bad_value_names_its_row_until_it_is_corrected_or_evicted(make_buffer,
         copy.sample(1)
     add(buffer, 1, 2, 3)
     assert priorities(buffer) == {6: 1, 7: 2, 8: 3}
+
+
+@pytest.mark.parametrize("errors", [[1, -1], [1.0, -1.0], [[1.0], [-1.0]]])
+def test_the_call_that_the_error_suggests_corrects_the_row(errors):
+    buffer = ReplayBuffer(2, sampler=by_error(), seed=0)
+    buffer.extend({"i": [0, 1], "error": np.array(errors)})
+    with pytest.raises(ValueError, match="row 1 ") as raised:
+        buffer.sample(1)
+    eval(re.search(r"buffer\.update\(.*\)", str(raised.value))[0])
+    assert priorities(buffer) == {0: 1, 1: 1}
 
 
 @pytest.mark.parametrize("row", [{"other": [1.0]}, {"error": [[1.0, 2.0]]}, {"error": ["high"]}, {"error": [1j]}])

@@ -138,7 +138,7 @@ class FrameStore:
         return records.view(np.int64).take(self.layout.reference_words, axis=1)
 
     def crcs(self, references: np.ndarray) -> np.ndarray:
-        """That of each payload, or a negative number if it cannot be read."""
+        """The CRC of each payload, or a negative number if it cannot be read."""
         distinct, indices = np.unique(references, return_inverse=True)
         numbers, offsets, sizes = self._locate(distinct)
         return np.where(sizes, self.segments.read(numbers, offsets, sizes), -1)[indices].reshape(references.shape)

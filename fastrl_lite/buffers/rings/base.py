@@ -147,7 +147,7 @@ class Ring(abc.ABC):
 
     @property
     def stored_schema(self) -> Schema:
-        """That of the records, once there is a `schema`."""
+        """The schema of the stored records, in which frames are references. Only once there is a `schema`."""
         assert self.schema is not None
         return self.schema
 
@@ -162,11 +162,11 @@ class Ring(abc.ABC):
 
     @property
     def sampler_place(self) -> str:
-        """For messages."""
+        """Where the sampler's state is stored, for error messages."""
         return f"the sampler state of {self.name}"
 
     def at_one_moment(self, action: Callable[[Span], Result], write: bool = False, wait: Wait = Wait.BRIEFLY) -> Result:
-        """As `hold`, and again for as long as writers evict the rows that `action` reads."""
+        """Run `action` on a consistent span, as `hold` does, and retry while writers evict the rows that it reads."""
         with self._lock:
             outer, self._wait = self._wait, wait
             try:

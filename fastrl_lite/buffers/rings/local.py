@@ -70,7 +70,7 @@ class LocalRing(Ring):
         self._on_cursor_change(self.cursor.read())
 
     def _on_cursor_change(self, span: Span) -> None:
-        """For a cursor that has changed."""
+        """Remember the span, and give the schema the gamma of the rows that it holds."""
         self._seen_span = span
         gamma = self.cursor.gamma if span.first < span.end else None
         if self.schema is not None and self.schema.gamma != gamma:
@@ -196,7 +196,7 @@ class LocalRing(Ring):
         return self.stored_rows(keys)
 
     def _gather_cells(self, keys: np.ndarray, part: Schema) -> np.ndarray | None:
-        """Those of some leaves, without reading the arrays that lie between a record's stubs and its references."""
+        """The cells of `part`, without reading the arrays that lie between a record's stubs and its references."""
         assert self._cell_store is not None
         stored, width = self.stored_schema, self._slots.row_bytes
         head, tail = stored.cell_count * STUB.itemsize, width - stored.row_bytes

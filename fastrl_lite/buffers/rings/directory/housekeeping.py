@@ -43,7 +43,7 @@ def check_only_leftovers(directory: Path) -> None:
 
 
 def remove_leftovers(directory: Path, kept: Manifest) -> None:
-    """Those of an upgrade that was killed. Beside a snapshot, other files may be those of a save under way."""
+    """Remove the files of a killed upgrade. Not beside a snapshot, where they may be those of a save under way."""
     matches = filter(None, map(DATA_FILE.fullmatch, os.listdir(directory)))
     if not kept.is_snapshot and any(match["id"] != kept.id for match in matches):
         with_directory_locked(directory, lambda: remove_other_data(directory, Manifest.read(directory)))

@@ -30,7 +30,7 @@ from fastrl_lite.errors import StorageError
 
 
 class DirectoryRing(FileRing):
-    """One that is not `durable` never waits for the disk. A draft is a snapshot that no manifest shows yet."""
+    """A ring in a directory. Unless `durable`, it never syncs. A draft is a snapshot that no manifest shows yet."""
 
     def __init__(
         self, directory: Path, manifest: Manifest, read_only: bool, durable: bool = True, is_draft: bool = False
@@ -57,7 +57,7 @@ class DirectoryRing(FileRing):
         expected_id: str | None = None,
         recovered_on: str | None = None,
     ) -> "DirectoryRing":
-        """The last two are for the copy of a handle. If the machine has run since, there has been no power cut."""
+        """A pickled handle passes `expected_id`, and `recovered_on` to skip recovery unless the machine rebooted."""
         manifest = Manifest.read(directory)
         if expected_id not in (None, manifest.id):
             raise StorageError(f"{directory} holds another buffer than the one that this handle was made for")

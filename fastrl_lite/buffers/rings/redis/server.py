@@ -53,7 +53,7 @@ class RedisServer:
     def with_unused_name(
         backend: str, host: str, port: int, db: int, socket: str | None, prefix: str, options: Mapping[str, object]
     ) -> "RedisServer":
-        """A name that nobody has, below `prefix`."""
+        """A server's address with a new random buffer name that starts with `prefix`."""
         check_choice("backend", backend, ("redis", "dragonfly"))
         if not isinstance(prefix, str) or not prefix:
             raise ValueError(f"prefix must be a string that is not empty, not {prefix!r}")
