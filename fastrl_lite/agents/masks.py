@@ -1,7 +1,7 @@
 """Action masks, which say what choices of a Discrete or MultiDiscrete action space are legal.
 
-A mask has an entry for each choice, and nonzero means legal. One that allows nothing binds nothing: envs give such a
-mask where the action will be ignored, as with an episode's last observation.
+A mask has an entry for each choice, and nonzero means legal. A mask of all zeros is ignored: envs give one
+where the action will be ignored, as with an episode's last observation.
 """
 
 import math
@@ -21,7 +21,7 @@ def join_mask(parts: Iterable[np.ndarray], rows: int = 1) -> np.ndarray:
     """A mask, or a tuple of masks for a MultiDiscrete space, as booleans of shape `[rows, choices]`."""
     arrays = [part.reshape(rows, -1) for part in parts]
     mask = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1)
-    if mask.dtype.kind not in "biuf" or (mask.dtype.kind == "f" and not (mask >= 0).all()):
+    if mask.dtype.kind not in "biuf" or (mask.dtype.kind in "if" and not mask.min(initial=0) >= 0):
         raise ValueError(f"{MASK} must be 1 for a legal action and 0 for an illegal one, not {mask[0]}")
     return mask.astype(bool)
 

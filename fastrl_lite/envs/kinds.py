@@ -43,6 +43,8 @@ class TurnBasedGame(Protocol):
 
     agents: Sequence[Hashable]
     agent_selection: Hashable
+    rewards: ByAgent  # of the last move
+    _cumulative_rewards: ByAgent  # since each agent's own last move
 
     def last(self) -> Turn: ...
 
@@ -104,7 +106,7 @@ def read_turn(game: TurnBasedGame, inner: Any, agent: Hashable) -> Turn:
 
 
 def refuse_wrapped_turns(game: object) -> None:
-    """Where `unwrap_turns` could not take that wrapper off, since another lies around it or derives from it."""
+    """Raise if `turn_based_aec_to_parallel` is still there, under another wrapper or as a base class."""
     if any(kind.__name__ == _TURNS_AS_PARALLEL for kind in type(game).__mro__):
         raise TypeError(
             "envs holds a game with a wrapper around turn_based_aec_to_parallel, which ignores the actions of agents "

@@ -135,9 +135,9 @@ def test_a_mask_that_is_left_out_or_has_no_choices_to_bind_is_ignored():
     assert len(take(VectorStepper(Masked(action_space=gym.spaces.Box(0, 1, (5,)))), 8)) == 8
 
 
-def additive():
-    space = gym.spaces.Dict(action_mask=gym.spaces.Box(-np.inf, 0, (5,)))
-    mask = np.array([0, -np.inf, 0, 0, 0], np.float32)
+def additive(illegal=-np.inf, dtype=np.float32):
+    space = gym.spaces.Dict(action_mask=gym.spaces.Box(illegal, 0, (5,), dtype))
+    mask = np.array([0, illegal, 0, 0, 0], dtype)
     return gym.wrappers.TransformObservation(Masked(), lambda state: {"action_mask": mask}, space)
 
 
@@ -146,6 +146,7 @@ def additive():
     [
         *((functools.partial(Masked, entries=4), pipes, ValueError) for pipes in [(), [ArgMaxer], [explore]]),
         (additive, (), ValueError),
+        (functools.partial(additive, -100, np.int8), (), ValueError),
         (functools.partial(Masked, action_space=gym.spaces.MultiBinary(5)), (), TypeError),
     ],
 )

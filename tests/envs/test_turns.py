@@ -11,7 +11,7 @@ from mpe2.simple_spread import simple_spread
 from pettingzoo.classic.connect_four import connect_four
 from pettingzoo.classic.tictactoe import tictactoe
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper, OrderEnforcingWrapper
-from pettingzoo.utils.conversions import turn_based_aec_to_parallel
+from pettingzoo.utils.conversions import parallel_to_aec, turn_based_aec_to_parallel
 from toy_envs import assert_same_rows, collect, table
 from toy_games import FIELDS, Turns, Visits, plain_turns
 
@@ -177,11 +177,23 @@ def test_a_parallel_game_played_in_turns_gives_the_same_rows():
     def policy(state):
         return (state.abs().sum(1) * 997).long() % 5
 
-    in_turns, at_once = (
+    def converted(**options):
+        return parallel_to_aec(simple_spread.parallel_env(**options))  # which zeroes no reward until a round ends
+
+    in_turns, made_turns, at_once = (
         by_agent(VectorStepper(functools.partial(make, max_cycles=4), policy, seed=0, n=24), *FIELDS)
-        for make in (simple_spread.env, simple_spread.parallel_env)
+        for make in (simple_spread.env, converted, simple_spread.parallel_env)
     )
-    assert in_turns == at_once
+    assert in_turns == made_turns == at_once
+
+
+def test_a_wrapper_may_shape_the_reward_of_last():
+    class Costly(BaseWrapper):
+        def last(self):
+            observation, reward, *rest = self.env.last()
+            return observation, reward - 0.5, *rest
+
+    assert table(VectorStepper(Costly(a_wins()), still, n=3), "reward") == [(-0.5,), (0.5,), (-1.5,)]
 
 
 def test_the_policy_is_called_once_for_all_games_and_told_of_its_own_last_move():
@@ -290,6 +302,19 @@ class Vanishes(Turns):
         self.agents = []
 
 
+class NeverZeroes(Turns):
+    def step(self, action):
+        mover, before = self.agent_selection, self._cumulative_rewards[self.agent_selection]
+        super().step(action)
+        if action is not None:
+            self._cumulative_rewards[mover] += before
+
+
+class NeverAccumulates(Turns):
+    def _accumulate_rewards(self):
+        pass
+
+
 class MasksLate(Turns):
     def select(self):
         super().select()
@@ -301,6 +326,8 @@ class MasksLate(Turns):
     [
         ([Lingers(*a_wins.args)], ValueError, r"step\(None\) must remove"),
         ([Vanishes(*a_wins.args)], ValueError, "'b' has left"),
+        ([NeverZeroes(*tangle.args)], ValueError, "_cumulative_rewards"),
+        ([NeverAccumulates(*a_wins.args)], ValueError, "_accumulate_rewards"),
         ([MasksLate(*a_wins.args)], ValueError, "info_keys"),
         ([Turns([("z", {}, "")])], ValueError, "'z' has joined"),
         ([a_wins, Visits], TypeError, "both turn-based and parallel"),

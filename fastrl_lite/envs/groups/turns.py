@@ -5,6 +5,7 @@ ends in the call that brings the agent's next turn or ends its life. For that se
 """
 
 import functools
+import math
 from collections.abc import Hashable, Mapping
 
 import numpy as np
@@ -80,6 +81,43 @@ def _describe(leaf: Leaf) -> str:
     return f"{leaf.name}: {leaf}"
 
 
+class _RewardCheck:
+    """Refuses a game whose `last()` gives running totals, or nothing of what its `rewards` paid.
+
+    It only watches, so a checkpoint needs none of its state.
+    """
+
+    def __init__(self, game: TurnBasedGame) -> None:
+        self._game = game
+        self._before: dict[Hashable, float] = {}  # what each waiting agent had accumulated when it moved
+        self._paid: dict[Hashable, float] = {}  # the sum of its `rewards` since
+
+    def clear(self) -> None:
+        self._paid.clear()
+
+    def add_move(self) -> None:
+        paid = self._paid
+        for agent, reward in self._game.rewards.items():
+            if agent in paid:
+                paid[agent] += as_reward(reward)
+
+    def begin_turn(self, agent: Hashable, is_out: bool) -> None:
+        total = as_reward(self._game._cumulative_rewards[agent])  # noqa: SLF001
+        paid, before = self._paid.pop(agent, total), self._before.get(agent, 0.0)
+        if not is_out:
+            self._before[agent], self._paid[agent] = total, 0.0
+        if total != paid and not _is_close(total, paid) and (not total or _is_close(total, before + paid)):
+            raise ValueError(
+                f"{self._game} has paid {agent!r} {paid} since its move, but last() gives {total}. Its step must set "
+                "self._cumulative_rewards[agent] = 0 for the agent that moves, fill self.rewards anew, and then call "
+                "self._accumulate_rewards(). Check it with pettingzoo.test.api_test."
+            )
+
+
+def _is_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=1e-5, abs_tol=1e-6)  # a game may sum in float32
+
+
 class TurnGroup(GameGroup):
     """PettingZoo AEC envs. All that they pay an agent before its first move is in no row."""
 
@@ -90,6 +128,10 @@ class TurnGroup(GameGroup):
     def _inner_games(self) -> list[TurnBasedGame]:
         return list(map(skip_checkers, self._games))
 
+    @functools.cached_property
+    def _reward_checks(self) -> list[_RewardCheck]:
+        return list(map(_RewardCheck, self._inner_games))
+
     def step(self, rollout: Rollout, call: int, actions: list[np.ndarray] | None, count: int) -> None:
         moves = self._take_actions(rollout, call, actions)
         rollout.is_filler[call], rollout.is_to_move[call + 1] = True, False
@@ -98,12 +140,14 @@ class TurnGroup(GameGroup):
             states[call + 1] = states[call]
         for position, action in enumerate(moves.values()):
             self._games[position].step(action)
+            self._reward_checks[position].add_move()
             if not self._find_next_mover(rollout, call + 1, position):
                 self._check_all_rows_ended(rollout, call + 1, position)
                 self._reset_game(rollout, call + 1, position)
 
     def _reset_game(self, rollout: Rollout, call: int, position: int) -> None:
         self._handles[position].reset()
+        self._reward_checks[position].clear()
         span = self._spans[position]
         rollout.is_to_move[call, span] = rollout.has_moved[call, span] = False
         if not self._find_next_mover(rollout, call, position):
@@ -120,6 +164,7 @@ class TurnGroup(GameGroup):
             seat = seats[agent]
             observation, reward, terminated, truncated, info = read_turn(game, inner, agent)
             is_out = terminated or truncated
+            self._reward_checks[position].begin_turn(agent, is_out)
             if observation is None and not is_out:
                 raise ValueError(f"{game} gave no observation for {agent!r}, whose turn it is")
             parts = None if observation is None else self.spaces.checked_state(observation)
