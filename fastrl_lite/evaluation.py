@@ -33,7 +33,8 @@ def evaluate(
 
     Its columns are those of `buffer.episodes()`. Each env plays an equal share, since the first episodes to end would
     be the short ones. The agent's modules run in eval mode. Afterwards they have their old modes, and agent pipes their
-    old state, such as the place in an epsilon schedule. Running statistics, as in `NormalizeObservation`, stand still.
+    old state, such as the place in an epsilon schedule. A wrapper with an `update_running_mean` flag, such as
+    `NormalizeObservation`, has it turned off meanwhile.
 
     Args:
         envs: As for `VectorStepper`. An env that another stepper is using is refused, and so are an Atari env whose
@@ -92,8 +93,9 @@ def _prepare_env(frozen: list[Any], handle: EnvHandle) -> None:
             "Turn that off in the envs for evaluate, or pass the game's id."
         )
     layers: list[Any] = list(list_layers(env))
-    moving = [layer for layer in layers if hasattr(type(layer), "update_running_mean") and layer.update_running_mean]
-    is_blank = any(hasattr(layer, "obs_rms") and layer.obs_rms.count < 1 for layer in moving)
+    # By `dir`, since some wrappers forward every attribute of the env inside.
+    moving = [layer for layer in layers if "update_running_mean" in dir(layer) and layer.update_running_mean]
+    is_blank = any(getattr(vars(layer).get("obs_rms"), "count", 1) < 1 for layer in moving)
     if is_blank or any(map(_has_moving_statistics_in_processes, layers)):
         raise ValueError(
             f"{env} would normalize by running statistics that it learns during evaluate, and not by those of "

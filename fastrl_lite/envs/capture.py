@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
@@ -37,7 +38,7 @@ _PLAIN_MODULES = (
 
 
 def capture(env: AnyEnv, actions: RandomActions) -> bytes:
-    """Raises if the env would lose state."""
+    """Pickle an env and its random actions. Raises if any of its state would be lost."""
     file = io.BytesIO()
     _Pickler(file).dump((env, actions.space, np.array(actions.drawn)))
     return file.getvalue()
@@ -56,22 +57,54 @@ def restore(captured: bytes, into: AnyEnv | None, own: trust.OwnClasses | None =
     raise pickle.UnpicklingError("this is not a captured env")
 
 
+def dumps_with_envs(value: object) -> bytes:
+    """`cloudpickle.dumps`, but an `EzPickle` env keeps its attributes, and is not made anew from its arguments."""
+    file = io.BytesIO()
+    _ProcessPickler(file).dump(value)
+    return file.getvalue()
+
+
+class _ProcessPickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> object:
+        return (_load_whole, (_dump_whole(obj),)) if _is_rebuilt_by_pickle(obj) else super().reducer_override(obj)
+
+
 class PortableEnvs:
-    """Holds envs and factories for a spawned process. A plain pickle would make an `EzPickle` env anew."""
+    """Holds envs and factories, which reach a spawned process with all their attributes."""
 
     def __init__(self, sources: list[Any]) -> None:
         self.sources = sources
 
     def __getstate__(self) -> bytes:
-        file = io.BytesIO()
-        try:
-            _Pickler(file).dump(self.sources)
-        except Exception as error:
-            raise TypeError(f"envs cannot be sent to another process ({error}): pass factories of new envs") from error
-        return file.getvalue()
+        return _dump_whole(self.sources)
 
     def __setstate__(self, pickled: bytes) -> None:
-        self.sources = _Unpickler(pickled, None, None).load()
+        self.sources = _load_whole(pickled)
+
+
+def _dump_whole(envs: object) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(envs)
+    except Exception as error:
+        raise TypeError(
+            f"a live env cannot be copied to another process with all its attributes ({error}). "
+            "Pass envs as ids, or as factories that make a new env at each call."
+        ) from error
+    return file.getvalue()
+
+
+def _load_whole(pickled: bytes) -> Any:
+    return _Unpickler(pickled, None, None).load()
+
+
+def _is_rebuilt_by_pickle(value: object) -> bool:
+    return isinstance(value, gym.utils.EzPickle) and is_env(value)
+
+
+def copy_loses_changes(value: object) -> bool:
+    """Whether this is an env that `copy.deepcopy` would make anew, without the changes since it was made."""
+    return is_env(value) and any(map(_is_rebuilt_by_pickle, list_layers(value)))
 
 
 def classes_in(envs: Iterable[object]) -> trust.OwnClasses:

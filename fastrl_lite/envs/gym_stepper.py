@@ -24,6 +24,7 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes import iter as pipes
 from fastrl_lite.datapipes import map as maps
+from fastrl_lite.envs.capture import copy_loses_changes
 from fastrl_lite.envs.factory import Deferred, TypeTransformer, describe_envs, make_env
 from fastrl_lite.envs.handle import EnvHandle, EnvState
 from fastrl_lite.envs.info_keys import InfoKeys
@@ -135,7 +136,8 @@ class GymStepper(Stepper):
     def check_chain(self) -> None:
         super().check_chain()
         # A cycle over copies would bring new envs each time, and no episode would pass step 1.
-        for pipe in walk(self.source_datapipe, stop_at=lambda pipe: isinstance(pipe, pipes.InMemoryCacheHolder)):
+        uncached = walk(self.source_datapipe, stop_at=lambda pipe: isinstance(pipe, pipes.InMemoryCacheHolder))
+        for pipe in [*uncached, *filter(_copies_lose_changes, walk(self.source_datapipe))]:
             if isinstance(pipe, pipes.IterableWrapper):
                 pipe.gives_envs = True
             elif pipe_name(pipe) == "IterableWrapper":  # torch's own
@@ -293,7 +295,7 @@ class GymStepper(Stepper):
     # Hooks of the runtime
 
     def check_for_training(self, consumer: str) -> None:
-        """Called by a pipe that stores these rows or hands them to a learner."""
+        """Refuse a repeated seed. `consumer` names the pipe that stores these rows or hands them to a learner."""
         if self.seed is not None and self.seed_mode is None:
             raise ValueError(
                 f"GymStepper gives its seed to every env at every reset, so {consumer} would get copies of one "
@@ -429,6 +431,11 @@ def _visit(run: _Run, slot: SingleEnv, env: object, options: StepOptions, is_ran
             for other in run.slots.values():
                 other.is_waiting = False
     return step
+
+
+def _copies_lose_changes(pipe: object) -> bool:
+    envs = getattr(pipe, "iterable", None)
+    return isinstance(envs, list | tuple) and any(map(copy_loses_changes, envs))
 
 
 def _only_repeats_its_list(source: object) -> bool:

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping
 from typing import Self
 
-import cloudpickle
 import gymnasium as gym
 import torch
 from torch.utils.data import get_worker_info
@@ -61,13 +60,13 @@ class Stepper(ShardedSource, OnDemand):
         self._is_closed = False
         self._process: int | None = os.getpid()  # where its envs were last stepped
         self._lost: list[str] = []  # why the last state that it saved lacks some envs
-        self._life = 0  # not 0 in a copy that must not give the rows of another
-        self._copies = self._copies_since_pass = 0  # that workers have been given
+        self._life = 0  # counts restarts: it changes the seeds, so that a new worker repeats no earlier one's rows
+        self._copies = self._copies_since_pass = 0  # how often workers have been given a copy of it
         self._set_run(None)
 
     @property
     def agent_seconds(self) -> float:
-        """The time that its present drivers have spent on the agent, for `profile`."""
+        """The seconds spent in calls of the present agent, as `profile` reports them."""
         return sum(driver.seconds for driver in self._drivers() if driver is not None)
 
     @property
@@ -177,6 +176,7 @@ class Stepper(ShardedSource, OnDemand):
         }
 
     def state_dict(self) -> State:
+        """Return a checkpoint of the envs, their episodes and the random actions. It holds no weights of the agent."""
         state, reasons = self._save_run()
         self._lost = [reason for reason in reasons if reason]
         return state | {"life": self._life}
@@ -204,7 +204,13 @@ class Stepper(ShardedSource, OnDemand):
                     env.close()
 
     def load_state_dict(self, state: State, trust: bool = False) -> None:
-        """The inverse of `state_dict`. With `trust`, the pickles of its envs may run any code."""
+        """Resume from a checkpoint.
+
+        Args:
+            state: What `state_dict` returned.
+            trust: Let the pickled envs in it run any code. By default they may hold only plain data, and the classes
+                of this stepper's own envs.
+        """
         state = self.admit_state(state, trust)
         self._close_envs()
         self._life = state["life"]
@@ -236,7 +242,7 @@ class Stepper(ShardedSource, OnDemand):
             return {}  # a stepper divides its own source, and torch could not pickle the factories in it
         attributes = super().__getstate__() | {"_run": self._save_run()[0], "_process": None}
         # By value, so that envs and agents defined in a notebook reach a spawned worker.
-        return {"pickled": cloudpickle.dumps(attributes)}
+        return {"pickled": capture.dumps_with_envs(attributes)}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
         attributes = pickle.loads(state["pickled"])

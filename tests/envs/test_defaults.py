@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import pickle
+import threading
 
 import ale_py
 import gymnasium as gym
@@ -27,7 +29,7 @@ from fastrl_lite import (
     env_seed,
     evaluate,
 )
-from fastrl_lite.datapipes.iter import IterDataPipe
+from fastrl_lite.datapipes.iter import IterableWrapper, IterDataPipe
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:fastrl_lite")
 gym.register_envs(ale_py)
@@ -258,3 +260,59 @@ def test_evaluate_leaves_running_statistics_as_they_were(given):
 def test_evaluate_refuses_statistics_that_it_would_have_to_learn(envs):
     with pytest.raises(ValueError, match="update_running_mean"):
         evaluate(envs, None, 1)
+
+
+def test_evaluate_stops_a_wrapper_of_your_own_that_has_the_flag():
+    class Counting(gym.RewardWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.update_running_mean, self.seen = True, 0
+
+        def reward(self, reward):
+            self.seen += self.update_running_mean
+            return reward
+
+    env = Counting(Count(3))
+    evaluate([env], None, 2)
+    assert (env.seen, env.update_running_mean) == (0, True)
+
+
+class Rebuilt(Count, gym.utils.EzPickle):
+    """As with MuJoCo's envs and PettingZoo's games, a plain copy of it is made anew from its arguments."""
+
+    def __init__(self):
+        super().__init__(9)
+        gym.utils.EzPickle.__init__(self)
+
+
+LIVE_ENV_PIPES = {
+    "list": lambda env: VectorStepper([env]),
+    "factory": lambda env: VectorStepper(lambda: env),
+    "single": lambda env: single_stepper([env]),
+    "block": lambda env: GymTransformBlock(None)([env]),
+    "cached": lambda env: GymStepper(IterableWrapper([env]).in_memory_cache().cycle()),
+}
+
+
+@pytest.mark.parametrize("kind", LIVE_ENV_PIPES)
+def test_a_copy_keeps_the_changes_to_a_live_env(kind):
+    env = gym.wrappers.TimeLimit(Rebuilt(), 5)
+    env.unwrapped.reward = 7
+    copied = pickle.loads(pickle.dumps(LIVE_ENV_PIPES[kind](env)))
+    assert collect(itertools.islice(copied, 2)).reward.unique().tolist() == [7]
+
+
+def test_a_spawned_worker_keeps_the_changes_to_a_live_env():
+    env = gym.make("InvertedPendulum-v5", reset_noise_scale=0.0)
+    env.unwrapped.init_qpos[0] = 0.5
+    loader = torch.utils.data.DataLoader(
+        VectorStepper([env], n=1), None, num_workers=1, multiprocessing_context="spawn"
+    )
+    assert collect(loader).state.tolist() == [[0.5, 0, 0, 0]]
+
+
+def test_a_live_env_whose_changes_cannot_be_copied_is_refused():
+    env = Rebuilt()
+    env.lock = threading.Lock()
+    with pytest.raises(TypeError, match="factories"):
+        pickle.dumps(VectorStepper([env]))
