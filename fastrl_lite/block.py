@@ -28,9 +28,12 @@ class GymTransformBlock:
     """Build the usual collection pipeline: call the block on a list of envs to get a pipe of `StepBatch`es.
 
     The chain is `type_tfms` and the env factory, `GymStepper`, `nskip`, `nstep`, `firstlast`, a limit of `n` rows,
-    `item_tfms`, the batcher, `batch_tfms`, and `dp_augmentation_fns`. Arguments that are not listed are `GymStepper`'s.
+    `item_tfms`, the batcher, `batch_tfms`, and `dp_augmentation_fns`.
 
     Args:
+        agent: A function or module from a batch of one observation to an action or `(action, extras)`, or an
+            `AgentHead`. None takes random actions.
+        seed: The seed of the envs and of random actions, applied as `seed_mode` says.
         nsteps: The length of n-step windows.
         nskips: Keep every so many steps.
         firstlast: Whether to merge each window into one transition. By default it does when `nsteps > 1`. False gives
@@ -40,9 +43,19 @@ class GymTransformBlock:
         batch_tfms: Functions that are applied to each batch.
         bs: The batch size.
         n: The rows in each pass, over all workers. None is endless.
+        synchronized_reset: Make a finished env wait until all have finished.
+        include_images: Add `image`, the render of `state`.
+        terminate_on_truncation: Also set `terminated` at a time limit. It never changes `discount`.
         dp_augmentation_fns: Functions that take the finished pipe, and return another or None.
         gamma: The discount factor for merged steps.
         accumulate: Merge the rewards of skipped steps into the kept ones. False drops them.
+        seed_mode: "distinct" seeds env `i` once, with `env_seed(seed, i)`. "repeat" gives `seed` to every env at every
+            reset, so that all episodes are alike.
+        memory: A recurrent agent's hidden state at the start of an episode.
+        state_keys: The parts of a Dict observation to keep. By default, all.
+        random_steps: The number of warm-up steps, over all workers, that take random actions.
+        dtype: The type of floating observations, for the agent and the rows alike, such as `torch.float32`.
+        device: Where the agent gets its inputs. By default that is a module's own device, and otherwise the CPU.
     """
 
     def __init__(
@@ -91,6 +104,7 @@ class GymTransformBlock:
         self._random_steps = check_optional_int("random_steps", random_steps, 0)
 
     def __call__(self, source: Any) -> IterDataPipe:
+        """Build the pipeline for `source`: an env id, a task, a factory or an env, or a list of those."""
         envs = self._listed(source)
         pipe: IterDataPipe = self._stepper(envs)
         pipe = NStepper(NSkipper(pipe, self.nskips, self.accumulate, self.gamma), self.nsteps)

@@ -74,10 +74,12 @@ class _Noise(AgentPipe):
         self.seed, self._generators = later_seed(self.seed, restart_count), {}
 
     def state_dict(self) -> State:
+        """Return `sigma` and the state of each env's noise, for a checkpoint."""
         generators = {actor: save_generator(generator) for actor, generator in self._generators.items()}
         return {"sigma": _checked_sigma(self.sigma).tolist(), "generators": generators}
 
     def load_state_dict(self, state: State) -> None:
+        """Resume from `state`, which `state_dict` returned."""
         self.sigma = state["sigma"]
         self._generators = {actor: load_generator(saved) for actor, saved in state["generators"].items()}
 

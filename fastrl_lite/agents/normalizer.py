@@ -48,13 +48,14 @@ class Normalizer(torch.nn.Module):
         self.register_buffer("count", torch.tensor(0))
 
     def forward(self, x: torch.Tensor | ArrayLike) -> torch.Tensor:
+        """Return `(x - mean) / std`, clipped. The last axes of `x` must be `shape`. The statistics do not change."""
         normal = (self._checked(x) - self.mean) * (self.variance + _LEAST_VARIANCE).rsqrt()
         normal = (normal if self.clip is None else normal.clamp(-self.clip, self.clip)).to(self._output_dtype)
         return normal if self._output_device is None else normal.to(self._output_device)
 
     @torch.no_grad()
     def update(self, x: torch.Tensor | ArrayLike) -> None:
-        """Add a batch, with any number of leading axes, to the statistics. With `sync`, every rank must call it."""
+        """Add the batch `x`, with any leading axes, to the statistics. With `sync`, every rank must call it."""
         batch = self._checked(x).reshape(-1, *self.shape)
         parts = [Moments.of(batch)] if len(batch) else []
         if self.sync and dist.is_available() and dist.is_initialized():

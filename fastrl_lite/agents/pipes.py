@@ -94,7 +94,7 @@ class AgentPipe(IterDataPipe):
         return {}
 
     def reseed(self, restart_count: int) -> None:
-        """Take fresh seeds, when this copy replaces a worker that died."""
+        """Take fresh seeds, derived from `restart_count`, when this copy replaces a worker that died."""
 
 
 # Set from outside, since torch wraps an `__iter__` in a class body: three more calls an item, and rewritten errors.
@@ -221,9 +221,11 @@ class EpsilonSelector(AgentPipe):
         self._envs: dict[Actor, tuple[np.random.Generator, int]] = {}  # with the count of its decisions
 
     def state_dict(self) -> dict[Actor, tuple[State, int]]:
+        """Return each env's random generator and its place in the schedule, for a checkpoint."""
         return {env: (save_generator(rng), count) for env, (rng, count) in self._envs.items()}
 
     def load_state_dict(self, state: dict[Actor, tuple[State, int]]) -> None:
+        """Resume from `state`, which `state_dict` returned."""
         self._envs = {env: (load_generator(saved), count) for env, (saved, count) in state.items()}
 
     def describe_settings(self) -> dict[str, Setting]:
@@ -297,10 +299,11 @@ class AgentHead(Source):
         self._context = Local(CallContext)
 
     def step_parameter(self) -> int | None:
+        """The position of `step` in a call of this agent: it is the only argument."""
         return 0
 
     def act_for(self, action_spaces: Sequence[spaces.Space], seed: int | None) -> None:
-        """Set the action spaces and the stepper's seed for the next calls."""
+        """Set the stepper's `seed` and `action_spaces`, one for all envs or one for each, for the next calls."""
         context = self._context.value
         context.action_spaces, context.seed = action_spaces, seed
 

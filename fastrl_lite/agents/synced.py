@@ -118,7 +118,7 @@ class SyncedPolicy:
             return {"weights": weights, "model_version": self._version}
 
     def load_state_dict(self, state: State) -> None:
-        """Publish saved weights under their saved version. The module itself is left alone."""
+        """Publish the weights in `state`, from `state_dict`, under their saved version. The module is left alone."""
         with self._lock:
             self._check_publisher()
             self._acting.load_state_dict(state["weights"])
@@ -134,9 +134,11 @@ class SyncedPolicy:
             return WithExtras((actions, {**extras, "model_version": self._version}))
 
     def step_parameter(self) -> int | None:
+        """The position of `step` in a call of this policy, or None if the module does not take it."""
         return None if self._module_step_parameter is None else 1
 
     def takes_memory(self) -> bool:
+        """Whether the module has a parameter named `memory`."""
         return takes_memory(self._acting)
 
     def __repr__(self) -> str:

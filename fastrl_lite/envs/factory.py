@@ -180,6 +180,7 @@ class TypeTransformer(MapDataPipe):
 
     @property
     def type_tfms(self) -> list[Function]:
+        """The functions that are applied to each item, in turn."""
         return self._transforms.value
 
     def __len__(self) -> int:

@@ -110,11 +110,11 @@ class VectorStepper(Stepper):
         random_steps: The number of warm-up rows, over all workers, that take random actions.
         dtype: The type of floating observations, for the agent and the rows alike, such as `torch.float32`.
         device: Where the agent gets its inputs. By default that is a module's own device, and otherwise the CPU.
-        autoreset: A vector env's mode: "next_step", "same_step" or "disabled". It is needed where the env declares
-            none, and vouches for the final observations of a same-step env under a wrapper of your own.
+        autoreset: A vector env's mode: "next_step", "same_step" or "disabled". Give it if the env declares none, or
+            to confirm that your own wrapper around a same-step env also transforms the final observations.
         final_obs: "repeat" lets an episode's last `state` stand in for a final observation that the env does not give.
         global_state: Also store a game's `state()`, as `global_state` and `next_global_state`.
-        processes: Step the envs or games in so many processes, while the agent stays in this one. The rows are those
+        processes: Step the envs or games in this many processes, while the agent stays in this one. The rows are those
             of the same list without it. An id with `num_envs` is then a list.
     """
 

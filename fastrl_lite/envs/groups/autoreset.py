@@ -27,7 +27,7 @@ _HOW_TO_SAY = "pass autoreset='next_step', 'same_step' or 'disabled'"
 
 class Mode(NamedTuple):
     value: AutoresetMode
-    is_declared: bool  # by the env. If not, the env is held to it more strictly.
+    is_declared: bool  # by the env itself. A mode that only the user states is checked at every episode's end.
 
 
 def check_autoreset(autoreset: str | AutoresetMode | None, final_obs: str | None) -> str | None:

@@ -22,7 +22,7 @@ from fastrl_lite._process import after_fork
 
 _CLOSE_SECONDS = 5.0  # for the object's `close`, before its process is killed
 _NOTHING = pickle.dumps((None, None))  # the reply with no result and no error
-_CHECK_MILLISECONDS = 200  # between checks for a death, which its own children would hide by keeping its socket open
+_CHECK_MILLISECONDS = 200  # between checks that it is alive: its own children may keep its socket open
 
 
 class Child:
@@ -45,7 +45,7 @@ class Child:
         self._readable.register(self._connection, select.POLLIN)
 
     def _disown(self) -> None:
-        """In a fork of the parent, which would keep the child alive with these."""
+        """Runs in a fork of the parent, whose copies of these connections would keep the child alive."""
         self.is_running = False
         self._connection.close()
         self._lifeline.close()

@@ -40,7 +40,7 @@ FirstCall = tuple[list[np.ndarray], list[Info], State]  # some columns' arrays a
 
 
 class _Slice(NamedTuple):
-    """What a process tells of its group."""
+    """The attributes of one process's group, which it sends to the caller."""
 
     size: int
     spaces: Spaces
@@ -52,7 +52,7 @@ class _Slice(NamedTuple):
 
 
 class ProcessGroup(EnvGroup):
-    """It is a group once `open` has run. `prepare` is called on each env, in its process."""
+    """Envs in child processes. Call `open` before anything else. `prepare` is called on each env, in its process."""
 
     resets_by_stepping = False
 
@@ -186,7 +186,7 @@ class _Host:
         self._steps: list[tuple[int, Info, Info]] = []  # of this call: a column, and its infos before and after
 
     def open(self, states: list[EnvState]) -> _Slice:
-        """With no states, it is open already."""
+        """Make or restore the envs from `states`, which is empty if they are open already."""
         if states:
             torch.set_num_threads(1)
             _seed_global_generators(states[0])
@@ -204,7 +204,7 @@ class _Host:
         return _Slice(*(getattr(self._group, name) for name in _Slice._fields))
 
     def _note_info(self, call: int, env: int, info: RawInfo) -> None:
-        """The caller makes the fields, since the first step of all envs fixes their dtypes."""
+        """Keep an info to send back. The caller makes the fields, since the first step of any env fixes dtypes."""
         infos = self._rollout.infos
         before, infos[env] = infos[env], self._info_keys.copy(info)
         self._steps.append((env, before, infos[env]))
@@ -295,7 +295,7 @@ def _first_arrays(rollout: Rollout, span: slice) -> list[np.ndarray]:
 
 
 def _seed_global_generators(state: EnvState) -> None:
-    """Forks would all repeat the caller's draws, and a resume those of the run's start."""
+    """Seed `random`, NumPy and torch, or forks would repeat the caller's draws, and a resume earlier ones."""
     seed = int.from_bytes(os.urandom(4))
     if state.seed is not None:
         seed = copy_seed(state.seed, (zlib.crc32(state.captured or b""),))

@@ -152,7 +152,7 @@ class VectorGroup(EnvGroup):
                 "end, which in next-step mode only resets. If that is its mode, declare it in "
                 "metadata['autoreset_mode']; otherwise pass autoreset='same_step' or 'disabled'."
             )
-        self._checks_fillers = not self._is_declared  # one that keeps its word once is spared the time
+        self._checks_fillers = not self._is_declared  # a declared mode is checked only once, for speed
 
     def _end_episodes(self, rollout: Rollout, call: int, observation: Tree, info: RawInfo) -> None:
         """In same-step or disabled mode, an episode's last observation and the next one's first come in one call."""
