@@ -358,6 +358,13 @@ def test_minari_can_combine_and_extend_what_we_wrote():
     assert table(imported()) == table(rows) * 2
 
 
+def test_rows_without_next_step_n_are_exported_unless_they_were_merged():
+    merged = collect(vector_stepper([count(5)], 5).nstep(2).firstlast(0.5)).drop("next_step_n")
+    with pytest.raises(ValueError, match="next_step_n"):
+        export(buffer_of(merged), ID, lambda rows: None)
+    assert_lossless(buffer_of(collect(vector_stepper([count(3)], 3, lambda state: 1)).drop("next_step_n")))
+
+
 def test_version_1_still_opens(root):
     shutil.copytree(FIXTURES, root, dirs_exist_ok=True)
     rows = imported("count-v1")

@@ -21,7 +21,8 @@ class EpisodeOrder:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self._buffer = buffer
-        self._first_key, batch = buffer.read_columns((*SCALAR_FIELDS, NEXT_STEP_N))
+        fields = [name for name in (*SCALAR_FIELDS, NEXT_STEP_N) if name in buffer.fields]
+        self._first_key, batch = buffer.read_columns(fields)
         stored = {path[0]: column for path, column in numpy_leaves(batch).items()}
 
         # Episodes come in the order of their first rows.
