@@ -16,7 +16,7 @@ from fastrl_lite.data.display import printable
 from fastrl_lite.data.merged import joint_gamma
 from fastrl_lite.interop.minari.export import export
 from fastrl_lite.interop.minari.source import MinariSource
-from fastrl_lite.interop.sources import frames_of, gamma_of, notes_of, scan
+from fastrl_lite.interop.sources import frames_of, gamma_of, notes_of, scan, scan_to_copy
 from fastrl_lite.locations import Backend, parse_location
 from fastrl_lite.stores.sequential import PartsStorage
 
@@ -105,9 +105,7 @@ def _copy(reader: Place, writer: Target, total: int, bar: tqdm) -> int:
         writer.write_notes(notes_of(reader))
     write = writer.extend if isinstance(writer, ReplayBuffer) else writer.write
     written = 0
-    for batch in scan(reader):
-        if "sample_key" in batch:  # a write would take these rows for a sample, and leave the column out
-            raise ValueError("the source has a column 'sample_key', a name that samplers use: rename it there")
+    for batch in scan_to_copy(reader):
         batch = batch[: total - written]
         write(batch)
         written += len(batch)

@@ -45,6 +45,14 @@ def scan(source: BatchSource, fields: Collection[str] | None = None) -> Iterator
         yield batch
 
 
+def scan_to_copy(source: BatchSource) -> Iterator[StepBatch]:
+    """Like `scan`, but refuses a column `sample_key`, which a write would take for a sampler's and leave out."""
+    for batch in scan(source):
+        if "sample_key" in batch:
+            raise ValueError("the source has a column 'sample_key', a name that samplers use: rename it there")
+        yield batch
+
+
 def total_rows(source: BatchSource) -> int:
     """A source that does not know its length is read through."""
     if isinstance(source, Sized):

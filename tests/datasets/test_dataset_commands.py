@@ -46,3 +46,14 @@ def test_convert_does_not_drop_a_column_named_sample_key(tmp_path, capsys):
     (source := tmp_path / "a.jsonl").write_text('{"x": 1, "sample_key": 7}\n')
     assert main(["convert", str(source), str(tmp_path / "b")]) == 1 and "sample_key" in capsys.readouterr().err
     assert not (tmp_path / "b").exists()
+
+
+def test_an_export_to_minari_does_not_drop_a_column_named_sample_key(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    row = {"state": [0.5], "action": 0, "next_state": [1.5], "reward": 1.0, "discount": 0.0, "terminated": True}
+    row |= {"truncated": False, "env_id": 0, "episode_id": 1, "step_n": 1}
+    (source := tmp_path / "a.jsonl").write_text(json.dumps(row | {"sample_key": 7}) + "\n")
+    assert main(["convert", str(source), "minari:mine/a-v0"]) == 1 and "sample_key" in capsys.readouterr().err
+    source.write_text(json.dumps(row) + "\n")
+    assert main(["convert", str(source), "minari:mine/a-v0"]) == 0

@@ -22,7 +22,7 @@ from fastrl_lite.interop.minari.source import MinariSource
 from fastrl_lite.interop.minari.spaces import EnvSpaces, SpaceInference, noted_env_spaces
 from fastrl_lite.interop.minari.writer import EpisodeWriter
 from fastrl_lite.interop.reading import spooled
-from fastrl_lite.interop.sources import BatchSource, frames_of, notes_of, scan, total_rows
+from fastrl_lite.interop.sources import BatchSource, frames_of, notes_of, scan_to_copy, total_rows
 
 
 def export(source: BatchSource, dataset_id: str, advance: Callable[[int], object] = lambda rows: None) -> int:
@@ -65,7 +65,7 @@ def _as_buffer(source: BatchSource) -> AbstractContextManager[ReplayBuffer]:
     """Episodes are interleaved, so they are read by key. A store can only be read in order, and is copied first."""
     if isinstance(source, ReplayBuffer):
         return nullcontext(source)
-    return spooled(scan(source), total_rows(source))
+    return spooled(scan_to_copy(source), total_rows(source))
 
 
 def _checked_schema(buffer: ReplayBuffer) -> Schema:
