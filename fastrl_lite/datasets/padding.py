@@ -10,10 +10,11 @@ from fastrl_lite.tables.arrays import ArrayTable, Header
 from fastrl_lite.tables.base import DatasetError, Table
 
 _FILL_VALUES = (0, -1)  # and NaN
+_FIRST_ROWS = 100  # enough to tell continuous states from discrete ones
 
 
 def check_no_unwritten_rows(table: Table, fields: dict[str, Parts]) -> None:
-    """A preallocated buffer that was saved before it was full ends in rows that are 0 in every column."""
+    """Refuse arrays whose last rows are 0 in every column: a preallocated buffer, saved before it was full."""
     if not isinstance(table, ArrayTable) or isinstance(table, Episodes):
         return
     lead = table.headers[table.lead]
@@ -21,15 +22,19 @@ def check_no_unwritten_rows(table: Table, fields: dict[str, Parts]) -> None:
     headers = {name: header for name, header in table.headers.items() if isinstance(header, Header)}
     names = [name for name, header in headers.items() if header.shape[0] == count and header.dtype.kind in "biuf"]
     states = [name for name in columns_of(fields, "state") if name in names]
-    if count < 3 or table.lead not in names or sum(np.prod(headers[name].shape[1:]) for name in states) < 2:
+    if count < 3 or table.lead not in names or not states:
         return
 
-    def are_zero(name: str, rows: slice) -> bool:
+    def load(name: str, rows: slice) -> np.ndarray:
         with table.open_arrays([name]) as arrays:
-            return not arrays[name][rows].any()
+            return arrays[name][rows]
 
-    ends_in_zeros = all(are_zero(name, slice(count - 2, count)) for name in sorted(names, key=states.__contains__))
-    if ends_in_zeros and not all(are_zero(name, slice(1)) for name in states):
+    if any(load(name, slice(count - 2, count)).any() for name in sorted(names, key=states.__contains__)):
+        return
+    # A discrete state may well stay at 0, if it is a single number or if the env starts there.
+    starts = [load(name, slice(0, _FIRST_ROWS)) for name in states]
+    first = np.concatenate([start[0].ravel() for start in starts])
+    if any(map(_is_continuous, starts)) or (len(first) > 1 and first.any()):
         raise DatasetError(
             f"{table.label} ends in rows that are 0 in every column, as a buffer does that was saved before it was "
             "full. Cut them off. If they are steps, set an end flag on the last, and give it in names="
@@ -51,7 +56,7 @@ def find_padded_episode(
             parts = [array[episode : episode + 1][0] for array in arrays]
             first, *last = (np.concatenate([part[step].ravel() for part in parts]) for step in (0, -2, -1))
             # A discrete state may well be 0, or stay as it is.
-            is_continuous = first.dtype.kind == "f" and bool((np.concatenate([first, *last]) % 1 > 0).any())
+            is_continuous = _is_continuous(np.concatenate([first, *last]))
             is_fill = is_filled[episode] and _is_fill(last[1]) and (len(first) > 1 or is_continuous)
             is_copy = is_continuous and np.array_equal(last[0], last[1])
             if (is_fill or is_copy) and not np.array_equal(first, last[1], equal_nan=True):
@@ -59,6 +64,10 @@ def find_padded_episode(
     return None
 
 
+def _is_continuous(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and bool((values > np.floor(values)).any())
+
+
 def _is_fill(values: np.ndarray) -> np.ndarray:
-    """Along the last axis."""
+    """Whether each vector along the last axis is one fill value throughout."""
     return np.any([np.isnan(values).all(axis=-1), *((values == fill).all(axis=-1) for fill in _FILL_VALUES)], axis=0)

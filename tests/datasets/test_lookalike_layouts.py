@@ -222,6 +222,18 @@ def test_the_unwritten_rows_of_a_buffer_are_refused(kind, tmp_path):
     assert len(read(unfilled | {"timeouts": flags(11, count=12)})) == 12
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_unwritten_rows_are_refused_if_states_are_continuous_and_start_at_zero(width):
+    def unfilled(step):
+        states = np.arange(6.0)[:, None].repeat(width, axis=1) * step
+        columns = d4rl(observations=states, next_observations=states + step)
+        return {name: np.concatenate([values, np.zeros_like(values)]) for name, values in columns.items()}
+
+    with pytest.raises(ValueError, match="saved before it was full"):
+        DatasetReader(unfilled(0.3))
+    assert len(read(unfilled(1))) == 12  # on a grid, an agent may well stay at its start
+
+
 def test_steps_by_envs_show_in_a_small_feature_beside_a_large_noisy_one():
     columns = walks(4, 50)
     columns["observations"][..., 0] = np.random.default_rng(0).normal(0, 99, (4, 50))
