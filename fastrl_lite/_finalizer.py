@@ -52,6 +52,7 @@ class Finalizer:
         _hook_exit()
 
     def run(self, dropped: object = None) -> None:
+        """Flush the `dropped` handle. With none, the process is exiting: flush the live handle, or await a retry."""
         flush, self._flush = self._flush, None
         handle = self._handle() if dropped is None else dropped
         if os.getpid() != self.process:
@@ -63,6 +64,7 @@ class Finalizer:
             self._retry.join(None if self._must_finish else WAIT_SECONDS)
             if self._retry.is_alive():
                 _log.error(_NOT_FLUSHED, self._retry.name, "another writer keeps its lock")
+            self.cancel()  # or each exit hook would wait again
 
     def cancel(self) -> None:
         self._flush = None

@@ -150,11 +150,12 @@ def test_a_stopped_writer_hangs_neither_a_drop_nor_the_exit(tmp_path, monkeypatc
     def drop_and_exit():
         logging.getLogger("fastrl_lite").addHandler(logging.FileHandler(tmp_path / "log"))
         ReplayBuffer(4, tmp_path / "buffer")
+        _finalizer._run_all()  # as `atexit` does in a main process, besides the hook that this child runs
 
     with running(lambda: buffer.open_ring().hold(lambda span: (is_locked.set(), signal.pause()), True)):
         assert is_locked.wait(30)
         run_together(drop_and_exit)
-    assert "could not be flushed" in (tmp_path / "log").read_text()
+    assert (tmp_path / "log").read_text().count("could not be flushed") == 1
 
 
 def test_a_handle_that_is_collected_during_another_handles_write_keeps_its_priorities(location, monkeypatch):
