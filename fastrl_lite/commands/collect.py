@@ -40,15 +40,17 @@ def collect(
     seed: int | None = None,  # Seeds the envs and the random actions, together with the rows that --out has had
     capacity: int | None = None,  # Rows that a new buffer holds (default: --steps)
     policy: str | None = None,  # An agent, as module:callable (default: random actions)
-    workers: int = 0,  # Processes to divide the envs among
-    processes: int = 0,  # The same, but the policy stays in this process, and is called once for all envs
+    workers: int = 0,  # Processes to divide the envs among, each with a copy of the policy
+    processes: int = 0,  # Processes that only step envs: the policy stays in this one, and acts for all at once
     frames: Annotated[str | None, {"choices": FRAME_MODES}] = None,  # Store each frame of a stack once
     evict: bool = False,  # Allow this run to evict earlier rows
 ) -> None:
     """Step envs into a buffer or a store, continuing one that exists."""
     for flag, value in (("--steps", steps), ("--num-envs", num_envs), ("--nsteps", nsteps), ("--nskips", nskips)):
         check_int(flag, value)
-    if all([check_int("--workers", workers, 0), check_int("--processes", processes, 0)]):
+    check_int("--workers", workers, 0)
+    check_int("--processes", processes, 0)
+    if workers and processes:
         raise ValueError("--workers and --processes both divide the envs: give one of them")
     check_optional_int("--capacity", capacity)
     check_optional_int("--seed", seed, 0)

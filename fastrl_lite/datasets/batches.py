@@ -19,7 +19,7 @@ Columns = dict[FieldPath, np.ndarray]
 
 MAX_BATCH_BYTES = 256 << 20
 _PICTURE_BYTES, _PICTURE_ROWS = 8 << 20, 64  # a batch of decoded pictures stops at the greater of these
-_DECODED_ROWS = 32  # at once, at most. A worker decodes no such piece that has none of its rows
+_DECODED_ROWS = 32  # the most pictures decoded at once. A worker skips each piece that has none of its rows
 _BLOCK_BYTES = 2 << 20  # built at once, however small the batches are; much more would not fit the cache
 
 
@@ -91,7 +91,7 @@ class _RowBuilder:
         for path, values in columns.items():
             rows.fill_leaf(schema.positions[path], values)
         if self._dataset.derives_next_state:
-            # It is the state of the row below, but at the end of a run or of the block.
+            # A next state is the state of the row below, except at the end of a run or of the block.
             edges, successors = last_rows, ended["successor"]
             if not is_ended[-1]:
                 edges, successors = np.append(edges, len(rows) - 1), np.append(successors, source_rows[-1] + 1)

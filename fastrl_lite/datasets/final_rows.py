@@ -45,7 +45,7 @@ class _WithFinalRows(DerivedTable):
             yield chunk._replace(columns=columns)
 
     def fill(self, columns: dict[str, Values], is_final: np.ndarray, before: dict[str, Values]) -> dict[str, Values]:
-        """`before` has the filled columns of the chunk before."""
+        """The columns with `FINAL` added and the gaps of final rows filled. `before` is the last chunk's result."""
         filled = columns | {FINAL: is_final}
         for name in columns.keys() - self._kept if is_final.any() else ():
             if name in self._flags:

@@ -31,7 +31,7 @@ class SequentialStorage(Storage[StepBatch]):
 
     @abstractmethod
     def _open_cursor(self, is_scan: bool = False, max_bytes: int | None = None) -> Cursor:
-        """At the first row. It must not refer to this handle, which would then outlive its last use."""
+        """A new cursor at the first row. It must not refer to this handle, which would then outlive its last use."""
 
     def tell(self) -> int:
         """The number of rows that this handle has read."""
@@ -43,7 +43,13 @@ class SequentialStorage(Storage[StepBatch]):
             self._cursor = None
 
     def read(self, batch_size: int, timeout: float | None = 0) -> StepBatch:
-        """The next `batch_size` rows; fewer at the end, after waiting up to `timeout` seconds, or if fields change."""
+        """The next rows after this handle's position. A batch is short at the store's end, and where fields change.
+
+        Args:
+            batch_size: The most rows to return.
+            timeout: Seconds to wait for rows, or None for no limit. A JSON file waits for a full batch, and a Parquet
+                file only for its first row. The batch is empty if none came.
+        """
         size = check_int("batch_size", batch_size)
 
         def attempt(allow_short: bool) -> Rows | None:
@@ -54,9 +60,11 @@ class SequentialStorage(Storage[StepBatch]):
         return self._to_batch(self._poll(attempt, timeout))
 
     def scan(self, batch_size: int, *, max_bytes: int | None = None) -> Iterator[StepBatch]:
-        """Every row from the first, up to `batch_size` at a time. It does not move `read`'s position.
+        """Iterate over every row from the first. It does not move `read`'s position.
 
-        With `max_bytes`, a batch of more than one row is no larger than that.
+        Args:
+            batch_size: The most rows in a batch.
+            max_bytes: The largest size of a batch. A single row may exceed it.
         """
         size = check_int("batch_size", batch_size)
         max_bytes = check_optional_int("max_bytes", max_bytes)
@@ -66,7 +74,7 @@ class SequentialStorage(Storage[StepBatch]):
 
 
 class _PartsCursor:
-    """After an error, it opens the parts again from its position."""
+    """Cuts and joins parts into batches. After an error, it opens the parts again from its position."""
 
     def __init__(self, read_parts: Callable[[int], Iterator[Rows]], max_bytes: int | None) -> None:
         self._max_bytes = max_bytes
@@ -102,7 +110,7 @@ class _PartsCursor:
 
 
 class PartsStorage(SequentialStorage):
-    """Its rows come in parts of any size, which are cut and joined into batches."""
+    """A store whose rows come in parts of any size, such as the row groups of a Parquet file."""
 
     def _open_cursor(self, is_scan: bool = False, max_bytes: int | None = None) -> Cursor:
         return _PartsCursor(self._parts_reader(), max_bytes)
@@ -113,11 +121,11 @@ class PartsStorage(SequentialStorage):
 
     @abstractmethod
     def count_rows(self) -> int:
-        """The rows that a scan gives."""
+        """The number of rows that a scan gives."""
 
     @property
     def total_added(self) -> int:
-        """The number of rows that it has been given."""
+        """The number of rows in the store."""
         return self.count_rows()
 
     def close(self) -> None:

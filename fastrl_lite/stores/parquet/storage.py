@@ -44,7 +44,7 @@ class ParquetStorage(PartsStorage):
         return functools.partial(type(self), read_only=self._read_only), (self.location,), {"_home": self._home}
 
     def count_rows(self) -> int:
-        """Those in the file, so not the ones that wait for `close()`."""
+        """The number of rows in the file. Written rows count only after `close()`."""
         file = self._open_file()
         return 0 if file is None else len(file)
 

@@ -112,9 +112,15 @@ class AsyncQueue(QueueBuffer):
 
 
 class AsyncPriorityQueue(QueueBuffer):
-    """Highest priority first, and oldest first among equals. When full it drops the lowest, perhaps the newcomer.
+    """An asyncio queue of batches that gives the highest priority first, and the oldest among equals.
 
-    With `reuse_cooldown_time`, a batch returns that many seconds after each `get`, while `priority_fn` keeps it.
+    Args:
+        capacity: The most batches queued. When full, it drops the lowest, which may be the new one.
+        reuse_cooldown_time: Seconds after each `get` at which the batch is queued again, for as long as `priority_fn`
+            keeps it. By default a batch is given once.
+        priority_fn: `"linear_decay"`, `"decay_limit_randomization"`, a `PriorityFunction` class, or a callable
+            `(batch, use_count) -> (priority, put_into_queue)`.
+        priority_fn_args: Keywords for a `priority_fn` that is given by name or class.
     """
 
     def __init__(

@@ -14,7 +14,11 @@ Ranker = Callable[[StepBatch, int], tuple[float, bool]]  # a PriorityFunction, o
 
 
 class PriorityFunction(ABC):
-    """Ranks a batch when it is put, and again after each use if the queue reuses batches."""
+    """Ranks a batch when it is put, and again after each use if the queue reuses batches.
+
+    A subclass implements `__call__(batch, use_count)`, which returns `(priority, put_into_queue)`. The highest priority
+    is read first, and a batch with `put_into_queue=False` is dropped.
+    """
 
     @abstractmethod
     def __call__(self, batch: StepBatch, use_count: int) -> tuple[float, bool]:

@@ -27,9 +27,17 @@ _STAYS_HERE = (
 
 
 class QueueStorage(Storage[StepBatch]):
-    """Holds up to `capacity` batches: first in, first out, or ranked by `priority_fn`.
+    """A queue of batches between threads: first in, first out, or ranked by `priority_fn`.
 
-    With `path`, a JSON Lines file or a database URL, every write is also recorded there.
+    Args:
+        capacity: The most batches queued. When full, a plain queue blocks its writer, and a ranked one drops its
+            lowest batch.
+        path: A JSON Lines file, an SQLite file or a database URL, where every write is also recorded.
+        priority_fn: `"linear_decay"`, `"decay_limit_randomization"`, a `PriorityFunction` class, or a callable
+            `(batch, use_count) -> (priority, put_into_queue)`. The highest priority is read first.
+        priority_fn_args: Keywords for a `priority_fn` that is given by name or class.
+        reuse_cooldown_time: Seconds after which a batch that was read is queued again, for as long as `priority_fn`
+            keeps it. By default a batch is read once.
     """
 
     location = None

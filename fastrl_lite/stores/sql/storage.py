@@ -46,7 +46,13 @@ class _Write(NamedTuple):
 
 
 class SQLStorage(Storage[Batch]):
-    """A table in SQLite or PostgreSQL. A write is one transaction, and reading marks rows as `consumed`."""
+    """A table in SQLite or PostgreSQL. A write is one transaction, and reading marks rows as `consumed`.
+
+    Args:
+        url: A `sqlite://` or `postgresql://` URL, or the path of an SQLite file.
+        name: The table's name. The table is created if it is missing.
+        read_only: Open an existing table, and change nothing in it.
+    """
 
     location: str
     _KIND: ClassVar[str]
@@ -270,7 +276,13 @@ def _have_same_rows(one: Part | None, other: Part | None) -> bool:
 
 
 class SQLExperienceStorage(SQLStorage[StepBatch]):
-    """Rows in a table. `data` holds each row's bytes and checksums; the other columns are copies to query."""
+    """Rows in a table. `data` holds each row's bytes and checksums; the other columns are copies to query.
+
+    Args:
+        url: A `sqlite://` or `postgresql://` URL, or the path of an SQLite file.
+        name: The table's name. The table is created if it is missing.
+        read_only: Open an existing table, and change nothing in it.
+    """
 
     _KIND = "experience"
     _COLUMNS = sql_columns.EXPERIENCE_COLUMNS
@@ -319,7 +331,13 @@ class SQLExperienceStorage(SQLStorage[StepBatch]):
 
 
 class SQLTaskStorage(SQLStorage[Tasks]):
-    """JSON-like task dicts in a table, such as `{"id": "CartPole-v1", "kwargs": {...}}`. Reads give lists."""
+    """JSON-like task dicts in a table, such as `{"id": "CartPole-v1", "kwargs": {...}}`. Reads give lists.
+
+    Args:
+        url: A `sqlite://` or `postgresql://` URL, or the path of an SQLite file.
+        name: The table's name. The table is created if it is missing.
+        read_only: Open an existing table, and change nothing in it.
+    """
 
     _KIND = "tasks"
     _COLUMNS = sql_columns.TASK_COLUMNS

@@ -129,7 +129,7 @@ def _parse_line(line: str) -> JsonObject | BadEntry:
     try:
         return _as_object(_DECODER.decode(line), line)
     except (ValueError, RecursionError) as error:
-        return _unreadable(error)
+        return _bad_entry(error)
 
 
 def _parse_document(text: str, first_line: int, form: JsonForm) -> tuple[list[Entry], int]:
@@ -159,9 +159,9 @@ def _parse_document(text: str, first_line: int, form: JsonForm) -> tuple[list[En
         if is_array:
             entries.append(Entry(last_line, BadEntry("the array has no closing bracket")))
     except json.JSONDecodeError as error:
-        entries.append(Entry(first_line + error.lineno - 1, _unreadable(error)))
+        entries.append(Entry(first_line + error.lineno - 1, _bad_entry(error)))
     except (ValueError, RecursionError) as error:
-        entries.append(Entry(line, _unreadable(error)))
+        entries.append(Entry(line, _bad_entry(error)))
     return entries, last_line
 
 
@@ -193,7 +193,7 @@ def _as_object(value: object, source: str) -> JsonObject | BadEntry:
     return value
 
 
-def _unreadable(error: ValueError | RecursionError) -> BadEntry:
+def _bad_entry(error: ValueError | RecursionError) -> BadEntry:
     if isinstance(error, json.JSONDecodeError):
         return BadEntry(f"this is not JSON ({error.msg}, at {error.doc[error.pos : error.pos + 20]!r})")
     if isinstance(error, RecursionError):
