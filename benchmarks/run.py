@@ -76,4 +76,4 @@ def main(
         print(*(" | ".join(report.cells(row).values()) for row in found), sep="\n", flush=True)
     if not only:
         (HERE / "results.json").write_text(json.dumps(machine() | {"results": results}, indent=1) + "\n")
-        report.chart(results, HERE.parent / "nbs" / "benchmarks.png")
+        report.chart(results, HERE.parent / "nbs" / "reference" / "benchmarks.png")

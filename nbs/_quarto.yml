@@ -21,11 +21,31 @@ website:
     search: true
     contents:
       - index.ipynb
-      - section: Collect
-        contents: [01_rows.ipynb, 02_steppers.ipynb, 03_pipes.ipynb]
-      - section: Store and scale
-        contents: [04_buffers.ipynb, 19_samplers.ipynb, 05_workers.ipynb, 06_redis.ipynb, 07_stores.ipynb, 08_ray.ipynb]
-      - section: Use
-        contents: [09_training.ipynb, 18_on_policy.ipynb, 21_multi_agent.ipynb, 20_datasets.ipynb, 22_text.ipynb, 10_seeing.ipynb, 23_sb3.ipynb, 11_interop.ipynb, 12_cli.ipynb]
+      - section: Guides
+        contents:
+          - guides/off_policy.ipynb
+          - guides/on_policy.ipynb
+          - guides/other_learners.ipynb
+          - guides/offline.ipynb
+          - guides/games.ipynb
+          - guides/language_models.ipynb
+          - guides/scaling.ipynb
+          - guides/crashes.ipynb
+      - section: Concepts
+        contents:
+          - concepts/rows.ipynb
+          - concepts/passes.ipynb
+          - concepts/glossary.ipynb
       - section: Reference
-        contents: [13_formats.ipynb, 14_benchmarks.ipynb, 15_api.ipynb, 16_switching.ipynb, 17_contributing.ipynb]
+        contents:
+          - reference/api.ipynb
+          - reference/envs.ipynb
+          - reference/buffers.ipynb
+          - reference/stores.ipynb
+          - reference/datasets.ipynb
+          - reference/cli.ipynb
+          - reference/formats.ipynb
+          - reference/limits.ipynb
+          - reference/benchmarks.ipynb
+          - reference/switching.ipynb
+          - reference/contributing.ipynb

@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 import torch
 from mpe2 import simple_spread_v4
+from stable_baselines3 import SAC
 
 import fastrl_lite as fl
+from fastrl_lite.interop import sb3
 from fastrl_lite.stores import SQLExperienceStorage
 
 pytestmark = pytest.mark.filterwarnings("error")
-README = (Path(__file__).parents[1] / "README.md").read_text()
+CHECKOUT = Path(__file__).parents[1]
+README = (CHECKOUT / "README.md").read_text()
 
 
 @pytest.fixture
@@ -30,10 +33,15 @@ def gists(job):
     return re.findall("`(.*?)`", row)
 
 
-def test_the_python_blocks(names):
-    for block in re.findall("```python\n(.*?)```", README, re.DOTALL):
-        exec(block, names)
-    assert names["target"].shape == (256,)
+def test_the_first_program_runs_as_it_stands(names):
+    (program,) = re.findall("```python\n(.*?)```", README, re.DOTALL)
+    exec(program, defined := {})
+    assert defined["target"].shape == (256,)
+
+
+def test_its_links_lead_to_files():
+    links = re.findall(r"\]\((?!http)([^)#]+)", README)
+    assert links and [link for link in links if not (CHECKOUT / link).exists()] == []
 
 
 def test_on_policy(names):
@@ -42,8 +50,8 @@ def test_on_policy(names):
     assert sum(len(batch.advantage) for batch in eval(minibatches, {"rollout": rollout})) == len(rollout) >= 1024
 
 
-def test_replay(names):
-    assert len(next(iter(eval(*gists("replay"), names)))) == 256
+def test_off_policy(names):
+    assert len(next(iter(eval(*gists("off-policy"), names)))) == 256
 
 
 def test_offline(names):
@@ -54,8 +62,8 @@ def test_offline(names):
     assert eval(*gists("offline"), names) == 10
 
 
-def test_imitation(names):
-    buffer = fl.ReplayBuffer(100, sampler=eval(*gists("imitation"), names))
+def test_robot_data(names):
+    buffer = fl.ReplayBuffer(100, sampler=eval(*gists("robot data"), names))
     names["steps"].header(1).sink(buffer).run()
     assert buffer.sample(5).action.shape == (5, 16)
 
@@ -68,5 +76,22 @@ def test_language_models(names):
     assert eval(pad, {"group": group}).tokens.shape == (8, 8)
 
 
-def test_multi_agent(names):
-    assert next(iter(eval(*gists("multi-agent"), names))).agent_id.unique().tolist() == [0, 1, 2]
+def test_games(names):
+    assert next(iter(eval(*gists("games"), names))).agent_id.unique().tolist() == [0, 1, 2]
+
+
+def test_other_learners():
+    model = eval(*gists("other learners"), {"SAC": SAC, "sb3": sb3})
+    assert len(model.learn(5).replay_buffer.buffer) == 5
+
+
+def test_scaling_up(names):
+    with eval(*gists("scaling up"), names) as steps:
+        assert next(iter(steps)).env_id.unique().tolist() == list(range(16))
+
+
+def test_surviving_a_crash(names):
+    first = next(iter(names["steps"]))
+    resumed = fl.data_loader(fl.VectorStepper("CartPole-v1", num_envs=8, seed=0).sink(fl.ReplayBuffer(10_000)))
+    resumed.load_state_dict(eval(*gists("surviving a crash"), names))
+    assert torch.equal(next(iter(resumed)).state, next(iter(names["steps"])).state) and len(first)
