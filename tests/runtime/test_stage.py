@@ -351,8 +351,8 @@ def test_it_feeds_a_sink_in_workers(stepper):
 
 def test_our_own_pipes_use_only_what_the_manual_says_that_stage_offers():
     root = Path(fastrl_lite.__file__).parent
-    manual = (root.parent / "nbs" / "reference" / "contributing.ipynb").read_text()
-    section = manual.split("## Writing a pipe")[1].split('"## ')[0]
+    manual = (root.parent / "nbs" / "concepts" / "passes.ipynb").read_text()
+    section = manual.split("## A pipe of your own")[1].split('"## ')[0]
     members = {*dir(Stage), *vars(Stage([]))} - {*dir(dp.iter.IterDataPipe), "source_datapipe", "close", "__len__"}
     used = set()
     for path in [*root.glob("pipes/*.py"), root / "block.py"]:
