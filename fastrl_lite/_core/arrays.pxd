@@ -2,6 +2,8 @@
 # A module that cimports this must call `cnp.import_array()`.
 
 cimport numpy as cnp
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 
 
 cdef inline void *array_data(cnp.ndarray array, int type_number, Py_ssize_t size, bint writable) except NULL:
@@ -40,3 +42,11 @@ cdef inline cnp.ndarray new_records(Py_ssize_t count, Py_ssize_t row_bytes):
     """Uninitialized `uint8[count, row_bytes]`."""
     cdef cnp.npy_intp[2] shape = [count, row_bytes]
     return cnp.PyArray_EMPTY(2, shape, cnp.NPY_UINT8, 0)
+
+
+cdef inline const char *bytes_of(object record, Py_ssize_t row_bytes) except NULL:
+    if type(record) is bytes and PyBytes_GET_SIZE(record) >= row_bytes:
+        return PyBytes_AS_STRING(record)
+    if type(record) is bytearray and PyByteArray_GET_SIZE(record) >= row_bytes:
+        return PyByteArray_AS_STRING(record)
+    raise ValueError(f"expected a record of {row_bytes} bytes")

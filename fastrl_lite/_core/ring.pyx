@@ -10,7 +10,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport _SC_PAGESIZE, pwrite, sysconf
 
-from fastrl_lite._core.arrays cimport array_data, count_records, new_vector
+from fastrl_lite._core.arrays cimport array_data, bytes_of, count_records, new_vector
 from fastrl_lite._core.checksum cimport LANES, Extent, Sections, extend_crc
 from fastrl_lite._core.cursor cimport (
     EDITS, END, FIRST, FLUSHED_END, GAMMA, LOG_END, OVERWRITE_LIMIT, Cursor, Words, gamma_word, is_plausible,
@@ -479,7 +479,7 @@ cdef class Appender:
             if schema.plain is not self.layout:
                 return False
             self.step_gamma, self.step_schema = schema.gamma, schema
-        cdef const char *data = record
+        cdef const char *data = bytes_of(record, self.packer.row_bytes)
         return len(record) == self.packer.row_bytes and self.append(data, 1, self.step_gamma)
 
     def add_records(self, cnp.ndarray records, gamma):

@@ -10,7 +10,7 @@ from libc.limits cimport LLONG_MAX, LLONG_MIN
 from libc.math cimport isinf
 from libc.string cimport memcmp, memcpy, memset
 
-from fastrl_lite._core.arrays cimport count_records
+from fastrl_lite._core.arrays cimport bytes_of, count_records
 from fastrl_lite._core.native cimport copy_bytes
 
 import numpy as np
@@ -50,10 +50,7 @@ cdef class Field:
         return self.gather(records.data, records.ndim - 1, records.shape)
 
     def value(self, record):
-        cdef const char *data = record
-        if len(record) < self.row_bytes:
-            raise ValueError(f"expected a record of {self.row_bytes} bytes")
-        return self.gather(data, 0, NULL)
+        return self.gather(bytes_of(record, self.row_bytes), 0, NULL)
 
     cdef cnp.ndarray gather(self, const char *records, int axes, const cnp.npy_intp *shape):
         cdef cnp.npy_intp[MAX_AXES] column_shape

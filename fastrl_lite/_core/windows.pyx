@@ -6,28 +6,19 @@ by `add_step` and `Fold.write`, so they agree to the bit.
 
 cimport cython
 cimport numpy as cnp
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_GET_SIZE
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.list cimport PyList_SetSlice
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
 
-from fastrl_lite._core.arrays cimport array_data, count_records, new_records, new_vector
+from fastrl_lite._core.arrays cimport array_data, bytes_of, count_records, new_records, new_vector
 from fastrl_lite._core.linking cimport FOLLOWS, NO_ROW, Entry, Step, Table, checked_row, kind_between, plus
 from fastrl_lite._core.native cimport copy_bytes
 from fastrl_lite._core.steps cimport StepRecord, new_step, packed
 
 cnp.import_array()
-
-
-cdef inline const char *bytes_of(object record, Py_ssize_t row_bytes) except NULL:
-    if type(record) is bytes and PyBytes_GET_SIZE(record) >= row_bytes:
-        return PyBytes_AS_STRING(record)
-    if type(record) is bytearray and PyByteArray_GET_SIZE(record) >= row_bytes:
-        return PyByteArray_AS_STRING(record)
-    raise ValueError(f"expected a record of {row_bytes} bytes")
 
 
 cdef Py_ssize_t checked_offset(Py_ssize_t offset, Py_ssize_t size, Py_ssize_t row_bytes) except -1:
