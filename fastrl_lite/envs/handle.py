@@ -3,12 +3,14 @@
 import copy
 import dataclasses
 import multiprocessing
+import types
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 
+from fastrl_lite._holders import held_by_function
 from fastrl_lite._process import after_fork
 from fastrl_lite._seeding import env_seed, later_seed, load_global_generators, save_global_generators
 from fastrl_lite.data.tree import Tree
@@ -81,7 +83,7 @@ class EnvHandle:
         else:
             env = make_env(source)
             self.env = env if env is source else ale.with_raw_rewards(env)
-            self.actions = RandomActions(self._action_space())
+            self.actions = RandomActions(self._action_space(source))
         if isinstance(self.env, gym.vector.VectorEnv):
             after_fork(self, _keep_for_ever)
         state.captured = state.why_lost = None
@@ -116,7 +118,7 @@ class EnvHandle:
             "Pass envs as ids, or as factories that make a new env at each call."
         )
 
-    def _action_space(self) -> gym.Space:
+    def _action_space(self, source: object) -> gym.Space:
         env = self.env
         if not isinstance(env, GymEnv):
             return _own_action_space(env)
@@ -125,9 +127,9 @@ class EnvHandle:
             space = gym.vector.utils.batch_space(space, vector.num_envs)  # EnvPool does not batch it
         if self._state.seed is not None:
             return copy.deepcopy(space)  # envs may share one space object, and with it one generator
-        if multiprocessing.parent_process() is not None and space is getattr(type(env.unwrapped), "action_space", None):
+        if multiprocessing.parent_process() is not None and _is_shared(space, env, source):
             space = copy.deepcopy(space)
-            space.seed()  # each forked worker has inherited the same generator with the class
+            space.seed()  # each forked worker has inherited the same generator
         return space
 
     def reset(self) -> tuple[Tree, Tree]:
@@ -197,6 +199,14 @@ def _identities(env: AnyEnv) -> list[int]:
     inner = getattr(env, "unwrapped", env)
     sub_envs = inner.envs if isinstance(inner, gym.vector.SyncVectorEnv) else []
     return [id(inner), *(id(sub_env.unwrapped) for sub_env in sub_envs)]
+
+
+def _is_shared(space: gym.Space, env: GymEnv, source: object) -> bool:
+    """Whether the env's class holds this space, or its constructor or factory takes it from a global or a closure."""
+    kind = type(env.unwrapped)
+    functions = [source, *(vars(base).get("__init__") for base in kind.__mro__)]
+    held = [value for each in functions if isinstance(each, types.FunctionType) for value in held_by_function(each)]
+    return any(space is value for value in (getattr(kind, "action_space", None), *held))
 
 
 def _own_action_space(game: Game) -> gym.Space:

@@ -163,6 +163,20 @@ def test_processes_do_not_repeat_each_others_global_draws(seed):
     assert len(first.unique()) == 12 and torch.equal(first, again) == (seed is not None)
 
 
+SHARED_SPACE = gym.spaces.Discrete(1000, seed=0)
+
+
+class Sharing(Count):
+    def __init__(self):
+        super().__init__(9)
+        self.action_space = SHARED_SPACE
+
+
+def test_unseeded_processes_do_not_repeat_the_draws_of_a_shared_space():
+    actions = by_env(collect(VectorStepper([Sharing] * 2, n=16, processes=2)), "action")
+    assert actions[0] != actions[1]
+
+
 def sync():
     return gym.make_vec("CartPole-v1", 2, "sync")
 
