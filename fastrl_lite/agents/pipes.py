@@ -285,7 +285,9 @@ class _Live:
 
 
 class AgentHead(Source):
-    """The last pipe of an agent, which is what a stepper is given. Call it with a `StepBatch` to get the actions.
+    """Turn a chain of agent pipes into a policy, which a stepper takes as its `agent`.
+
+    To get actions without a stepper, call it with a `StepBatch` whose `next_state` holds the observations.
 
     Args:
         source_datapipe: The agent's pipes, starting from an `AgentBase`.

@@ -115,7 +115,8 @@ class VectorStepper(Stepper):
         final_obs: "repeat" lets an episode's last `state` stand in for a final observation that the env does not give.
         global_state: Also store a game's `state()`, as `global_state` and `next_global_state`.
         processes: Step the envs or games in this many processes, while the agent stays in this one. The rows are those
-            of the same list without it. An id with `num_envs` is then a list.
+            of the same list without it. An id with `num_envs` is then a list. A live env is copied at the first step,
+            so later changes to it have no effect.
     """
 
     _run: _Run
