@@ -53,11 +53,7 @@ class ListStage(Stage):
         return {"held": self.held}
 
     def load_state_dict(self, state: State) -> None:
-        if not self.outlet.is_loading:
-            raise ValueError(
-                f"the state_dict of a {type(self).__name__} holds nothing of the pipes before it, so this chain would "
-                "not resume. Wrap it in data_loader, and use that loader's state_dict"
-            )
+        self.refuse_loading_alone()
         self.held = state["held"]
 
 

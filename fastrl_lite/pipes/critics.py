@@ -16,6 +16,7 @@ RowFunction = Callable[..., object]
 
 _BYTES_A_CALL = 32 << 20  # of its inputs, so that a rollout of pictures does not fill a GPU
 _RECURRENT_ROWS = 512  # in a call on the CPU: a cell's gates are several times its memory, and more leave the cache
+_STEPPER_OPTIONS = ("memory", "global_state")  # a parameter of such a name never gets `state` in its place
 
 
 class Critic:
@@ -62,18 +63,18 @@ class Critic:
         named = [
             name for name in self._is_required if name in self._extra or (name in batch and f"next_{name}" in batch)
         ]
-        unnamed = [] if self._first in named or self._first == "memory" else ["state"]
+        unnamed = [] if self._first in named or self._first in _STEPPER_OPTIONS else ["state"]
         unnamed += (name for name in self._extra if name not in named)
         positional = []
         for name in self._positional:
-            if name not in named and (not unnamed or name == "memory"):
+            if name not in named and (not unnamed or name in _STEPPER_OPTIONS):
                 break
             positional.append(name if name in named else unnamed.pop(0))
         given = self._positional[: len(positional)]
         for name, is_required in self._is_required.items():
             if is_required and name not in named and name not in given:
                 lacking = f"next_{name}" if name in batch else name
-                remedy = f"give the stepper {name}=" if name in ("memory", "global_state") else "add that field"
+                remedy = f"give the stepper {name}=" if name in _STEPPER_OPTIONS else "add that field"
                 raise ValueError(
                     f"{self.name} has a parameter named {name}, but these rows have no {lacking!r}: {remedy}"
                 )

@@ -1,6 +1,7 @@
 """Running the pipes before it in a thread."""
 
 import atexit
+import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -11,10 +12,11 @@ import torch
 from fastrl_lite import _interrupts
 from fastrl_lite._arguments import check_int
 from fastrl_lite._holders import Local
+from fastrl_lite.pipes.advantages import GAE, VTrace
 from fastrl_lite.runtime.copies import holds_module
 from fastrl_lite.runtime.foreign import as_nodes
 from fastrl_lite.runtime.graph import pipe_name, walk, walk_rows
-from fastrl_lite.runtime.pipe import END, ItemKind, Length, Node, Producer, Source, State, list_limits
+from fastrl_lite.runtime.pipe import END, ItemKind, Length, Node, Producer, Source, State, list_limits, walk_nodes
 from fastrl_lite.runtime.sharding import Shard
 from fastrl_lite.runtime.torch_internals import tree_map_only
 
@@ -33,6 +35,8 @@ class _Thread:
 
 class Prefetcher(Source):
     """Run the pipes before it in a thread, up to `n` items ahead. The thread lives only while a loop reads this pipe.
+
+    For a checkpoint, put it inside a loader: `data_loader(pipe.prefetch()).state_dict()` also saves the queued items.
 
     Args:
         pipe: A pipe, a loader or any other iterable.
@@ -64,6 +68,11 @@ class Prefetcher(Source):
                     f"prefetch would run the agent of this {pipe_name(part)} while its weights are being trained. "
                     "Give the stepper SyncedPolicy(module), and call its publish()"
                 )
+            if isinstance(part, GAE | VTrace) and holds_module(part):
+                raise ValueError(
+                    f"prefetch would put the critic of this {pipe_name(part)} in eval mode while it is being trained. "
+                    "Put prefetch before that pipe"
+                )
 
     def check_workers(self, workers: int) -> None:
         raise ValueError("workers run ahead already. Put prefetch after them, as in data_loader(pipe, n).prefetch()")
@@ -75,6 +84,9 @@ class Prefetcher(Source):
     def prepare_pass(self) -> None:
         (source,) = self.list_inputs()
         self._limits, self._kind = list_limits(source), source.item_kind()
+        queue, thread = self._queue, self._thread.value
+        for node in walk_nodes(source):  # not a method, whose cycle would keep a dropped loader's workers alive
+            node.outlet.is_read_ahead = lambda: bool(queue or thread.running)
         # Resolved here, since "cuda" means another device in a new thread.
         self._device = None if self.device is None else torch.empty(0, device=self.device).device
 
@@ -121,11 +133,13 @@ class Prefetcher(Source):
         thread = self._thread.value
         if not (self._has_ended or thread.error or (thread.running and thread.running.is_alive())):
             thread.should_stop = False
-            thread.running = threading.Thread(target=self._run, name="fastrl_lite prefetch", daemon=True)
+            run = functools.partial(self._run, torch.is_grad_enabled())
+            thread.running = threading.Thread(target=run, name="fastrl_lite prefetch", daemon=True)
             thread.running.start()
             atexit.register(self._pause)  # torch aborts the process if a thread is cut off inside it
 
-    def _run(self) -> None:
+    def _run(self, is_grad_enabled: bool) -> None:
+        torch.set_grad_enabled(is_grad_enabled)  # which each thread has of its own
         thread = self._thread.value
         while True:
             with thread.changed:
@@ -183,6 +197,7 @@ class Prefetcher(Source):
         return {"queue": list(self._queue), "has_ended": self._has_ended}
 
     def load_state_dict(self, state: State) -> None:
+        self.refuse_loading_alone()
         self.discard_items()
         self._queue.extend((_moved(item, self.device), totals) for item, totals in state["queue"])
         self._has_ended = state["has_ended"]

@@ -90,6 +90,11 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         A `ValueError` names any pipe that could not be resumed. In the middle of an item, as from a signal handler, it
         is a `RuntimeError`.
         """
+        if self.outlet.is_read_ahead and self.outlet.is_read_ahead() and not self.outlet.is_saving:
+            raise ValueError(
+                "prefetch reads ahead of this loader, so a resume from its state_dict would skip the queued items. "
+                "Use the state_dict of data_loader(loader.prefetch()), which has them"
+            )
         state = self._save() if self._loaded is None else dict(self._loaded[0])
         if find_rank().world_size > 1 and is_called_by_lightning():  # which asks every rank, and saves only rank 0's
             states = [state] * dist.get_world_size()

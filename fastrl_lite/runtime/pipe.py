@@ -92,7 +92,8 @@ class Outlet(ItemQueue):
         self.wrappers: list[Any] = []  # the `IteratorSource` of each input that is not ours
         self.chains: list[Chain] = []  # of a source: one that ends at each input
         self.continues_pass = False  # the next `iter` goes on with this pass, and begins none
-        self.is_loading = False  # with the rest of its chain
+        self.is_saving = self.is_loading = False  # with the rest of its chain
+        self.is_read_ahead: Callable[[], bool] | None = None  # whether a later `prefetch` is ahead of its own reader
         self.stopwatch: Stopwatch | None = None
         self.home = os.getpid()  # the process that built the pipe
         self.process = 0  # the one in which it was last prepared
@@ -352,6 +353,14 @@ class Pipe(Node, IterDataPipe):
     def close_own(self) -> None:
         """Release what this one pipe has opened."""
 
+    def refuse_loading_alone(self) -> None:
+        """For `load_state_dict`, where a user would take this pipe's state for that of the chain."""
+        if not self.outlet.is_loading:
+            raise ValueError(
+                f"the state_dict of a {type(self).__name__} holds nothing of the pipes before it, so this chain would "
+                "not resume. Wrap it in data_loader, and use that loader's state_dict"
+            )
+
     def __repr__(self) -> str:
         return display.chain_text(self)
 
@@ -448,6 +457,7 @@ def prepare(root: Node, nodes: Sequence[Node] = ()) -> None:
     if life := max(node.find_due_life() for node in nodes if isinstance(node, Producer)):
         start_new_episodes(root, life)
     for node in reversed(nodes):
+        node.outlet.is_read_ahead = None
         node.prepare_pass()
         node.outlet.process = process
         limit = node.items_per_pass()
@@ -525,7 +535,14 @@ def list_limits(root: Node) -> list[Limit | Outlet]:
 
 def save_nodes(root: Node) -> list[State]:
     """The state of each node of `walk_nodes`. It holds no copies, so it must be serialized at once."""
-    return [{"own": node.state_dict()} | node.outlet.save() for node in walk_nodes(root)]
+    states = []
+    for node in walk_nodes(root):
+        node.outlet.is_saving = True
+        try:
+            states.append({"own": node.state_dict()} | node.outlet.save())
+        finally:
+            node.outlet.is_saving = False
+    return states
 
 
 def load_nodes(root: Node, states: Sequence[State | None]) -> None:

@@ -381,6 +381,7 @@ def test_a_parameter_that_no_field_fills_is_named():
     rows = collect(VectorStepper(Visits, n=8))
     for value, name in (
         (lambda state, global_state: state, "global_state="),
+        (lambda global_state: global_state, "global_state="),
         (lambda state, agent_id: state, "agent_id"),
     ):
         with pytest.raises(ValueError, match=name):

@@ -111,6 +111,23 @@ def test_an_error_comes_in_its_place_and_no_checkpoint_hides_it():
     assert not threads() and list(loader) == [4]
 
 
+def test_a_checkpoint_of_only_a_part_of_the_chain_is_refused():
+    with pytest.raises(ValueError, match="data_loader"):
+        PIPES["samples"]().prefetch().load_state_dict(PIPES["samples"]().prefetch().state_dict())
+    loader = fl.data_loader(PIPES["samples"]())
+    next(items := iter(loader.prefetch()))
+    with pytest.raises(ValueError, match=r"data_loader\(loader\.prefetch"):
+        loader.state_dict()
+    assert len(list(items)) == 4 and loader.state_dict()
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_the_thread_has_the_grad_mode_of_the_loop(is_enabled):
+    with torch.set_grad_enabled(is_enabled):
+        (output,) = IterableWrapper([torch.ones(1)]).map(torch.nn.Linear(1, 1)).prefetch()
+    assert output.requires_grad == is_enabled
+
+
 def test_ctrl_c_loses_no_item():
     def press(number):
         if number == 3:
@@ -166,6 +183,9 @@ def test_what_must_not_run_ahead_is_refused():
     assert len(collect(fl.VectorStepper(["Pendulum-v1"], fl.SyncedPolicy(net), n=5).prefetch())) == 5
     with pytest.raises(ValueError, match=r"prefetch.*after the rollouts"):
         vector_stepper(ENVS).prefetch().rollouts(4)
+    for critic in (net, lambda state: net(state)):
+        with pytest.raises(ValueError, match="critic"):
+            fl.VectorStepper(["Pendulum-v1"]).rollouts(4).gae(critic).prefetch()
     with pytest.raises(ValueError, match="consume=False"):
         fl.StoreReader(fl.QueueStorage(9), 2).prefetch()
     with pytest.raises(ValueError, match="n must"):
