@@ -7,8 +7,11 @@ import math
 import sys
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
+
+from fastrl_lite.runtime.plain import Stateful
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.")
 
@@ -34,10 +37,34 @@ def is_framework_resuming() -> bool:
     for frame in _callers((*_LIGHTNING, "torchdata.nodes.adapters")):
         name, variables = frame.f_code.co_name, frame.f_locals
         if name == "setup_data":
-            return hasattr(variables["self"], "epoch_loop") and variables["self"].restarting
+            loop = variables["self"]  # its `restarting` is false after an epoch's end, but older releases have no other
+            return hasattr(loop, "epoch_loop") and getattr(loop, "is_resuming", loop.restarting)
         if name == "reset" and "initial_state" in variables:
             return variables["initial_state"] is not None
     return False
+
+
+class LightningResume(NamedTuple):
+    """What a loader must know when Lightning resumes from the end of an epoch, as its default checkpoints do."""
+
+    skipped_state: dict[str, Any]  # with `max_epochs`, Lightning saves the loader's state and does not load it
+    is_closing_epoch: bool  # with `max_steps`, it first asks for the rest of the epoch that had ended
+    had_last_batch: bool
+
+
+def find_lightning_resume(loader: object) -> LightningResume | None:
+    """If the caller of `iter` is Lightning, setting up its training data."""
+    for frame in _callers(_LIGHTNING):
+        if frame.f_code.co_name == "setup_data" and hasattr(loop := frame.f_locals["self"], "epoch_loop"):
+            states, skipped = loop._combined_loader_states_to_load, {}  # noqa: SLF001
+            stateful = [each for each in loop._combined_loader.flattened if isinstance(each, Stateful)]  # noqa: SLF001
+            if len(states) == len(stateful) and loader in stateful:
+                at = stateful.index(loader)
+                skipped, states[at] = states[at], {}  # only once, since it may set up again at a later epoch
+            epochs = loop.epoch_progress.total
+            is_closing = loop.restarting and epochs.started == epochs.processed > epochs.completed
+            return LightningResume(skipped, is_closing, loop.epoch_loop.batch_progress.is_last_batch)
+    return None
 
 
 def is_called_by_lightning() -> bool:

@@ -18,7 +18,7 @@ from fastrl_lite._seeding import find_rank
 from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.demand import Demand, OnDemand
-from fastrl_lite.runtime.frameworks import find_lightning_epoch, is_called_by_lightning
+from fastrl_lite.runtime.frameworks import find_lightning_epoch, find_lightning_resume, is_called_by_lightning
 from fastrl_lite.runtime.graph import RunsPipeline, walk_rows
 from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, chain_to, has_limits
 from fastrl_lite.runtime.pool import InProcess, WorkerPool
@@ -78,6 +78,10 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         weakref.finalize(self, self._pool.close).atexit = False
 
     def __iter__(self) -> Iterator[Any]:
+        if resume := find_lightning_resume(self):
+            self.load_state_dict(resume.skipped_state)
+            if resume.is_closing_epoch and self._loaded and (resume.had_last_batch or not self._loaded[1].in_pass):
+                return iter(())
         self._take_back_item(self._fetched_ahead)
         self._lightning_epoch = None
         chain = self._begin_chain()  # at once, so that the workers start

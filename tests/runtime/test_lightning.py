@@ -23,10 +23,11 @@ class Learner(lightning.LightningModule):
     def __init__(self, folder=None):
         super().__init__()
         self.weight, self.folder = torch.nn.Parameter(torch.zeros(())), folder
-        self.seen, self.saved = [], []
+        self.seen, self.epochs, self.saved = [], [], []
 
     def training_step(self, batch):
         self.seen.append(batch.state.flatten().tolist())
+        self.epochs.append(self.current_epoch)
         return (self.weight * batch.reward).sum()
 
     def validation_step(self, batch):
@@ -76,7 +77,8 @@ def assert_resumes(name, folder, workers=0, at=slice(None), **options):
     whole = fit(build(), folder, **options)
     assert len(whole.seen) == STEPS
     for taken, checkpoint in whole.saved[at]:
-        assert fit(build(), checkpoint=checkpoint, **options).seen == whole.seen[taken:], checkpoint.name
+        resumed = fit(build(), checkpoint=checkpoint, **options)
+        assert (resumed.seen, resumed.epochs) == (whole.seen[taken:], whole.epochs[taken:]), checkpoint.name
     return whole.seen
 
 
@@ -108,10 +110,19 @@ def test_a_run_that_has_stopped_goes_on_from_a_later_checkpoint_or_with_the_same
     assert fit(loader, steps=STEPS - 6).seen == whole[6:]
 
 
-def test_a_bare_pipe_trains_and_is_refused_at_a_resume(tmp_path):
-    _, checkpoint = fit(READERS["endless"](), tmp_path).saved[0]
-    with pytest.raises(ValueError, match="data_loader"):
-        fit(READERS["endless"](), checkpoint=checkpoint)
+@pytest.mark.parametrize("name", ["count", "epochs with no len", "epochs with a len"])
+def test_it_resumes_a_run_of_so_many_epochs(name, tmp_path):
+    whole = fit(fl.data_loader(READERS[name]()), tmp_path, steps=-1, max_epochs=3)
+    for taken, checkpoint in whole.saved[2:6]:
+        resumed = fit(fl.data_loader(READERS[name]()), checkpoint=checkpoint, steps=-1, max_epochs=3)
+        assert resumed.seen == whole.seen[taken:], checkpoint.name
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": -1, "max_epochs": 2}], ids=str)
+def test_a_bare_pipe_trains_and_is_refused_at_a_resume(options, tmp_path):
+    for _, checkpoint in fit(READERS["count"](), tmp_path, **options).saved[::4]:  # in an epoch, and at its end
+        with pytest.raises(ValueError, match="data_loader"):
+            fit(READERS["count"](), checkpoint=checkpoint, **options)
 
 
 def test_the_loader_takes_trust_for_lightning(tmp_path):
