@@ -1,4 +1,4 @@
-"""Many rows."""
+"""`StepBatch`: many rows, as named columns."""
 
 import functools
 import numbers
@@ -99,14 +99,14 @@ class StepBatch:
 
     @classmethod
     def from_tensors(cls, columns: dict[str, Tree], length: int, gamma: float | None = None) -> Self:
-        """A batch of these very tensors, unchecked."""
+        """A batch of `length` rows that holds the tensors of `columns` unchecked and uncopied, merged with `gamma`."""
         batch: Self = object.__new__(cls)
         _fill(batch, None, columns, length, gamma)
         return batch
 
     @staticmethod
     def stack(steps: Iterable[Mapping[str, Any]]) -> "StepBatch":
-        """A batch of these steps."""
+        """A batch with a row for each of `steps`, which are `SimpleStep`s or dicts with the same fields."""
         rows = [step if isinstance(step, SimpleStep) else SimpleStep(step) for step in steps]
         if not rows:
             raise ValueError("steps is empty: there is nothing to stack")
@@ -116,7 +116,7 @@ class StepBatch:
 
     @staticmethod
     def cat(batches: Iterable["StepBatch"]) -> "StepBatch":
-        """The rows of these batches in turn. Their fields, shapes, dtypes and gammas must be alike."""
+        """Concatenate the rows of `batches`. Their fields, shapes, dtypes and gammas must be alike."""
         parts = list(batches)
         if not parts:
             raise ValueError("batches is empty: there is nothing to concatenate")
@@ -248,9 +248,14 @@ class StepBatch:
         return self.select(*(name for name in self.fields if name not in names))
 
     def pad(self, value: float = 0, side: str = "right", *, fields: Iterable[str] | None = None) -> "StepBatch":
-        """A batch whose ragged fields, or those named, are dense: as wide as their longest row, filled with `value`.
+        """A batch whose ragged fields are dense, each as wide as its longest row.
 
-        Each gets a bool field `NAME_mask`, true for its real values. `side` is where the padding goes.
+        Each gets a bool field `NAME_mask`, true for its real values.
+
+        Args:
+            value: What to fill with.
+            side: Where the padding goes: "right" or "left".
+            fields: The ragged fields to pad. By default, all.
         """
         check_padding(value, side)
         rows, leaves = self.packed_rows, self.list_leaves()
@@ -277,24 +282,25 @@ class StepBatch:
         cross_episodes: bool = False,
         seed: int | None = None,
     ) -> Iterator["StepBatch"]:
-        """Each row once in each epoch, shuffled, in batches that are as even as can be and no larger than `size`.
+        """Shuffle the rows into minibatches that are as even as can be, with each row once in each epoch.
 
-        With `length`, episodes are cut into runs of up to so many rows, and `size` counts runs. Columns are then
-        `[runs, length, ...]`, padded with zeros, and `sample_mask` marks the real rows. Without a `seed`, the order
-        comes from torch's global generator.
-
-        With `cross_episodes`, a run follows its env (and agent) into the next episode, so nothing is padded if `length`
-        divides each env's rows. `sample_first` then marks a run's first row, and each row that starts an episode.
-
-        `count`, in place of `size`, gives exactly so many batches in each epoch. Under `torch.distributed` each rank
-        has an order of its own, and `length` needs a `count`, since ranks have different numbers of runs.
+        Args:
+            size: The most rows in a minibatch, or with `length` the most runs.
+            epochs: The number of passes over the rows.
+            count: In place of `size`, the exact number of minibatches in each epoch. Under `torch.distributed`,
+                `length` needs it, since ranks have different numbers of runs.
+            length: For a recurrent policy, cut episodes into runs of up to so many consecutive rows. Columns are then
+                `[runs, length, ...]`, padded with zeros, and `sample_mask` marks the real rows.
+            cross_episodes: Whether a run follows its env (and agent) into the next episode, so that nothing is padded
+                if `length` divides each env's rows. `sample_first` then marks the first row of each run and episode.
+            seed: Seeds the order, which by default comes from torch's global generator. Each rank has its own order.
         """
         from fastrl_lite.episodes.minibatches import minibatches
 
         return minibatches(self, size, epochs, count, length, cross_episodes, seed)
 
     def to(self, device: Device, non_blocking: bool = False) -> "StepBatch":
-        """This batch on `device`."""
+        """This batch on `device`. `non_blocking` is as in `Tensor.to`."""
         return StepBatch.from_tensors(
             ops.move(dict(self.items()), device, non_blocking), self._length, self.merged_gamma
         )
@@ -323,7 +329,7 @@ class StepBatch:
 
     @staticmethod
     def from_tensordict(td: "TensorDictBase", *, layout: str | None = None) -> "StepBatch":
-        """The inverse of `to_tensordict`.
+        """A batch of the TensorDict `td`: the inverse of `to_tensordict`.
 
         `layout="torchrl"` makes standard rows of a TorchRL collector's batch. Convert each batch in turn, in one
         process: an episode goes on from where the batch before it stopped.
@@ -346,7 +352,7 @@ class StepBatch:
         return Rows.from_arrays(self.to_arrays(omit), schema, self.merged_gamma)
 
     def to_arrays(self, omit: Collection[str] = ()) -> Arrays:
-        """Every leaf as an array, in place where it can be."""
+        """Each leaf's NumPy array and dtype name, by path, less the fields `omit`. Memory is shared where it can be."""
         unpacked = ops.for_packing({name: column for name, column in self.unpacked_fields.items() if name not in omit})
         return column_arrays(unpacked) if self.packed_rows is None else self.packed_rows.arrays(unpacked, omit)
 

@@ -19,6 +19,9 @@ class Ragged:
 
     `values` holds the arrays end to end, and `lengths` says how long each is. `column[3]` is a tensor, and
     `column[mask]` another `Ragged`. In sampled sequences, `lengths` has their two axes.
+
+    Args:
+        rows: An array, a tensor or a list for each row.
     """
 
     __slots__ = ("lengths", "values")
@@ -34,7 +37,7 @@ class Ragged:
 
     @staticmethod
     def from_values(values: Any, lengths: Any) -> "Ragged":
-        """The column whose arrays lie end to end in `values`, such as `padded[mask]` with `mask.sum(1)`."""
+        """The column whose rows, of these `lengths`, lie end to end in `values`: `padded[mask]` and `mask.sum(1)`."""
         values = as_tensor(values, ("values",))
         lengths = as_tensor(lengths, ("lengths",))
         if not values.ndim or not lengths.ndim:
@@ -47,10 +50,12 @@ class Ragged:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of `values`."""
         return self.values.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of `values` and `lengths`."""
         return self.values.device
 
     def __len__(self) -> int:
@@ -96,7 +101,7 @@ class Ragged:
         return self.map_tensors(torch.clone)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Ragged":
-        """This column on `device`."""
+        """This column on `device`. `non_blocking` is as in `Tensor.to`."""
         target = torch.device(device)  # refuses a dtype, which `lengths` must not take
         return self.map_tensors(lambda tensor: tensor.to(target, non_blocking=non_blocking))
 
@@ -113,6 +118,7 @@ class Ragged:
         return torch.nested.nested_tensor_from_jagged(self.values, offsets, min_seqlen=shortest, max_seqlen=longest)
 
     def map_tensors(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Ragged":
+        """A column of `function(values)` and `function(lengths)`, unchecked."""
         return unchecked_ragged(function(self.values), function(self.lengths))
 
 

@@ -1,4 +1,4 @@
-"""One row."""
+"""`SimpleStep`: one row, as a mapping of fields."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -25,7 +25,12 @@ PackedStep = tuple[Schema, Record]
 
 
 class SimpleStep(StepRecord, Mapping[str, Tree]):
-    """One row. `step.reward` and `step["reward"]` are tensors, and text is a `str`. Nested fields stay nested."""
+    """One row. `step.reward` and `step["reward"]` are tensors, and text is a `str`. Nested fields stay nested.
+
+    Args:
+        fields: Tensors, arrays, numbers or text by name, which may be nested in dicts and tuples.
+        **named: More fields, as keywords.
+    """
 
     __slots__ = ()
     _traced_fields = property(unpack_step)
@@ -131,6 +136,7 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """The names of the fields."""
         return tuple(self)
 
     def replace(self, **fields: Any) -> "SimpleStep":
@@ -150,7 +156,7 @@ class SimpleStep(StepRecord, Mapping[str, Tree]):
         return step
 
     def to(self, device: Device, non_blocking: bool = False) -> "SimpleStep":
-        """This step on `device`."""
+        """This step on `device`. `non_blocking` is as in `Tensor.to`."""
         return self._with_tensors(move(dict(self), device, non_blocking))
 
     def pin_memory(self) -> "SimpleStep":

@@ -76,7 +76,11 @@ class _Cache:
 
 
 class InMemoryCacheHolder(IteratorSource):
-    """Reads its source once, and gives the same objects at every pass. A pickled copy or a resume reads it again."""
+    """Reads its source once, and gives the same objects at every pass. A pickled copy or a resume reads it again.
+
+    Args:
+        source_datapipe: A pipe, a loader or any other iterable.
+    """
 
     def __init__(self, source_datapipe: Iterable[Any]) -> None:
         super().__init__(source_datapipe)

@@ -1,4 +1,4 @@
-"""A collecting actor. It works only while a `pull` is asked of it, which is what holds it back."""
+"""A collecting actor. It steps only inside a `pull`, which gives the consumer backpressure."""
 
 import dataclasses
 import pickle
@@ -70,6 +70,8 @@ class Handover:
 
 
 class Chunk(NamedTuple):
+    """An actor's reply to a pull. `has_ended` is of the pass, and `error` is raised after the items."""
+
     items: list[object] | StepBatch  # a batch stands for its steps
     handover: Handover
     has_ended: bool
@@ -77,6 +79,8 @@ class Chunk(NamedTuple):
 
 
 class Actor:
+    """Runs one shard of a collector's pipeline. It unpickles the pipeline at the first `pull`."""
+
     def __init__(self, job: Job, shard: Shard, restart_count: int, handover: Handover) -> None:
         self._job, self._shard, self._restart_count = job, shard, restart_count
         self._handover = dataclasses.replace(handover)
@@ -159,6 +163,7 @@ class Actor:
 
 
 def _packed(items: list[object]) -> list[object] | StepBatch:
+    """Steps of one schema as one batch, which is far cheaper to send. Other items stay as they are."""
     steps = [item for item in items if type(item) is SimpleStep and not item.is_collated]
     if not steps or len(steps) < len(items):
         return items

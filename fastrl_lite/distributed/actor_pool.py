@@ -1,7 +1,7 @@
 """The driver's side of a `RayCollector`.
 
-It opens a reply only when the last is used up. So all that it has opened gets delivered, and the handover in an
-actor's last opened reply is exactly where a replacement must go on.
+It unpickles a reply only once the previous one has been delivered. So the handover in an actor's last unpickled reply
+is exactly where its replacement must continue.
 """
 
 import contextlib
@@ -50,6 +50,8 @@ class _Worker:
 
 
 class ActorPool:
+    """Starts the actors, keeps pulls in flight, forwards new weights, and replaces an actor that dies."""
+
     def __init__(self, pipe: Iterable[object], size: int, max_restarts: int, options: dict[str, object]) -> None:
         self.pipe = pipe
         self.runner = Runner(pipe)
@@ -111,6 +113,7 @@ class ActorPool:
         self._ready.appendleft(item)
 
     def close(self) -> None:
+        """Let the actors close their envs, and then kill them."""
         was_closed, self._is_closed = self._is_closed, True
         try:
             if not was_closed:
@@ -175,7 +178,7 @@ class ActorPool:
             self._check_nodes()
 
     def _check_nodes(self) -> None:
-        """Before any actor has written a row."""
+        """Refuse actors on a node that cannot reach the pipeline's files, before any has written a row."""
         ray = connected_ray()
         for answer in [worker.actor.refusal.remote() for worker in self._workers]:
             with contextlib.suppress(ray.exceptions.RayError):  # its first pull will find it dead
@@ -193,7 +196,9 @@ class ActorPool:
         worker.actor = self._actor_class.remote(self._job, worker.shard, worker.restart_count, worker.handover)
 
     def _ask(self, worker: _Worker, is_awaited: bool = False) -> None:
-        while not worker.has_ended and len(worker.pulls) < (_PULLS_AHEAD if self._reads_ahead else is_awaited):
+        """Fill up its pulls in flight. A pipeline that consumes a store gets one, and only when it `is_awaited`."""
+        most = _PULLS_AHEAD if self._reads_ahead else int(is_awaited)
+        while not worker.has_ended and len(worker.pulls) < most:
             self._forward_weights()
             request = Request(self._pass_n, self._restart, worker.taken_before_pass, worker.taken)
             worker.pulls.append((self._pass_n, worker.actor.pull.remote(request, self._publications)))
@@ -210,7 +215,8 @@ class ActorPool:
         if self._is_closed:
             return
         name = f"actor {worker.shard.worker} of this RayCollector"
-        if holder := worker.handover.holder if self._reads_ahead else "StoreReader":
+        holder = worker.handover.holder if self._reads_ahead else "StoreReader"  # any pull may have consumed rows
+        if holder:
             self.kill()
             raise RuntimeError(
                 f"{name} has died, and a replacement could not give the rows that its {holder} had taken from a list "

@@ -14,11 +14,16 @@ _OWN_OPTIONS = ("name", "get_if_exists", "lifetime", "max_task_retries", "max_co
 
 
 class RayCollector(Source, RunsPipeline):
-    """Runs `pipe` in `num_actors` Ray actors, with its envs divided among them, and yields items as they come.
+    """Run a pipeline in Ray actors, with its envs divided among them, and yield their items as they come.
 
-    `ray_options` go to each actor, as in `num_cpus=1`. An actor that dies is replaced up to `max_restarts` times
-    (3 by default), with new episodes for the rows that it still owed. If it held rows of a list or a store, its death
-    is a `RuntimeError`.
+    Call `ray.init()` first. An actor that dies is replaced, and starts new episodes for the rows that it still owed. If
+    it held rows of a list or a store, its death is a `RuntimeError`. A collector has no `state_dict`.
+
+    Args:
+        pipe: The pipeline, of which each actor gets a copy.
+        num_actors: The number of actors.
+        **ray_options: Ray's options for each actor, as in `num_cpus=1`. `max_restarts` (3 by default) is how often
+            each may be replaced.
     """
 
     def __init__(self, pipe: Iterable[object], num_actors: int, **ray_options: Any) -> None:

@@ -1,22 +1,22 @@
-"""The one way to Ray. Most of its calls would start a cluster unasked."""
+"""All access to Ray goes through here, since most of its calls would start a cluster if none were connected."""
 
 import os
 from typing import Any
 
 from fastrl_lite._optional import require
 
-_user: int | None = None  # the process that has used Ray; a forked child only seems to be connected
+_connected_pid: int | None = None  # the process that has used Ray; a forked child only seems to be connected
 
 
 def connected_ray() -> Any:
     """The `ray` module, once the user has connected it."""
-    global _user
+    global _connected_pid
     ray = require("ray", "ray")
     if not ray.is_initialized():
         raise RuntimeError("Ray is not running in this process, and fastrl_lite never starts it: call ray.init() first")
-    if _user not in (None, os.getpid()):
+    if _connected_pid not in (None, os.getpid()):
         raise RuntimeError("Ray cannot be used in a forked process, such as a DataLoader's worker: use RayCollector")
-    _user = os.getpid()
+    _connected_pid = os.getpid()
     return ray
 
 

@@ -48,7 +48,7 @@ def host(
 
 @Storage.register
 class HostedStorage:
-    """Has the methods of the store that it stands for, and pickles as a handle to the same one."""
+    """A proxy of a store in a Ray actor, as `get_wrapper` returns. It has the store's methods, and can be pickled."""
 
     reach = Reach.NETWORK
     shares_reads = True
@@ -61,7 +61,7 @@ class HostedStorage:
         self._leftovers: deque[ReadResult] = deque()
 
     def write(self, rows: RowsLike) -> None:
-        """As the store's `write`."""
+        """Write these rows to the hosted store, as its own `write` does."""
         rows = list(rows) if isinstance(rows, Iterator) else rows
         if not issubclass(self._kind, SQLTaskStorage):
             floats: list[None] = []
@@ -71,7 +71,7 @@ class HostedStorage:
         self._use("write", rows)
 
     def read(self, batch_size: int, timeout: float | None = 0, *args: object, **kwargs: object) -> ReadResult:
-        """As the store's `read`."""
+        """Take up to `batch_size` rows, waiting up to `timeout` seconds, as the hosted store's `read` does."""
         size = check_int("batch_size", batch_size)
         deadline = deadline_of(timeout)
 
@@ -89,7 +89,7 @@ class HostedStorage:
         return _join(parts)
 
     def scan(self, batch_size: int) -> Iterator[ReadResult]:
-        """As the store's `scan`."""
+        """Give every row, up to `batch_size` at a time, and consume none."""
         return self._scan_batches(self._client.send(StoreHost.start_scan, batch_size).wait())
 
     def __getattr__(self, name: str) -> Any:

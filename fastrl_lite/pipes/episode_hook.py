@@ -1,4 +1,4 @@
-"""Hearing of each episode as it ends.
+"""A callback for each finished episode.
 
 An episode is reported as the first row that ends it passes, whose `next_step_n` gives its length. Rows without that
 field may be n-step rows, of which several end one episode and only the latest has its length. So their ending waits

@@ -205,7 +205,11 @@ class FirstLastMerger(_WindowReader):
 
 
 class NStepFlattener(_WindowReader):
-    """Give the steps of each window in turn, so a step comes once for each window that it is in."""
+    """Give the steps of each window in turn, so a step comes once for each window that it is in.
+
+    Args:
+        pipe: The windows of `nstep`.
+    """
 
     def __init__(self, pipe: Iterable[object]) -> None:
         super().__init__(pipe)

@@ -27,11 +27,16 @@ class SampledBuffer(RowSampler, Protocol):
 
 
 class Replay(Stage):
-    """Pulls from a `source` that fills `buffer`, and yields samples of `batch_size`.
+    """Pull from a pipe that fills a buffer, and give samples of the buffer at a fixed replay ratio.
 
-    Past the first `warmup` rows, it yields `samples_per_insert` sampled rows for each row pulled. Rows that are
-    in the buffer already count toward `warmup` only with `count_existing`, and never earn samples. With
-    `fields`, samples have only those of the stored fields.
+    Args:
+        source: A pipe or a loader that writes to `buffer`, as one that ends in `.sink(buffer)` does.
+        buffer: The buffer to sample.
+        batch_size: The rows in a sample.
+        samples_per_insert: The rows to sample for each row pulled.
+        warmup: The rows to pull before the first sample. They earn none.
+        count_existing: Whether rows that are in the buffer already count toward `warmup`. They never earn samples.
+        fields: Read only these fields, or dotted parts of fields, for a sample.
     """
 
     def __init__(

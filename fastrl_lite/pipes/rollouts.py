@@ -20,15 +20,18 @@ from fastrl_lite.runtime.sharding import Shard, count_batches
 
 
 class Rollouts(AccumulatingStage):
-    """`StepBatch`es of at least `size` rows, each stepped after it was asked for. A pass is `count` of them.
+    """Give `StepBatch`es for an on-policy learner, each stepped only after it was asked for.
 
-    Envs step together, so one has fewer than `size` plus the number of envs. Over Ray or a store, it has
-    exactly `size` rows, which may be older. A source that ends gives a last, shorter one. In a turn-based game, a
-    rollout may have one row of each waiting agent whose move was chosen before it was asked for.
+    Over Ray or a store, a rollout has exactly `size` rows, which may be older. A source that ends gives a last, shorter
+    one. In a turn-based game, a rollout may have one row of each waiting agent whose move was chosen earlier.
 
-    With `exact`, each has exactly `size` rows. Envs in a list are stepped no further than that. Of a vector env or a
-    game, the surplus of the last call passes through the pipes before this one, and is left out here. It is the default
-    with several `torch.distributed` ranks, which must take equal numbers of gradient steps.
+    Args:
+        source: A stepper or a loader of one, perhaps followed by pipes that hold no rows back.
+        size: The least rows in a rollout. Envs step together, so it has fewer than `size` plus their number.
+        count: The rollouts in a pass. By default, as many as the source has rows for.
+        exact: Give exactly `size` rows. Envs in a list are stepped no further than that. Of a vector env or a game,
+            the surplus of the last call passes through the pipes before this one, and is left out here. It is the
+            default with several `torch.distributed` ranks, which must take equal numbers of gradient steps.
     """
 
     _demand: Demand | None = None  # if the source heeds one

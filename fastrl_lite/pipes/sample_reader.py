@@ -81,15 +81,18 @@ class _DividedEpochs:
 
 
 class SampleReader(ShardedSource, RowDivider):
-    """Yields samples of a buffer, a view or a mixture.
+    """Give samples of a buffer, as a pipe. Workers divide a pass; to update priorities, sample in this process.
 
-    A pass is `count` batches. Without it, a pass is one epoch under an `EpochSampler`, with a shorter last batch, and
-    otherwise endless. Workers divide a pass; to update priorities, sample in this process.
-    With `fields`, only those fields, or dotted parts of fields, are read.
-
-    Under `torch.distributed`, each rank draws its own samples from all rows. With `across_ranks`, the ranks divide each
-    epoch of an `EpochSampler` instead, and take equal numbers of batches. No row is left out, and one is repeated only
-    where a batch would be empty. Their buffers must have the same rows and `seed`; without one, the order is that of 0.
+    Args:
+        buffer: A `ReplayBuffer`, a view of one, or a `Mixture`.
+        batch_size: The rows in a sample.
+        count: The batches in a pass. By default a pass is endless, or under an `EpochSampler` one epoch, with a
+            shorter last batch.
+        fields: Read only these fields, or dotted parts of fields.
+        across_ranks: Under `torch.distributed`, each rank by default draws its own samples from all rows. With True,
+            the ranks divide each epoch of an `EpochSampler`, and take equal numbers of batches. No row is left out,
+            and one is repeated only where a batch would be empty. Their buffers must have the same rows and `seed`;
+            without one, the order is that of seed 0.
     """
 
     def __init__(

@@ -50,7 +50,11 @@ class StorageSink(Stage):
         self.check_chain()
 
     def run(self, progress: bool = False) -> int:
-        """Drain one pass, and return the number of rows written."""
+        """Drain one pass, and return the number of rows written.
+
+        Args:
+            progress: Whether to show a progress bar.
+        """
         if not progress:
             return self._drain(None)
         from tqdm.auto import tqdm  # late, since it warns in a notebook that has no widgets

@@ -1,4 +1,4 @@
-"""Noticing that this process has changed something of which workers hold a copy.
+"""Detecting stale workers: this process has changed weights, rows or settings of which they hold a copy.
 
 When workers start, we note a stamp of each setting, module and buffer that the pipes hold. They are compared at the
 start of each pass, and at most once a second within it.

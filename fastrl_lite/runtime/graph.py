@@ -35,13 +35,27 @@ def traverse(datapipe: DataPipe) -> Graph:
 
 
 def find_dps(graph: Graph | DataPipe, dp_type: type[PipeType], include_subclasses: bool = True) -> list[PipeType]:
-    """Every pipe of a type, the last of the pipeline first."""
+    """List every pipe of a class in a pipeline, from its end back to its source.
+
+    Args:
+        graph: The last pipe of a pipeline, or the result of `traverse`.
+        dp_type: The class to look for.
+        include_subclasses: Whether its subclasses match too.
+    """
     found = [pipe for pipe in walk(_end(graph)) if isinstance(pipe, dp_type)]
     return found if include_subclasses else [pipe for pipe in found if type(pipe) is dp_type]
 
 
 def find_dp(graph: Graph | DataPipe, dp_type: type[PipeType], include_subclasses: bool = True) -> PipeType:
-    """The one pipe of a type. None is a `LookupError`, and several are a `ValueError`: use `find_dps` for those."""
+    """Return the only pipe of a class in a pipeline.
+
+    It raises `LookupError` if there is none, and `ValueError` if there are several, which `find_dps` would list.
+
+    Args:
+        graph: The last pipe of a pipeline, or the result of `traverse`.
+        dp_type: The class to look for.
+        include_subclasses: Whether its subclasses match too.
+    """
     found = find_dps(graph, dp_type, include_subclasses)
     if not found:
         raise LookupError(f"the pipeline has no {dp_type.__name__}")
@@ -51,7 +65,13 @@ def find_dp(graph: Graph | DataPipe, dp_type: type[PipeType], include_subclasses
 
 
 def replace_dp(graph: Graph | DataPipe, old_datapipe: DataPipe, new_datapipe: DataPipe) -> Graph:
-    """Feed what `old_datapipe` fed from `new_datapipe` instead, in place, and return the new graph."""
+    """Replace one pipe of a pipeline, in place, and return the new graph.
+
+    Args:
+        graph: The last pipe of a pipeline, or the result of `traverse`.
+        old_datapipe: The pipe to take out.
+        new_datapipe: The pipe that its readers will read instead.
+    """
     end = _end(graph)
     traverse(new_datapipe)
     if not any(pipe is old_datapipe for pipe in walk(end)):
@@ -76,7 +96,12 @@ def replace_dp(graph: Graph | DataPipe, old_datapipe: DataPipe, new_datapipe: Da
 
 
 def remove_dp(graph: Graph | DataPipe, datapipe: DataPipe) -> Graph:
-    """Take out a pipe that has one source, in place, and return the new graph."""
+    """Take one pipe out of a pipeline, in place, and return the new graph.
+
+    Args:
+        graph: The last pipe of a pipeline, or the result of `traverse`.
+        datapipe: The pipe to take out. It must have one source, which its readers will read instead.
+    """
     feeding = sources(datapipe)
     if len(feeding) != 1:
         raise ValueError(f"only a pipe with one source can be removed; {type(datapipe).__name__} has {len(feeding)}")
@@ -84,7 +109,13 @@ def remove_dp(graph: Graph | DataPipe, datapipe: DataPipe) -> Graph:
 
 
 def insert_dp(graph: Graph | DataPipe, on_datapipe: DataPipe, insert_datapipe: DataPipe) -> Graph:
-    """Put `insert_datapipe`, which is built on `on_datapipe`, right after it, and return the new graph."""
+    """Insert a pipe into a pipeline, in place, and return the new graph.
+
+    Args:
+        graph: The last pipe of a pipeline, or the result of `traverse`.
+        on_datapipe: The pipe after which it goes.
+        insert_datapipe: The new pipe, which must be built on `on_datapipe`.
+    """
     if not any(pipe is on_datapipe for pipe in walk(insert_datapipe)):
         raise ValueError("insert_datapipe must be built on on_datapipe")
     return replace_dp(graph, on_datapipe, insert_datapipe)

@@ -138,7 +138,9 @@ class PipeMethods:
         """Add `advantage`, `value_target` and `value` to each batch of steps, by generalized advantage estimation.
 
         Args:
-            value: The critic. `value(state)` gives `[rows]` or `[rows, 1]`.
+            value: The critic, which gives `[rows]` or `[rows, 1]`. A parameter that is named like a field with a
+                `next_` twin gets that field, as in `value(state, memory)` or `value(global_state)`. A first parameter
+                of any other name gets `state`.
             gamma: The discount factor.
             lam: The decay of the trace, from 0 for one-step TD errors to 1 for Monte Carlo returns.
         """
@@ -192,6 +194,8 @@ class PipeMethods:
 
     def prefetch(self, n: int = 2, device: torch.device | str | int | None = None) -> pipes.Prefetcher:
         """Run the pipes before it in a thread, so that the next items are made while the learner works on this one.
+
+        For a checkpoint, put it inside a loader: `data_loader(pipe.prefetch()).state_dict()` saves the queued items.
 
         Args:
             n: The most items that are ready or in the making.

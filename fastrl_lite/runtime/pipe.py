@@ -46,7 +46,11 @@ class Description(TypedDict):
 
 
 class ItemKind(enum.Enum):
-    """What an item stands for: a `ROW`, a `WINDOW`, `MANY` rows, or `UNKNOWN`. A dict of arrays does not show it."""
+    """What each item of a pipe is, so that a later pipe can tell whether a dict of arrays is one row or many.
+
+    `ROW` is a single step, `WINDOW` is one window of `nstep`, and `MANY` is a batch or a list of rows. `UNKNOWN` is the
+    default for a pipe that does not say.
+    """
 
     ROW = enum.auto()
     WINDOW = enum.auto()
@@ -202,7 +206,7 @@ class Node(PipeMethods):
         return not self.goes_on()
 
     def end_pass(self) -> None:
-        """Its part in `rewind` and `start_over`."""
+        """Give up the rest of this pass, so that the next begins anew. `rewind` and `start_over` call it."""
         for node in self.list_inputs():
             rewind(node)
 
@@ -223,11 +227,11 @@ class Node(PipeMethods):
         return self.pass_limit() is not None
 
     def measure_pass(self, shard: Shard) -> Length:
-        """The size of a whole pass in this worker."""
+        """The number of items and of rows in a whole pass of the worker `shard`, for `len` and progress bars."""
         return Length()
 
     def item_kind(self) -> ItemKind:
-        """What each of its items stands for."""
+        """Whether each of its items is one row, a window or many rows, as an `ItemKind`. By default, `UNKNOWN`."""
         return ItemKind.UNKNOWN
 
     def row_leaves(self) -> Sequence[Leaf]:

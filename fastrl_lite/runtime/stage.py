@@ -134,11 +134,11 @@ class Stage(Pipe):
         return base is not Stage or self.list_inputs()[0].goes_on()  # our pipes over rows keep what they hold
 
     def source_kind(self) -> ItemKind:
-        """The `item_kind` of its source."""
+        """The `item_kind` of its source. Return it from `item_kind` if items pass through unchanged."""
         return self.list_inputs()[0].item_kind()
 
     def source_length(self, shard: Shard) -> Length:
-        """The `measure_pass` of its source."""
+        """The `measure_pass` of its source. Return it from `measure_pass` if no item is added or dropped."""
         return self.list_inputs()[0].measure_pass(shard)
 
     # What the runtime asks, and subclasses leave alone
