@@ -90,4 +90,4 @@ def _sampler_fields(rows: Row | StepBatch) -> frozenset[str]:
 def _may_be_keys(column: object) -> bool:
     """A sampler's keys are int64, and stay so in a dict, a list or a DataFrame."""
     value = first_element(column, ("sample_key",))
-    return type(value) is int or "int64" in str(getattr(value, "dtype", ""))
+    return type(value) is int or str(getattr(value, "dtype", "")).lower() in ("int64", "torch.int64")

@@ -169,7 +169,7 @@ def test_a_samplers_name_is_left_out_of_a_sample_and_refused_elsewhere(place, na
     assert read().fields == ("reward",)
 
 
-@pytest.mark.parametrize("key", ["shard-7", 0.5, True, np.int32(7)])
+@pytest.mark.parametrize("key", ["shard-7", 0.5, True, np.int32(7), np.uint64(7)])
 def test_a_sample_key_that_no_sampler_made_is_refused(place, key):
     write, _ = place
     columns = {"reward": [1.0], "sample_key": [key]}
