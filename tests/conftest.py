@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ from fastrl_lite import ReplayBuffer
 pytest_plugins = ["servers", "postgres_server"]
 
 torch.set_num_threads(1)
+multiprocessing.get_start_method()  # which fixes the default, where importing TorchRL would make it spawn
 # A shell starts a background job with Ctrl-C ignored, and many tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

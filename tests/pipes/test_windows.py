@@ -404,7 +404,7 @@ def test_they_may_meet_rows_that_have_it(feed):
 def test_they_are_refused_if_they_may_be_merged(feed):
     steps = episodes([6], 6)
     undiscounted = collect(NStepper([steps], 2).firstlast(1)).drop("next_step_n")
-    discounted = StepBatch(dict(collect(merged([steps])))).drop("next_step_n")
+    discounted = StepBatch(dict(collect(merged([steps])).drop("next_step_n")))
     for pipe in (feed(undiscounted).nstep(2).firstlast(1), merged(feed(discounted)), feed(discounted).nskip(2)):
         with pytest.raises(ValueError, match="next_step_n"):
             list(pipe)
