@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -68,6 +69,8 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(tmp_path, copy
     line = "collect CartPole-v1 --steps 1000000 --num-envs 256 --nsteps 3 --seed 0 --out runs/cartpole"
     python(site / "bin" / "fastrl-lite", *line.split(), **outside)
     assert json.loads(python("-m", "fastrl_lite", "inspect", "runs/cartpole", "--json", **outside))["rows"] == 10**6
+    (program,) = re.findall("```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)
+    assert python("-c", program + "print(len(target))", **outside).strip() == "256"
     core = python("-c", "from fastrl_lite._core import ring; print(ring.__file__)", **outside)
     assert core.startswith(str(site)) and (site / "fastrl_lite" / "py.typed").exists()
     assert (site / "fastrl_lite" / "_core" / "ring.pyi").exists()

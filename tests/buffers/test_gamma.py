@@ -159,6 +159,11 @@ def test_a_dict_of_tensors_keeps_what_discounts_cannot_tell():
     rows = merged(1 - 1 / 300)
     terminal = rows.replace(discount=torch.zeros(len(rows)))
     assert stored(dict(terminal)).gamma == default_convert(terminal[0]).merged_gamma == 1 - 1 / 300
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases of torch cannot trace batches")
+def test_a_compiled_function_keeps_it_too():
+    rows = merged(1 - 1 / 300)
     compiled = torch.compile(
         lambda rows: StepBatch({**rows, "bonus": rows.reward + 1}), fullgraph=True, backend="eager"
     )

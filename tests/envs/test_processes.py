@@ -77,13 +77,14 @@ class Fewer(Count):
 
 
 MEMORY = {"memory": torch.zeros(())}
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 CASES = {
     "random": (["CartPole-v1"] * 5, None, {}),
     "continuous": (["Pendulum-v1"] * 4, None, {"dtype": torch.float64}),
     "recurrent": (["CartPole-v1"] * 5, recurrent, MEMORY | {"random_steps": 13}),
     "nested": ([nested(count(2 + env)) for env in range(4)], None, {"info_keys": ["mask"], "state_keys": ["rest"]}),
     "unequal spaces": ([count(3), count(4), lambda: Fewer(2)], None, {"terminate_on_truncation": True}),
-    "masked": (["Taxi-v4"] * 3, lambda state: 0, {"info_keys": ["action_mask"], "random_steps": 50}),
+    "masked": ([TAXI] * 3, lambda state: 0, {"info_keys": ["action_mask"], "random_steps": 50}),
     "text, random": ([Chatty] * 4, None, {"info_keys": ["mood", "heat"], "dtype": torch.float32}),
     "text": ([Chatty] * 4, talker, {"info_keys": ["mood"], "random_steps": 5}),
     "games, random": ([Visits] * 3, None, {"global_state": True, "info_keys": {"seen.x": 0.0}}),
@@ -91,6 +92,11 @@ CASES = {
     "turns": ([tictactoe_v3.env] * 3, first_legal, MEMORY | {"random_steps": 20}),
     "turns, mask as info": ([tictactoe_v3.env] * 3, None, {"state_keys": ["observation"]}),
 }
+
+
+def env_processes():
+    """Other tests' loaders may have left workers, which are daemons."""
+    return [child for child in multiprocessing.active_children() if not child.daemon]
 
 
 def build(case, processes, rollout_len=4):
@@ -121,7 +127,7 @@ def test_the_rows_are_those_of_the_list_also_across_resumes_with_other_numbers(c
             got += (batch for _ in range(passes) for batch in loader)
             state = loader.state_dict()
     assert_same(got, expected)
-    assert not multiprocessing.active_children()
+    assert not env_processes()
 
 
 def test_rollouts_and_a_changed_rollout_len():
@@ -201,7 +207,7 @@ def test_refusals(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         next(iter(make()))
     gc.collect()
-    assert not multiprocessing.active_children()
+    assert not env_processes()
 
 
 class Faulty(Count):
@@ -338,7 +344,7 @@ def test_envs_are_closed_when_the_stepper_is_closed_or_dropped_and_outlive_its_t
     assert closed.value == 2
     collect(VectorStepper([lambda: Closing(9)], n=2, processes=1))
     gc.collect()
-    assert closed.value == 3 and not multiprocessing.active_children()
+    assert closed.value == 3 and not env_processes()
 
 
 def test_a_fork_of_the_caller_leaves_its_processes_alone():

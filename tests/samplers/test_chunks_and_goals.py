@@ -70,7 +70,7 @@ def test_parts_of_fields_text_and_ragged_values_each_have_their_own_steps(holdin
     batch = holding(rows, ChunkSampler(offsets, base=At(*range(len(rows))))).sample(len(rows))
     at = {name: nearest(rows, range(len(rows)), steps) for name, steps in offsets.items()}
     assert torch.equal(batch.state["pixels"], rows.state["pixels"][at["state.pixels"][0]])
-    assert torch.equal(batch.state["arms"][1], rows.state["arms"][1][at["state.arms.1"][0]])
+    assert torch.equal(batch.state["arms"][1].int(), rows.state["arms"][1].int()[at["state.arms.1"][0]])
     assert torch.equal(batch.action, rows.action[at["action"][0]])
     assert batch.task == [[rows.task[position] for position in chunk] for chunk in at["task"][0]]
     assert [chunk.tolist() for chunk in batch.tokens] == [rows.tokens[chunk].tolist() for chunk in at["tokens"][0]]
@@ -137,7 +137,7 @@ def test_a_goal_has_the_parts_of_the_state_that_were_asked_for(holding):
         **{name: rows[name] | {"note": [f"{name} {at}" for at in range(12)]} for name in ("state", "next_state")}
     )
     buffer = holding(rows, GoalSampler(1, current=0, future=1, random=0, base=At(0, 5)))
-    assert listed(StepBatch(buffer.sample(2, "action").goal)) == listed(StepBatch(rows[[3, 7]].next_state))
+    assert listed(StepBatch(buffer.sample(2, "action").goal)) == listed(StepBatch(rows[3:8:4].next_state))
     batch = buffer.sample(2, ["state.pixels"])
     assert list(batch.goal) == ["pixels"] and torch.equal(batch.goal["pixels"], rows.next_state["pixels"][[3, 7]])
     assert batch.fields == ("state", "goal", "goal_steps", "sample_key", "sample_weight")

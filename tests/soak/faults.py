@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import numpy as np
 from processes import kill, start
@@ -124,9 +125,14 @@ class Round:
         return {"stalls": stalls + self.stalls(role)}
 
     def stop(self, role):
-        """A stopped reader delays nobody, SQLite's rollback journal apart, and a stopped writer no buffer's reader."""
+        """A stopped reader delays nobody, and a stopped writer no buffer's reader.
+
+        The manual's exceptions are SQLite's rollback journal, and a save that assignments have restarted three times.
+        """
         os.kill(self.children[role].pid, signal.SIGSTOP)
         try:
+            if role == "saver" and holds_shared_lock(self.children[role].pid):
+                return {}
             if not role.startswith("writer") and not self.place.readers_delay_writers:
                 return {"stalls": self.stalls("writer 0", "writer 1") + self.stalls("writer 0", "writer 1")}
             if isinstance(self.place, Buffer):
@@ -218,3 +224,11 @@ def _wait_until_loaded(server):
     with _client(server) as client:
         while client.info("persistence")["loading"]:
             time.sleep(0.002)
+
+
+def holds_shared_lock(pid):
+    """Whether a process that is being stopped holds a shared `flock`, or waits for one."""
+    if sys.platform != "linux":
+        return False
+    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    return f" READ {pid} " in " ".join(Path("/proc/locks").read_text().split())
