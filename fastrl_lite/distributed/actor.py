@@ -10,8 +10,9 @@ import cloudpickle
 import numpy as np
 import torch
 
+from fastrl_lite._core.steps import is_one_step
 from fastrl_lite._seeding import Rank, adopt_rank
-from fastrl_lite.data import SimpleStep, StepBatch
+from fastrl_lite.data import StepBatch
 from fastrl_lite.distributed.connection import connected_ray, this_node
 from fastrl_lite.runtime.pipe import END, Pipe, State
 from fastrl_lite.runtime.plain import count_steps
@@ -164,7 +165,7 @@ class Actor:
 
 def _packed(items: list[object]) -> list[object] | StepBatch:
     """Steps of one schema as one batch, which is far cheaper to send. Other items stay as they are."""
-    steps = [item for item in items if type(item) is SimpleStep and not item.is_collated]
+    steps = [item for item in items if is_one_step(item)]
     if not steps or len(steps) < len(items):
         return items
     are_alike = len({step.to_record()[0] for step in steps}) == 1
