@@ -6,10 +6,12 @@ from fastrl_lite.buffers.span import Span
 CURSOR_BYTES: int
 
 def empty_cursor() -> bytes:
-    """The file of a ring that has had no rows."""
+    """The bytes of a new ring's cursor file."""
 
 class Cursor:
-    """Private, or in the mapping of a `file`, which must reach one word past `CURSOR_BYTES`.
+    """A ring's cursor, in this process's memory or in a memory-mapped `file`.
+
+    The mapping must reach one word past `CURSOR_BYTES`: that word is nonzero once the buffer is removed or replaced.
 
     The attributes are as of the last `read` or `write`. Both raise a `StorageError` if the file is damaged.
     """
@@ -18,7 +20,7 @@ class Cursor:
     capacity: int
     span: Span
     flushed_end: int
-    """The rows below this key have been put on the disk."""
+    """The rows below this key have been flushed to disk."""
     overwrite_limit: int
     """An append may overwrite flushed rows only if it ends by this key."""
     gamma: float | None
@@ -32,7 +34,7 @@ class Cursor:
         """`first`, `end`, `edits` and `log_end`. It is the same object for as long as no word changes."""
 
     def narrow(self, span: Span) -> None:
-        """Have `read` give this span, for as long as the words stay as it last found them."""
+        """Make `read` return this smaller span, until the cursor next changes."""
 
     def write(
         self,

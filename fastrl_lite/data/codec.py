@@ -65,11 +65,14 @@ def _decode_with_cells(schema: Schema, data: bytes, start: int, place: str) -> R
 
 def with_cells(rows: Rows, data: bytes, start: int, place: str) -> Rows:
     """These records, and the cells that fill `data` from `start` on."""
-    sizes = sizes_in(rows.schema.stubs(rows.records))
+    stubs = rows.schema.stubs(rows.records)
+    sizes = sizes_in(stubs)
     if start + sizes.sum() != len(data):
         raise StorageError(f"{place} is damaged: its text and ragged values are not as long as its rows say")
     cells = cell_array(split_cells(data, sizes, start), sizes.shape)
-    return check_cells(Rows(rows.schema, rows.records, cells), place)
+    if (stubs_of(cells) != stubs).any():
+        raise StorageError(f"{place} is damaged: a text or ragged value does not match its checksum")
+    return Rows(rows.schema, rows.records, cells)
 
 
 def seal(rows: Rows) -> list[bytes]:
@@ -83,15 +86,15 @@ def seal(rows: Rows) -> list[bytes]:
 
 def unseal(schema: Schema, sealed: Sequence[bytes], keys: Iterable[int], place: str) -> Rows:
     """The inverse of `seal`. A damaged row is a `StorageError` that gives its entry of `keys`."""
-    rows = _sound_rows(schema, sealed)
+    rows = _try_unseal(schema, sealed)
     if rows is None:
-        key = next(key for key, row in zip(keys, sealed) if _sound_rows(schema, [row]) is None)
+        key = next(key for key, row in zip(keys, sealed) if _try_unseal(schema, [row]) is None)
         raise StorageError(f"{place} is damaged: row {key} does not match its checksum")
     return rows
 
 
-def _sound_rows(schema: Schema, sealed: Sequence[bytes]) -> Rows | None:
-    """None if any is damaged."""
+def _try_unseal(schema: Schema, sealed: Sequence[bytes]) -> Rows | None:
+    """None if any row is damaged."""
     width = schema.sections.slot_bytes
     data = bytearray().join([row[:width] for row in sealed] if schema.cell_count else sealed)
     if len(data) != len(sealed) * width:
@@ -102,17 +105,12 @@ def _sound_rows(schema: Schema, sealed: Sequence[bytes]) -> Rows | None:
     records = slots[:, : schema.row_bytes].copy()
     if not schema.cell_count:
         return Rows(schema, records)
-    sizes = sizes_in(schema.stubs(records))
+    stubs = schema.stubs(records)
+    sizes = sizes_in(stubs)
     if (width + sizes.sum(axis=1)).tolist() != list(map(len, sealed)):
         return None
     cells = cell_array(split_cells(b"".join([memoryview(row)[width:] for row in sealed]), sizes), sizes.shape)
-    return Rows(schema, records, cells) if (stubs_of(cells) == schema.stubs(records)).all() else None
-
-
-def check_cells(rows: Rows, place: str) -> Rows:
-    if rows.cells is not None and (stubs_of(rows.cells) != rows.schema.stubs(rows.records)).any():
-        raise StorageError(f"{place} is damaged: a text or ragged value does not match its checksum")
-    return rows
+    return Rows(schema, records, cells) if (stubs_of(cells) == stubs).all() else None
 
 
 @functools.lru_cache(maxsize=64)
@@ -154,7 +152,7 @@ def check_version(found: object, newest: int, place: str) -> None:
 
 @contextmanager
 def damaged(place: str) -> Iterator[None]:
-    """Report whatever goes wrong while making sense of stored data as damage to `place`."""
+    """Turn an error in parsing stored data into a `StorageError` that names `place`."""
     try:
         yield
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:

@@ -3,9 +3,9 @@
 A script can be cut short at any write: Dragonfly checks its memory at each, and an ACL may forbid one. So exactly one
 command of a script makes its change count, and whatever comes before or after that one can be left out or repeated.
 
-For rows, that command is the commit. Before it, the records go into the journal, where nobody looks yet. The commit
-names the journal in the meta hash, and from then on readers prefer it to the slots. After it, the records move to their
-slots: at once if they are few, and otherwise a batch a script, by whichever writer is there.
+For rows, that command is the commit. Before it, the records go into the journal, which readers ignore so far. The
+commit names the journal in the meta hash, and from then on readers prefer it to the slots. After it, the records move
+to their slots: in the same script if they are few, and otherwise one batch per run of `FINISH`, by any writer.
 
 The journal is a hash of blocks. The block named `n` holds the records of successive keys, from `base + n` on.
 """
@@ -15,16 +15,16 @@ from typing import NamedTuple
 # What a script returns, unless it says otherwise.
 DONE, WAIT, GONE, OTHER_SCHEMA, OUTDATED, UNFINISHED, RUN_BROKEN, OTHER_GAMMA = range(-1, -9, -1)
 
-SEAL = "seal"  # a field that stays in the journal to the last, so that an empty journal is not taken for a lost one
-REMEMBERED_FIELDS = 4096  # of writers and their runs; past this, the older half is forgotten
+SEAL = "seal"  # a field that stays in the journal until it is closed, to tell a drained journal from an evicted one
+REMEMBERED_FIELDS = 4096  # how many receipts and runs the meta hash keeps; past this, the older half is deleted
 
 
 class RingKeys(NamedTuple):
     meta: str  # a hash with the manifest, the span and the history
     rows: str  # a hash from slot to sealed record
-    sampler: str  # a list of pieces
-    sampler_draft: str
-    lease: str
+    sampler: str  # the sampler's saved state, as a list of chunks
+    sampler_draft: str  # the same, while it is being written
+    lease: str  # the name of the writer that holds the write lock; expires
     journal: str
     staged: str  # the journal of one large change, while it is being sent; expires
 
@@ -40,6 +40,7 @@ if redis.call('EXISTS', unpack(KEYS)) == 0 then redis.call('HSET', KEYS[1], unpa
 """
 
 # Every other script starts with this. The keys are a `RingKeys`, and a script's own arguments start at 3.
+# `next_key` is the ring's end, and `integer` keeps Lua from writing a large number with an exponent.
 _GUARD = f"""
 local meta_key, rows_key, sampler_key, draft_key, lease_key, journal_key, staged_key = unpack(KEYS)
 local id, writer = ARGV[1], ARGV[2]
@@ -56,7 +57,7 @@ end
 local function integer(number) return string.format('%d', number) end
 """
 
-# See `history`.
+# Whether the ring still has a change, which a restart from a dump may have lost. `history` explains runs and positions.
 _HISTORY = """
 local function has_happened(run, position)
   local reached = run == current_run and next_key + edits or redis.call('HGET', meta_key, 'run:' .. run)
@@ -95,6 +96,7 @@ local function close_journal(...)
 end
 """
 
+# Receipts and runs are the fields with a colon in their name, and their values end with a position.
 _FORGET = f"""
 local function forget_older_half()
   local fields = redis.call('HGETALL', meta_key)
@@ -115,7 +117,8 @@ local function forget_older_half()
 end
 """
 
-# Goes before the checks of an append or an assignment.
+# The checks that appends and assignments share. A receipt is the field with the serial number of the writer's last
+# change, so that a change which is sent again is not stored twice.
 _BEFORE_COMMIT = f"""
 local receipt, serial, run, run_position = ARGV[3], ARGV[4], ARGV[5], ARGV[6]
 local stored_serial = string.match(redis.call('HGET', meta_key, receipt) or '0', '%d+')
@@ -131,8 +134,8 @@ if gamma == '' then gamma = stored_gamma end  -- single steps go with any
 if stored_gamma ~= '' and stored_gamma ~= gamma then return {OTHER_GAMMA} end
 """
 
-# Goes after them. From `first_block` on, the arguments are the names and records of the blocks that were not staged.
-# It returns the position that the ring has reached.
+# The end of an append or an assignment. From `first_block` on, the arguments are the names and records of the blocks
+# that were not staged. It returns the position that the ring has reached.
 _COMMIT = f"""
 if staged_blocks > 0 and redis.call('HLEN', staged_key) ~= staged_blocks then
   return redis.error_reply('a large write was lost before it was whole, so send it again')
@@ -170,7 +173,7 @@ return next_key + edits
 
 _START_OF_CHANGE = _GUARD + _HISTORY + _LEASE + _JOURNAL + _FORGET + _BEFORE_COMMIT
 
-# Of more rows than the ring holds, only the last are sent.
+# An append of more rows than the capacity sends only the newest, and skips the keys of the others.
 _APPEND = """
 local skipped_rows, sent_rows, first_block = tonumber(ARGV[12]), tonumber(ARGV[13]), 14
 base = next_key + skipped_rows
@@ -222,7 +225,7 @@ return {DONE}
 """
 TAKE_LEASE = _GUARD + _LEASE + _TAKE_LEASE
 
-# It counts as an edit, so that a restart which brings the rows back shows.
+# Clearing counts as an edit, so that handles detect a restart which brings the rows back.
 _CLEAR = f"""
 if journal then return {UNFINISHED} end
 if must_wait then return {WAIT} end
@@ -249,7 +252,7 @@ return {DONE}
 """
 SET_NOTES = _GUARD + _SET_NOTES
 
-# After the last change that the writer saw come the pieces.
+# The arguments are the run and position of the last change that the writer saw, and then the chunks of the state.
 _SET_SAMPLER = f"""
 if not has_happened(ARGV[3], ARGV[4]) then return {OUTDATED} end
 local pieces = #ARGV - 4
