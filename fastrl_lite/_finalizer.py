@@ -1,6 +1,7 @@
 """Flushing a handle that nobody closed: when it is dropped, or when its process exits."""
 
 import atexit
+import contextvars
 import logging
 import math
 import multiprocessing.util
@@ -59,7 +60,9 @@ class Finalizer:
             self.cancel()
         elif flush is not None and handle is not None:
             seconds = math.inf if self._must_finish and dropped is None else WAIT_SECONDS
-            self._try(flush, handle, seconds, may_retry=dropped is not None)
+            # Python 3.11 may collect garbage inside `ContextVar.set`, as in `np.errstate`, and crashes if a finalizer
+            # then sets a variable of the same context. A flush sets some, so it gets a copy.
+            contextvars.copy_context().run(self._try, flush, handle, seconds, may_retry=dropped is not None)
         elif self._retry is not None and dropped is None:
             self._retry.join(None if self._must_finish else WAIT_SECONDS)
             if self._retry.is_alive():

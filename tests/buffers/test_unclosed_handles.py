@@ -43,6 +43,27 @@ with tempfile.TemporaryDirectory() as gone:
     handles = ReplayBuffer(4, gone + "/b"), FileStorage(gone + "/a.jsonl"), ParquetStorage(gone + "/a.parquet")
     handles[0].add({"i": 0}), handles[1].write({"i": 0}), handles[2].write({"i": 0})
 """
+COLLECTED_SCRIPT = """
+import contextvars, gc, os
+from fastrl_lite import ReplayBuffer
+
+kept, variables = [], [contextvars.ContextVar(name) for name in "abcd"]
+os.fsync = lambda descriptor: kept.extend(bytes([255] * size) for size in list(range(512)) * 4)  # reuses freed memory
+for allocations in range(8):
+    gc.disable()
+    buffer = ReplayBuffer(4, f"buffer{allocations}")
+    buffer.add({"i": 0})
+    buffer.cycle = buffer
+    del buffer
+    for variable in variables:
+        variable.set(None)
+    gc.set_threshold(gc.get_count()[0] + allocations)
+    gc.enable()
+    for variable in variables:
+        variable.set(allocations)
+    assert [contextvars.copy_context()[variable] for variable in variables] == [allocations] * 4
+assert kept
+"""
 FORKSERVER_SCRIPT = """
 import multiprocessing
 from fastrl_lite import FileStorage, ParquetStorage
@@ -187,6 +208,10 @@ def test_parquet_rows_outlast_a_slow_publisher_in_their_directory(tmp_path, monk
     run_together(write_and_end)
     assert ParquetStorage(tmp_path / "rows.parquet").read(9).i.tolist() == [0, 1]
     assert os.listdir(tmp_path) == ["rows.parquet"]
+
+
+def test_a_handle_may_be_collected_while_a_context_variable_is_being_set(tmp_path):
+    subprocess.run([sys.executable, "-c", COLLECTED_SCRIPT], cwd=tmp_path, check=True)
 
 
 def test_a_child_that_was_sent_a_handle_still_flushes_at_exit(tmp_path):
