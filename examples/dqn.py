@@ -1,7 +1,7 @@
 """Double DQN with n-step prioritized replay, on CartPole.
 
 python examples/dqn.py --seed 0
-python examples/dqn.py --workers 2 --checkpoint runs/dqn    # kill it, then run the same line to go on
+python examples/dqn.py --workers 2 --checkpoint runs/dqn    # kill it, then run the same line to resume
 """
 
 import copy
@@ -51,13 +51,13 @@ def learn(batch: StepBatch, q: nn.Module, target_q: nn.Module, optimizer: torch.
     with torch.no_grad():
         best = q(batch.next_state).argmax(-1, keepdim=True)
         # `discount` holds the rest of gamma^n, and is zero where the pole fell.
-        wanted = batch.reward + GAMMA * batch.discount * target_q(batch.next_state).gather(1, best).squeeze(1)
+        td_target = batch.reward + GAMMA * batch.discount * target_q(batch.next_state).gather(1, best).squeeze(1)
     value = q(batch.state).gather(1, batch.action[:, None]).squeeze(1)
-    loss = (batch.sample_weight * (wanted - value) ** 2).mean()
+    loss = (batch.sample_weight * (td_target - value) ** 2).mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return (wanted - value.detach()).abs() + 1e-3  # a row of priority zero would never be drawn again
+    return (td_target - value.detach()).abs() + 1e-3  # a row of priority zero would never be drawn again
 
 
 def score(q: nn.Module, seed: int) -> float:
@@ -67,7 +67,7 @@ def score(q: nn.Module, seed: int) -> float:
 
 
 def save(directory: Path, state: dict[str, Any]) -> None:
-    """One file, replaced in one step, so that a kill leaves all of the old checkpoint or all of the new."""
+    """Replace the checkpoint atomically, so that a kill leaves either the old one or the new."""
     with open(directory / "checkpoint.partial", "wb") as file:
         torch.save(state, file)
         file.flush()
@@ -104,7 +104,7 @@ def train(
         buffer = ReplayBuffer(CAPACITY, sampler=PrioritizedSampler(alpha=0.6, beta=0.4), seed=seed)
     sampler = cast(PrioritizedSampler, buffer.sampler)
 
-    # The sink comes after the workers, so the buffer stands still while a checkpoint is taken.
+    # The sink comes after the workers, so no row is added while a checkpoint is taken.
     steps = VectorStepper(ENV, policy, num_envs=NUM_ENVS, seed=seed, rollout_len=ROLLOUT_LEN)
     rows = data_loader(steps.nstep(N_STEP).firstlast(GAMMA), num_workers=workers)
     stored = rows.on_episode(lambda episode: bar.set_postfix(last_return=episode["return"], refresh=False)).sink(buffer)

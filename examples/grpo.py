@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 from fastrl_lite import Ragged, StepBatch, StoreReader, SyncedPolicy
 from fastrl_lite.stores import SQLExperienceStorage, SQLTaskStorage
 
-GROUP, GROUPS_AN_UPDATE = 8, 2  # answers to each task, and tasks to each gradient step
+GROUP, GROUPS_PER_UPDATE = 8, 2  # answers to each task, and tasks to each gradient step
 PROMPT_TOKENS, ANSWER_TOKENS = 96, 12  # at most; a longer prompt keeps its start token and its end
 CLIP = 0.2
 PATIENCE_SECONDS = 120  # for one group
@@ -34,7 +34,7 @@ def reward(text: str, answer: str) -> float:
 
 
 def log_probs_of(model: nn.Module, tokens: torch.Tensor, mask: torch.Tensor, count: int) -> torch.Tensor:
-    """Of the last `count` tokens of each row. Any padding is on the left."""
+    """The log-probabilities of the last `count` tokens of each row. Any padding is on the left."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     logits = model(tokens, attention_mask=mask, position_ids=positions, logits_to_keep=count + 1).logits
     return logits[:, -count - 1 : -1].log_softmax(-1).gather(2, tokens[:, -count:, None]).squeeze(2)
@@ -77,8 +77,8 @@ def generate(
     """Write a group of rows for each task, over and over. `room` keeps it within one update of the trainer."""
     torch.manual_seed(seed)
     torch.set_num_threads(1)  # the trainer needs the other cores
-    laps = (task for _ in itertools.count() for (task,) in tasks.scan(1))
-    for group, task in enumerate(laps):
+    endless_tasks = (task for _ in itertools.count() for (task,) in tasks.scan(1))
+    for group, task in enumerate(endless_tasks):
         room.acquire()
         text = f"{task['question']}\nAnswer:"
         prompt = torch.tensor(tokenizer(text, truncation=True, max_length=PROMPT_TOKENS).input_ids)
@@ -120,7 +120,7 @@ def train(task_file: Path, name: str, updates: int, learning_rate: float, seed: 
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
     policy = SyncedPolicy(Actor(model, tokenizer.eos_token_id))
     spawn = multiprocessing.get_context("spawn")  # a fork is not safe once a model has been loaded, or CUDA started
-    room = spawn.Semaphore(2 * GROUPS_AN_UPDATE)
+    room = spawn.Semaphore(2 * GROUPS_PER_UPDATE)
     with (
         tempfile.TemporaryDirectory() as directory,
         SQLTaskStorage.load_from_dataset(task_file, Path(directory) / "run.db") as tasks,
@@ -133,8 +133,8 @@ def train(task_file: Path, name: str, updates: int, learning_rate: float, seed: 
         try:
             groups = iter(StoreReader(rollouts, GROUP, timeout=PATIENCE_SECONDS).group_rows("group", GROUP))
             for _ in range(updates):
-                taken = [with_advantages(group) for group in itertools.islice(groups, GROUPS_AN_UPDATE)]
-                if len(taken) < GROUPS_AN_UPDATE:
+                taken = [with_advantages(group) for group in itertools.islice(groups, GROUPS_PER_UPDATE)]
+                if len(taken) < GROUPS_PER_UPDATE:
                     raise CliError("the generator has stopped writing")
                 learn(rows := StepBatch.cat(taken), model, optimizer)
                 policy.publish()

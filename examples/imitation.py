@@ -33,7 +33,7 @@ class Report(NamedTuple):
 
 
 def flat(state: State, axes: int) -> Tensor:
-    """One vector after the first `axes` axes. Keys are sorted, since a file and an env need not list them alike."""
+    """One vector after the first `axes` axes. Keys are sorted, since a file and an env may order them differently."""
     if not isinstance(state, dict | tuple):
         return torch.as_tensor(state).reshape(*state.shape[:axes], -1).float()
     parts = [state[key] for key in sorted(state)] if isinstance(state, dict) else state
@@ -65,7 +65,7 @@ class ChunkPolicy(nn.Module):
 
 def open_buffer(source: str, directory: str, seed: int) -> ReplayBuffer:
     if not ReplayBuffer.exists(directory):
-        reader = DatasetReader(source, time_limit="all")  # cloning does not mind how an episode ends
+        reader = DatasetReader(source, time_limit="all")  # cloning ignores how episodes end
         with ReplayBuffer(reader.rows_per_pass(), directory) as buffer:
             reader.sink(buffer).run()
     sampler = ChunkSampler({"state": range(1 - OBSERVED, 1), "action": range(PREDICTED)})
@@ -96,7 +96,7 @@ def play(policy: ChunkPolicy, env: gym.Env, seed: int) -> float:
 def train(source: str, directory: str, env: str | None = None, updates: int = 5000, seed: int = 0) -> Report:
     torch.manual_seed(seed)
     with open_buffer(source, directory, seed) as buffer:
-        # By episode, since the neighbours of a held-out row would give it away. Both views sample chunks.
+        # By episode, since neighbouring rows are nearly alike. Both views sample chunks.
         training, held_out = buffer.split(HELD_OUT, seed)
         policy = ChunkPolicy(flat(buffer[:1].state, 1).shape[1], flat(buffer[:1].action, 1).shape[1])
         for batch in training.scan(fields=["state"]):

@@ -31,7 +31,7 @@ class Report(NamedTuple):
 
 
 def flat(state: State) -> Tensor:
-    """Keys are sorted, since a file and an env need not list them alike."""
+    """Keys are sorted, since a file and an env may order them differently."""
     if isinstance(state, Tensor):
         return state.reshape(len(state), -1).float()
     parts = [state[key] for key in sorted(state)] if isinstance(state, dict) else state
@@ -72,13 +72,13 @@ def mean_loss(policy: Policy, rows: ReplayBuffer) -> float:
 
 def train(source: str, env: str | None = None, names: dict | None = None, updates: int = 3000, seed: int = 0) -> Report:
     torch.manual_seed(seed)
-    # Cloning does not mind how an episode ends, so with no env to ask, every end may be a truncation.
+    # Cloning ignores how episodes end, so without an env's time limit, call every end a truncation.
     time_limit = "all" if env is None else gym.spec(env).max_episode_steps or math.inf
     reader = DatasetReader(source, names=names, time_limit=time_limit)
     buffer = ReplayBuffer(reader.rows_per_pass(), seed=seed)
     reader.sink(buffer).run()
     episodes = buffer.episodes()
-    # By episode, since the neighbours of a held-out row would give it away.
+    # By episode, since neighbouring rows are nearly alike.
     training, held_out = buffer.split(HELD_OUT, seed) if len(episodes) > 1 else (buffer, None)
 
     policy = Policy(flat(buffer[:1].state).shape[1], buffer["action"])

@@ -24,7 +24,7 @@ from tqdm.auto import tqdm
 from fastrl_lite import Normalizer, StepBatch, VectorStepper, evaluate
 
 NUM_ENVS, ROLLOUT, MINIBATCHES, EPOCHS, EVALUATIONS = 16, 2048, 8, 10, 100
-RUN_LENGTH = 16  # the steps through which a recurrent policy's gradient flows
+SEQUENCE_LENGTH = 16  # the steps through which a recurrent policy's gradient flows
 HIDDEN, LEARNING_RATE, LAM, CLIP, VALUE_WEIGHT, MAX_GRADIENT = 64, 1e-3, 0.95, 0.2, 0.5, 0.5
 
 
@@ -45,34 +45,34 @@ class Agent(nn.Module):
         self.actor, self.critic = mlp(features, outputs), mlp(features + shared, 1)
         self.log_std = None if isinstance(actions, gym.spaces.Discrete) else nn.Parameter(torch.zeros(outputs))
 
-    def read(self, state: Tensor, memory: Tensor | None) -> Tensor:
+    def encode(self, state: Tensor, memory: Tensor | None) -> Tensor:
         """The features of single states. A GRU's are its next memory too."""
         return self.norm(state) if self.gru is None else self.gru(self.norm(state), memory)
 
-    def unroll(self, runs: StepBatch) -> Tensor:
-        """The features of runs. At the start of a run or an episode, the memory is the one that the actor had."""
-        features, is_first = [runs.memory[:, 0]], runs.sample_first[..., None]
-        for step, state in enumerate(self.norm(runs.state).unbind(1)):
-            features.append(self.gru(state, torch.where(is_first[:, step], runs.memory[:, step], features[-1])))
+    def unroll(self, batch: StepBatch) -> Tensor:
+        """The features of `[batch, time]` sequences. Each sequence and episode starts from the stored memory."""
+        features, is_first = [batch.memory[:, 0]], batch.sample_first[..., None]
+        for step, state in enumerate(self.norm(batch.state).unbind(1)):
+            features.append(self.gru(state, torch.where(is_first[:, step], batch.memory[:, step], features[-1])))
         return torch.stack(features[1:], 1)
 
-    def choices(self, features: Tensor) -> Distribution:
+    def distribution(self, features: Tensor) -> Distribution:
         if self.log_std is None:
             return Categorical(logits=self.actor(features))
         return Independent(Normal(self.actor(features), self.log_std.exp()), 1)
 
-    def judge(self, features: Tensor, global_state: Tensor | None) -> Tensor:
+    def value_head(self, features: Tensor, global_state: Tensor | None) -> Tensor:
         seen = features if global_state is None else torch.cat([features, self.global_norm(global_state)], -1)
         return self.critic(seen)
 
     def value(self, state: Tensor, memory: Tensor | None = None, global_state: Tensor | None = None) -> Tensor:
         """`gae` passes the fields that these parameters name, where the rows have them."""
-        return self.judge(self.read(state, memory), global_state)
+        return self.value_head(self.encode(state, memory), global_state)
 
     def forward(self, state: Tensor, memory: Tensor | None = None, greedy: bool = False) -> tuple[Tensor, dict]:
-        choices = self.choices(features := self.read(state, memory))
-        action = choices.mode if greedy else choices.sample()
-        return action, {"log_prob": choices.log_prob(action)} | ({} if memory is None else {"next_memory": features})
+        policy = self.distribution(features := self.encode(state, memory))
+        action = policy.mode if greedy else policy.sample()
+        return action, {"log_prob": policy.log_prob(action)} | ({} if memory is None else {"next_memory": features})
 
     def loss(self, batch: StepBatch) -> Tensor:
         """The clipped objective. It compiles to one graph, with `torch.compile(agent.loss, fullgraph=True)`."""
@@ -80,8 +80,8 @@ class Agent(nn.Module):
         mean = torch.mean if self.gru is None else lambda x: (x * batch.sample_mask).sum() / batch.sample_mask.sum()
         advantage = batch.advantage - mean(batch.advantage)
         advantage = advantage / (mean(advantage**2).sqrt() + 1e-8)
-        ratio = (self.choices(features).log_prob(batch.action) - batch.log_prob).exp()
-        error = self.judge(features, getattr(batch, "global_state", None)).squeeze(-1) - batch.value_target
+        ratio = (self.distribution(features).log_prob(batch.action) - batch.log_prob).exp()
+        error = self.value_head(features, getattr(batch, "global_state", None)).squeeze(-1) - batch.value_target
         return mean(VALUE_WEIGHT * error**2 - torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage))
 
 
@@ -122,12 +122,12 @@ def train(
     optimizer = torch.optim.Adam(agent.parameters(), LEARNING_RATE, eps=1e-5, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, count := max(1, steps // ROLLOUT))
     options |= {"memory": agent.initial_memory, "global_state": bool(global_states), "dtype": torch.float32}
-    runs = {"length": RUN_LENGTH, "cross_episodes": True} if recurrent else {}
+    sequences = {"length": SEQUENCE_LENGTH, "cross_episodes": True} if recurrent else {}
     episodes, curve = [], {}
     with VectorStepper(envs, agent, num_envs=NUM_ENVS, seed=seed, **options) as stepper:
         rollouts = stepper.on_episode(episodes.append).scale_rewards(gamma).rollouts(ROLLOUT, count)
         for rollout in (bar := tqdm(rollouts.gae(agent.value, gamma, LAM), total=count, disable=bool(rank) or None)):
-            for batch in rollout.minibatches(count=MINIBATCHES, epochs=EPOCHS, **runs):
+            for batch in rollout.minibatches(count=MINIBATCHES, epochs=EPOCHS, **sequences):
                 learn(agent.loss(batch if device == "cpu" else batch.to(device)), agent, optimizer)
             agent.norm.update(rollout.state)  # only now, since the rows' log_prob came from the old statistics
             if global_states:
@@ -140,16 +140,16 @@ def train(
 
 
 def score(agent: Agent, envs: functools.partial, seed: int) -> float:
-    """The mean return of the likeliest actions."""
+    """The mean return of the greedy policy."""
     options = {"seed": seed, "num_envs": EVALUATIONS, "memory": agent.initial_memory, "dtype": torch.float32}
     return evaluate(envs, functools.partial(agent.forward, greedy=True), EVALUATIONS, **options)["return"].mean()
 
 
 @call_parse
 def main(
-    env: str = "CartPole-v1",  # An id or a game's module. Observations: a flat Box; actions: that, or Discrete
+    env: str = "CartPole-v1",  # An id or a game's module. Observations: a flat Box; actions: Box or Discrete
     steps: int = 100_000,  # Env steps to train for, on each rank; in a game, each agent's step counts
-    gamma: float | None = None,  # By default 0.98, or 0.9 in a game: the rounds of mpe2's are short
+    gamma: float | None = None,  # By default 0.98, or 0.9 in a game: mpe2's episodes are short
     recurrent: bool = False,  # Give the policy a GRU
     hide_velocities: bool = False,  # Keep every other number of an observation: CartPole's position and angle
     seed: int = 0,  # Seeds the networks, the envs and the minibatches

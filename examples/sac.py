@@ -24,7 +24,7 @@ State = Tensor | dict[str, Tensor]
 
 
 class Reach(gym.Env):
-    """A point in a cube of six dimensions, which loses 1 at each step until it is near its goal. Chance never is."""
+    """Move a point to a goal in a 6-D cube, for -1 a step. Random actions almost never get there."""
 
     place = gym.spaces.Box(-1, 1, (6,))
     observation_space = gym.spaces.Dict({"achieved_goal": place, "desired_goal": place})
@@ -113,9 +113,9 @@ class Learner:
         with torch.no_grad():
             action, log_prob = self.actor.sample(batch.next_state)
             next_value = self.targets(batch.next_state, action).amin(1) - temperature * log_prob
-            wanted = batch.reward + GAMMA * batch.discount * next_value
+            td_target = batch.reward + GAMMA * batch.discount * next_value
         self.critic_optimizer.zero_grad()
-        ((self.critics(batch.state, batch.action) - wanted[:, None]) ** 2).mean().backward()
+        ((self.critics(batch.state, batch.action) - td_target[:, None]) ** 2).mean().backward()
         self.critic_optimizer.step()
 
         action, log_prob = self.actor.sample(batch.state)
@@ -158,7 +158,7 @@ def train(name: str, steps: int, hindsight: bool = False, seed: int = 0) -> list
 def main(
     env: str = "Pendulum-v1",  # A Gymnasium id with continuous actions, or "reach"
     steps: int = 11_000,  # Env steps to train for
-    hindsight: bool = False,  # Relabel goals; without it, rows are merged into 3 steps as they are drawn
+    hindsight: bool = False,  # Relabel goals; without it, the sampler gives 3-step returns
     seed: int = 0,  # Seeds the networks, the envs and the sampler
 ) -> None:
     """Train SAC, and print its learning curve."""

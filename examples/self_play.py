@@ -52,8 +52,8 @@ def learn(batch: StepBatch, q: Q, target_q: Q, optimizer: torch.optim.Optimizer)
     """A row runs to the same player's next turn, so this is the target of a single env, with no change of sign."""
     with torch.no_grad():
         best = best_legal(q(batch.next_state), batch.next_state)
-        wanted = batch.reward + GAMMA * batch.discount * target_q(batch.next_state).gather(1, best).squeeze(1)
-    loss = nn.functional.mse_loss(q(batch.state).gather(1, batch.action[:, None]).squeeze(1), wanted)
+        td_target = batch.reward + GAMMA * batch.discount * target_q(batch.next_state).gather(1, best).squeeze(1)
+    loss = nn.functional.mse_loss(q(batch.state).gather(1, batch.action[:, None]).squeeze(1), td_target)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -66,7 +66,7 @@ def train(seed: int, updates: int) -> Q:
     optimizer = torch.optim.Adam(q.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, updates)
 
-    # Both pipes keep to the legal moves, which they find in the observation.
+    # `ArgMaxer` and `EpsilonSelector` obey the observation's `action_mask`.
     agent = AgentHead(EpsilonSelector(ArgMaxer(SimpleModelRunner(StepFieldSelector(AgentBase(q)))), epsilon=EPSILON))
     buffer = ReplayBuffer(CAPACITY, seed=seed)
     with VectorStepper(tictactoe.env, agent, num_envs=NUM_GAMES, seed=seed, rollout_len=ROLLOUT_LEN) as steps:
@@ -86,8 +86,8 @@ def play_random(q: Callable[[State], torch.Tensor], seat: int, games: int) -> tu
         values = q(state)
         return best_legal(values.where(step["agent_id"][:, None] == seat, torch.rand_like(values)), state).squeeze(1)
 
-    lives = evaluate(tictactoe.env, players, 2 * games, num_envs=10)  # each game has two lives
-    returns = lives["return"][lives["agent_id"] == seat]
+    episodes = evaluate(tictactoe.env, players, 2 * games, num_envs=10)  # one for each player of each game
+    returns = episodes["return"][episodes["agent_id"] == seat]
     return float((returns > 0).mean()), float((returns < 0).mean())
 
 

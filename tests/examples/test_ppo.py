@@ -85,8 +85,8 @@ def test_the_learner_sees_the_probabilities_that_the_actor_had(env, hidden, recu
     envs = functools.partial(ppo.make_env, env, hidden)
     agent, _ = ppo.train(envs, ppo.ROLLOUT, recurrent=recurrent)
     (rollout,) = VectorStepper(envs, agent, num_envs=3, memory=agent.initial_memory).rollouts(120, count=1)
-    (runs,) = rollout.minibatches(count=1, length=ppo.RUN_LENGTH, cross_episodes=True)
-    features = agent.unroll(runs) if recurrent else agent.read(runs.state, None)
-    log_prob = agent.choices(features).log_prob(runs.action)
+    (runs,) = rollout.minibatches(count=1, length=ppo.SEQUENCE_LENGTH, cross_episodes=True)
+    features = agent.unroll(runs) if recurrent else agent.encode(runs.state, None)
+    log_prob = agent.distribution(features).log_prob(runs.action)
     torch.testing.assert_close(log_prob[runs.sample_mask], runs.log_prob[runs.sample_mask])
     assert runs.state.shape[-1] == width
