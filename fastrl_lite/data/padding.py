@@ -1,4 +1,4 @@
-"""Making ragged columns dense."""
+"""Padding ragged columns into dense tensors with masks."""
 
 import numbers
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,10 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.data.tree import FieldPath, label
 from fastrl_lite.data.values import NUMPY_DTYPES, dtype_name, to_array, to_tensor
 
-Padded = tuple[torch.Tensor, torch.Tensor]  # the values, and where they are real
+Padded = tuple[torch.Tensor, torch.Tensor]  # the padded values, and a mask of the real ones
+
+# torch cannot assign through a mask in these dtypes, so their bits are assigned as signed integers.
+_AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def check_padding(value: object, side: str) -> None:
@@ -47,19 +50,22 @@ def mask_path(path: FieldPath, leaves: Sequence[Leaf]) -> FieldPath:
 
 
 def pad_column(column: Ragged, value: float, side: str, path: FieldPath) -> Padded:
-    """On the column's device, and keeping its gradient."""
+    """Pad to the longest row, on the column's device and keeping its gradient."""
     lengths, values = column.lengths, column.values
     width = int(lengths.max()) if lengths.numel() else 0
     places = torch.arange(width, device=column.device)
     mask = (places if side == "right" else places.flip(0)) < lengths[..., None]
     filler = to_tensor(*to_array(value, path, dtype_name(values.dtype, path))).to(column.device)
     padded = filler.expand(*mask.shape, *values.shape[1:]).clone(memory_format=torch.contiguous_format)
-    padded[mask] = values
+    if signed := _AS_SIGNED.get(values.dtype):
+        padded.view(signed)[mask] = values.view(signed)
+    else:
+        padded[mask] = values
     return padded, mask
 
 
 def pad_cells(cells: np.ndarray, dtype: str, value: float, side: str, path: FieldPath) -> Padded:
-    """The same for a field that is still packed, as it is in a draw. Each byte is written once."""
+    """The same for a field that is still packed, as in a sampled batch. Each byte is written once."""
     item = item_of(dtype)
     listed = cells.ravel().tolist()
     sizes = list(map(len, listed))
@@ -77,8 +83,8 @@ def pad_cells(cells: np.ndarray, dtype: str, value: float, side: str, path: Fiel
 
 
 def _masks(lengths: np.ndarray, width: int, side: str) -> np.ndarray:
-    """Every mask is a stretch of one line that is half true and half false, so it is copied and not computed."""
+    """Each row's mask is a window on one array that is half true and half false. Copying is faster than comparing."""
     is_right = side == "right"
     line = bytes([is_right]) * width + bytes([not is_right]) * width
-    stretches = np.ndarray((width + 1, width), bool, line, strides=(1, 1))
-    return stretches[width - lengths if is_right else lengths]
+    windows = np.ndarray((width + 1, width), bool, line, strides=(1, 1))
+    return windows[width - lengths if is_right else lengths]

@@ -122,6 +122,13 @@ def test_padding_agrees_with_torch(form, side):
     assert padded.pair[0].shape == padded.pair_0_mask.shape == (9, 3) and padded.pair[1] == batch.pair[1]
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_padding_unsigned_tokens(form, dtype):
+    top = int(np.iinfo(dtype).max)
+    padded = form(StepBatch({"tokens": Ragged([np.array([top, 1], dtype), np.array([2], dtype)])})).pad(top - 1)
+    assert padded.tokens.tolist() == [[top, 1], [2, top - 1]] and padded.tokens.numpy().dtype == dtype
+
+
 def test_padding_some_fields(form):
     padded = form(episode(3)).pad(fields=["state.tokens"])
     assert list(padded.state) == ["text", "tokens", "tokens_mask"] and type(padded.next_state["tokens"]) is Ragged
