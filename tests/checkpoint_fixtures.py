@@ -140,6 +140,18 @@ def half_episode(stepper):
 # With a gamma of 1, nothing shows how many steps the skip's last rows of a pass took in.
 REFUSED = {"skip_unknown": (lambda: vector_stepper(ENVS, 14, seed=0).nskip(3, True, 1).nstep(3).firstlast(1), 0, 7)}
 
+
+def is_of_env_1(rows):
+    return bool((rows.env_id == 1).all())
+
+
+def steps_of_env_1():
+    return fl.VectorStepper(ENVS[:2], n=80, seed=0, rollout_len=7).filter(is_of_env_1).map(list).unbatch()
+
+
+# Version 1 did not save what `unbatch` held. Worker 0 has finished its pass, and worker 1 is partway through a batch.
+HALF_DONE = {"half_done": (steps_of_env_1, 2, 5)}
+
 # Of pipes that came after version 1.
 LATER_CASES = {
     "sampled": (sampled, 0, 2),
@@ -164,7 +176,7 @@ def fixture_path(name, version):
 
 
 def write_fixtures():
-    cases = CASES | LATER_CASES if hasattr(fl, "SampleReader") else CASES
+    cases = CASES | LATER_CASES if hasattr(fl, "SampleReader") else CASES | HALF_DONE
     for name, (build, workers, taken) in (cases | REFUSED).items():
         loader = fl.data_loader(build(), workers)
         list(itertools.islice(loader, taken))

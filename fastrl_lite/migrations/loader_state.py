@@ -44,7 +44,7 @@ _UNMATCHED = ("iterable", "ByReference", "fork or demux", "_Forker", "_Demultipl
 
 
 class _Origin(NamedTuple):
-    """What the pipes up to some point make of rows."""
+    """What is known of rows at some point of a pipeline, from the pipes before it."""
 
     is_standard: bool = False  # whether they come from a source that gives `next_step_n`
     gamma: float | None = None
@@ -76,7 +76,7 @@ def upgrade(state: State, runner: Runner, own: OwnClasses | None) -> State:
 
 
 def load_and_replay(runner: Runner, state: State) -> None:
-    """Load an upgraded state, and run each list with the pipes after it up to its place."""
+    """Load an upgraded state, and fast-forward each list, with the pipes after it, to its saved position."""
 
     def load(root: Node, entries: list[State | None]) -> None:
         load_nodes(root, entries)
@@ -113,7 +113,7 @@ def _matched(pipeline: Any) -> list[Description]:
 
 
 def _read_tree(node: Node, tree: State | None, found: States) -> None:
-    """Find each node's state in a tree of version 2, which had a node for each of others' pipes."""
+    """Find each node's state in a tree of version 2, which also had a node for each third-party pipe."""
     if tree is None:
         return
     state = found[id(node)] = tree["state"]
@@ -163,7 +163,7 @@ def _upgrade_worker(root: Node, worker: State, workers: int) -> State:
 
 
 def _entry_of(node: Pipe, old: State, position: State) -> State:
-    """As `save_nodes` would give it."""
+    """A node's state of version 2, as the entry that `save_nodes` would write for it."""
     entry: State = Outlet().save() | {"own": old, "is_drained": old.get("has_ended", False), "ready": []}
     is_new, is_over = position["restarts"] < 0, position["is_exhausted"]
     if "pass_start" in old:
@@ -228,7 +228,7 @@ def _upgrade_settings(entry: Description) -> Description:
 
 
 def _origin_of(node: Pipe) -> _Origin:
-    """Of the rows that it gives."""
+    """What is known of the rows that `node` emits."""
     kind = kind_of(node)
     if kind in ("GymStepper", "VectorStepper"):
         return _Origin(is_standard=True)
@@ -247,13 +247,13 @@ def _origin_of(node: Pipe) -> _Origin:
 
 
 def _origin_before(node: Pipe) -> _Origin:
-    """Of the rows that it takes. Those of unlike sources are left as they are."""
+    """What is known of the rows that `node` receives: nothing, if its sources differ."""
     origins = set(map(_origin_of, node.list_inputs()))
     return origins.pop() if len(origins) == 1 else _Origin()
 
 
 def _upgrade_entries(nodes: list[Pipe], entries: States, old: States) -> None:
-    """Give the rows in them their span and their gamma, in place."""
+    """Add `next_step_n` and gamma to the rows that these entries hold, in place."""
     nodes = [node for node in nodes if id(node) in entries]
     waiting = []  # rows that still have to go into windows
     for node in nodes:
@@ -287,7 +287,7 @@ def _has_whole_strides(skipper: Pipe, state: State) -> bool:
 
 
 def _merged(item: object, gamma: float) -> object:
-    """Windows of a skip's rows are merged here, since their rows are known to follow each other but cannot show it."""
+    """Merge a saved window of `nskip` rows now: without `next_step_n`, `firstlast` cannot tell they are adjacent."""
 
     def merge(window: tuple[SimpleStep, ...]) -> SimpleStep:
         stops = itertools.chain((step.step_n for step in window[1:]), [window[-1].step_n + 1])
@@ -325,7 +325,7 @@ def _upgrade_rows(rows: Rows, origin: _Origin, are_whole: bool = False) -> Rows:
 
 
 def _skipped_spans(rows: Rows, origin: _Origin, are_whole: bool) -> np.ndarray | None:
-    """A skip's row reaches the next kept step, unless it was cut short. None if that leaves any row's span open."""
+    """How many steps each `nskip` row covers, judging by its discount. None if that is ambiguous for any row."""
     assert origin.stride is not None and origin.gamma is not None
     step_n = rows.numbers("step_n", np.int64)
     longest = np.where(step_n == 1, 1, -step_n % origin.stride + 1)
@@ -339,7 +339,7 @@ def _skipped_spans(rows: Rows, origin: _Origin, are_whole: bool) -> np.ndarray |
 
 
 def _map_rows(value: Any, change: Callable[[Rows], Rows], depth: int = MAX_DEPTH) -> Any:
-    """`value` with the rows of each item in it changed. Containers that can be are changed in place."""
+    """`value` with the rows of each item in it changed. Mutable containers are changed in place."""
     if isinstance(value, WindowBatch):
         rows, held = change(Rows.join(value.parts)), len(value.parts[0])
         return WindowBatch([rows[:held], rows[held:]], value.following, value.firsts, value.lengths)

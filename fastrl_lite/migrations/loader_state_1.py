@@ -50,7 +50,7 @@ _ROW_NAMES = {  # what its pickles of rows name
     "fastrl_lite.data.schema": ("Leaf", "Schema.of"),
 }
 _NO_WARM_UP = [0, 0, *Shard()]
-_HOLDING = (pipes.UnBatcher, pipes.Shuffler, pipes.Multiplexer, Splitter)  # whose items it did not save
+_HOLDING = (pipes.UnBatcher, pipes.Shuffler, pipes.Multiplexer, Splitter)  # version 1 did not save their items
 # The settings that version 1 happened to keep: an attribute of the old logic -> today's name.
 _SETTINGS = {"n": "n", "gamma": "gamma", "size": "bs", "drop_last": "drop_last"}
 
@@ -94,13 +94,13 @@ def loads(data: bytes, own: OwnClasses | None) -> Any:
 
 
 def check_same_pipes(names: object, runner: Runner) -> None:
-    own = [type(pipe).__name__ for pipe in _covered(runner.pipe)]
+    own = [type(pipe).__name__ for pipe in _saved_pipes(runner.pipe)]
     if names != own:
         raise ValueError(f"state_dict was taken with the pipes {names}, but this loader has {own}")
 
 
 def upgrade_workers(workers: list[object], runner: Runner) -> list[State]:
-    """Their states. Version 1 has no checksum, so any part may be damaged."""
+    """Each worker's state in version 2. Version 1 has no checksum, so any part may be damaged."""
     try:
         migrations = [_Migration(saved, runner) for saved in workers]
         states = [migration.runner_state() for migration in migrations]
@@ -109,22 +109,24 @@ def upgrade_workers(workers: list[object], runner: Runner) -> list[State]:
         raise ValueError(f"state_dict is damaged: {error!r}") from error
     for node, settings in kept_settings:
         check_same_settings(pipe_name(node), settings, node.describe_settings())
-    for name in migrations[0].incomplete:
+    for name in (name for migration in migrations for name in migration.incomplete):
         raise ValueError(f"state_dict is of release 0.1.0, which did not save what {name} held. Start again without it")
     return states
 
 
-def _covered(end: object) -> list[object]:
+def _saved_pipes(end: object) -> list[object]:
     """The pipes that version 1 had an entry for, in its order."""
-    return [pipe for pipe in _parts_here(end) if _had_state_dict(pipe) or (_was_ours(pipe) and _resumed(pipe))]
+    return [
+        pipe for pipe in _walk_one_loader(end) if _had_state_dict(pipe) or (_was_ours(pipe) and _could_resume(pipe))
+    ]
 
 
-def _parts_here(end: object) -> list[object]:
+def _walk_one_loader(end: object) -> list[object]:
     return list(depth_first(end, lambda part: [] if isinstance(part, RunsPipeline) else feeders_of(part)))
 
 
 def _was_ours(pipe: object) -> bool:
-    """`map`, `zip` and the like were torch's."""
+    """Whether release 0.1.0 had its own class for this pipe. `map`, `zip` and the like were torch's."""
     if isinstance(pipe, pipes.Header | pipes.Cycler | pipes.InMemoryCacheHolder | pipes.MapToIterConverter):
         return True
     kind = next((base.__module__ for base in type(pipe).__mro__ if base.__module__.startswith("fastrl_lite.")), "")
@@ -139,11 +141,11 @@ def _had_state_dict(pipe: object) -> bool:
     return not is_new or isinstance(pipe, RunsPipeline)
 
 
-def _resumed(end: object) -> bool:
-    """Whether more than lists and agents are behind it."""
-    parts = _parts_here(end)
-    went_on = [part for part in parts if isinstance(part, Stage) and not isinstance(part, ListStage)]
-    return bool(went_on) or any(_had_state_dict(part) or getattr(type(part), "starts_rows", False) for part in parts)
+def _could_resume(end: object) -> bool:
+    """Whether version 1 kept a position for this pipe: it did if more than lists and agents feed it."""
+    parts = _walk_one_loader(end)
+    stages = [part for part in parts if isinstance(part, Stage) and not isinstance(part, ListStage)]
+    return bool(stages) or any(_had_state_dict(part) or getattr(type(part), "starts_rows", False) for part in parts)
 
 
 def kind_of(node: Node) -> str:
@@ -159,17 +161,17 @@ class _Migration:
         self._partial, self._cursor, self._passes, self._has_ended, self._history, self._shuffle_seed = own
         self._runner = runner
         self._nodes = runner.nodes()
-        covered = _covered(runner.pipe)
+        covered = _saved_pipes(runner.pipe)
         self._entries = {id(pipe): entry for pipe, entry in zip(covered, entries, strict=True)}
         self._counted = [id(pipe) for pipe in covered if _was_ours(pipe)]  # the columns of the history
         self._states: dict[int, State] = {}
-        self.incomplete: list[str] = []  # the pipes that cannot go on from it
+        self.incomplete: list[str] = []  # the pipes that cannot resume, since version 1 did not save what they held
 
     def runner_state(self) -> State:
         limited = [node for node in self._nodes if node.pass_limit() is not None]
         columns = [self._counted.index(id(pipe)) if id(pipe) in self._counted else None for pipe in limited]
         history = [[0 if column is None else totals[column] for column in columns] for totals in self._history]
-        self._states[id(self._runner.root)] = _relay_state({"held": self._partial})
+        self._states[id(self._runner.root)] = _stage_state({"held": self._partial})
         self._visit(self._nodes[1], self._cursor)
         return {
             "pipes": self._states,
@@ -225,7 +227,7 @@ class _Migration:
         if isinstance(node, _HOLDING) and not self._is_between_passes():
             self.incomplete.append(pipe_name(node))
         if isinstance(node, ListStage):
-            return _relay_state({"held": [], "random": None, "position": 0}), None
+            return _stage_state({"held": [], "random": None, "position": 0}), None
         if isinstance(node, pipes.Concater):
             return {"current": self._last_used(node.list_inputs())}, None
         if isinstance(node, Splitter):
@@ -259,9 +261,9 @@ class _Migration:
         if isinstance(node, RunsPipeline):
             return {"loader": entry}, None
         if kind in ("AgentHead", "AgentBase"):
-            return {"states": self._states_of(_parts_here(node))}, None
+            return {"states": self._states_of(_walk_one_loader(node))}, None
         if kind in ("RowLimit", "Transform"):
-            return _relay_state({}) | {"given": _limit(entry)}, None
+            return _stage_state({}) | {"given": _limit(entry)}, None
         if kind == "StoreReader":
             return {"seen": entry["seen"], "has_ended": entry["ended"], "position": entry["seen"], "ready": []}, None
         if kind == "VectorStepper":
@@ -269,11 +271,11 @@ class _Migration:
         if kind == "GymStepper":
             return _gym_stepper_state(entry["run"]), entry["run"].cursor
         old = entry["state"]
-        state = _relay_state(_LOGIC_STATES.get(kind, lambda logic: {})(old.logic))
+        state = _stage_state(_LOGIC_STATES.get(kind, lambda logic: {})(old.logic))
         state |= {"unpushed" if kind == "StorageSink" else "ready": list(old.ready), "has_gap": old.interrupted}
-        # It noted the end only of a source that cannot go on.
         if kind == "NSkipper":
             state["may_be_flushed"] = self._may_have_ended(node.list_inputs()[0], Shard(*old.shard))
+        # Version 1 recorded a source's end only if that source could not continue in the next pass.
         has_seen_end = self._is_between_passes() and node.list_inputs()[0].goes_on()
         return state | {"is_flushed": old.cursor.exhausted or has_seen_end or not self._history}, old.cursor
 
@@ -294,7 +296,7 @@ def _limit(entry: State) -> list[int]:
     return [entry["pass"].total, entry["pass"].start]
 
 
-def _relay_state(own: State) -> State:
+def _stage_state(own: State) -> State:
     return {"unpushed": [], "ready": [], "taken": 0, "given": [0, 0], "is_flushed": False, "has_gap": False, "own": own}
 
 
@@ -360,7 +362,7 @@ def _gym_stepper_state(run: Old) -> State:
         "warm_up": _NO_WARM_UP,
         "slots": {env_id: _slot_state(slot) for env_id, slot in run.slots.items()},
         "visits": run.cursor.taken,
-        "visits_to_see_all": min(run.cursor.taken, 100_000),  # it did not say; no source has more envs than that
+        "visits_to_see_all": min(run.cursor.taken, 100_000),  # not saved; no source has more envs than that
         "source_has_ended": run.cursor.exhausted or not run.cursor.taken,
         "ready": [],
     }

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from checkpoint_fixtures import CASES, ENVS, LATER_CASES, REFUSED, block, fixture_path, saved_items
+from checkpoint_fixtures import CASES, ENVS, HALF_DONE, LATER_CASES, REFUSED, block, fixture_path, saved_items
 from toy_envs import assert_same_rows, collect, single_stepper, table, vector_stepper
 
 from fastrl_lite import StepBatch, data_loader
@@ -85,6 +85,12 @@ def test_steps_and_batches_that_torch_saved_still_load(version):
 def test_a_span_that_windows_need_is_never_guessed(version):
     with pytest.raises(ValueError, match="next_step_n"):
         data_loader(REFUSED["skip_unknown"][0]()).load_state_dict(stored("skip_unknown", version))
+
+
+def test_version_1_is_refused_if_any_worker_held_items_that_it_did_not_save():
+    build, workers, _ = HALF_DONE["half_done"]
+    with pytest.raises(ValueError, match="UnBatcher"):
+        data_loader(build(), workers).load_state_dict(stored("half_done", 1))
 
 
 def test_version_2_with_damage_is_refused():
