@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import sys
 import types
@@ -75,6 +76,16 @@ def find_module(function: object) -> torch.nn.Module | None:
         function = function.func
     owner = getattr(function, "__self__", function)
     return owner if isinstance(owner, torch.nn.Module) else None
+
+
+def watch_first_weight(function: object) -> Callable[[], torch.Tensor] | None:
+    """A fast getter of the first weight of a function's own module, which tells its current device. None if none."""
+    module = find_module(function)
+    if module is not None:
+        for path, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
+            *parents, name = path.split(".")
+            return functools.partial(getattr, functools.reduce(getattr, parents, module), name)
+    return None
 
 
 def find_modules(holder: object, depth: int = 4) -> list[torch.nn.Module]:

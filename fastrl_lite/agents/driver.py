@@ -1,7 +1,5 @@
 """Calling any kind of agent for actions, and checking its answer against the action space."""
 
-import functools
-import itertools
 import time
 from collections.abc import Callable, Collection, Sequence
 
@@ -13,12 +11,12 @@ from fastrl_lite.agents.calling import (
     Agent,
     Extras,
     call,
-    find_module,
     fits_envs,
     refuse_log_prob,
     split_extras,
     step_parameter,
     takes_memory,
+    watch_first_weight,
 )
 from fastrl_lite.agents.memory import MEMORY_FIELDS, Memory
 from fastrl_lite.agents.pipes import AgentHead
@@ -32,6 +30,8 @@ from fastrl_lite.data.spaces import space_leaves
 from fastrl_lite.data.tree import Tree, flatten, pick, unflatten
 from fastrl_lite.data.values import NUMPY_DTYPES, TORCH_DTYPES, cast, is_inexact, to_array
 from fastrl_lite.runtime.graph import DataPipe
+
+_Answer = tuple[list[np.ndarray], Arrays]  # the leaves of the action, and the extras
 
 # What `torch.no_grad` calls. Its context manager takes as long as the rest of `Driver.act`.
 _set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)  # noqa: SLF001
@@ -55,18 +55,6 @@ def check_device(device: torch.device | str | None, agent: Agent | None) -> torc
     if isinstance(agent, SyncedPolicy) and checked.type != "cpu":
         raise ValueError("a SyncedPolicy acts on the CPU: leave out device, or pass the module itself")
     return checked
-
-
-def _watch_device(agent: Agent) -> Callable[[], torch.device | None] | None:
-    """A quick function that tells where a module's weights are by now, or None for the CPU."""
-    module = find_module(agent)
-    if module is None:
-        return None
-    for path, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
-        within, _, name = path.rpartition(".")
-        owner = functools.reduce(getattr, filter(None, within.split(".")), module)
-        return lambda: None if (weight := getattr(owner, name)).is_cpu else weight.device
-    return None
 
 
 def check_memory(initial: Tree, agent: Agent | None, taken: Collection[str]) -> Memory | None:
@@ -95,7 +83,8 @@ class Driver:
         memory: Memory | None,
         device: torch.device | None,
     ) -> None:
-        self._find_device = _watch_device(agent) if device is None else lambda: device
+        self._device = device
+        self._first_weight = watch_first_weight(agent) if device is None else None
         self.agent, self._seed, self._memory = agent, seed, memory
         self._spaces, self._space = action_spaces, action_spaces[0]
         self._taken = taken if memory is None else {*taken, *MEMORY_FIELDS}
@@ -117,7 +106,7 @@ class Driver:
         observation: list[np.ndarray],
         context: Callable[[], dict[str, Tree]],
         memory: list[np.ndarray],
-    ) -> tuple[list[np.ndarray], Arrays]:
+    ) -> _Answer:
         """An array for each leaf of the action, and the extras, all with a leading env axis."""
         if len(leaves[0].path) == 1:
             tensors = as_shown(observation[0], leaves[0].dtype)
@@ -125,7 +114,10 @@ class Driver:
             tensors = unflatten((leaf.path[1:], as_shown(part, leaf.dtype)) for leaf, part in zip(leaves, observation))
         step = StepBatch({"next_state": tensors, **context()}) if self._wants_step else None
         recalled = None if self._memory is None else self._memory.for_agent(memory)
-        if self._find_device is not None and (device := self._find_device()) is not None:
+        device = self._device
+        if self._first_weight is not None and not (weight := self._first_weight()).is_cpu:
+            device = weight.device
+        if device is not None:
             tensors = move({"state": tensors}, device)["state"]
             step = None if step is None else step.replace(next_state=tensors).to(device)
             recalled = None if recalled is None else move({"memory": recalled}, device)["memory"]
@@ -144,12 +136,13 @@ class Driver:
             _set_grad_enabled(had_gradients)
             self.seconds += time.perf_counter() - began
         if type(answer) is torch.Tensor and answer.dtype is self._plain_dtype and self.extras == ():
-            # The fast path: a tensor that is just what the space needs. Any other answer gets the checks below.
-            array = answer.numpy(force=True)
+            array = answer.numpy(force=True)  # the commonest answer is copied inline, to save a call per step
             if array.shape == (envs, *self._actions[0].shape):
                 return [array.copy()], {}
-        if type(answer) is tuple and self._head is None and (plain := self._copy_plain(answer, envs, memory)):
-            return [plain.pop(("action",))[0]], plain
+        return self._copy_exact(answer, envs, memory) or self._check_answer(answer, envs, memory)
+
+    def _check_answer(self, answer: Tree, envs: int, memory: list[np.ndarray]) -> _Answer:
+        """Convert an answer of any form, or raise an error that says what is wrong with it."""
         actions, extras = split_extras(answer, self._space)
         if actions is None:
             raise ValueError("the agent returned nothing: it must return actions, or (actions, extras)")
@@ -162,9 +155,11 @@ class Driver:
         self.unclipped = None if unclipped is None else [self._action(unclipped, leaf, envs) for leaf in self._actions]
         return action_arrays, self._checked_extras(extras, envs, columns)
 
-    def _copy_plain(self, answer: tuple[Tree, ...], envs: int, memory: list[np.ndarray]) -> Arrays | None:
-        """The fast path for `(actions, extras)`: flat tensors that are just what the fields need, or else None."""
-        if not self.extras or self._plain_dtype is None or len(answer) != 2 or type(answer[1]) is not dict:
+    def _copy_exact(self, answer: Tree, envs: int, memory: list[np.ndarray]) -> _Answer | None:
+        """The fast path, for `(actions, extras)` as tensors of exactly the stored dtypes and shapes. Otherwise None."""
+        if not self.extras or self._plain_dtype is None or self._head is not None:
+            return None
+        if type(answer) is not tuple or len(answer) != 2 or type(answer[1]) is not dict:
             return None
         given = {"action": answer[0], **answer[1]}
         arrays: Arrays = {}
@@ -179,7 +174,7 @@ class Driver:
             if array.shape != (envs, *leaf.shape):
                 return None
             arrays[leaf.path] = array.copy(), leaf.dtype
-        return None if given or "action" in answer[1] else arrays
+        return None if given or "action" in answer[1] else ([arrays.pop(("action",))[0]], arrays)
 
     def check_random_steps(self) -> None:
         """Raise if the agent's last answer cannot be stored with a random action."""

@@ -1,14 +1,13 @@
 """Calling the learner's own functions on rows: its critic, and its log-probabilities."""
 
 import inspect
-import itertools
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from fastrl_lite._holders import Portable
-from fastrl_lite.agents.calling import eval_mode, find_module, find_modules, unwrapped_parameters
+from fastrl_lite.agents.calling import eval_mode, find_modules, unwrapped_parameters, watch_first_weight
 from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import move
 
@@ -44,7 +43,7 @@ class Critic:
         names = [prefix + name for name in (*positional, *keywords)]
         row_bytes = sum(leaf.likely_bytes for leaf in batch.list_leaves() if leaf.path[0] in names)
         rows_a_call = max(1, _BYTES_A_CALL // max(1, row_bytes))
-        modules, device = find_modules(self._function.value), self._find_device()
+        modules, first_weight = find_modules(self._function.value), watch_first_weight(self._function.value)
         if f"{prefix}memory" in names and all(weight.is_cpu for module in modules for weight in module.parameters()):
             rows_a_call = min(rows_a_call, _RECURRENT_ROWS)
         answers = np.empty(len(batch), np.float32)
@@ -52,7 +51,7 @@ class Critic:
             for start in range(0, len(batch), rows_a_call):
                 part = batch if len(batch) <= rows_a_call else batch[start : start + rows_a_call]
                 columns = part.select(*names).unpacked_fields
-                inputs = columns if device is None else move(columns, device)
+                inputs = columns if first_weight is None else move(columns, first_weight().device)
                 by_name = {name: inputs[prefix + name] for name in keywords}
                 answer = self._function.value(*(inputs[prefix + name] for name in positional), **by_name)
                 answers[start : start + len(part)] = self._checked(answer, len(part))
@@ -79,12 +78,6 @@ class Critic:
                     f"{self.name} has a parameter named {name}, but these rows have no {lacking!r}: {remedy}"
                 )
         return positional + unnamed, [name for name in named if name not in given]
-
-    def _find_device(self) -> torch.device | None:
-        """That of the function's own module, or None if it has none."""
-        module = find_module(self._function.value)
-        weight = None if module is None else next(itertools.chain(module.parameters(), module.buffers()), None)
-        return None if weight is None else weight.device
 
     def _checked(self, answer: object, rows: int) -> np.ndarray:
         if not isinstance(answer, torch.Tensor | np.ndarray):
