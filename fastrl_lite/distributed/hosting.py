@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.data import StepBatch
-from fastrl_lite.data.convert import RowsLike
+from fastrl_lite.data.convert import RowsLike, to_rows
 from fastrl_lite.data.step import gamma_of
 from fastrl_lite.distributed.connection import connected_ray
 from fastrl_lite.distributed.store_host import Answer, HostClient, StoreHost
@@ -23,7 +23,7 @@ from fastrl_lite.errors import StoreClosed
 from fastrl_lite.places import Reach, Tasks
 from fastrl_lite.stores import SQLStorage, SQLTaskStorage, Storage
 from fastrl_lite.stores.base import deadline_of
-from fastrl_lite.stores.fields import gammas_differ, pack
+from fastrl_lite.stores.fields import gammas_differ, has_python_floats
 
 ReadResult = StepBatch | Tasks
 
@@ -63,11 +63,10 @@ class HostedStorage:
     def write(self, rows: RowsLike) -> None:
         """Write these rows to the hosted store, as its own `write` does."""
         rows = list(rows) if isinstance(rows, Iterator) else rows
-        if not issubclass(self._kind, SQLTaskStorage):
-            floats: list[None] = []
-            packed = pack(rows, lambda: floats.append(None))
-            if not floats:  # or else the store must see them, since Python's floats take the dtype of its rows
-                rows = [] if packed is None else StepBatch.from_rows(packed)
+        # Packed rows are cheaper to send, but only the store knows which dtype Python's floats should take.
+        if not issubclass(self._kind, SQLTaskStorage) and not has_python_floats(rows):
+            packed = to_rows(rows)
+            rows = [] if packed is None else StepBatch.from_rows(packed)
         self._use("write", rows)
 
     def read(self, batch_size: int, timeout: float | None = 0, *args: object, **kwargs: object) -> ReadResult:

@@ -25,7 +25,7 @@ def pack(rows: RowsLike, find_schema: Callable[[], Schema | None]) -> Rows | Non
     find_schema = functools.cache(find_schema)
 
     def with_stored_floats(row: Any) -> Any:
-        if not isinstance(row, Mapping) or isinstance(row, SimpleStep):
+        if not _is_untyped_mapping(row):
             return row
         leaves = dict(flatten(row))
         for path, value in leaves.items():
@@ -38,6 +38,16 @@ def pack(rows: RowsLike, find_schema: Callable[[], Schema | None]) -> Rows | Non
     if isinstance(rows, list | tuple | Iterator):
         return to_rows(list(map(with_stored_floats, rows)))
     return to_rows(with_stored_floats(rows))
+
+
+def has_python_floats(rows: RowsLike) -> bool:
+    """Whether `pack` needs the store's schema for these rows. An iterator must have been made a list."""
+    mappings = filter(_is_untyped_mapping, rows if isinstance(rows, list | tuple) else [rows])
+    return any(type(first_element(value, path)) is float for row in mappings for path, value in flatten(row))
+
+
+def _is_untyped_mapping(row: Any) -> bool:
+    return isinstance(row, Mapping) and not isinstance(row, SimpleStep)
 
 
 def real_numbers(rows: Rows, name: str) -> np.ndarray | None:
