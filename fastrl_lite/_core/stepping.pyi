@@ -42,7 +42,7 @@ class Packer:
         clips_rewards: bool = False,
     ) -> None: ...
     def pack_step(
-        self, values: list[Any], reward: float, terminated: object, truncated: object, ends_at_truncation: bool
+        self, values: list[Any], reward: float, terminated: object, truncated: object, terminate_on_truncation: bool
     ) -> bytes:
         """The record of one step of the first env. `values` has the bytes of each leaf."""
 

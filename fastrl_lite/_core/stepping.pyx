@@ -167,7 +167,9 @@ cdef class Packer:
             raise ValueError("ledgers must be aligned, and not empty")
         self.stepped = np.empty(self.ledgers.shape[0] // sizeof(Ledger), np.intp)
 
-    cpdef bytes pack_step(self, list values, double reward, bint terminated, bint truncated, bint ends_at_truncation):
+    cpdef bytes pack_step(
+        self, list values, double reward, bint terminated, bint truncated, bint terminate_on_truncation
+    ):
         if values is None:
             raise TypeError("values must be a list")
         cdef Py_ssize_t leaf
@@ -178,7 +180,7 @@ cdef class Packer:
         for leaf in range(len(values)):
             if type(values[leaf]) is not bytes or PyBytes_GET_SIZE(values[leaf]) != self.leaves[leaf, SIZE]:
                 raise ValueError(f"expected {self.leaves[leaf, SIZE]} bytes as value {leaf}")
-        self.form.terminate_on_truncation = ends_at_truncation
+        self.form.terminate_on_truncation = terminate_on_truncation
         self.has_bad_reward = count_step(row, &self.form, <Ledger *>&self.ledgers[0], reward, terminated, truncated)
         for leaf in range(len(values)):
             copy_bytes(row + self.leaves[leaf, OFFSET], PyBytes_AS_STRING(values[leaf]), self.leaves[leaf, SIZE])

@@ -642,10 +642,10 @@ class ReplayBuffer:
         save_gif(self, path, episode, fps=fps)
 
     def __repr__(self) -> str:
-        return display.table_text(*self._summary(3))
+        return display.fields_text(*self._summary(3))
 
     def _repr_html_(self) -> str:
-        return display.table_html(*self._summary(5))
+        return display.fields_html(*self._summary(5))
 
     def _summary(self, shown_rows: int) -> tuple[str, tuple[Leaf, ...], Iterable[SimpleStep]]:
         """A title, the leaves of a row, and the first rows."""

@@ -205,10 +205,10 @@ class StepBatch:
         return list({*super().__dir__(), *self.fields} - absent)
 
     def __repr__(self) -> str:
-        return display.table_text(self._title(), self.list_leaves(), self[:3])
+        return display.fields_text(self._title(), self.list_leaves(), self[:3])
 
     def _repr_html_(self) -> str:
-        return display.table_html(self._title(), self.list_leaves(), self[:5])
+        return display.fields_html(self._title(), self.list_leaves(), self[:5])
 
     def __reduce__(self) -> tuple[object, ...]:
         if not self.fields:

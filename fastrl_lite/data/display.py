@@ -39,9 +39,9 @@ def step_text(values: Mapping[str, object]) -> str:
     return f"SimpleStep({', '.join(fields)})"
 
 
-def table_text(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[str, object]]) -> str:
+def fields_text(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[str, object]]) -> str:
     """A line for each leaf: its name, dtype and shape, and its value in each of `first_rows`."""
-    table = _cells(leaves, list(first_rows))
+    table = _table_lines(leaves, list(first_rows))
     widths = [max(map(len, column)) for column in zip(*table)]
     lines = [printable(title)]
     for cells in table:
@@ -50,11 +50,11 @@ def table_text(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[
     return "\n".join(lines)
 
 
-def table_html(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[str, object]]) -> str:
-    """What `table_text` shows, for a notebook."""
+def fields_html(title: str, leaves: Sequence[Leaf], first_rows: Iterable[Mapping[str, object]]) -> str:
+    """What `fields_text` shows, for a notebook."""
     rows = list(first_rows)
     headings = ["field", "type", *(f"row {number}" for number in range(len(rows)))]
-    return html_table(title, headings, _cells(leaves, rows))
+    return html_table(title, headings, _table_lines(leaves, rows))
 
 
 def html_table(title: str, headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
@@ -71,7 +71,7 @@ def _html_row(tag: str, cells: Sequence[str]) -> str:
     return f"<tr>{''.join(tagged)}</tr>"
 
 
-def _cells(leaves: Sequence[Leaf], rows: Sequence[Mapping[str, object]]) -> list[list[str]]:
+def _table_lines(leaves: Sequence[Leaf], rows: Sequence[Mapping[str, object]]) -> list[list[str]]:
     table = []
     for leaf in leaves:
         values = [_brief(pick(row, leaf.path), leaf.path) for row in rows]

@@ -66,7 +66,7 @@ class Rows:
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
-        """These rows in turn. Their fields must be alike, though they may be in another order."""
+        """Concatenate. All parts must have the same fields, in any order."""
         if len(parts) == 1:
             return parts[0]
         schema = parts[0].schema
@@ -114,7 +114,7 @@ class Rows:
         view = self.schema.view(self.records, position)
         is_many_vectors = array.size > 1024 and array.ndim == view.ndim == 2 and array.flags.c_contiguous
         if is_many_vectors and (array.dtype, array.shape[1]) == (view.dtype, view.shape[1]):
-            item = f"V{array[0].nbytes}"  # a row's vector is copied three times sooner as one value
+            item = f"V{array[0].nbytes}"  # a row's vector is copied three times faster as one value
             view, array = view.view(item), array.view(item)
         view[where] = array
 
@@ -133,7 +133,7 @@ class Rows:
         return self.schema.column(self.records, name, self.cells)
 
     def repack(self, schema: Schema | None, omit: Collection[str] = ()) -> "Rows":
-        """These rows less the fields `omit`, in the layout of `schema` if there is one. They keep their own gamma."""
+        """These rows without the fields `omit`, in the layout of `schema` if given. They keep their own gamma."""
         own = self.schema
         if own.fields.keys().isdisjoint(omit) if schema is None else schema.plain is own.plain:
             return self
@@ -174,13 +174,13 @@ class Rows:
 
 
 def record_cells(schema: Schema, record: Record) -> np.ndarray:
-    """Those that follow one record."""
+    """The cells that follow one record."""
     sizes = sizes_in(np.frombuffer(record, STUB, schema.cell_count))
     return cell_array(split_cells(bytes(record), sizes, schema.row_bytes), sizes.shape)
 
 
 def check_row_sizes(rows: Rows, limit: int, whose: str) -> None:
-    """For a place that takes no row of more than `limit` bytes."""
+    """Raise if a row, with its cells, is over `limit` bytes. `whose` names that limit in the error."""
     schema = rows.schema
     if schema.row_bytes > limit:
         raise ValueError(f"a row of {schema.row_bytes:,} bytes is past {whose} of {limit:,}")
@@ -204,14 +204,14 @@ def _fit_next_step_n(arrays: Arrays, schema: Schema, gamma: float | None) -> Arr
 
 
 def _next_step_n(arrays: Arrays, gamma: float | None) -> np.ndarray:
-    """For rows that lack the field."""
+    """`step_n + 1`, for single steps that lack `next_step_n`. Merged rows raise `UnknownSpan`."""
     discount, dtype = arrays.get(("discount",), (np.zeros(1), "float64"))
     check_single_steps(gamma, 0 if varies(dtype) else as_numpy(discount, dtype).real, "this place")
     return number_column(arrays, "step_n", np.int64) + 1
 
 
 def _agree_on_next_step_n(parts: Sequence[Rows]) -> Sequence[Rows]:
-    """If only some have the field, the others get it. If their spans are unknown, all go without."""
+    """If only some parts have `next_step_n`, add it to the others, or drop it from all if it cannot be derived."""
     lacking = [part for part in parts if NEXT_STEP_N not in part.schema.fields]
     if len(lacking) == len(parts) or not all("step_n" in part.schema.fields for part in lacking):
         return parts

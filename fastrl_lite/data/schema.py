@@ -59,12 +59,12 @@ class Leaf(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """In a record."""
+        """Its size in a record."""
         return math.prod(self.shape) * self.packed_dtype.itemsize
 
     @property
     def likely_bytes(self) -> int:
-        """With a guess at its cells, for sizing pieces of work."""
+        """`nbytes` plus an estimate for its text or ragged values, for choosing chunk sizes."""
         return self.nbytes + (math.prod(self.shape) * LIKELY_CELL_BYTES if self.varies else 0)
 
     def __str__(self) -> str:
@@ -183,7 +183,7 @@ class Schema:
         return unflatten(self.positions.items())
 
     def leaf_column(self, rows: np.ndarray, position: int, cells: np.ndarray | None) -> Tree:
-        """The same for one leaf."""
+        """One leaf of packed rows, copied out."""
         leaf = self.leaves[position]
         if self.cell_count and leaf.varies:
             return read_cells(self.cells_of(cells, position), leaf.dtype)
@@ -197,7 +197,7 @@ class Schema:
         return self.view(rows, position)
 
     def reader(self, *names: str) -> Callable[[bytes | bytearray], tuple[Any, ...]]:
-        """A function from one record to the Python numbers in these fields; a field that is not there reads 0."""
+        """A function from one record to the Python numbers in these fields; a missing field reads 0."""
         positions = [self._number_position(name) for name in names]
         order = [position for position in self.record_order if position in positions]
         codes, end = "=", 0
@@ -311,7 +311,7 @@ def _check_varying_leaf(leaf: Leaf) -> None:
 
 
 def _check_nesting(leaves: tuple[Leaf, ...]) -> None:
-    """The paths must be those of one tree of dicts and tuples."""
+    """Raise unless the paths form one tree of dicts and tuples."""
     children: dict[FieldPath, set[str | int]] = {}
     for leaf in leaves:
         for depth, key in enumerate(leaf.path):

@@ -1,4 +1,4 @@
-"""Gymnasium spaces as leaves."""
+"""The names, dtypes and shapes of the arrays in a Gymnasium space."""
 
 import copy
 from collections.abc import Iterable
@@ -36,7 +36,7 @@ def space_leaves(space: spaces.Space, path: FieldPath) -> list[Leaf]:
 
 
 def dense_leaves(space: spaces.Space, path: FieldPath, needed_by: str) -> list[Leaf]:
-    """The same, for one that takes neither text nor ragged arrays."""
+    """As `space_leaves`, but text and ragged arrays are refused, with an error that names `needed_by`."""
     leaves = space_leaves(space, path)
     for leaf in leaves:
         if leaf.varies:

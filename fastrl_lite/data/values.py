@@ -1,4 +1,4 @@
-"""Single values: moving between Python, NumPy and torch without changing them."""
+"""Converting values between Python, NumPy and torch, with casts that refuse to lose data."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def is_typed(value: object) -> bool:
 
 
 def first_element(value: object, path: FieldPath) -> object:
-    """What nested lists begin with. NumPy would explore a list that holds itself for ever."""
+    """The first scalar of nested lists. It refuses a list that contains itself, on which NumPy would hang."""
     for _ in range(_DEEPEST_LIST):
         if not isinstance(value, list | tuple) or not value:
             return value
@@ -46,7 +46,7 @@ def first_element(value: object, path: FieldPath) -> object:
 
 
 def needs_float64(numbers: np.ndarray) -> bool:
-    """Whether float32 would change one that is above 2**24, such as a timestamp, and so lose whole digits."""
+    """Whether float32 would round any of the numbers above 2**24, such as a timestamp."""
     large = numbers[np.abs(numbers) > FLOAT32_WHOLE_LIMIT]
     if not large.size:
         return False
@@ -106,7 +106,7 @@ def stack(values: Sequence[object], path: FieldPath, dtype: str | None = None) -
 
 
 def common_dtype(names: set[str]) -> str:
-    """The dtype for a mix. As in torch, integers do not widen floats."""
+    """The dtype that a mix of these is promoted to. As in torch, integers do not widen floats."""
     inexact = {name for name in names if is_inexact(name)}
     deciding = inexact or names
     if len(deciding) == 1:
@@ -115,7 +115,7 @@ def common_dtype(names: set[str]) -> str:
 
 
 def widened_dtype(dtype: str) -> str:
-    """The dtype of NumPy's own that holds every value of this one."""
+    """float32 for bfloat16, which NumPy lacks, and otherwise `dtype` itself."""
     return "float32" if dtype == "bfloat16" else dtype
 
 
@@ -175,6 +175,6 @@ def as_tensor(value: object, path: FieldPath) -> torch.Tensor:
             raise _nested_error(path)
         return value.contiguous()
     array, dtype = to_array(value, path)
-    if min(array.strides, default=0) < 0:  # torch has none, and on an axis of one they pass for contiguous
+    if min(array.strides, default=0) < 0:  # torch refuses them, even on an axis of 1, which `require` keeps
         array = array.copy()
     return to_tensor(np.require(array, requirements=["C", "W", "A"]), dtype)

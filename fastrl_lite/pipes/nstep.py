@@ -34,7 +34,8 @@ class _WindowStage(Stage):
     def check_chain(self) -> None:
         super().check_chain()
         _, is_sliding, _ = self._windower.settings
-        settings = self.n, is_sliding, not gathers_stored_rows(self)  # there an env's episodes overtake each other
+        envs_keep_order = not gathers_stored_rows(self)  # workers that shard stored rows interleave an env's episodes
+        settings = self.n, is_sliding, envs_keep_order
         if settings != self._windower.settings:
             self._windower = Windower(*settings, self._windower.held())
 
@@ -193,7 +194,7 @@ class FirstLastMerger(_WindowReader):
         return self._merges and any(isinstance(pipe, NStepper) for pipe in upstream(self))
 
     def push(self, item: object) -> Sequence[object]:
-        if type(item) is tuple and item and type(item[0]) is SimpleStep:  # once a step, so it is tried first
+        if type(item) is tuple and item and type(item[0]) is SimpleStep:  # the fast path, taken once per step
             return (fold_steps(item, self.gamma, self._merges),)
         return (_fold(item, self.gamma, self._merges),)
 
@@ -226,7 +227,7 @@ class NStepFlattener(_WindowReader):
 
 
 def joining_pipes(stage: Stage) -> list[NStepper | NSkipper]:
-    """The pipes before `stage` that are set to join rows, so that a wrong chain can fail as it is built."""
+    """The `nstep` and `nskip` pipes before `stage` whose windows can have more than one row."""
     return [pipe for pipe in upstream(stage) if isinstance(pipe, NStepper | NSkipper) and pipe.joins_rows()]
 
 
@@ -247,7 +248,7 @@ def _fold(item: object, gamma: float, merges: bool) -> object:
 
 
 def _as_window(item: object) -> Sequence[SimpleStep] | WindowBatch | None:
-    """None for a step or a batch that is in no window, and so stands for itself. A DataLoader makes tuples lists."""
+    """None for a bare step or batch. A window may be a list, since a DataLoader turns tuples into lists."""
     if isinstance(item, tuple | list) and item and type(item[0]) is SimpleStep:
         return item
     if isinstance(item, WindowBatch):

@@ -34,8 +34,8 @@ def _arguments(pipe: object, source: object) -> list[str]:
         value = getattr(pipe, name, parameter.default)
         if value is source or value is parameter.empty or value is None:
             continue
-        says_little = value is parameter.default and (isinstance(value, bool | tuple) or callable(value))
-        if not says_little:
+        is_dull_default = value is parameter.default and (isinstance(value, bool | tuple) or callable(value))
+        if not is_dull_default:
             shown.append(f"{name}={_brief(value)}")
     return shown
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Stopwatch:
-    """The time in one pipe's hooks, less that in the hooks of other pipes which they call."""
+    """A pipe's exclusive time: that in its own hooks, minus that in other pipes' hooks which they call."""
 
     def __init__(self, running: list["Stopwatch"]) -> None:
         self.seconds = 0.0
@@ -35,8 +35,9 @@ class Stopwatch:
 
 
 def profile_table(pipeline: Iterable[object], nodes: Sequence[Any], items: int) -> "pandas.DataFrame":
-    """Take so many `items` of `pipeline`, and give a row for each of its `nodes`."""
-    items, frame = check_int("items", items), require("pandas", "pandas").DataFrame
+    """Pull `items` items from `pipeline`, and report the time spent in each of its `nodes`."""
+    items = check_int("items", items)
+    pd = require("pandas", "pandas")
     running: list[Stopwatch] = []
     watches = [Stopwatch(running) for _ in nodes]
     agents_before = [getattr(node, "agent_seconds", None) for node in nodes]
@@ -56,5 +57,5 @@ def profile_table(pipeline: Iterable[object], nodes: Sequence[Any], items: int) 
         else:
             in_agent = node.agent_seconds - before
             rows += [(f"{name}: envs", watch.seconds - in_agent), (f"{name}: agent", in_agent)]
-    table = frame(rows, columns=["pipe", "seconds"])
+    table = pd.DataFrame(rows, columns=["pipe", "seconds"])
     return table.assign(share=table.seconds / (table.seconds.sum() or 1))
