@@ -27,7 +27,9 @@ from fastrl_lite.data import StepBatch
 from fastrl_lite.data.columns import map_tensors
 from fastrl_lite.data.tree import Tree
 from fastrl_lite.datapipes.iter import IterDataPipe
+from fastrl_lite.datapipes.transforms import FunctionStage
 from fastrl_lite.runtime.display import chain_text
+from fastrl_lite.runtime.function_state import load_function, save_function
 from fastrl_lite.runtime.graph import Links, find_dp, pipe_name, walk
 from fastrl_lite.runtime.pipe import END, Description, Node, Setting, Source, State
 from fastrl_lite.runtime.plain import Stateful
@@ -352,18 +354,26 @@ class AgentHead(Source):
         ]
 
     def state_dict(self) -> State:
-        return {"states": [pipe.state_dict() for pipe in self._stateful()]}
+        functions = [save_function(pipe, pipe.fn) for pipe in self._function_stages()]
+        states = {"states": [pipe.state_dict() for pipe in self._stateful()]}
+        return states | {"functions": functions} if any(functions) else states
 
     def load_state_dict(self, state: State) -> None:
         for pipe, saved in zip(self._stateful(), state["states"], strict=True):
             pipe.load_state_dict(saved)
+        if "functions" in state:
+            for stage, saved in zip(self._function_stages(), state["functions"], strict=True):
+                load_function(stage.fn, saved)
 
     def take_over(self, life: int, progress: State | None) -> None:
         for pipe in walk(self):
             if isinstance(pipe, AgentPipe):
                 pipe.reseed(life)
 
+    def _function_stages(self) -> list[FunctionStage]:
+        return [pipe for pipe in walk(self.source_datapipe) if isinstance(pipe, FunctionStage)]
+
     def _stateful(self) -> list[Stateful]:
-        """Our own sources and stages, such as a `map`, have nothing to save here."""
+        """Our own sources and stages, such as a `map`, hold no items to save here."""
         pipes = [pipe for pipe in walk(self.source_datapipe) if isinstance(pipe, Stateful)]
         return [pipe for pipe in pipes if not (isinstance(pipe, Node) and pipe.__module__.startswith("fastrl_lite."))]

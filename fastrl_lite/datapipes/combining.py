@@ -1,6 +1,7 @@
 """torch's usual pipes that join several chains, share one, or repeat one. Each is a source that owns its chains."""
 
 import copy as copying
+import functools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from fastrl_lite._arguments import check_choice, check_int, check_optional_int
 from fastrl_lite._holders import Portable
 from fastrl_lite._interrupts import call_unforced
 from fastrl_lite.runtime.foreign import as_nodes
+from fastrl_lite.runtime.function_state import load_function, save_function
 from fastrl_lite.runtime.graph import pipe_name
 from fastrl_lite.runtime.pipe import END, ItemKind, Length, Limit, Node, Source, has_limits, rewind, walk_row_nodes
 from fastrl_lite.runtime.plain import Setting, State
@@ -296,10 +298,12 @@ class Splitter(_Combiner):
         return {"num_instances": self.num_instances}
 
     def state_dict(self) -> State:
-        return {"queues": list(map(list, self._queues)), "in_pass": self._in_pass}
+        state = {"queues": list(map(list, self._queues)), "in_pass": self._in_pass}
+        return state | save_function(self, self._route.value)
 
     def load_state_dict(self, state: State) -> None:
         self._queues, self._in_pass = list(map(deque, state["queues"])), state["in_pass"]
+        load_function(self._route.value, state)
 
     def keep_share(self, shard: Shard) -> None:
         self._queues = [deque(shard.keep(queue)) for queue in self._queues]
@@ -367,13 +371,13 @@ def Demultiplexer(
 ) -> list[Branch]:
     """Several pipes that share out the items, as `pipe.demux(num_instances, classifier_fn)` makes."""
 
-    def route(item: object) -> list[int]:
-        output = classifier_fn(item)
+    def route(classify: Callable[[Any], int | None], item: object) -> list[int]:
+        output = classify(item)
         if output is None and drop_none:
             return []
         if output is None or not 0 <= output < num_instances:
             raise ValueError(f"classifier_fn must return 0 to {num_instances - 1}, not {output}")
         return [output]
 
-    splitter = Splitter(datapipe, num_instances, buffer_size, route)
+    splitter = Splitter(datapipe, num_instances, buffer_size, functools.partial(route, classifier_fn))
     return [Branch(splitter, output) for output in range(num_instances)]

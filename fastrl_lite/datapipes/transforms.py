@@ -5,13 +5,13 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from torch.nn import Module
 from torch.utils.data import DataChunk, default_collate
 
 from fastrl_lite._arguments import check_int, check_optional_int
 from fastrl_lite._holders import Portable
+from fastrl_lite.runtime.function_state import load_function, save_function
 from fastrl_lite.runtime.pipe import ItemKind, Length, rewind
-from fastrl_lite.runtime.plain import Setting, State, Stateful
+from fastrl_lite.runtime.plain import Setting, State
 from fastrl_lite.runtime.sharding import Shard, count_batches, without_ranks
 from fastrl_lite.runtime.stage import Stage
 from fastrl_lite.runtime.torch_internals import draw_shuffle_seed
@@ -57,7 +57,9 @@ class ListStage(Stage):
         self.held = state["held"]
 
 
-class _FunctionStage(ListStage):
+class FunctionStage(ListStage):
+    """A stage that calls `fn` on each item, and saves the state behind it."""
+
     def __init__(self, datapipe: Iterable[Any], fn: Callable[..., Any], input_col: Column) -> None:
         if not callable(fn):
             raise TypeError(f"{type(self).__name__} needs a function, not a {type(fn).__name__}")
@@ -74,17 +76,11 @@ class _FunctionStage(ListStage):
         self._fn.value = fn
 
     def state_dict(self) -> State:
-        """With that of a function that has a `state_dict`. A model is left alone."""
-        fn = self.fn
-        has_state = isinstance(fn, Stateful) and not (
-            isinstance(fn, Module | type) or hasattr(fn, "follows_the_learner")
-        )
-        return super().state_dict() | ({"fn": fn.state_dict()} if has_state else {})  # type: ignore[attr-defined]
+        return super().state_dict() | save_function(self, self.fn)
 
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        if "fn" in state:
-            self.fn.load_state_dict(state["fn"])  # type: ignore[attr-defined]
+        load_function(self.fn, state)
 
     def _columns(self) -> Sequence[Any]:
         return self.input_col if isinstance(self.input_col, list | tuple) else [self.input_col]
@@ -93,7 +89,7 @@ class _FunctionStage(ListStage):
         return self.fn(item) if self.input_col is None else self.fn(*(item[column] for column in self._columns()))
 
 
-class Mapper(_FunctionStage):
+class Mapper(FunctionStage):
     """Gives `fn(item)` for each item, as `pipe.map(fn)` does."""
 
     def __init__(
@@ -137,7 +133,7 @@ class Collator(Mapper):
         super().__init__(datapipe, collate_fn or conversion)
 
 
-class Filter(_FunctionStage):
+class Filter(FunctionStage):
     """Keeps the items for which `filter_fn` is true, as `pipe.filter(filter_fn)` does."""
 
     def __init__(self, datapipe: Iterable[Any], filter_fn: Callable[..., Any], input_col: Column = None) -> None:

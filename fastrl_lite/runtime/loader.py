@@ -19,6 +19,7 @@ from fastrl_lite.data.schema import Leaf
 from fastrl_lite.runtime.checkpoint import Checkpoint, read_checkpoint, seal
 from fastrl_lite.runtime.demand import Demand, OnDemand
 from fastrl_lite.runtime.frameworks import find_lightning_epoch, find_lightning_resume, is_called_by_lightning
+from fastrl_lite.runtime.function_state import stop_recursion
 from fastrl_lite.runtime.graph import RunsPipeline, walk_rows
 from fastrl_lite.runtime.pipe import END, Description, ItemKind, Length, Producer, State, chain_to, has_limits
 from fastrl_lite.runtime.pool import InProcess, WorkerPool
@@ -94,6 +95,7 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
         A `ValueError` names any pipe that could not be resumed. In the middle of an item, as from a signal handler, it
         is a `RuntimeError`.
         """
+        stop_recursion(self)
         if self.outlet.is_read_ahead and self.outlet.is_read_ahead() and not self.outlet.is_saving:
             raise ValueError(
                 "prefetch reads ahead of this loader, so a resume from its state_dict would skip the queued items. "
