@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+import numpy as np
+import torch
 
 from fastrl_lite._arguments import check_int
 from fastrl_lite.agents import AgentHead
@@ -34,7 +36,8 @@ def evaluate(
     Its columns are those of `buffer.episodes()`. Each env plays an equal share, since the first episodes to end would
     be the short ones. The agent's modules run in eval mode. Afterwards they have their old modes, and agent pipes their
     old state, such as the place in an epsilon schedule. A wrapper with an `update_running_mean` flag, such as
-    `NormalizeObservation`, has it turned off meanwhile.
+    `NormalizeObservation`, has it turned off meanwhile. In a wrapper with no such flag, running statistics that have a
+    `mean`, a `count` and an `update`, such as a `Normalizer` or a `RunningMeanStd`, ignore their updates.
 
     Args:
         envs: As for `VectorStepper`. An env that another stepper is using is refused, and so are an Atari env whose
@@ -65,20 +68,20 @@ def evaluate(
 
 class _Evaluator(VectorStepper):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._frozen: list[Any] = []
+        self._thaws: list[Callable[[], object]] = []
         super().__init__(*arguments, **options)
 
     def _prepare_env(self) -> Callable[[EnvHandle], None]:
-        return functools.partial(_prepare_env, self._frozen)
+        return functools.partial(_prepare_env, self._thaws)
 
     def close_own(self) -> None:
-        while self._frozen:
-            self._frozen.pop().update_running_mean = True
+        while self._thaws:
+            self._thaws.pop()()
         super().close_own()
 
 
-def _prepare_env(frozen: list[Any], handle: EnvHandle) -> None:
-    """Refuse an env that would give wrong returns, and add to `frozen` the wrappers whose statistics this stops."""
+def _prepare_env(thaws: list[Callable[[], object]], handle: EnvHandle) -> None:
+    """Refuse an env that would give wrong returns, and freeze its statistics. `thaws` gets what undoes that."""
     env = handle.env
     if handle.is_held_elsewhere():
         gc.collect()  # the other stepper may be garbage
@@ -94,7 +97,8 @@ def _prepare_env(frozen: list[Any], handle: EnvHandle) -> None:
         )
     layers: list[Any] = list(list_layers(env))
     # By `dir`, since some wrappers forward every attribute of the env inside.
-    moving = [layer for layer in layers if "update_running_mean" in dir(layer) and layer.update_running_mean]
+    has_flag = ["update_running_mean" in dir(layer) for layer in layers]
+    moving = [layer for layer, flagged in zip(layers, has_flag) if flagged and layer.update_running_mean]
     is_blank = any(getattr(vars(layer).get("obs_rms"), "count", 1) < 1 for layer in moving)
     if is_blank or any(map(_has_moving_statistics_in_processes, layers)):
         raise ValueError(
@@ -103,7 +107,26 @@ def _prepare_env(frozen: list[Any], handle: EnvHandle) -> None:
         )
     for layer in moving:
         layer.update_running_mean = False
-    frozen += moving
+        thaws.append(functools.partial(setattr, layer, "update_running_mean", True))
+    for layer, flagged in zip(layers, has_flag):
+        for part in () if flagged else vars(layer).values():
+            if _is_running_statistics(part) and "update" not in vars(part):
+                is_blank = not torch.as_tensor(part.count >= 1).any()
+                part.update = functools.partial(_skip_update, type(layer).__name__, is_blank)
+                thaws.append(functools.partial(delattr, part, "update"))
+
+
+def _is_running_statistics(part: Any) -> bool:
+    has_names = hasattr(type(part), "update") and {"mean", "count", "__dict__"} <= set(dir(part))
+    return has_names and isinstance(part.count, int | float | np.number | np.ndarray | torch.Tensor)
+
+
+def _skip_update(wrapper: str, is_blank: bool, *arguments: object, **options: object) -> None:
+    if is_blank:
+        raise ValueError(
+            f"{wrapper} would learn its running statistics during evaluate, and not use those of training. Give it the "
+            "training env's. If it is meant to learn them, give it the attribute update_running_mean = False."
+        )
 
 
 def _has_moving_statistics_in_processes(env: object) -> bool:
@@ -117,14 +140,14 @@ def _has_moving_statistics_in_processes(env: object) -> bool:
 def _borrowed(agent: Agent | None) -> Iterator[None]:
     """Put the agent's modules in eval mode. Afterwards restore each pipe's `state_dict`, or else its counters."""
     pipes: list[Any] = list(walk(agent)) if isinstance(agent, AgentHead) else []
-    states = [(pipe, copy.deepcopy(pipe.state_dict())) for pipe in pipes if _has_state(pipe)]
+    state = copy.deepcopy(pipes[0].state_dict()) if pipes else {}  # the head answers for the others
     numbers = [(pipe, _numbers_of(pipe)) for pipe in pipes if not _has_state(pipe)]
     try:
         with eval_mode([module for holder in pipes or [agent] for module in find_modules(holder)]):
             yield
     finally:
-        for pipe, state in states:
-            pipe.load_state_dict(state)
+        if pipes:
+            pipes[0].load_state_dict(state)
         for pipe, attributes in numbers:
             vars(pipe).update(attributes)
 

@@ -21,6 +21,7 @@ from fastrl_lite import (
     EpsilonSelector,
     GymStepper,
     GymTransformBlock,
+    Normalizer,
     SimpleModelRunner,
     StepFieldSelector,
     SyncedPolicy,
@@ -275,6 +276,25 @@ def test_evaluate_stops_a_wrapper_of_your_own_that_has_the_flag():
     env = Counting(Count(3))
     evaluate([env], None, 2)
     assert (env.seen, env.update_running_mean) == (0, True)
+
+
+@pytest.mark.parametrize("kind", [gym.wrappers.utils.RunningMeanStd, functools.partial(Normalizer, ())])
+def test_evaluate_freezes_the_statistics_of_a_wrapper_with_no_flag(kind):
+    class Centering(gym.RewardWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.statistics = kind()
+
+        def reward(self, reward):
+            self.statistics.update(np.array([reward]))
+            return reward - float(self.statistics.mean)
+
+    env, raw = Centering(Count(3)), evaluate([Count(3)], None, 2)["return"]
+    with pytest.raises(ValueError, match="update_running_mean"):
+        evaluate([env], None, 2)
+    env.reward(10.0)
+    assert evaluate([env], None, 2)["return"].tolist() == pytest.approx((raw - 30).tolist(), abs=0.01)
+    assert env.reward(20.0) == pytest.approx(5, abs=0.01)
 
 
 class Rebuilt(Count, gym.utils.EzPickle):
