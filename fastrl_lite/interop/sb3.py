@@ -1,6 +1,7 @@
 """A `replay_buffer_class` for Stable-Baselines3's DQN, SAC and TD3. Importing this module needs the extra `sb3`."""
 
 import os
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any, cast
 
@@ -152,6 +153,8 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
             )
         else:
             timeouts = []
+        if _take_reset():
+            self._recorder.start_episodes(np.ones(self.n_envs, bool))
         self.buffer.open_ring().append(self._recorder.record(obs, next_obs, action, reward, done, timeouts))
         if isinstance(infos, dict) and "_final_obs" in infos:  # the envs that were reset in this step
             self._recorder.start_episodes(infos["_final_obs"])
@@ -234,6 +237,25 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         self.buffer = _reattached(buffers.ReplayBuffer.from_state_dict(tensors), location)
         self._recorder = _Recorder(self.observation_space, self.action_space, self.n_envs)
         self._recorder.load_state_dict(state["_recorder"])
+
+
+def _take_reset() -> bool:
+    """Whether the caller of `add` is an algorithm whose `learn` has reset the envs since its last call.
+
+    It does not tell its buffer, so we read it off the stack. A reset sets `_last_episode_starts`, which is saved with
+    the model, and which off-policy algorithms neither read nor clear.
+    """
+    frame: Any = sys._getframe(2)  # noqa: SLF001
+    while frame.f_code.co_name == "add" and frame.f_back:  # a subclass's
+        frame = frame.f_back
+    if frame.f_code.co_name != "_store_transition":
+        return False
+    model = frame.f_locals.get("self")
+    starts = getattr(model, "_last_episode_starts", None)
+    if starts is None or not starts[0]:
+        return False
+    model._last_episode_starts = np.zeros_like(starts)  # noqa: SLF001
+    return True
 
 
 def _column(batch: StepBatch, name: str) -> np.ndarray:
@@ -336,7 +358,7 @@ class _Recorder:
     def record(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, timeouts: list[bool]) -> Rows:
         for key, states, next_states in self._observations:
             _put(states, obs if key is None else obs[key])
-            # Nothing else shows a reset between calls of `learn`.
+            # Nothing else shows a reset in a loop of the user's own.
             if states.tobytes() != next_states.tobytes():
                 now, before = (array.reshape(len(array), -1).view(np.uint8) for array in (states, next_states))
                 self.start_episodes((now != before).any(axis=1))

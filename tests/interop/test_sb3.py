@@ -175,6 +175,29 @@ def test_a_reset_between_calls_of_learn_starts_new_episodes():
     assert_whole_episodes(rows)
 
 
+class Subclass(ReplayBuffer):
+    def add(self, *arguments):
+        super().add(*arguments)
+
+
+@pytest.mark.parametrize("buffer", [ReplayBuffer, Subclass])
+def test_a_reset_to_the_same_observation_starts_new_episodes(buffer, tmp_path):
+    def make_env():
+        return gym.wrappers.TransformObservation(Count(99), lambda _: np.zeros(3, np.float32), BOX)
+
+    model = make_model(DummyVecEnv([make_env]), buffer=buffer, learning_starts=999).learn(4)
+    model.learn(4, reset_num_timesteps=False).learn(4)
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "rows")
+    for force_reset in (False, True):
+        loaded = DQN.load(tmp_path / "model", model.env, force_reset=force_reset)
+        loaded.load_replay_buffer(tmp_path / "rows")
+        rows = loaded.learn(4, reset_num_timesteps=False).replay_buffer.buffer[:]
+        lengths = [8, 4, 4] if force_reset else [8, 8]
+        assert rows.step_n.tolist() == [step + 1 for length in lengths for step in range(length)]
+        assert_whole_episodes(rows)
+
+
 def test_a_cleanrl_script_needs_only_another_import():
     envs = gym.make_vec("Pendulum-v1", 2, "sync", {"autoreset_mode": "SameStep"}, max_episode_steps=5)
     envs.single_observation_space.dtype = np.float32
