@@ -31,6 +31,7 @@ from fastrl_lite.runtime.graph import (
     row_feeders,
     sources,
 )
+from fastrl_lite.runtime.torch_internals import call_before_each_item
 
 _SECONDS_BETWEEN_CHECKS = 1.0
 _SAMPLE = 4096  # entries of an array
@@ -93,13 +94,15 @@ _of_plain_workers: weakref.WeakKeyDictionary[object, Copies] = weakref.WeakKeyDi
 
 
 def check_plain_workers() -> None:
-    """If a plain DataLoader with persistent workers is starting a pass, check what they copied for their first."""
+    """If a plain DataLoader with workers is starting a pass, check what they copied, now and during the pass."""
     loader, iterator = find_starting_dataloader() or (None, None)
-    if loader is None or not (loader.persistent_workers and loader.num_workers):
+    if loader is None or not loader.num_workers:
         return
-    if iterator not in _of_plain_workers:
-        _of_plain_workers[iterator] = Copies(loader.dataset, loader)
-    _of_plain_workers[iterator].check()
+    if iterator in _of_plain_workers:
+        _of_plain_workers[iterator].check()
+    else:
+        copies = _of_plain_workers[iterator] = Copies(loader.dataset, loader)
+        call_before_each_item(iterator, copies.check_if_due)
 
 
 def _parts_of(pipe: Any) -> list[Any]:

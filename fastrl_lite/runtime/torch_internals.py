@@ -1,5 +1,7 @@
 """Everything that we need from torch's datapipes and DataLoader, and that they offer only in private."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,6 +40,17 @@ def draw_shuffle_seed() -> int:
 def pending_shuffle_seed(shuffler: Any) -> int | None:
     """The seed that one of torch's shufflers has been given for its next pass."""
     return shuffler._seed  # noqa: SLF001
+
+
+def call_before_each_item(iterator: Any, check: Callable[[], None]) -> None:
+    """Make a DataLoader's iterator call `check` in this process. An error there loses no item."""
+    fetch = weakref.WeakMethod(iterator._next_data)  # noqa: SLF001  (a cycle would keep the workers alive)
+
+    def checked() -> object:
+        check()
+        return fetch()()  # type: ignore[misc]
+
+    iterator._next_data = checked  # noqa: SLF001
 
 
 def workers_are_alive(loader: DataLoader) -> bool:

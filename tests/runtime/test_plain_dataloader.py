@@ -1,5 +1,8 @@
 """torch's own DataLoader, which copies a pipeline for its workers and tells it nothing."""
 
+import multiprocessing
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -42,6 +45,27 @@ def test_persistent_workers_do_not_keep_old_weights_in_silence(holder):
             iter(persistent)
     assert list(fresh)
     end_workers(persistent)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_change_in_mid_pass_is_an_error_and_loses_no_row(persistent, monkeypatch):
+    net, now = torch.nn.Linear(3, 1), time.monotonic
+    items = iter(plain(fl.VectorStepper(["Pendulum-v1"], net, n=6), persistent_workers=persistent))
+    first, bias = next(items), net.bias.data.clone()
+    net.bias.data += 1
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: now() + 1)
+        with pytest.raises(ValueError, match="SyncedPolicy"):
+            next(items)
+    net.bias.data.copy_(bias)
+    assert collect([first, *items]).step_n.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_dropped_pass_ends_its_workers():
+    items = iter(plain(fl.VectorStepper(["Pendulum-v1"])))
+    worker = int(next(items).proc_id[0])
+    del items
+    assert worker not in [child.pid for child in multiprocessing.active_children()]
 
 
 PEEKED = {
