@@ -3,6 +3,10 @@
 import sys
 from typing import TYPE_CHECKING, TypeGuard
 
+import numpy as np
+import torch
+
+from fastrl_lite.data.merged import GAMMA_MARK, NEXT_STEP_N, mark_gamma, stored_gamma
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, Tree, label, unflatten
 
@@ -26,7 +30,15 @@ def dataframe_columns(frame: "pd.DataFrame", schema: Schema | None) -> dict[str,
     paths = _guess_paths(names)
     if schema is not None:
         paths |= {leaf.name: leaf.path for leaf in schema.leaves}
-    return unflatten((paths[name], _values(frame[name])) for name in names)
+    columns = unflatten((paths[name], _values(frame[name])) for name in names)
+    if (gamma := dataframe_gamma(frame)) is not None:
+        columns[NEXT_STEP_N] = mark_gamma(torch.tensor(np.array(columns[NEXT_STEP_N])), gamma)
+    return columns
+
+
+def dataframe_gamma(frame: "pd.DataFrame") -> float | None:
+    """The gamma that `to_pandas` recorded for merged rows."""
+    return stored_gamma(frame.attrs.get(GAMMA_MARK)) if NEXT_STEP_N in frame else None
 
 
 def _values(column: "pd.Series") -> object:

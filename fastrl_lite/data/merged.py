@@ -4,7 +4,7 @@ A row spans `next_step_n - step_n` steps. Rows without `next_step_n` count as si
 are discounted, in which case their span is unknown.
 
 A plain mapping has no place for the gamma. So the `next_step_n` tensor of merged rows is marked with it, which serves
-`dict(rows)` and a DataLoader. Where the mark is lost too, as in a DataFrame, the rows' discounts still hold it.
+`dict(rows)` and a DataLoader, and a DataFrame has it in its `attrs`. Where both are lost, the discounts still hold it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 NEXT_STEP_N = "next_step_n"
-_GAMMA = "fastrl_lite_gamma"  # the attribute that marks a tensor
+GAMMA_MARK = "fastrl_lite_gamma"  # the attribute of a tensor, and the key in a DataFrame's `attrs`
 
 
 class UnknownSpan(ValueError):
@@ -37,7 +37,7 @@ def check_single_steps(gamma: float | None, discount: np.ndarray | float, needed
 
 def mark_gamma(next_step_n: Any, gamma: float | None) -> Any:
     if gamma is not None and isinstance(next_step_n, torch.Tensor):
-        setattr(next_step_n, _GAMMA, gamma)
+        setattr(next_step_n, GAMMA_MARK, gamma)
     return next_step_n
 
 
@@ -47,7 +47,7 @@ def recover_gamma(fields: Mapping[str, Any]) -> float | None:
     A row of k steps that is not terminal has the discount `gamma ** (k - 1)`. This gives the shortest decimal that
     fits all such rows, and raises if none does.
     """
-    marked: float | None = getattr(fields[NEXT_STEP_N], _GAMMA, None)
+    marked: float | None = getattr(fields[NEXT_STEP_N], GAMMA_MARK, None)
     if marked is not None or "step_n" not in fields or "discount" not in fields or torch.compiler.is_compiling():
         return marked
     try:

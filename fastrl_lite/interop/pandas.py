@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastrl_lite.data import StepBatch
+from fastrl_lite.data.merged import GAMMA_MARK
 from fastrl_lite.data.tree import label
 from fastrl_lite.interop.reading import numpy_leaves
 
@@ -19,7 +20,10 @@ def to_pandas(batch: StepBatch) -> "pd.DataFrame":
     leaves = numpy_leaves(batch)
     # Numbered first and named afterwards, since a field "a.b" and a nested field may share a label.
     numbered = {number: _cells(array) for number, array in enumerate(leaves.values())}
-    return pd.DataFrame(numbered, copy=False).set_axis([label(path) for path in leaves], axis="columns")
+    frame = pd.DataFrame(numbered, copy=False).set_axis([label(path) for path in leaves], axis="columns")
+    if batch.merged_gamma is not None:
+        frame.attrs[GAMMA_MARK] = batch.merged_gamma
+    return frame
 
 
 def _cells(array: np.ndarray) -> np.ndarray:

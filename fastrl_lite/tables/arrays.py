@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fastrl_lite.data.cells import as_numpy, ragged_cells
+from fastrl_lite.data.dataframe import dataframe_gamma
 from fastrl_lite.data.ragged import Ragged
 from fastrl_lite.tables.base import (
     CHUNK_BYTES,
@@ -195,7 +196,9 @@ def dataframe_table(frame: "pd.DataFrame") -> MemoryTable:
         frame = frame.reset_index(named_levels)
     if frame.columns.has_duplicates:
         raise DatasetError(f"the DataFrame has several columns named {frame.columns[frame.columns.duplicated()][0]!r}")
-    return mapping_table({str(name): _series_values(series) for name, series in frame.items()}, "the DataFrame")
+    table = mapping_table({str(name): _series_values(series) for name, series in frame.items()}, "the DataFrame")
+    table.gamma = dataframe_gamma(frame)
+    return table
 
 
 def _series_values(series: "pd.Series") -> np.ndarray:

@@ -8,7 +8,16 @@ import pytest
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from fastrl_lite import Mixture, NStepSampler, ReplayBuffer, SimpleStep, StepBatch, VectorStepper, data_loader
+from fastrl_lite import (
+    DatasetReader,
+    Mixture,
+    NStepSampler,
+    ReplayBuffer,
+    SimpleStep,
+    StepBatch,
+    VectorStepper,
+    data_loader,
+)
 
 
 def steps(n=6):
@@ -153,6 +162,16 @@ def test_a_dict_that_is_added_keeps_its_gamma():
     for rebuild in (dict, numpy_fields):
         with pytest.raises(ValueError, match=r"gamma 0\.5 and with gamma 0\.9"):
             stored(merged(0.5)).add(rebuild(merged(0.9)[0]))
+
+
+def test_a_dataframe_keeps_what_discounts_cannot_tell():
+    gamma = 1 - 1 / 300
+    frame = StepBatch.cat(steps(60).nstep(3).firstlast(gamma)).to_pandas()
+    terminal = frame[frame.discount == 0]
+    assert stored(frame[:9]).gamma == stored(terminal).gamma == gamma
+    assert StepBatch.cat(DatasetReader(frame)).merged_gamma == gamma
+    with pytest.raises(ValueError, match=r"gamma 0\.5 and with gamma 0\.99"):
+        stored(merged(0.5)).extend(terminal)
 
 
 def test_a_dict_of_tensors_keeps_what_discounts_cannot_tell():
