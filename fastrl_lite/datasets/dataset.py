@@ -101,7 +101,7 @@ class Dataset:
         self._step_count = int(marked["length"][~marked["is_final"] | bool(marks.final)].sum())
         self._final_flag = marks.final
         self.summary = self._summarize(match, survey)
-        self._notes = survey.list_notes()
+        self._notes = [*filter(None, [match.layout.note]), *survey.list_notes()]
 
     def _survey(self, marks: EpisodeFields, survey: FieldSurvey, on_rows: Callable[[int], object] | None) -> RunFinder:
         finder = RunFinder(marks)
@@ -214,7 +214,7 @@ def _match_tables(source: DataSource, names: Names, drop: list[str]) -> tuple[li
 
 
 def _check_same_fields(first_table: Table, first: Match, table: Table, match: Match) -> None:
-    meanings = [(each.layout.align, each.layout.has_bgr_pictures, each.marks) for each in (first, match)]
+    meanings = [(at.layout.align, at.layout.has_bgr_pictures, at.layout.note, at.marks) for at in (first, match)]
     if meanings[0] != meanings[1]:
         raise DatasetError(
             f"{first_table.label} has the layout {first.layout.name!r}, and {table.label} {match.layout.name!r}, "

@@ -213,3 +213,40 @@ def test_a_zarr_array_is_never_unpickled_and_a_damaged_one_is_named(tmp_path):
     header.write_text(json.dumps(json.loads(header.read_text()) | {"compressor": {"id": "pickle"}}))
     with pytest.raises(ValueError, match=r"column 'state' .*pickle"):
         DatasetReader(source)
+
+
+def libero(path, is_late):
+    """Each action is added to the joints. A replay, which records `obs`, has drifted from `states`."""
+    rng, arrays = np.random.default_rng(0), {}
+    for number, length in enumerate((9, 1, 6)):
+        joints = rng.normal(size=(length + 1, 2)).cumsum(axis=0)
+        seen = (joints[1:] if is_late else joints[:-1]) + 3
+        is_last = np.uint8(np.arange(length) == length - 1)
+        demo = {"actions": np.diff(joints, axis=0), "states": np.pad(joints[:-1], ((0, 0), (1, 3)))}
+        demo |= {"obs/joint_states": seen, "robot_states": seen, "rewards": is_last, "dones": is_last}
+        arrays |= {f"data/demo_{number}/{name}": values for name, values in demo.items()}
+    return write_hdf5(path, arrays)
+
+
+@pytest.mark.parametrize("names", [{}, {"state.joint_states": "obs/joint_states"}])
+def test_liberos_observations_come_before_their_actions(names, tmp_path):
+    source = libero(tmp_path / "a.hdf5", is_late=True)
+    with pytest.warns(UserWarning, match="first action"):
+        rows = StepBatch.cat(DatasetReader(source, names=names))
+    joints = rows.state["joint_states"]
+    torch.testing.assert_close(joints + rows.action, rows.next_state["joint_states"])
+    torch.testing.assert_close(rows["states"][:, 1:3] + 3, joints)
+    assert torch.equal(rows["robot_states"], joints)
+    assert rows.step_n.tolist() == [*range(1, 9), *range(1, 6)]
+    assert rows.terminated.tolist() == rows.reward.tolist() == [0] * 7 + [1] + [0] * 4 + [1]
+    assert len(read(source, names={"state": "states"})) == 16
+
+
+def test_a_replayed_copy_of_libero_is_read_as_it_is(tmp_path):
+    rows = read(libero(tmp_path / "a.hdf5", is_late=False))
+    moved = rows.next_state["joint_states"] - rows.state["joint_states"]
+    torch.testing.assert_close(moved[~rows.terminated], rows.action[~rows.terminated])
+    assert len(rows) == 16
+    libero(tmp_path / "b.hdf5", is_late=True)
+    with pytest.raises(ValueError, match="LIBERO"):
+        DatasetReader(tmp_path)

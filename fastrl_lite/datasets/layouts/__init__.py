@@ -14,13 +14,14 @@ from fastrl_lite.datasets.layouts.flat import (
     STABLE_BASELINES,
 )
 from fastrl_lite.datasets.layouts.grids import GRIDS
-from fastrl_lite.datasets.layouts.groups import MANISKILL, ROBOMIMIC
+from fastrl_lite.datasets.layouts.groups import LIBERO, MANISKILL, ROBOMIMIC
 from fastrl_lite.datasets.layouts.imitation import IMITATION, IMITATION_ARROW
 from fastrl_lite.datasets.layouts.lerobot import LEROBOT
 from fastrl_lite.datasets.layouts.ogbench import OGBENCH, OGBENCH_TRANSITIONS, UNSET_TERMINALS
 
 # The first that fits is taken, so those known by their structure come before those known by their names.
 LAYOUTS = (
+    LIBERO,
     ROBOMIMIC,
     MANISKILL,
     D3RLPY_2,

@@ -72,6 +72,7 @@ class Layout(NamedTuple):
     has_bgr_pictures: bool = False  # whether red and blue are swapped in its JPEG files
     has_encoded_states: bool = False  # whether text in place of a state stands for something else
     needs_next_state: bool = False  # also with no reward
+    note: str = ""  # for the reader's warning: what `open` leaves out
 
 
 def known_by(*signature: str) -> Callable[[Candidate], Table | None]:

@@ -3,13 +3,19 @@
 import functools
 import re
 
-from fastrl_lite.datasets.episode_tables import join_episodes
+import numpy as np
+
+from fastrl_lite.datasets.columns import ColumnNames
+from fastrl_lite.datasets.episode_tables import Episodes, Realigned, join_episodes
 from fastrl_lite.datasets.layouts.base import Candidate, Layout
-from fastrl_lite.tables.arrays import ArrayTable
+from fastrl_lite.tables.arrays import ArrayTable, Header
 from fastrl_lite.tables.base import DatasetError, Table
 
+_DEMO = re.compile(r"data[/.]demo_(\d+)[/.]")
+_JOINTS = "obs/joint_states"
 
-def _open_groups(pattern: re.Pattern[str], candidate: Candidate) -> Table | None:
+
+def _open_groups(pattern: re.Pattern[str], candidate: Candidate) -> Episodes | None:
     table = candidate.table
     if not isinstance(table, ArrayTable):
         return None
@@ -30,13 +36,50 @@ def _open_groups(pattern: re.Pattern[str], candidate: Candidate) -> Table | None
     return join_episodes(table, in_order, candidate.names)
 
 
+def _open_libero(candidate: Candidate) -> Table | None:
+    """LIBERO records `obs` after each action. Copies that others replayed have the same names, and record it before."""
+    has_joints = any(name.endswith(_JOINTS) for name in candidate.table.names)
+    demos = _open_groups(_DEMO, candidate) if has_joints else None
+    if demos is None or not _joints_follow_actions(demos):
+        return None
+    late = {name for name in demos.names if name.startswith(("obs/", "next_obs/")) or name == "robot_states"}
+    named = [field for field in candidate.names if field.partition(".")[0] == "state"]
+    columns = ColumnNames(demos.names, nests_by_slash=True)
+    if named and late.isdisjoint(name for field in named for name in columns.of_field(field, candidate.names)):
+        return None
+    # Without its first step, a demo has one more observation than actions, and starts with the one before them.
+    steps = np.arange(demos.lengths.sum())
+    later = np.delete(steps, demos.lengths.cumsum() - demos.lengths)
+    moved = dict.fromkeys(set(demos.names) - late, (later, len(steps)))
+    return Episodes(Realigned(demos, moved, {}), demos.lengths - 1)
+
+
+def _joints_follow_actions(demos: Episodes) -> bool:
+    """`states` holds MuJoCo's time and positions before each action, of which the arm's joints come first."""
+    shapes = [header.shape for header in map(demos.headers.get, (_JOINTS, "states")) if isinstance(header, Header)]
+    if list(map(len, shapes)) != [2, 2] or shapes[0][0] != shapes[1][0] or shapes[0][1] >= shapes[1][1]:
+        return False
+    joints, positions = demos.load(_JOINTS), demos.load("states")[:, 1 : shapes[0][1] + 1]
+    rows = np.delete(np.arange(demos.lengths.sum()), demos.lengths.cumsum() - 1)
+    # A replay drifts from the recorded states, so their changes are compared, and not their values.
+    rows = rows[:-1][np.diff(rows) == 1]
+    change = joints[rows + 1] - joints[rows]
+    same, later = (np.abs(positions[rows + at + 1] - positions[rows + at] - change).sum() for at in (0, 1))
+    return bool(later < min(same, np.abs(change).sum() / 2))
+
+
 # `dones` marks success, from the first row that has it, and the demonstration goes on.
 ROBOMIMIC = Layout(
     "robomimic",
-    functools.partial(_open_groups, re.compile(r"data[/.]demo_(\d+)[/.]")),
+    functools.partial(_open_groups, _DEMO),
     {"state": "obs|states", "terminated": "dones"},
     not_steps=("initial_state",),
     has_whole_episodes=True,
+)
+LIBERO = ROBOMIMIC._replace(
+    name="LIBERO",
+    open=_open_libero,
+    note="left out each demo's first action, since LIBERO records 'obs' only after an action",
 )
 MANISKILL = Layout(
     "ManiSkill",
