@@ -52,10 +52,13 @@ sanitize: .venv/.dev
 versions: .venv/.core
 	$(PYTHON) tools/versions $(if $(ONLY),--only $(ONLY))
 
-.venv/.runtime: settings.ini
+.venv/.torch:
 	$(PYTHON) -m venv .venv
 	@echo "Installing $(TORCH), which is a large download, and then compiling the core. Both happen once."
 	$(BIN)/pip install "$(TORCH)"
+	touch $@
+
+.venv/.runtime: settings.ini | .venv/.torch
 	$(BIN)/pip install -e .
 	touch $@ .venv/.core
 
@@ -64,9 +67,9 @@ versions: .venv/.core
 	if [ ! -e $@ ] || [ -n "$$(find $(CORE) -newer $@)" ]; then \
 	  $(BIN)/pip install -q "cython>=3.1" "setuptools>=77" && $(BIN)/python setup.py -q build_ext --inplace && touch $@; fi
 
-.venv/.dev: .venv/.runtime
+.venv/.dev: settings.ini | .venv/.torch
 	$(BIN)/pip install -q -e ".[$(EXTRAS)]"
-	touch $@
+	touch $@ .venv/.runtime .venv/.core
 
 # ptan pins older versions of torch and Gymnasium than it needs.
 .venv/.bench: .venv/.dev
