@@ -60,7 +60,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         location: None for memory, a directory or a Redis URL. The rows that are there already are continued.
         frames: "dedupe" stores each frame of stacked observations once, and "compress" also compresses it.
         n_steps: Merge up to so many steps into each sample, as `NStepReplayBuffer` does.
-        gamma: The learner's discount factor. It is needed if `n_steps` is above 1.
+        gamma: The model's discount factor, which is needed if `n_steps` is above 1. Any other is refused by `learn`.
     """
 
     def __init__(
@@ -153,11 +153,24 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
             )
         else:
             timeouts = []
-        if _take_reset():
-            self._recorder.start_episodes(np.ones(self.n_envs, bool))
+        if (model := _find_calling_model()) is not None:
+            self._follow(model)
         self.buffer.open_ring().append(self._recorder.record(obs, next_obs, action, reward, done, timeouts))
         if isinstance(infos, dict) and "_final_obs" in infos:  # the envs that were reset in this step
             self._recorder.start_episodes(infos["_final_obs"])
+
+    def _follow(self, model: Any) -> None:
+        """Refuse an algorithm whose targets would not fit the samples, and notice when its `learn` resets the envs."""
+        if self.gamma not in (None, model.gamma) or model.n_steps not in (1, self.n_steps):
+            raise ValueError(
+                f"the model has gamma={model.gamma} and n_steps={model.n_steps}, but its buffer has gamma={self.gamma} "
+                f"and n_steps={self.n_steps}. Repeat the model's in replay_buffer_kwargs"
+            )
+        # A reset sets these flags. They are saved with the model, and off-policy algorithms never read or clear them.
+        starts = model._last_episode_starts  # noqa: SLF001
+        if starts is not None and starts[0]:
+            self._recorder.start_episodes(np.ones(self.n_envs, bool))
+            model._last_episode_starts = np.zeros_like(starts)  # noqa: SLF001
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """`ReplayBufferSamples`, or `DictReplayBufferSamples`, normalized with the present statistics of `env`."""
@@ -239,23 +252,13 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         self._recorder.load_state_dict(state["_recorder"])
 
 
-def _take_reset() -> bool:
-    """Whether the caller of `add` is an algorithm whose `learn` has reset the envs since its last call.
-
-    It does not tell its buffer, so we read it off the stack. A reset sets `_last_episode_starts`, which is saved with
-    the model, and which off-policy algorithms neither read nor clear.
-    """
+def _find_calling_model() -> Any:
+    """The algorithm that is calling `add`, if any. It does not introduce itself, so we read it off the stack."""
     frame: Any = sys._getframe(2)  # noqa: SLF001
     while frame.f_code.co_name == "add" and frame.f_back:  # a subclass's
         frame = frame.f_back
-    if frame.f_code.co_name != "_store_transition":
-        return False
-    model = frame.f_locals.get("self")
-    starts = getattr(model, "_last_episode_starts", None)
-    if starts is None or not starts[0]:
-        return False
-    model._last_episode_starts = np.zeros_like(starts)  # noqa: SLF001
-    return True
+    caller = frame.f_locals.get("self") if frame.f_code.co_name == "_store_transition" else None
+    return caller if hasattr(caller, "_last_episode_starts") else None
 
 
 def _column(batch: StepBatch, name: str) -> np.ndarray:

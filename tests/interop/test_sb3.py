@@ -143,7 +143,7 @@ def test_n_step_samples_agree_with_its_own(case, steps):
     options = options | {"n_steps": 3, "gamma": 0.9}
     their_options = {name: value for name, value in options.items() if name != "frames"}
     theirs = make_model(make_env(), algorithm, own.NStepReplayBuffer, their_options, learning_starts=999).learn(steps)
-    ours = make_model(make_env(), algorithm, options=options, learning_starts=999).learn(steps)
+    ours = make_model(make_env(), algorithm, options=options, learning_starts=999, gamma=0.9).learn(steps)
     samples = [draw(model.replay_buffer, model.get_vec_normalize_env()) for model in (ours, theirs)]
     assert_same_samples(*samples, rtol=1e-5, atol=1e-6)
     assert len(samples[0].discounts.unique()) == 3
@@ -152,13 +152,22 @@ def test_n_step_samples_agree_with_its_own(case, steps):
 
 @pytest.mark.parametrize("space", [BOX, PARTS])
 def test_samples_go_to_the_device(space):
-    buffer = make_model(noisy(space), options={"n_steps": 2, "gamma": 0.5}).learn(12).replay_buffer
+    buffer = make_model(noisy(space), options={"n_steps": 2, "gamma": 0.5}, gamma=0.5).learn(12).replay_buffer
     buffer.device = torch.device("meta")  # as `load_replay_buffer` sets it
     assert all(tensor.is_meta for tensor in torch.utils._pytree.tree_leaves(buffer.sample(4)))
 
 
+@pytest.mark.filterwarnings("ignore:.*is ignored")  # newer releases of Stable-Baselines3 warn of the second
+@pytest.mark.parametrize(("options", "settings"), [({"n_steps": 3, "gamma": 0.9}, {}), ({}, {"n_steps": 3})])
+def test_a_model_with_another_gamma_or_n_steps_is_refused(options, settings):
+    model = make_model(cartpoles(2), options=options, **settings)
+    with pytest.raises(ValueError, match="replay_buffer_kwargs"):
+        model.learn(4)
+    assert len(model.replay_buffer.buffer) == 0
+
+
 def test_n_steps_take_dict_observations():
-    model = make_model(noisy(PARTS), options={"n_steps": 2, "gamma": 0.5}).learn(80)
+    model = make_model(noisy(PARTS), options={"n_steps": 2, "gamma": 0.5}, gamma=0.5).learn(80)
     samples, rows = draw(model.replay_buffer), model.replay_buffer.buffer[:]
     merged = StepBatch.cat(fastrl_lite.NStepper([rows], 2).firstlast(0.5))
     expected = {(*row.state["goal"].tolist(), *row.next_state["goal"].tolist(), row.reward.item()) for row in merged}
