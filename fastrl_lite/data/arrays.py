@@ -110,7 +110,7 @@ def fit_leaf(array: np.ndarray, dtype: str, leaf: Leaf) -> np.ndarray:
         shape = array.shape[1:]
         could_be_ragged = not leaf.varies and len(shape) == len(leaf.shape) and shape[1:] == leaf.shape[1:]
         hint = f". {IF_RAGGED}" if could_be_ragged else ""
-        raise ValueError(f"field {leaf.name!r} has shape {shape} in a row, where {leaf.shape} is needed{hint}")
+        raise ValueError(f"field {leaf.name!r} has shape {shape} in a row, but earlier rows have {leaf.shape}{hint}")
     return array
 
 
