@@ -1,4 +1,5 @@
 import functools
+import gc
 import multiprocessing
 import signal
 
@@ -14,6 +15,16 @@ torch.set_num_threads(1)
 multiprocessing.get_start_method()  # which fixes the default, where importing TorchRL would make it spawn
 # A shell starts a background job with Ctrl-C ignored, and many tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """The tests import millions of objects, which each collection would walk, and so copy in every forked worker."""
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(params=["memory", "shared", "memmap", "redis"])
