@@ -11,7 +11,7 @@ format:
     code-overflow: wrap
     tbl-colwidths: false
     grid:
-      body-width: 950px
+      body-width: 980px
 
 website:
   title: fastrl_lite
