@@ -1,5 +1,6 @@
-"""Results as table cells and as a chart."""
+"""Results as tables and as a chart."""
 
+import itertools
 from pathlib import Path
 
 PEERS = ("Stable-Baselines3", "TorchRL", "cpprb", "ptan", "tensordict", "a list, and pad_sequence")
@@ -17,6 +18,16 @@ def cells(row: dict) -> dict[str, str]:
         "target": ", ".join(bounds) + (" (missed)" if missed else ""),
         "rates": f"{row['ours']:,} and {row['theirs']:,} {row['unit']}" if "unit" in row else "",
     }
+
+
+def tables(results: list[dict]) -> str:
+    """Markdown, with a heading and a table for each topic."""
+    parts = []
+    for topic, group in itertools.groupby(results, lambda row: row["topic"]):
+        rows = [cells(row) for row in group]
+        lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+        parts += [f"### {topic}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    return "\n\n".join(parts)
 
 
 def chart(results: list[dict], path: Path) -> None:

@@ -12,27 +12,40 @@ from pathlib import Path
 from fastcore.script import call_parse
 
 HERE = Path(__file__).resolve().parent
-BENCHMARKS = [
-    "adding.rows",
-    *(f"collecting.{name}" for name in ("native", "listed", "workers", "scaling")),
-    "acting.in_the_loop",
-    *(f"env_processes.{name}" for name in ("cartpoles", "slow_envs")),
-    "games.collecting",
-    "games.taking_turns",
-    *(f"on_policy.{name}" for name in ("advantages", "returns", "recurrent", "training")),
-    *(f"learners.{name}" for name in ("add_and_sample", "breakout")),
-    "first_run.first_collection",
-    *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
-    *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),
-    "chunks.pictures",
-    "prefetching.beside_a_learner",
-    "sharing.writer",
-    *(f"atari.{name}" for name in ("collecting", "storing")),
-    *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
-    *(f"tokens.{name}" for name in ("space", "drawing", "sqlite")),
-    *(f"offline_data.{name}" for name in ("hdf5", "parquet", "scaling", "demonstrations", "lerobot")),
-    "ray_actors.actors",
-]
+TOPICS = {
+    "Collecting": [
+        "adding.rows",
+        *(f"collecting.{name}" for name in ("native", "listed", "scaling")),
+        "acting.in_the_loop",
+        "games.collecting",
+        "games.taking_turns",
+        "first_run.first_collection",
+    ],
+    "Sampling": [
+        *(f"sampling.{name}" for name in ("uniform", "prioritized", "sequences", "scaling")),
+        *(f"replaying.{name}" for name in ("n_step", "hindsight", "long_episode", "runs", "indexing")),
+        "chunks.pictures",
+    ],
+    "On-policy learning, and Stable-Baselines3's learners": [
+        *(f"on_policy.{name}" for name in ("advantages", "returns", "recurrent", "training")),
+        *(f"learners.{name}" for name in ("add_and_sample", "breakout")),
+    ],
+    "Processes and threads": [
+        *(f"env_processes.{name}" for name in ("cartpoles", "slow_envs")),
+        "collecting.workers",
+        "ray_actors.actors",
+        "sharing.writer",
+        "prefetching.beside_a_learner",
+    ],
+    "Frames and tokens": [
+        *(f"atari.{name}" for name in ("collecting", "storing")),
+        *(f"tokens.{name}" for name in ("space", "drawing", "sqlite")),
+    ],
+    "Stores and datasets": [
+        *(f"stores.{name}" for name in ("redis", "sqlite", "queues")),
+        *(f"offline_data.{name}" for name in ("hdf5", "parquet", "scaling", "demonstrations", "lerobot")),
+    ],
+}
 LIBRARIES = "torch gymnasium cython stable-baselines3 cpprb torchrl tensordict ptan ale-py ray"
 
 
@@ -71,9 +84,11 @@ def main(
     import report
 
     results = []
-    for name in [name for name in BENCHMARKS if not only or any(part in name for part in only)]:
-        results += (found := measure(name))
-        print(*(" | ".join(report.cells(row).values()) for row in found), sep="\n", flush=True)
+    for topic, names in TOPICS.items():
+        for name in [name for name in names if not only or any(part in name for part in only)]:
+            for row in measure(name):
+                results.append({"topic": topic} | row)
+                print(" | ".join(report.cells(row).values()), flush=True)
     if not only:
         (HERE / "results.json").write_text(json.dumps(machine() | {"results": results}, indent=1) + "\n")
         report.chart(results, HERE.parent / "nbs" / "reference" / "benchmarks.png")
