@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from fastrl_lite.runtime.graph import depth_first, row_feeders, sources
 from fastrl_lite.runtime.plain import State, Stateful
@@ -21,6 +22,8 @@ class _OwnsPipeline(BaseException):
 
 def save_function(pipe: object, function: object) -> State:
     """Entries for the state of the `pipe` that calls `function`. An object that saves this pipeline is left out."""
+    if _asking.get() is pipe:  # the object saves the agent that `pipe` is in
+        raise _OwnsPipeline
     states, token = {}, _asking.set(pipe)
     try:
         for position, holder in enumerate(_find_holders(function)):
@@ -47,7 +50,7 @@ def stop_recursion(loader: object) -> None:
 
 
 def _find_holders(value: object) -> Iterator[Stateful]:
-    """Models, optimizers, buffers and loaders are the caller's to save."""
+    """Models, optimizers, buffers, learners and loaders are the caller's to save."""
     if isinstance(value, types.MethodType):
         yield from _find_holders(value.__self__)
     elif isinstance(value, functools.partial):
@@ -55,5 +58,11 @@ def _find_holders(value: object) -> Iterator[Stateful]:
             yield from _find_holders(part)
     elif isinstance(value, Stateful) and not isinstance(value, Module | type):
         is_library = getattr(value.state_dict, "__module__", "").startswith(_LIBRARIES)
-        if not is_library and not hasattr(value, "follows_the_learner"):
+        if not is_library and not hasattr(value, "follows_the_learner") and not _is_learner(value):
             yield value
+
+
+def _is_learner(value: object) -> bool:
+    """Whether it holds an optimizer or a replay buffer. Loading its state here would undo or replace the caller's."""
+    parts = getattr(value, "__dict__", {}).values()
+    return any(isinstance(part, Optimizer) or hasattr(type(part), "stamp_private_rows") for part in parts)

@@ -4,6 +4,7 @@ from functools import partial
 from itertools import islice
 
 import pytest
+import torch
 from toy_envs import collect, count, vector_stepper
 
 from fastrl_lite import AgentBase, AgentHead, ReplayBuffer, Stage, StepFieldSelector, data_loader, evaluate
@@ -76,6 +77,24 @@ def test_an_object_that_saves_the_pipeline_is_not_saved_by_it():
     resumed.load_state_dict(first.state_dict())
     resumed.total += 100
     assert list(resumed.loader) == [106, 110]
+
+
+def test_an_object_that_saves_its_agent_is_not_saved_by_it():
+    owner = Total()
+    agent = AgentHead(StepFieldSelector(AgentBase(None)).map(owner.add))
+    owner.state_dict = lambda: {"agent": agent.state_dict()}
+    assert len(evaluate([count(3)], agent, 1)) == 1
+    assert owner.state_dict() == {"agent": {"states": []}}
+
+
+@pytest.mark.parametrize("make_part", [lambda: ReplayBuffer(9), lambda: torch.optim.SGD([torch.zeros(1)])])
+def test_a_learner_is_the_callers_to_save(make_part):
+    learner = Total()
+    learner.part = make_part()
+    loader = data_loader(Stage(range(3)).map(learner.add))
+    loader.load_state_dict(loader.state_dict())
+    learner.total = 100
+    assert list(loader) == [100, 101, 103]
 
 
 def test_a_buffer_is_the_callers_to_save():
