@@ -9,7 +9,6 @@ import functools
 import multiprocessing
 import time
 import types
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -37,6 +36,7 @@ _SECONDS_BETWEEN_CHECKS = 1.0
 _SAMPLE = 4096  # entries of an array
 _LONGEST_CONTAINER = 256  # a longer one is data, and is not searched
 _DEPTH = 6
+_COPIES = "fastrl_lite_copies"  # the attribute of a plain DataLoader's iterator
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 
 _NEW_WORKERS = "start new workers after the change, with a new loader or collector, or use num_workers=0"
@@ -90,18 +90,16 @@ class Copies:
         self._due = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
 
-_of_plain_workers: weakref.WeakKeyDictionary[object, Copies] = weakref.WeakKeyDictionary()  # by their iterator
-
-
 def check_plain_workers() -> None:
     """If a plain DataLoader with workers is starting a pass, check what they copied, now and during the pass."""
     loader, iterator = find_starting_dataloader() or (None, None)
     if loader is None or not loader.num_workers:
         return
-    if iterator in _of_plain_workers:
-        _of_plain_workers[iterator].check()
+    # Kept on the iterator: the pipes may refer to it, so a table here would keep its workers alive.
+    if _COPIES in vars(iterator):
+        vars(iterator)[_COPIES].check()
     else:
-        copies = _of_plain_workers[iterator] = Copies(loader.dataset, loader)
+        copies = vars(iterator)[_COPIES] = Copies(loader.dataset, loader)
         call_before_each_item(iterator, copies.check_if_due)
 
 

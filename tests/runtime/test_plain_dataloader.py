@@ -1,5 +1,6 @@
 """torch's own DataLoader, which copies a pipeline for its workers and tells it nothing."""
 
+import gc
 import multiprocessing
 import time
 
@@ -65,6 +66,19 @@ def test_a_dropped_pass_ends_its_workers():
     items = iter(plain(fl.VectorStepper(["Pendulum-v1"])))
     worker = int(next(items).proc_id[0])
     del items
+    assert worker not in [child.pid for child in multiprocessing.active_children()]
+
+
+def test_a_dropped_pass_that_its_own_pipe_refers_to_ends_its_workers():
+    class Trainer:
+        def prepare(self, rows):
+            return rows
+
+    trainer = Trainer()
+    trainer.items = iter(plain(fl.VectorStepper(["Pendulum-v1"]).map(trainer.prepare)))
+    worker = int(next(trainer.items).proc_id[0])
+    del trainer
+    gc.collect()
     assert worker not in [child.pid for child in multiprocessing.active_children()]
 
 
