@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import numpy as np
 import torch
 
-from fastrl_lite.data.merged import GAMMA_MARK, NEXT_STEP_N, mark_gamma, stored_gamma
+from fastrl_lite.data.merged import GAMMA_MARK, NEXT_STEP_N, discounts_fit, mark_gamma, stored_gamma
 from fastrl_lite.data.schema import Schema
 from fastrl_lite.data.tree import FieldPath, Tree, label, unflatten
 
@@ -37,8 +37,9 @@ def dataframe_columns(frame: "pd.DataFrame", schema: Schema | None) -> dict[str,
 
 
 def dataframe_gamma(frame: "pd.DataFrame") -> float | None:
-    """The gamma that `to_pandas` recorded for merged rows."""
-    return stored_gamma(frame.attrs.get(GAMMA_MARK)) if NEXT_STEP_N in frame else None
+    """The gamma that `to_pandas` recorded for merged rows, unless an edit has given them the discounts of another."""
+    gamma = stored_gamma(frame.attrs.get(GAMMA_MARK)) if NEXT_STEP_N in frame else None
+    return gamma if gamma is not None and discounts_fit(frame, gamma) else None
 
 
 def _values(column: "pd.Series") -> object:

@@ -15,6 +15,7 @@ import torch
 
 NEXT_STEP_N = "next_step_n"
 GAMMA_MARK = "fastrl_lite_gamma"  # the attribute of a tensor, and the key in a DataFrame's `attrs`
+_ROUNDING = 2e-7  # of a gamma that is taken from a float32 discount
 
 
 class UnknownSpan(ValueError):
@@ -48,8 +49,29 @@ def recover_gamma(fields: Mapping[str, Any]) -> float | None:
     fits all such rows, and raises if none does.
     """
     marked: float | None = getattr(fields[NEXT_STEP_N], GAMMA_MARK, None)
-    if marked is not None or "step_n" not in fields or "discount" not in fields or torch.compiler.is_compiling():
+    if marked is not None or torch.compiler.is_compiling() or (implied := _implied_gammas(fields)) is None:
         return marked
+    gammas, powers = implied
+    for digits in range(1, 9):
+        gamma = round(float(gammas[powers.argmax()]), digits)
+        if gamma <= 1 and np.abs(gammas - gamma).max() < _ROUNDING:
+            return gamma
+    raise ValueError(
+        f"these rows span several steps, and their discounts fit no one gamma, but {gammas.min():.6g} to "
+        f"{gammas.max():.6g}. Keep rows of different gammas apart, or say which it is: StepBatch(columns, gamma=...)"
+    )
+
+
+def discounts_fit(fields: Any, gamma: float) -> bool:
+    """Whether no discount of these columns, which have `next_step_n`, shows another gamma."""
+    implied = _implied_gammas(fields)
+    return implied is None or np.abs(implied[0] - gamma).max() < _ROUNDING
+
+
+def _implied_gammas(fields: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray] | None:
+    """For the rows whose discount shows their gamma, if any: that gamma, and its power in the discount."""
+    if "step_n" not in fields or "discount" not in fields:
+        return None
     try:
         powers = _as_numbers(fields[NEXT_STEP_N]) - _as_numbers(fields["step_n"]) - 1
         if not powers.any():
@@ -59,17 +81,7 @@ def recover_gamma(fields: Mapping[str, Any]) -> float | None:
         powers, discounts = powers[is_telling], discounts[is_telling]
     except (TypeError, ValueError, IndexError, RuntimeError):  # not one number a row, which packing explains
         return None
-    if not len(powers):
-        return None
-    gammas = discounts ** (1 / powers)
-    for digits in range(1, 9):
-        gamma = round(float(gammas[powers.argmax()]), digits)
-        if gamma <= 1 and np.abs(gammas - gamma).max() < 2e-7:
-            return gamma
-    raise ValueError(
-        f"these rows span several steps, and their discounts fit no one gamma, but {gammas.min():.6g} to "
-        f"{gammas.max():.6g}. Keep rows of different gammas apart, or say which it is: StepBatch(columns, gamma=...)"
-    )
+    return (discounts ** (1 / powers), powers) if len(powers) else None
 
 
 def _as_numbers(values: Any) -> np.ndarray:

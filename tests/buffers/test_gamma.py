@@ -174,6 +174,15 @@ def test_a_dataframe_keeps_what_discounts_cannot_tell():
         stored(merged(0.5)).extend(terminal)
 
 
+def test_a_dataframe_whose_discounts_were_edited_loses_its_gamma():
+    frame, other = (StepBatch.cat(steps(60).nstep(3).firstlast(gamma)).to_pandas() for gamma in (0.9, 0.5))
+    frame.loc[:4, "discount"] = other.discount[:5]
+    with pytest.raises(ValueError, match="gamma="):
+        stored(frame)
+    frame["reward"], frame["discount"] = other.reward, other.discount
+    assert stored(frame).gamma == StepBatch.cat(DatasetReader(frame)).merged_gamma == 0.5
+
+
 def test_a_dict_of_tensors_keeps_what_discounts_cannot_tell():
     rows = merged(1 - 1 / 300)
     terminal = rows.replace(discount=torch.zeros(len(rows)))
