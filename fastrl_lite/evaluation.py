@@ -111,8 +111,7 @@ def _prepare_env(thaws: list[Callable[[], object]], handle: EnvHandle) -> None:
     for layer, flagged in zip(layers, has_flag):
         for part in () if flagged else vars(layer).values():
             if _is_running_statistics(part) and "update" not in vars(part):
-                is_blank = not torch.as_tensor(part.count >= 1).any()
-                part.update = functools.partial(_skip_update, type(layer).__name__, is_blank)
+                part.update = functools.partial(_skip_update, type(layer).__name__, part)
                 thaws.append(functools.partial(delattr, part, "update"))
 
 
@@ -121,8 +120,8 @@ def _is_running_statistics(part: Any) -> bool:
     return has_names and isinstance(part.count, int | float | np.number | np.ndarray | torch.Tensor)
 
 
-def _skip_update(wrapper: str, is_blank: bool, *arguments: object, **options: object) -> None:
-    if is_blank:
+def _skip_update(wrapper: str, statistics: Any, /, *arguments: object, **options: object) -> None:
+    if not torch.as_tensor(statistics.count >= 1).any():  # checked each time, since an episode's start may clear them
         raise ValueError(
             f"{wrapper} would learn its running statistics during evaluate, and not use those of training. Give it the "
             "training env's. If it is meant to learn them, give it the attribute update_running_mean = False."

@@ -297,6 +297,23 @@ def test_evaluate_freezes_the_statistics_of_a_wrapper_with_no_flag(kind):
     assert env.reward(20.0) == pytest.approx(5, abs=0.01)
 
 
+def test_evaluate_does_not_freeze_statistics_that_each_episode_clears_in_silence():
+    class PerEpisode(gym.RewardWrapper):
+        def reset(self, **options):
+            self.statistics.__init__()
+            return super().reset(**options)
+
+        def reward(self, reward):
+            self.statistics.update(np.array([reward]))
+            return reward - float(self.statistics.mean)
+
+    env = PerEpisode(Count(3))
+    env.statistics = gym.wrappers.utils.RunningMeanStd()
+    env.reward(10.0)
+    with pytest.raises(ValueError, match="update_running_mean"):
+        evaluate([env], None, 2)
+
+
 class Rebuilt(Count, gym.utils.EzPickle):
     """As with MuJoCo's envs and PettingZoo's games, a plain copy of it is made anew from its arguments."""
 
