@@ -1,4 +1,4 @@
-"""What torch's DataLoader, Lightning and torchdata.nodes are doing when they call us.
+"""What torch's DataLoader, Lightning and torchdata are doing when they call us.
 
 They tell a dataset nothing, and yet a checkpoint or a copy can be wrong by what they do. So we read it off the stack.
 """
@@ -41,6 +41,11 @@ def is_framework_resuming() -> bool:
             return hasattr(loop, "epoch_loop") and getattr(loop, "is_resuming", loop.restarting)
         if name == "reset" and "initial_state" in variables:
             return variables["initial_state"] is not None
+    # torchdata's StatefulDataLoader would rerun the pipe, sinks included, and drop as many items as it had taken.
+    for frame in _callers(("torch.utils.data.", "torchdata.stateful_dataloader.")):
+        name = frame.f_code.co_name
+        if name == "load_state_dict" or (name == "_worker_loop" and frame.f_locals.get("worker_state") is not None):
+            return True
     return False
 
 

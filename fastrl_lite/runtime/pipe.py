@@ -142,8 +142,8 @@ class Node(PipeMethods):
     def __iter__(self) -> Iterator[Any]:
         if is_framework_resuming():
             raise ValueError(
-                f"a pipe's state_dict is only its own, so this {pipe_name(self)} would not resume exactly. Give the "
-                "framework data_loader(pipe), whose state_dict covers the pipeline"
+                f"a pipe's state_dict is only its own, so this {pipe_name(self)} would not resume exactly. Use "
+                "data_loader(pipe), whose state_dict covers the pipeline"
             )
         return Pass(self._begin_chain)
 

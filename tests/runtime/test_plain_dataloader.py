@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 from toy_envs import collect, count, single_stepper, vector_stepper
 
 import fastrl_lite as fl
@@ -120,3 +121,15 @@ def test_workers_may_not_read_a_consuming_reader_ahead(tmp_path):
             next(iter(plain(fl.StoreReader(store, 2))))
         assert len(collect(plain(fl.StoreReader(store, 2, consume=False)))) == 12
         assert len(collect(plain(fl.StoreReader(store, 2), workers=0))) == 12
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_dataloader_reads_a_bare_pipe_and_is_refused_at_a_resume(workers):
+    loader = StatefulDataLoader(IterableWrapper(range(6)).map(abs), batch_size=None, num_workers=workers)
+    items = iter(loader)
+    assert [next(items), next(items)] == [0, 1]
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ValueError, match="data_loader"):
+        iter(loader)
+    del loader, items
+    gc.collect()  # the refused iterator's workers
