@@ -77,10 +77,12 @@ def test_a_dropped_pass_that_its_own_pipe_refers_to_ends_its_workers():
 
     trainer = Trainer()
     trainer.items = iter(plain(fl.VectorStepper(["Pendulum-v1"]).map(trainer.prepare)))
-    worker = int(next(trainer.items).proc_id[0])
+    pid = int(next(trainer.items).proc_id[0])
+    (worker,) = [child for child in multiprocessing.active_children() if child.pid == pid]
     del trainer
     gc.collect()
-    assert worker not in [child.pid for child in multiprocessing.active_children()]
+    worker.join(10)  # torch may terminate it, and does not wait for that
+    assert not worker.is_alive()
 
 
 PEEKED = {
