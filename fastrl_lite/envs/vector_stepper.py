@@ -170,7 +170,6 @@ class VectorStepper(Stepper):
         if self._shard.workers > 1 or get_worker_info() is not None:
             self.check_workers(self._shard.workers)
         super().prepare_pass()
-        self.ask_for_rows(None)
         self._run.warm_up.divide(self._shard)
         envs = len(self._plan.sources)
         if not self._shard.envs(envs):
@@ -336,6 +335,9 @@ class VectorStepper(Stepper):
 
     def ask_for_rows(self, rows: int | None, exact: bool = False) -> None:
         self._run.asked_rows, self._run.is_exact = rows, exact
+
+    def forget_demand(self) -> None:
+        self.ask_for_rows(None)
 
     def has_items_waiting(self) -> bool:
         return bool(self._run.ready)

@@ -195,8 +195,10 @@ class PipeLoader(Producer, StatefulDataLoader, RunsPipeline, OnDemand):
 
     # The hooks of a node
 
-    def prepare_pass(self) -> None:
+    def forget_demand(self) -> None:
         self.ask_for_rows(None)
+
+    def prepare_pass(self) -> None:
         if self._loaded is None:
             return
         checkpoint, outlet = self._loaded[1], self.outlet

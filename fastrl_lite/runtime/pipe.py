@@ -180,6 +180,9 @@ class Node(PipeMethods):
     def check_chain(self) -> None:
         """Raise if this pipe would give wrong rows where it stands. It runs before each pass: pipelines get edited."""
 
+    def forget_demand(self) -> None:
+        """Stop stepping only the rows that an earlier loop's `Rollouts` asked for."""
+
     def prepare_pass(self) -> None:
         """Get ready to run: the pipeline may have been edited, copied or divided since the last item."""
 
@@ -322,7 +325,7 @@ class Node(PipeMethods):
             # A plain DataLoader copies the pipeline for each epoch, so what the parent took would be missing from all.
             if not continues_pass and get_worker_info() and all(node.outlet.process != os.getpid() for node in nodes):
                 start_over(list(walk_row_nodes(self)))
-            prepare(self, nodes)
+            prepare(self, nodes, is_inner=continues_pass)
             chain, claimed = chain_to(self), list_claimed(self)
             if not continues_pass:
                 if not start_over_if_moved(claimed):
@@ -443,8 +446,11 @@ def walk_row_nodes(root: Node) -> Iterator[Node]:
     return depth_first(root, lambda node: [] if node.starts_rows else node.list_inputs())
 
 
-def prepare(root: Node, nodes: Sequence[Node] = ()) -> None:
-    """Get each node ready to run, sources first. `nodes` spares a second `walk_nodes`."""
+def prepare(root: Node, nodes: Sequence[Node] = (), is_inner: bool = False) -> None:
+    """Get each node ready to run, sources first. `nodes` spares a second `walk_nodes`.
+
+    An inner loop is that of a third-party pipe over its source. It begins at the outer loop's first pull.
+    """
     nodes, process, worker = nodes or list(walk_nodes(root)), os.getpid(), get_worker_info()
     for node in nodes:
         if worker and process not in (node.outlet.home, node.outlet.process):  # a plain DataLoader does not ask
@@ -462,6 +468,8 @@ def prepare(root: Node, nodes: Sequence[Node] = ()) -> None:
         start_new_episodes(root, life)
     for node in reversed(nodes):
         node.outlet.is_read_ahead = None
+        if not is_inner:
+            node.forget_demand()
         node.prepare_pass()
         node.outlet.process = process
         limit = node.items_per_pass()

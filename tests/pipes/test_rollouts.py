@@ -107,6 +107,16 @@ def test_pipes_on_the_way(between, place):
     assert len(found) == 4 and all(10 <= len(rollout) < 13 for rollout in found)
 
 
+@pytest.mark.parametrize("place", ["alone", "in the workers", "after the workers"])
+def test_the_first_pull_through_a_users_generator_steps_only_what_was_asked(place):
+    steps = VectorStepper(ENVS)  # which would step 96 rows at a time
+    steps = Passing(data_loader(steps, 2) if place == "after the workers" else steps)
+    rollouts = Rollouts(data_loader(steps, 2) if place == "in the workers" else steps, 9, count=2, exact=True)
+    found = [*rollouts, *rollouts]
+    assert list(map(len, found)) == [9] * 4
+    assert_no_step_is_missing(found, 3)
+
+
 def of_the_first_env(rows):
     return rows[rows.env_id == 0]
 
